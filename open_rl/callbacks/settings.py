@@ -1,0 +1,58 @@
+from dataclasses import dataclass
+
+from open_rl.errors import InputError
+from open_rl.settings import Settings, setting
+
+
+@dataclass
+class EvalSettings(Settings):
+    """Eval"""
+
+    local_eval_every: int = setting(100, "Steps between evals; 0 or less for none. The final weights always get one.")
+    eval_on_step_0: bool = setting(False, "Also evaluate the starting model.")
+    eval_pass_at_k: int = setting(1, "Samples of each eval prompt, and the largest k of pass@k.", minimum=1)
+    eval_temperature: float | None = setting(None, "0 is greedy. Unset, it is temperature.", minimum=0)
+    eval_top_p: float | None = setting(None, "Unset, it is vllm_top_p.", above=0, maximum=1)
+    eval_response_length: int | None = setting(None, "Unset, it is response_length.", minimum=1)
+
+    def check(self) -> None:
+        if self.eval_temperature == 0:
+            self.refuse_unused(["eval_pass_at_k", "eval_top_p"], "while eval_temperature is 0, which is greedy")
+
+
+@dataclass
+class CheckpointSettings(Settings):
+    """Checkpoints"""
+
+    checkpoint_state_freq: int = setting(200, "Steps between checkpoints; 0 or less turns saving off.")
+    checkpoint_state_dir: str | None = setting(None, "Where checkpoints go. Unset, it is OUTPUT_DIR/checkpoints.")
+    keep_last_n_checkpoints: int = setting(3, "How many of the newest checkpoints to keep; -1 keeps all.", minimum=-1)
+    resume_from_checkpoint: str | None = setting(
+        None, "A checkpoint, or a folder of them, to continue from when this run has none of its own yet."
+    )
+
+    def check(self) -> None:
+        if self.keep_last_n_checkpoints == 0:
+            raise InputError(
+                "keep_last_n_checkpoints must be at least 1, or -1 for all. To save none, set checkpoint_state_freq 0."
+            )
+        if self.checkpoint_state_freq <= 0 and self.checkpoint_state_dir:
+            raise InputError(
+                f"checkpoint_state_dir is given, but checkpoint_state_freq {self.checkpoint_state_freq} turns saving "
+                "off. Remove the folder, or set a frequency above 0."
+            )
+
+
+@dataclass
+class ExportSettings(Settings):
+    """Export"""
+
+    save_freq: int = setting(200, "Steps between Hugging Face folders in hf_steps/; 0 or less for none.")
+    push_to_hub: bool = setting(False, "Upload the final model to hf_repo_id.")
+    hf_repo_id: str | None = setting(None, "The hub repository, as OWNER/NAME. A new one is made private.")
+
+    def check(self) -> None:
+        if self.push_to_hub and not self.hf_repo_id:
+            raise InputError("push_to_hub needs a repository. Set hf_repo_id to OWNER/NAME.")
+        if not self.push_to_hub:
+            self.refuse_unused(["hf_repo_id"], "while push_to_hub is off")

@@ -1,0 +1,1 @@
+"""Files and data sets, turned into tokenised prompts."""

@@ -1,0 +1,114 @@
+"""What the user sees: our own messages and progress on standard error. Everything else goes to the run's log."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from logging.handlers import MemoryHandler
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+log = logging.getLogger(__name__)
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_PLAIN_REPORT_SECONDS = 30
+_live: Progress | None = None
+
+
+class Task:
+    """A long wait: a bar on a terminal, and elsewhere a plain line every half minute."""
+
+    def __init__(self, description: str, total: int | None, quiet: bool = False) -> None:
+        self._description, self._total, self._quiet = description, total, quiet
+        self._done = 0
+        self._reported = time.monotonic()
+        self._live = _live
+        if self._live:
+            self._id = self._live.add_task(description, total=total, note="")
+
+    def advance(self, count: int = 1, note: str = "") -> None:
+        self._done += count
+        if self._live:
+            self._live.update(self._id, completed=self._done, note=note)
+        elif not self._quiet and time.monotonic() - self._reported > _PLAIN_REPORT_SECONDS:
+            self._reported = time.monotonic()
+            log.info("%s: %s", self._description, f"{self._done} of {self._total}" if self._total else "still going")
+
+    def close(self) -> None:
+        if self._live:
+            self._live.remove_task(self._id)
+            self._live = None
+
+    def __enter__(self) -> "Task":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name.startswith("open_rl"):
+            is_warning = record.levelno >= logging.WARNING
+            console.print(f"{'Warning: ' * is_warning}{record.getMessage()}", style="yellow" if is_warning else None)
+
+
+class RunLog(MemoryHandler):
+    """Holds records until there is a folder for them."""
+
+    def __init__(self) -> None:
+        super().__init__(capacity=1)
+
+    def write_to(self, path: Path) -> None:
+        file = logging.FileHandler(path, encoding="utf-8")
+        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        self.setTarget(file)
+        self.flush()
+
+    def close(self) -> None:
+        file = self.target
+        super().close()
+        if file:
+            file.close()
+
+
+@contextlib.contextmanager
+def reporting(show: bool = True) -> Iterator[RunLog]:
+    """Takes over logging and the terminal, and gives both back afterwards."""
+    global _live
+    run_log, root = RunLog(), logging.getLogger()
+    with contextlib.ExitStack() as stack:
+        stack.callback(run_log.close)
+        stack.callback(root.setLevel, root.level)
+        root.setLevel(logging.INFO)
+        for handler in [run_log, _ConsoleHandler()] if show else [run_log]:
+            root.addHandler(handler)
+            stack.callback(root.removeHandler, handler)
+        logging.captureWarnings(True)
+        stack.callback(logging.captureWarnings, False)
+        _send_libraries_to_the_log(stack)
+        if show and console.is_terminal:
+            description, note = (TextColumn(f"{{task.{key}}}", markup=False) for key in ("description", "fields[note]"))
+            columns = (description, BarColumn(16), TaskProgressColumn(), TimeElapsedColumn(), note)
+            _live = stack.enter_context(Progress(*columns, console=console, transient=True, refresh_per_second=2))
+        try:
+            yield run_log
+        finally:
+            _live = None
+
+
+def _send_libraries_to_the_log(stack: contextlib.ExitStack) -> None:
+    """These libraries print through handlers and progress bars of their own."""
+    import datasets
+    import transformers
+
+    for name in ("datasets", "huggingface_hub", "transformers"):
+        logger = logging.getLogger(name)
+        stack.callback(vars(logger).update, handlers=logger.handlers, propagate=logger.propagate)
+        logger.handlers, logger.propagate = [], True
+    for library in (datasets.utils.logging, transformers.utils.logging):
+        if library.is_progress_bar_enabled():
+            library.disable_progress_bar()
+            stack.callback(library.enable_progress_bar)

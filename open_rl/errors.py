@@ -1,0 +1,35 @@
+"""The ways a run can end early. Each has its own exit status."""
+
+import difflib
+import signal
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad settings or data. The message names the cause and the fix."""
+
+
+class RunError(RuntimeError):
+    """A failure while running that its message explains without a traceback."""
+
+
+class Stopped(SystemExit):
+    """A signal stopped the run."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(128 + signal_number)
+        self.signal = signal.Signals(signal_number)
+
+    def __reduce__(self) -> tuple:
+        return Stopped, (self.signal.value,)
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to `name`, or nothing if none is near."""
+    nearest = difflib.get_close_matches(name.lower(), list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

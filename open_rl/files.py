@@ -1,0 +1,61 @@
+"""Writes that leave either the old content or the new, wherever the process is killed."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from open_rl.errors import RunError, first_line
+
+
+def write_failure(path: Path, error: BaseException) -> RunError:
+    existing = next(folder for folder in [path, *path.absolute().parents] if folder.exists())
+    return RunError(
+        f"Cannot write {path}: {first_line(error)}. The disk may be full: it has "
+        f"{shutil.disk_usage(existing).free / 2**30:.2f} GiB free. Earlier checkpoints are whole; "
+        "make room and run the same command again."
+    )
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise write_failure(path, error) from error
+
+
+def write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    write_file(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def read_jsonl(path: Path) -> list[dict[str, Any]]:
+    """The rows of a file of ours; none if it is missing. A last line that a kill cut short is left out."""
+    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+
+
+@contextlib.contextmanager
+def replacing_folder(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder, which takes `folder`'s place once the block has succeeded."""
+    partial, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        if folder.exists():
+            shutil.rmtree(old, ignore_errors=True)
+            folder.rename(old)
+        partial.rename(folder)
+        shutil.rmtree(old, ignore_errors=True)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

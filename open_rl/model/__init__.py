@@ -1,0 +1,1 @@
+"""Hugging Face models as OLMo-core transformers that read prefix trees."""

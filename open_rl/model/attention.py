@@ -1,0 +1,145 @@
+"""Attention over a prefix tree, for training. Memory grows with the row's length, never with its square.
+
+On a GPU this is FlexAttention with a block mask. On a CPU, each run of keys meets all the queries below it in
+one call of torch's fused kernel, and the partial results are merged by their log-sum-exps.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+
+from open_rl.model.tree import PrefixTree, visible
+
+# Finite, so that a query which sees no key of a block gets a weight of zero there instead of NaN.
+_HIDDEN = -1e30
+# Runs of keys share a masked call up to this many keys: for fewer, the call costs more than its work.
+_SMALL_BLOCK = 96
+_WINDOW_BLOCK = 512
+
+
+def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros(mask.shape, dtype=dtype, device=mask.device).masked_fill_(~mask, _HIDDEN)
+
+
+def merge_(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> None:
+    """Folds attention over further keys into `out` (..., head_dim) and its log-sum-exp `lse` (...), in place."""
+    out.lerp_(other_out.to(out.dtype), torch.sigmoid(other_lse - lse).unsqueeze(-1).to(out.dtype))
+    torch.logaddexp(lse, other_lse, out=lse)
+
+
+@dataclass
+class _Block:
+    keys: slice
+    queries: slice
+    bias: Tensor | None
+    """None where the keys are one unbranched run, for which the causal mask is the right one."""
+
+
+class _BlockAttention(torch.autograd.Function):
+    """Tensors are (1, heads, tokens, head_dim)."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: list[_Block], scale: float) -> Tensor:
+        out = torch.zeros_like(q, dtype=torch.float32)
+        lse = torch.full(q.shape[:-1], -torch.inf)
+        for block in blocks:
+            queries, keys = (0, slice(None), block.queries), (slice(None), slice(None), block.keys)
+            part, part_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                q[:, :, block.queries], k[keys], v[keys], 0.0, block.bias is None, attn_mask=block.bias, scale=scale
+            )
+            merge_(out[queries], lse[queries], part[0], part_lse[0])
+        out = out.to(q.dtype)
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.blocks, ctx.scale = blocks, scale
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse = ctx.saved_tensors
+        grad_q, grad_k, grad_v = torch.zeros_like(q), torch.empty_like(k), torch.empty_like(v)
+        for block in ctx.blocks:
+            queries, keys = (slice(None), slice(None), block.queries), (slice(None), slice(None), block.keys)
+            # Given the merged output and log-sum-exp, the kernel returns exactly this block's share.
+            part_q, grad_k[keys], grad_v[keys] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *(grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries], 0.0, block.bias is None),
+                attn_mask=block.bias,
+                scale=ctx.scale,
+            )
+            grad_q[queries].add_(part_q)
+        return grad_q, grad_k, grad_v, None, None
+
+
+@functools.cache
+def _compiled(function: Callable) -> Callable:
+    return torch.compile(function, dynamic=True)
+
+
+class TreeLayout:
+    """One training row. It keeps the masks that it builds, for every layer and for the backward pass."""
+
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        self.tree = tree
+        self.tokens = torch.from_numpy(tree.tokens).to(device)
+        self.positions = torch.from_numpy(tree.positions).to(device)
+        self._subtree_end = torch.from_numpy(tree.subtree_end).to(device)
+        self._depth = int(tree.positions.max()) + 1
+        self._blocks: dict[int | None, list[_Block]] = {}
+        self._block_masks: dict[int | None, BlockMask] = {}
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        window = window if window is not None and window < self._depth else None
+        kernel = self.attend_flex if q.is_cuda else self._attend_blocks
+        q, k, v = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (q, k, v))
+        return kernel(q, k, v, scale, window).squeeze(0).transpose(0, 1)
+
+    def attend_flex(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        # Uncompiled, both functions build the dense mask. That serves only to check them without a GPU.
+        build_mask, attend = (_compiled(f) if q.is_cuda else f for f in (create_block_mask, flex_attention))
+        if window not in self._block_masks:
+            length = len(self.tree)
+            # The kernel works in blocks of 128 and reads the mask's tables up to the end of the last one.
+            ends, positions = (
+                torch.nn.functional.pad(table, (0, -length % 128)) for table in (self._subtree_end, self.positions)
+            )
+
+            def mask(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+                return visible(query, key, ends[key], positions[query] - positions[key], window)
+
+            self._block_masks[window] = build_mask(mask, None, None, length, length, device=q.device)
+        return attend(q, k, v, block_mask=self._block_masks[window], scale=scale, enable_gqa=True)
+
+    def _attend_blocks(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        if window not in self._blocks:
+            self._blocks[window] = [self._block(keys, window, q.dtype) for keys in self._key_ranges(window)]
+        return _BlockAttention.apply(q, k, v, self._blocks[window], scale)
+
+    def _key_ranges(self, window: int | None) -> list[slice]:
+        length = len(self.tree)
+        if window is not None:
+            return [slice(start, min(start + _WINDOW_BLOCK, length)) for start in range(0, length, _WINDOW_BLOCK)]
+        ranges: list[slice] = []
+        for stop in [*(np.flatnonzero(np.diff(self.tree.subtree_end)) + 1).tolist(), length]:
+            if ranges and stop - ranges[-1].start <= _SMALL_BLOCK:
+                ranges[-1] = slice(ranges[-1].start, stop)
+            else:
+                ranges.append(slice(ranges[-1].stop if ranges else 0, stop))
+        return ranges
+
+    def _block(self, keys: slice, window: int | None, dtype: torch.dtype) -> _Block:
+        ends = self.tree.subtree_end[keys]
+        queries = slice(keys.start, int(ends.max()))
+        if window is None and ends.min() == queries.stop:
+            return _Block(keys, queries, None)
+        if window is not None:
+            in_reach = self.tree.positions[queries] < self.tree.positions[keys].max() + window
+            queries = slice(keys.start, keys.start + int(np.flatnonzero(in_reach)[-1]) + 1)
+        index = torch.arange(len(self.tree))
+        distance = self.positions[queries, None] - self.positions[keys]
+        mask = visible(index[queries, None], index[keys], self._subtree_end[keys], distance, window)
+        return _Block(keys, queries, as_bias(mask, dtype))

@@ -1,0 +1,45 @@
+"""A training row: samples packed as one prefix tree, with the places at which their completions are predicted."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from open_rl.model.attention import TreeLayout
+from open_rl.model.logprobs import token_logprobs
+from open_rl.model.transformer import TreeTransformer
+from open_rl.model.tree import build_tree, split_into_rows
+
+Pair = tuple[list[int], list[int]]
+"""A prompt and its completion."""
+
+
+def _inputs(pairs: Sequence[Pair]) -> list[list[int]]:
+    # Nothing is predicted from a completion's last token.
+    return [prompt + completion[:-1] for prompt, completion in pairs]
+
+
+def pack(pairs: Sequence[Pair], pack_length: int) -> list[list[int]]:
+    """The indices of the pairs that go into each row."""
+    return split_into_rows(_inputs(pairs), pack_length)
+
+
+class Row:
+    """Per-token results hold each completion's tokens in turn, in the order of `pairs`."""
+
+    def __init__(self, pairs: Sequence[Pair], device: torch.device) -> None:
+        tree = build_tree(_inputs(pairs))
+        self.layout = TreeLayout(tree, device)
+        predictors = [path[len(prompt) - 1 :] for path, (prompt, _) in zip(tree.paths, pairs, strict=True)]
+        self._predictors = torch.from_numpy(np.concatenate(predictors)).to(device)
+        self._targets = torch.tensor([token for _, completion in pairs for token in completion], device=device)
+
+    def __len__(self) -> int:
+        return len(self.layout.tokens)
+
+    def logprobs(self, model: TreeTransformer, temperature: float) -> Tensor:
+        def readout(hidden: Tensor, output_layer: nn.Linear) -> Tensor:
+            return token_logprobs(hidden, output_layer.weight, self._predictors, self._targets, temperature)
+
+        return model(self.layout, readout)

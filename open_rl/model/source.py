@@ -1,0 +1,117 @@
+"""The Hugging Face model that a run starts from: everything about it that can be known without its weights."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+
+from open_rl.errors import InputError, first_line
+from open_rl.model.architecture import check_config, check_family
+from open_rl.model.settings import ModelSettings
+
+_WEIGHT_FORMATS = (
+    ("model.safetensors", "model-*.safetensors"),
+    ("pytorch_model.bin", "pytorch_model-*.bin"),
+)
+
+
+@dataclass
+class ModelSource:
+    name: str
+    folder: Path
+    """The local folder, or the hub's snapshot, which may hold no weights yet."""
+    config: PreTrainedConfig
+    tokenizer: PreTrainedTokenizerBase
+    generation_config: dict[str, Any] | None
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).expanduser().is_dir()
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The ids that end a sample. Nothing else is taken from the generation config."""
+        stop_ids: set[int] = set()
+        declared = (self.generation_config or {}).get("eos_token_id", self.config.eos_token_id)
+        for ids in (declared, self.tokenizer.eos_token_id):
+            stop_ids.update([] if ids is None else ids if isinstance(ids, list) else [ids])
+        return tuple(sorted(stop_ids))
+
+    def weight_files(self) -> list[Path]:
+        """Downloads the weights if need be."""
+        for single, shards in _WEIGHT_FORMATS:
+            index = self.folder / f"{single}.index.json"
+            if not self.is_local:
+                # A snapshot's folder is named for its commit, so weights and config come from the same one.
+                _download(self.name, self.folder.name, [single, shards, index.name])
+            if (self.folder / single).is_file():
+                return [self.folder / single]
+            if index.is_file():
+                return [self.folder / name for name in sorted(set(_read_json(index)["weight_map"].values()))]
+        raise InputError(f"{self.name} holds no weights. It needs model.safetensors or pytorch_model.bin.")
+
+
+def open_model(settings: ModelSettings) -> ModelSource:
+    name, revision = settings.model_name_or_path, settings.model_revision
+    if not name:
+        raise InputError("No model is given. Set model_name_or_path to a Hugging Face hub id or a local folder.")
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        settings.refuse_unused(["model_revision"], f"because {name} is a local folder")
+    elif folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise InputError(f"There is no model folder {name}. Set model_name_or_path to a folder or a hub id.")
+    else:
+        folder = _download(name, revision, ["config.json", "generation_config.json"])
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{name} has no config.json. Set model_name_or_path to a Hugging Face model.")
+    raw_config = _read_json(folder / "config.json")
+    check_family(raw_config, name)
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise InputError(f"transformers cannot read the config of {name}: {' '.join(str(error).split())}") from error
+    check_config(config, raw_config, name, settings.ignore_config_fields)
+    generation_file = folder / "generation_config.json"
+    generation_config = _read_json(generation_file) if generation_file.is_file() else None
+    return ModelSource(name, folder, config, _load_tokenizer(settings, name), generation_config)
+
+
+def _load_tokenizer(settings: ModelSettings, model_name: str) -> PreTrainedTokenizerBase:
+    name = settings.tokenizer_name_or_path or model_name
+    fix = "Set tokenizer_name_or_path to a hub id or a folder that has one."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            str(Path(name).expanduser()),
+            revision=settings.model_revision if name == model_name else None,
+            trust_remote_code=settings.trust_remote_code,
+        )
+    except Exception as error:
+        raise InputError(f"Cannot load a tokenizer from {name} ({first_line(error)}). {fix}") from error
+    # Without tokenizer files, transformers builds an empty tokenizer of the model's family.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise InputError(f"{name} holds no tokenizer. {fix}")
+    return tokenizer
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except (HfHubHTTPError, OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot find the model {name}: it is no local folder, and the hub gave no such model "
+            f"({first_line(error)}). Check model_name_or_path and model_revision; a private model needs HF_TOKEN."
+        ) from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Mend it, or fetch the model again.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object. Mend it, or fetch the model again.")
+    return content

@@ -1,0 +1,156 @@
+"""Moves weights between Hugging Face files and the model, one tensor at a time.
+
+OLMo-core's converters need the whole state at once and have no names for Qwen2's biases, hence the table here.
+"""
+
+import copy
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from olmo_core.distributed.utils import get_full_tensor
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from open_rl.errors import InputError, first_line
+from open_rl.model.architecture import build_transformer
+from open_rl.model.source import ModelSource
+from open_rl.model.transformer import TreeTransformer
+
+_SHARD_BYTES = 4 * 2**30
+_TOP_NAMES = {"embeddings": "model.embed_tokens", "lm_head.norm": "model.norm", "lm_head.w_out": "lm_head"}
+_BLOCK_NAMES = {
+    "attention.w_q": "self_attn.q_proj",
+    "attention.w_k": "self_attn.k_proj",
+    "attention.w_v": "self_attn.v_proj",
+    "attention.w_out": "self_attn.o_proj",
+    "attention.q_norm": "self_attn.q_norm",
+    "attention.k_norm": "self_attn.k_norm",
+    "feed_forward.w1": "mlp.gate_proj",
+    "feed_forward.w2": "mlp.down_proj",
+    "feed_forward.w3": "mlp.up_proj",
+    "attention_norm": "input_layernorm",
+    "feed_forward_norm": "post_attention_layernorm",
+}
+_OLMO_NORMS = {"attention_norm": "post_attention_layernorm", "feed_forward_norm": "post_feedforward_layernorm"}
+_FAMILY_NAMES = {
+    "olmo2": _OLMO_NORMS,
+    "olmo3": _OLMO_NORMS,
+    "gemma3_text": {
+        "post_attention_norm": "post_attention_layernorm",
+        "feed_forward_norm": "pre_feedforward_layernorm",
+        "post_feed_forward_norm": "post_feedforward_layernorm",
+    },
+}
+
+
+def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By OLMo-core's names, whatever wraps the blocks. A tied output layer is not listed."""
+    return {name.replace("._checkpoint_wrapped_module", ""): value for name, value in model.named_parameters()}
+
+
+def hf_name(name: str, family: str) -> str:
+    module, _, kind = name.rpartition(".")
+    if module in _TOP_NAMES:
+        return f"{_TOP_NAMES[module]}.{kind}"
+    _, layer, module = module.split(".", 2)
+    return f"model.layers.{layer}.{(_BLOCK_NAMES | _FAMILY_NAMES.get(family, {}))[module]}.{kind}"
+
+
+def _offset(name: str, family: str) -> float:
+    """Gemma stores a norm's gain minus one."""
+    return 1.0 if family == "gemma3_text" and name.endswith("norm.weight") else 0.0
+
+
+def load_model(source: ModelSource, device: torch.device, compute_dtype: torch.dtype) -> TreeTransformer:
+    model = build_transformer(source.config, compute_dtype)
+    load_weights(model, source, device)
+    return model
+
+
+@torch.no_grad()
+def load_weights(model: TreeTransformer, source: ModelSource, device: torch.device) -> None:
+    """Fills a model from the meta device with the source's weights, in float32."""
+    family, stored = source.config.model_type, _open_weights(source)
+    model.to_empty(device=device)
+    model._device = device
+    if model.tie_word_embeddings:
+        model._tie_weights()  # `to_empty` unties them.
+        head = stored.pop("lm_head.weight", None)
+        if head is not None and not torch.equal(head[:], stored.setdefault("model.embed_tokens.weight", head)[:]):
+            raise InputError(
+                f"{source.name} sets tie_word_embeddings, but its lm_head differs from its embeddings. "
+                "Set tie_word_embeddings to false in its config.json."
+            )
+    parameters = {hf_name(name, family): value for name, value in named_parameters(model).items()}
+    mismatch = f"The weights of {source.name} do not fit its config.json"
+    if differing := sorted(name for name in stored.keys() ^ parameters.keys() if "rotary_emb" not in name):
+        raise InputError(f"{mismatch}: {differing[0]} is {'unexpected' if differing[0] in stored else 'missing'}.")
+    for name, parameter in parameters.items():
+        tensor = stored[name]
+        shape = tuple(tensor.shape if isinstance(tensor, Tensor) else tensor.get_shape())
+        if shape != parameter.shape:
+            raise InputError(f"{mismatch}: {name} has shape {shape}, not {tuple(parameter.shape)}.")
+        parameter.copy_(tensor[:]).add_(_offset(name, family))
+
+
+def _open_weights(source: ModelSource) -> dict[str, Any]:
+    """Every stored tensor by name, read only when sliced."""
+    stored: dict[str, Any] = {}
+    for path in source.weight_files():
+        try:
+            if path.suffix == ".bin":
+                stored |= torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+            else:
+                file = safe_open(path, "pt")
+                stored |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        except (OSError, RuntimeError, SafetensorError) as error:
+            raise InputError(f"Cannot read {path} ({first_line(error)}). Fetch the model again.") from error
+    return stored
+
+
+def hf_tensors(tensors: Iterable[tuple[str, Tensor]], family: str) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor whole, as Hugging Face names and stores it. With sharded tensors every rank must iterate."""
+    for name, tensor in tensors:
+        name, tensor = hf_name(name, family), get_full_tensor(tensor.detach())
+        yield name, tensor - offset if (offset := _offset(name, family)) else tensor
+
+
+def write_metadata(source: ModelSource, folder: Path) -> None:
+    """Everything in a Hugging Face folder but the weights."""
+    config = copy.deepcopy(source.config)
+    config.dtype = torch.float32  # RL's updates are small, and bfloat16 would round many of them away.
+    config.save_pretrained(folder)
+    source.tokenizer.save_pretrained(folder)
+    if source.generation_config is not None:
+        (folder / "generation_config.json").write_text(json.dumps(source.generation_config, indent=2))
+
+
+def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    """Writes safetensors files, holding one file's worth in memory at a time."""
+    shards: list[list[str]] = []
+    pending: dict[str, Tensor] = {}
+    total_bytes = 0
+
+    def flush() -> None:
+        save_file(pending, folder / f"{len(shards)}.partial", metadata={"format": "pt"})
+        shards.append(list(pending))
+        pending.clear()
+
+    for name, tensor in tensors:
+        if pending and sum(held.nbytes for held in pending.values()) + tensor.nbytes > _SHARD_BYTES:
+            flush()
+        pending[name] = tensor.cpu().contiguous()
+        total_bytes += tensor.nbytes
+    flush()
+    files = [f"model-{index + 1:05}-of-{len(shards):05}.safetensors" for index in range(len(shards))]
+    for index, file in enumerate(files if len(files) > 1 else ["model.safetensors"]):
+        # safetensors writes its files for the owner alone; colleagues should read what the folder lets them.
+        (folder / f"{index}.partial").rename(folder / file).chmod(folder.stat().st_mode & 0o666)
+    if len(files) > 1:
+        weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+        listing = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2))

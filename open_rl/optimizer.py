@@ -1,0 +1,53 @@
+"""AdamW for one model: its schedule, clipping, and state that is the same whether or not it was ever saved."""
+
+from typing import Any
+
+import torch
+from olmo_core.optim import AdamWConfig, Scheduler
+from torch import Tensor, nn
+
+from open_rl.algorithms.settings import OptimizerSettings
+from open_rl.model.weights import named_parameters
+
+
+class ModelOptimizer:
+    def __init__(self, model: nn.Module, settings: OptimizerSettings, scheduler: Scheduler) -> None:
+        self.settings, self.scheduler = settings, scheduler
+        self.parameters = named_parameters(model)
+        self.optim = AdamWConfig(lr=settings.learning_rate, weight_decay=settings.weight_decay, fused=True).build(model)
+        # torch makes this state on the first step, and its checkpoint helpers take a fake one to get it.
+        for parameter in self.parameters.values():
+            self.optim.state[parameter] = {
+                "step": torch.zeros((), device=parameter.device),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
+
+    @property
+    def lr(self) -> float:
+        return self.optim.param_groups[0]["lr"]
+
+    @lr.setter
+    def lr(self, lr: float) -> None:
+        for group in self.optim.param_groups:
+            group["lr"] = lr
+
+    def scheduled_lr(self, step: int, total_steps: int) -> float:
+        return self.settings.learning_rate * float(self.scheduler.get_lr(1.0, max(step, 1), total_steps))
+
+    def gradient_norm(self) -> Tensor:
+        return nn.utils.get_total_norm([value.grad for value in self.parameters.values() if value.grad is not None])
+
+    def step(self, gradient_norm: Tensor) -> None:
+        """At a rate of zero nothing changes, not even Adam's moments."""
+        if self.lr > 0:
+            if (limit := self.settings.max_grad_norm) and gradient_norm > limit:
+                nn.utils.clip_grads_with_norm_(self.parameters.values(), limit, gradient_norm)
+            self.optim.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The live tensors, so that loading into them is all that a resume needs."""
+        return {
+            "model": {name: value.detach() for name, value in self.parameters.items()},
+            "optim": {"state": {name: self.optim.state[value] for name, value in self.parameters.items()}},
+        }

@@ -1,0 +1,1 @@
+"""The sampling engines, and the loader that turns prompts into batches."""

@@ -1,0 +1,84 @@
+"""Turns a step's groups into what the train module gets, and describes them as metrics."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import fmean
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+from open_rl.algorithms.advantages import group_advantages, has_signal
+from open_rl.algorithms.settings import AlgorithmSettings
+from open_rl.rollout.sampler import Group, Sample
+
+
+@dataclass
+class Episode:
+    """One sample, as the train module sees it. Tensors have one entry per completion token."""
+
+    prompt: list[int]
+    completion: list[int]
+    loss_mask: Tensor
+    sampler_logprobs: Tensor
+    advantages: Tensor
+
+
+class Batch(TypedDict):
+    episodes: list[Episode]
+    """The samples to train on."""
+    groups: list[Group]
+    """Every sampled group, filtered ones too."""
+    advantages: list[list[float]]
+    """By group and sample."""
+    metrics: dict[str, float]
+
+
+def rewards_of(group: Group) -> Tensor:
+    rewards = [sample.score.reward for sample in group.samples]
+    return torch.tensor([torch.nan if reward is None else reward for reward in rewards], dtype=torch.float64)
+
+
+def make_batch(groups: list[Group], settings: AlgorithmSettings, filter_equal: bool) -> Batch:
+    episodes, advantages, filtered = [], [], []
+    for group in groups:
+        rewards = rewards_of(group)
+        advantages.append(group_advantages(rewards, settings.advantage_normalization_type).tolist())
+        if filter_equal and not has_signal(rewards):
+            filtered.append(group)
+            continue
+        for sample, advantage in zip(group.samples, advantages[-1], strict=True):
+            completion = sample.completion
+            is_masked = settings.mask_truncated_completions and completion.finish_reason == "length"
+            if sample.score.reward is not None and not is_masked:
+                logprobs = torch.tensor(completion.logprobs)
+                mask, per_token = torch.ones_like(logprobs, dtype=torch.bool), torch.full_like(logprobs, advantage)
+                episodes.append(Episode(group.prompt.tokens, completion.tokens, mask, logprobs, per_token))
+    samples = [sample for group in groups for sample in group.samples]
+    metrics = {
+        **sample_metrics(samples, reward_prefix="", prefix="val/"),
+        "batch/filtered_prompts": len(filtered),
+        "batch/filtered_prompts_zero": sum(all(sample.score.reward == 0 for sample in g.samples) for g in filtered),
+        "batch/filtered_prompts_solved": sum(all(sample.score.correct for sample in g.samples) for g in filtered),
+        "batch/sampled_prompts": len(groups),
+        "batch/sampled_tokens": sum(len(sample.completion.tokens) for sample in samples),
+    }
+    return Batch(episodes=episodes, groups=groups, advantages=advantages, metrics=metrics)
+
+
+def sample_metrics(samples: list[Sample], reward_prefix: str, prefix: str) -> dict[str, float]:
+    lengths = [len(sample.completion.tokens) for sample in samples]
+    values = defaultdict(list)
+    for sample in samples:
+        if sample.score.reward is not None:
+            values["scores"].append(sample.score.reward)
+        for name, value in sample.score.metrics.items():
+            values[f"objective/{name}"].append(value)
+    return {
+        **{reward_prefix + name: fmean(found) for name, found in values.items()},
+        f"{prefix}unscored_rate": fmean(sample.score.reward is None for sample in samples),
+        f"{prefix}stop_rate": fmean(sample.completion.finish_reason == "stop" for sample in samples),
+        f"{prefix}sequence_lengths": fmean(lengths),
+        f"{prefix}sequence_lengths_min": min(lengths),
+        f"{prefix}sequence_lengths_max": max(lengths),
+    }

@@ -1,0 +1,114 @@
+"""Samples with the trainer's own model. Finished samples leave the batch and waiting ones join it."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from open_rl.model.transformer import TreeTransformer
+from open_rl.model.tree import build_tree
+from open_rl.rollout.engine import Completion, Request, Sampling
+from open_rl.rollout.kv_cache import DecodeLayout, PromptCache, SampleCache
+from open_rl.rollout.next_token import draw_tokens
+
+_TILE_TOKENS = 512
+_MAX_RUNNING = 256  # Bounds the logits, which the KV budget does not count.
+
+
+@dataclass
+class _Sample:
+    request: Request
+    leaf: int
+    """The tree's index of the prompt's last token but one, or -1. The last one is the first to be decoded from."""
+    rng: np.random.Generator
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
+class EmbeddedEngine:
+    def __init__(
+        self,
+        model: TreeTransformer,
+        tokenizer: PreTrainedTokenizerBase,
+        cache_tokens: int,
+        should_stop: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self.model, self.tokenizer, self.cache_tokens, self.should_stop = model, tokenizer, cache_tokens, should_stop
+
+    @torch.no_grad()
+    def submit(self, requests: list[Request], sampling: Sampling) -> None:
+        """Returns when every sample is finished, or as soon as `should_stop` says so."""
+        if not requests:
+            return
+        tree = build_tree([request.prompt[:-1] for request in requests])
+        samples = [
+            _Sample(request, int(path[-1]) if len(path) else -1, np.random.default_rng(request.seed))
+            for request, path in zip(requests, tree.paths, strict=True)
+        ]
+        waiting = deque(sorted(samples, key=lambda sample: sample.leaf))
+        slots, prompt_budget = self._divide_cache(requests, len(tree), sampling.max_tokens)
+        prompts = PromptCache(tree, max(1, min(_TILE_TOKENS, prompt_budget // 2)), self.model.device)
+        own_tokens = SampleCache(self.model.n_layers, slots, sampling.max_tokens)
+        running: list[_Sample] = []
+        # One autocast block for the whole call casts each weight once.
+        with self.model.autocast():
+            while (waiting or running) and not self.should_stop():
+                while waiting and len(running) < slots:
+                    tiles = prompts.missing(waiting[0].leaf)
+                    if running and tiles and prompts.size + tiles[-1].stop - tiles[0].start > prompt_budget:
+                        break
+                    for tile in tiles:
+                        self.model(prompts.add(tile), lambda hidden, output_layer: None)
+                    running.append(waiting.popleft())
+                self._decode(running, prompts, own_tokens, sampling)
+                if self._retire(running, own_tokens, sampling):
+                    prompts.release([sample.leaf for sample in running], waiting[0].leaf if waiting else None)
+
+    def _divide_cache(self, requests: list[Request], tree_size: int, max_tokens: int) -> tuple[int, int]:
+        """How many samples run at once, and the tokens that this leaves for their prompts."""
+        longest_prompt = max(len(request.prompt) for request in requests)
+        average_cost = max_tokens + tree_size / len(requests)
+        slots = max(1, min(len(requests), _MAX_RUNNING, int((self.cache_tokens - longest_prompt) / average_cost)))
+        return slots, self.cache_tokens - slots * max_tokens
+
+    def _decode(self, running: list[_Sample], prompts: PromptCache, own_tokens: SampleCache, sampling: Sampling) -> None:
+        layout = DecodeLayout(
+            prompts,
+            own_tokens,
+            tokens=[(sample.tokens or sample.request.prompt)[-1] for sample in running],
+            positions=[len(sample.request.prompt) + len(sample.tokens) - 1 for sample in running],
+            leaves=[sample.leaf for sample in running],
+            lengths=[len(sample.tokens) for sample in running],
+        )
+        logits = self.model(layout, lambda hidden, output_layer: output_layer(hidden))
+        uniforms = torch.tensor([sample.rng.random() for sample in running], device=logits.device)
+        tokens, logprobs = draw_tokens(logits, uniforms, sampling.temperature, sampling.top_p)
+        for sample, token, logprob in zip(running, tokens.tolist(), logprobs.tolist(), strict=True):
+            sample.tokens.append(token)
+            sample.logprobs.append(logprob)
+
+    def _retire(self, running: list[_Sample], own_tokens: SampleCache, sampling: Sampling) -> bool:
+        """Hands finished samples over, and returns whether there were any."""
+        before = len(running)
+        for slot in reversed(range(before)):
+            sample = running[slot]
+            stopped = self._has_stopped(sample.tokens, sampling)
+            if stopped or len(sample.tokens) == sampling.max_tokens:
+                sample.request.result.set_result(Completion(sample.tokens, sample.logprobs, "stop" if stopped else "length"))
+                last = running.pop()
+                if last is not sample:
+                    own_tokens.move(len(running), slot, len(last.tokens))
+                    running[slot] = last
+        return len(running) < before
+
+    def _has_stopped(self, tokens: list[int], sampling: Sampling) -> bool:
+        if tokens[-1] in sampling.stop_ids:
+            return True
+        if not sampling.stop_strings:
+            return False
+        # A token holds at least one byte, so this tail holds any stop string that the last token completes.
+        tail = self.tokenizer.decode(tokens[-max(len(stop.encode()) for stop in sampling.stop_strings) - 1 :])
+        return any(stop in tail for stop in sampling.stop_strings)

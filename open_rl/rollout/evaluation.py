@@ -1,0 +1,74 @@
+"""Samples the eval prompts and sums them up, for the eval callback and for `open-rl eval`."""
+
+import math
+from collections import defaultdict
+from pathlib import PurePath
+from statistics import fmean, stdev
+from typing import Any
+
+from open_rl.data.prompts import PromptSet
+from open_rl.display import Task
+from open_rl.rollout.batch import sample_metrics
+from open_rl.rollout.engine import Sampling
+from open_rl.rollout.sampler import Group, Sampler
+from open_rl.stopwatch import Stopwatch
+
+# No training epoch has this number, and every round uses it, so rounds differ by their weights alone.
+_EVAL_EPOCH = -1
+
+
+def evaluate(sampler: Sampler, prompts: PromptSet, size: int, sampling: Sampling, step: int) -> list[Group]:
+    with Task("Evaluating", len(prompts) * size) as sampler.task:
+        pending = sampler.start([(_EVAL_EPOCH, prompt) for prompt in prompts], size, sampling, step)
+        return sampler.collect(pending, Stopwatch())
+
+
+def pass_at_k(samples: int, correct: int, k: int) -> float:
+    """The unbiased estimate of the chance that one of k samples is correct."""
+    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+
+
+def eval_metrics(groups: list[Group]) -> dict[str, float]:
+    """Pooled under `eval/`, and for each data set under `eval/NAME/`."""
+    by_source = defaultdict(list)
+    for group in groups:
+        by_source[group.prompt.source].append(group)
+    short_names = {source: PurePath(source).name.removesuffix(".jsonl").removesuffix(".parquet") for source in by_source}
+    are_distinct = len(set(short_names.values())) == len(by_source)
+    metrics = _summarise(groups, "eval/")
+    for source, members in by_source.items():
+        metrics |= _summarise(members, f"eval/{short_names[source] if are_distinct else source}/")
+    return metrics
+
+
+def _summarise(groups: list[Group], prefix: str) -> dict[str, float]:
+    metrics = sample_metrics([sample for group in groups for sample in group.samples], prefix, prefix)
+    size = len(groups[0].samples)
+    correct = [sum(sample.score.correct for sample in group.samples) for group in groups]
+    for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
+        metrics[f"{prefix}pass_at_{k}"] = fmean(pass_at_k(size, count, k) for count in correct)
+    # A prompt's samples are not independent, so the error is taken over prompts.
+    scored = ([sample.score.reward for sample in group.samples if sample.score.reward is not None] for group in groups)
+    means = [fmean(rewards) for rewards in scored if rewards]
+    if len(means) > 1:
+        metrics[f"{prefix}scores_stderr"] = stdev(means) / math.sqrt(len(means))
+    return metrics
+
+
+def eval_rows(groups: list[Group]) -> list[dict[str, Any]]:
+    return [
+        {
+            "dataset": group.prompt.source,
+            "row": group.prompt.row,
+            "messages": group.prompt.example.messages,
+            "ground_truth": group.prompt.example.ground_truth,
+            "prompt_tokens": group.prompt.tokens,
+            "completion_tokens": sample.completion.tokens,
+            "completion": sample.text,
+            "reward": sample.score.reward,
+            "correct": sample.score.correct,
+            "finish_reason": sample.completion.finish_reason,
+        }
+        for group in groups
+        for sample in group.samples
+    ]

@@ -1,0 +1,108 @@
+"""The Trainer's data loader: each batch is sampled, scored and given advantages when it is asked for."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from olmo_core.data import DataLoaderBase
+
+from open_rl.algorithms.settings import AlgorithmSettings
+from open_rl.data.prompts import Prompt, PromptSet
+from open_rl.display import Task
+from open_rl.halt import Interrupted
+from open_rl.rollout.batch import Batch, make_batch
+from open_rl.rollout.engine import Sampling
+from open_rl.rollout.sampler import Group, Sampler
+from open_rl.rollout.settings import RolloutSettings
+from open_rl.stopwatch import Stopwatch
+
+log = logging.getLogger(__name__)
+
+_EMPTY_STEPS_BEFORE_WARNING = 3
+
+
+class PromptStream:
+    """The prompts without end, in a new order each epoch. Any position can be read without the ones before it."""
+
+    def __init__(self, prompts: PromptSet, seed: int) -> None:
+        self._prompts, self._seed = prompts, seed
+        self._epoch, self._order = -1, np.empty(0)
+
+    def __getitem__(self, position: int) -> tuple[int, Prompt]:
+        epoch, index = divmod(position, len(self._prompts))
+        if epoch != self._epoch:
+            self._epoch, self._order = epoch, np.random.default_rng([self._seed, epoch]).permutation(len(self._prompts))
+        return epoch, self._prompts[int(self._order[index])]
+
+
+class RolloutLoader(DataLoaderBase):
+    """To the Trainer this is one endless epoch. Its whole state is how far into the stream training has got."""
+
+    def __init__(
+        self,
+        prompts: PromptSet,
+        sampler: Sampler,
+        sampling: Sampling,
+        settings: RolloutSettings,
+        algorithm: AlgorithmSettings,
+        stopwatch: Stopwatch,
+        work_dir: Path,
+    ) -> None:
+        super().__init__(work_dir=work_dir, global_batch_size=settings.samples_per_step)
+        self.sampler, self.sampling, self.settings, self.algorithm = sampler, sampling, settings, algorithm
+        self._stream, self._stopwatch = PromptStream(prompts, sampler.seed), stopwatch
+        self._step = self._position = self._episodes = self._empty_steps = 0
+
+    @property
+    def total_batches(self) -> None:
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self._step, "position": self._position, "episodes": self._episodes}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._step, self._position, self._episodes = (state_dict[key] for key in ("step", "position", "episodes"))
+
+    def reshuffle(self, epoch: int | None = None, **kwargs: Any) -> None:
+        self._epoch = epoch
+
+    def get_mock_batch(self) -> dict[str, Any]:
+        raise NotImplementedError  # This is how a loader tells the Trainer to skip its dry run.
+
+    def global_num_tokens_in_batch(self, batch: dict[str, Any]) -> int:
+        return sum(len(episode.completion) for episode in batch["episodes"])
+
+    def _iter_batches(self) -> Iterator[dict[str, Any]]:
+        while True:
+            if torch.cuda.is_available():
+                torch.cuda.set_sync_debug_mode(0)  # The Trainer would have each sampled token warn of its sync.
+            try:
+                with Task("Sampling", self.settings.samples_per_step) as self.sampler.task:
+                    groups = self._sample_groups()
+            except Interrupted:
+                return
+            yield cast(dict[str, Any], self._finish_step(groups))
+
+    def _sample_groups(self) -> list[Group]:
+        prompts = [self._stream[self._position + n] for n in range(self.settings.num_unique_prompts_rollout)]
+        with self._stopwatch.measure("trainer_waiting_for_data"):
+            pending = self.sampler.start(prompts, self.settings.num_samples_per_prompt_rollout, self.sampling, self._step)
+        return self.sampler.collect(pending, self._stopwatch)
+
+    def _finish_step(self, groups: list[Group]) -> Batch:
+        batch = make_batch(groups, self.algorithm, self.settings.filter_zero_std_samples)
+        self._step += 1
+        self._position += len(groups)
+        self._episodes += sum(len(group.samples) for group in groups)
+        batch["metrics"]["episode"] = self._episodes
+        self._empty_steps = 0 if batch["episodes"] else self._empty_steps + 1
+        if self._empty_steps == _EMPTY_STEPS_BEFORE_WARNING:
+            log.warning(
+                "Nothing was trained on for %d steps in a row: every group was filtered, unscored or masked. "
+                "Check the reward with save_traces, or raise num_samples_per_prompt_rollout or response_length.",
+                self._empty_steps,
+            )
+        return batch

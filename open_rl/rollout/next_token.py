@@ -1,0 +1,38 @@
+"""Draws the next token from logits, given one uniform number per sample."""
+
+import torch
+from torch import Tensor
+
+from open_rl.errors import RunError
+
+_LIKELY_NUCLEUS = 256
+
+
+def draw_tokens(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor]:
+    """Returns the tokens and their log-probs. These ignore `top_p`, so they are the ones that the trainer computes."""
+    logits = logits.float()
+    logprobs = torch.log_softmax(logits if temperature in (0, 1) else logits / temperature, dim=-1)
+    if temperature == 0:
+        tokens = logprobs.argmax(dim=-1, keepdim=True)
+    else:
+        probabilities = logprobs.exp()
+        if top_p < 1:
+            probabilities.masked_fill_(probabilities < _smallest_in_nucleus(probabilities, top_p), 0)
+        cumulative = probabilities.cumsum_(dim=-1)
+        total = cumulative[:, -1:]
+        # Staying below the total keeps rounding from choosing a token of probability zero.
+        target = torch.minimum(uniforms[:, None] * total, torch.nextafter(total, torch.zeros_like(total)))
+        tokens = torch.searchsorted(cumulative, target, right=True).clamp_(max=logits.shape[-1] - 1)
+    chosen = logprobs.gather(1, tokens).squeeze(1)
+    if not chosen.isfinite().all():
+        raise RunError("The model's logits are not finite: it has diverged. Start again with a lower learning_rate.")
+    return tokens.squeeze(1), chosen
+
+
+def _smallest_in_nucleus(probabilities: Tensor, top_p: float) -> Tensor:
+    # A nucleus is nearly always small, so sorting the whole vocabulary is the fallback.
+    largest = probabilities.topk(min(_LIKELY_NUCLEUS, probabilities.shape[-1])).values
+    if largest.sum(dim=-1).min() < top_p:
+        largest = probabilities.sort(descending=True).values
+    last = (largest.cumsum(dim=-1) < top_p).sum(dim=-1, keepdim=True)
+    return largest.gather(1, last.clamp_(max=largest.shape[-1] - 1))

@@ -1,0 +1,109 @@
+"""Turns prompts into groups of scored samples. A group is scored as soon as its last sample finishes."""
+
+import concurrent.futures
+import hashlib
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from transformers import PreTrainedTokenizerBase
+
+from open_rl.data.prompts import Prompt
+from open_rl.display import Task
+from open_rl.errors import RunError
+from open_rl.halt import Halt, Interrupted
+from open_rl.rewards.scorer import Score, Scorer
+from open_rl.rollout.engine import Completion, Engine, Request, Sampling
+from open_rl.stopwatch import Stopwatch
+
+_POLL_SECONDS = 0.2
+
+
+@dataclass
+class Sample:
+    completion: Completion
+    text: str
+    score: Score
+
+
+@dataclass
+class Group:
+    prompt: Prompt
+    policy_step: int
+    samples: list[Sample]
+
+
+def sample_seed(run_seed: int, epoch: int, row: int, number: int) -> int:
+    """Depends on what is sampled, and not on batching, rank count or restarts."""
+    return int.from_bytes(hashlib.sha256(f"{run_seed} {epoch} {row} {number}".encode()).digest()[:8]) >> 1
+
+
+class PendingGroup:
+    def __init__(self, sampler: "Sampler", prompt: Prompt, seeds: list[int], sampling: Sampling, step: int) -> None:
+        self.requests = [Request(prompt.tokens, seed) for seed in seeds]
+        self.scoring: Future[Future[list[Score]]] = Future()
+        """Resolves when sampling ends, to the scores' own future."""
+        self._sampler, self._prompt, self._sampling, self._step = sampler, prompt, sampling, step
+        self._texts: list[str] = []
+        self._unfinished, self._lock = len(seeds), threading.Lock()
+        for request in self.requests:
+            request.result.add_done_callback(self._on_sample)
+
+    def _on_sample(self, _: Future) -> None:
+        self._sampler.advance()
+        with self._lock:
+            self._unfinished -= 1
+            if self._unfinished:
+                return
+        try:
+            tokens = [request.result.result().tokens for request in self.requests]
+            bare = [ids[:-1] if ids[-1] in self._sampling.stop_ids else ids for ids in tokens]
+            self._texts = [str(self._sampler.tokenizer.decode(ids, skip_special_tokens=True)) for ids in bare]
+            self.scoring.set_result(self._sampler.scorer.submit(self._prompt.example, self._texts, tokens))
+        except Exception as error:  # Raised where the group is awaited; a callback's own error would be lost.
+            self.scoring.set_exception(error)
+
+    def result(self) -> Group:
+        parts = zip(self.requests, self._texts, self.scoring.result().result(), strict=True)
+        samples = [Sample(request.result.result(), text, score) for request, text, score in parts]
+        return Group(self._prompt, self._step, samples)
+
+
+class Sampler:
+    def __init__(self, engine: Engine, tokenizer: PreTrainedTokenizerBase, scorer: Scorer, halt: Halt, seed: int) -> None:
+        self.engine, self.tokenizer, self.scorer, self.halt, self.seed = engine, tokenizer, scorer, halt, seed
+        self.task: Task | None = None
+
+    def advance(self) -> None:
+        if task := self.task:
+            task.advance()
+
+    def start(self, prompts: list[tuple[int, Prompt]], size: int, sampling: Sampling, step: int) -> list[PendingGroup]:
+        """Starts a group of `size` samples for each (epoch, prompt), from the weights of `step`."""
+        groups = [
+            PendingGroup(self, prompt, [sample_seed(self.seed, epoch, prompt.row, n) for n in range(size)], sampling, step)
+            for epoch, prompt in prompts
+        ]
+        self.engine.submit([request for group in groups for request in group.requests], sampling)
+        return groups
+
+    def collect(self, pending: list[PendingGroup], stopwatch: Stopwatch) -> list[Group]:
+        """Waits for the groups. Raises `Interrupted` if the run is halting, as it is once sampling or scoring fails."""
+        try:
+            with stopwatch.measure("trainer_waiting_for_data"):
+                self._wait([group.scoring for group in pending])
+            if not self.halt.cause:
+                with stopwatch.measure("rewards"):
+                    self._wait([group.scoring.result() for group in pending])
+        except RunError as error:
+            self.halt.request(error)
+        if self.halt.agree():
+            raise Interrupted
+        return [group.result() for group in pending]
+
+    def _wait(self, futures: list[Future]) -> None:
+        while futures and not self.halt.cause:
+            done, rest = concurrent.futures.wait(futures, _POLL_SECONDS, concurrent.futures.FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+            futures = list(rest)

@@ -1,0 +1,124 @@
+"""A run's folder: what is where, and the record that says which run it holds."""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from open_rl.errors import InputError
+from open_rl.files import read_jsonl, write_file
+
+FORMAT_VERSION = 1
+"""Of run folders and checkpoints."""
+
+
+@dataclass
+class Result:
+    metrics: dict[str, float]
+    """The last step's row of metrics.jsonl."""
+    model_dir: Path | None
+    """The final model, as a Hugging Face folder; None with `hf_export` switched off."""
+    output_dir: Path
+
+
+@dataclass
+class RunRecord:
+    run_id: str
+    identity: dict[str, dict[str, str]]
+    """What may not change on a resume. Each entry has a `fingerprint` to compare and a `description` to show."""
+    started_from: str | None = None
+    finished_at: int | None = None
+    planned_steps: int | None = None
+    format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def read(cls, path: Path) -> "RunRecord":
+        """Raises OSError or ValueError for a damaged file, and InputError for one from a later release."""
+        content = json.loads(path.read_bytes())
+        try:
+            if content["format_version"] > FORMAT_VERSION:
+                raise InputError(
+                    f"{path} has format version {content['format_version']}, and this release reads up to "
+                    f"{FORMAT_VERSION}. Upgrade open-rl."
+                )
+            return cls(**content)
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"not a run's record: {error}") from error
+
+    def write(self, path: Path) -> None:
+        write_file(path, json.dumps(asdict(self), indent=2) + "\n")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.record = path / "run.json"
+        self.metrics = path / "metrics.jsonl"
+        self.log = path / "train.log"
+        self.model = path / "hf"
+        self.model_steps = path / "hf_steps"
+        self.traces = path / "traces"
+        self.evals = path / "evals"
+
+    def checkpoints(self, checkpoint_state_dir: str | None) -> Path:
+        return Path(checkpoint_state_dir).expanduser() if checkpoint_state_dir else self.path / "checkpoints"
+
+    def read_record(self) -> RunRecord | None:
+        if self.record.exists():
+            try:
+                return RunRecord.read(self.record)
+            except InputError:
+                raise
+            except (OSError, ValueError) as error:
+                raise InputError(f"Cannot read {self.record} ({error}). Choose another output_dir.") from error
+        for path in (self.metrics, self.model, self.model_steps, self.traces, self.evals):
+            if path.exists():
+                raise InputError(f"{path} is not from an open_rl run and would be lost. Choose another output_dir.")
+        return None
+
+    def forget_after(self, step: int) -> None:
+        """Removes what an earlier attempt wrote for steps that will be trained again."""
+        for folder in (self.traces, self.evals, self.model_steps):
+            for later_step, path in numbered(folder).items():
+                if later_step > step:
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    def result(self) -> Result:
+        rows: list[dict[str, Any]] = read_jsonl(self.metrics)
+        return Result(rows[-1] if rows else {}, self.model if self.model.is_dir() else None, self.path)
+
+
+def numbered(folder: Path) -> dict[int, Path]:
+    """The `step{N}` folders and `step{N}.jsonl` files in `folder`, by rising step."""
+    matches = ((re.fullmatch(r"step(\d+)(\.jsonl)?", path.name), path) for path in folder.glob("step*"))
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+def check_writable(folder: Path, setting_name: str) -> None:
+    existing = next(path for path in [folder, *folder.absolute().parents] if os.path.lexists(path))
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        reason = "may not be written to" if existing.is_dir() else "is not a folder"
+        raise InputError(f"Cannot write to {folder}, because {existing} {reason}. Choose another {setting_name}.")
+
+
+@contextlib.contextmanager
+def locked(folder: Path, setting_name: str) -> Iterator[None]:
+    """Keeps other runs out of `folder`. The system releases the lock however the process ends."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("a")
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another {setting_name}.") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another live run is using {folder}. Stop it, or choose another {setting_name}.") from None
+        yield

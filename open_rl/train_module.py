@@ -1,0 +1,161 @@
+"""The one train module. It gets tokens, masks, the sampler's log-probs and advantages, and knows no engine or reward."""
+
+import logging
+import math
+from collections import defaultdict
+from typing import Any, cast
+
+import torch
+from olmo_core.optim import Scheduler
+from olmo_core.train.train_module import EvalBatchSpec, TrainModule
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from open_rl.algorithms.losses import dapo
+from open_rl.algorithms.settings import AlgorithmSettings, OptimizerSettings
+from open_rl.errors import RunError
+from open_rl.halt import Halt
+from open_rl.model.rows import Row, pack
+from open_rl.model.transformer import TreeTransformer
+from open_rl.optimizer import ModelOptimizer
+from open_rl.rollout.batch import Episode
+from open_rl.stopwatch import Stopwatch
+
+log = logging.getLogger(__name__)
+
+
+class GRPOTrainModule(TrainModule):
+    def __init__(
+        self,
+        model: TreeTransformer,
+        *,
+        algorithm: AlgorithmSettings,
+        optimizer: OptimizerSettings,
+        scheduler: Scheduler,
+        temperature: float,
+        pack_length: int,
+        halt: Halt,
+        stopwatch: Stopwatch,
+    ) -> None:
+        super().__init__()
+        self.model, self.algorithm, self.temperature, self.pack_length = model, algorithm, temperature, pack_length
+        self.policy = ModelOptimizer(model, optimizer, scheduler)
+        self.optim = self.policy.optim
+        self._halt, self._stopwatch = halt, stopwatch
+        self._held_lr: float | None = None
+        self._skipped = self._skipped_in_a_row = 0
+        self._has_gradient = False
+
+    def get_lr(self) -> float:
+        """The rate in the optimizer's own parameter groups."""
+        return self.policy.lr
+
+    def set_lr(self, lr: float | None) -> None:
+        """Holds the rate at `lr`, also across a resume, until `set_lr(None)` hands it back to the schedule."""
+        if lr is not None and not 0 <= lr < math.inf:
+            raise ValueError(f"set_lr needs a rate of at least 0, or None, but got {lr}.")
+        self._held_lr = None if lr is None else float(lr)
+        self._apply_lr()
+
+    def _apply_lr(self) -> None:
+        scheduled = self.policy.scheduled_lr(self.trainer.global_step, cast(int, self.trainer.max_steps))
+        self.policy.lr = scheduled if self._held_lr is None else self._held_lr
+
+    def train_batch(self, batch: dict[str, Any], dry_run: bool = False) -> None:
+        self._apply_lr()
+        with self._stopwatch.measure("training"):
+            metrics = self.accumulate_gradient(batch["episodes"])
+        for name, value in {**batch["metrics"], **metrics}.items():
+            self.record_metric(name, value)
+
+    def accumulate_gradient(self, episodes: list[Episode]) -> dict[str, float]:
+        """Adds the gradient of the episodes' loss, one row at a time, and returns the metrics."""
+        tokens = sum(int(episode.loss_mask.sum()) for episode in episodes)
+        self._has_gradient = tokens > 0
+        if not tokens:
+            return {"loss/policy_avg": 0.0, "loss/total_avg": 0.0, "batch/trained_tokens": 0, "batch/packed_tokens": 0}
+        denominator = tokens if self.algorithm.loss_denominator == "token" else float(self.algorithm.loss_denominator)
+        sums: defaultdict[str, float] = defaultdict(float)
+        largest_gap = 0.0
+        for members in pack([(episode.prompt, episode.completion) for episode in episodes], self.pack_length):
+            packed = [episodes[index] for index in members]
+            row = Row([(episode.prompt, episode.completion) for episode in packed], self.model.device)
+            mask, sampler_logprobs, advantages = (
+                torch.cat([getattr(episode, name) for episode in packed]).to(self.model.device)
+                for name in ("loss_mask", "sampler_logprobs", "advantages")
+            )
+            logprobs = row.logprobs(self.model, self.temperature)
+            # The batch gets one update, so the policy before it is the one that was just computed.
+            ratio = (logprobs - logprobs.detach()).exp()
+            losses, clipped = dapo(ratio, advantages, self.algorithm.clip_lower, self.algorithm.clip_higher)
+            loss = losses[mask].sum() / denominator
+            loss.backward()
+            gap = (logprobs.detach() - sampler_logprobs)[mask].abs()
+            largest_gap = max([largest_gap, *gap.tolist()])
+            sums["loss/policy_avg"] += loss.item()
+            sums["loss/total_avg"] += loss.item()
+            sums["policy/clipfrac_avg"] += clipped[mask].sum().item() / tokens
+            sums["val/ratio"] += ratio[mask].sum().item() / tokens
+            sums["sampler/logprob_diff_mean"] += gap.sum().item() / tokens
+            sums["batch/packed_tokens"] += len(row)
+        return {**sums, "sampler/logprob_diff_max": largest_gap, "batch/trained_tokens": tokens}
+
+    def optim_step(self) -> None:
+        with self._stopwatch.measure("training"):
+            norm = self.policy.gradient_norm() if self._has_gradient else torch.zeros(())
+            if not norm.isfinite():
+                self._skip_update()
+            elif self._has_gradient:
+                self._skipped_in_a_row = 0
+                self.policy.step(norm)
+        self.record_metric("lr", self.get_lr())
+        self.record_metric("optim/grad_norm", norm)
+        self.record_metric("optim/skipped_updates", self._skipped)
+
+    def _skip_update(self) -> None:
+        self._skipped += 1
+        self._skipped_in_a_row += 1
+        log.warning("The gradient of step %d is not finite, so its update is skipped.", self.trainer.global_step)
+        if self._skipped_in_a_row >= self.policy.settings.max_skipped_updates:
+            self._halt.request(
+                RunError(
+                    f"The gradient was not finite {self._skipped_in_a_row} times in a row. Those updates were skipped. "
+                    "Lower learning_rate, or check the scale of the rewards."
+                )
+            )
+
+    def zero_grads(self) -> None:
+        self.optim.zero_grad(set_to_none=True)
+
+    def state_dict(self, *, optim: bool | None = None) -> dict[str, Any]:
+        state = self.policy.state_dict()
+        return {"model": state["model"]} if optim is False else state
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        live = self.state_dict(optim="optim" in state_dict)
+        tree_map(Tensor.copy_, live, state_dict)
+
+    def control_state(self) -> dict[str, Any]:
+        """The small state that is saved with the Trainer's, where a change made in `post_step` is kept too."""
+        return {"held_lr": self._held_lr, "skipped": self._skipped, "skipped_in_a_row": self._skipped_in_a_row}
+
+    def load_control_state(self, state: dict[str, Any]) -> None:
+        self._skipped, self._skipped_in_a_row = state["skipped"], state["skipped_in_a_row"]
+        self.set_lr(state["held_lr"])
+
+    @property
+    def eval_batch_spec(self) -> EvalBatchSpec:
+        return EvalBatchSpec(rank_batch_size=self.pack_length)
+
+    @torch.no_grad()
+    def eval_batch(self, batch: dict[str, Any], labels: Any = None) -> Tensor:
+        """The log-probs of the completion tokens of `batch["episodes"]`, one episode after another."""
+        pairs = [(episode.prompt, episode.completion) for episode in batch["episodes"]]
+        return Row(pairs, self.model.device).logprobs(self.model, self.temperature)
+
+    def num_flops_per_token(self, seq_len: int) -> int:  # type: ignore[override]
+        return self.model.num_flops_per_token(seq_len)
+
+    def global_num_flops_in_batch(self, batch: dict[str, Any]) -> None:
+        return None
