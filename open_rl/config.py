@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from open_rl.algorithms.settings import AlgorithmSettings, OptimizerSettings
-from open_rl.callbacks.settings import CheckpointSettings, EvalSettings, ExportSettings
+from open_rl.callbacks.settings import BUILT_IN_CALLBACKS, CheckpointSettings, EvalSettings, ExportSettings
 from open_rl.config_file import read_config_file
 from open_rl.data.settings import DataSettings
 from open_rl.errors import InputError, suggest
@@ -71,6 +71,11 @@ class Config:
                 f"total_episodes is {self.run.total_episodes}, less than one step's {self.rollout.samples_per_step} "
                 "samples. Raise it, or lower num_unique_prompts_rollout."
             )
+        if not self.data.dataset_mixer_eval_list:
+            is_off = self.eval.local_eval_every <= 0
+            names = [name for name in self.eval.changed() if name != "local_eval_every" or not is_off]
+            if names:
+                self.eval.refuse_unused(names, "without dataset_mixer_eval_list")
 
     def values(self) -> dict[str, Any]:
         """Every setting by its flat name, as plain data."""
@@ -84,6 +89,7 @@ class Config:
 PARTS: dict[str, Any] = {part.name: part.type for part in dataclasses.fields(Config)}
 SETTINGS = {field.name: field for part in PARTS.values() for field in declared(part)}
 _ALIASES = {"chat_template": "chat_template_name"}
+_EVAL_ONLY = ("dataset_mixer_eval_list_splits", *(field.name for field in declared(EvalSettings)))
 _LENGTHS = ("num_training_steps", "total_episodes")
 
 
@@ -94,6 +100,8 @@ def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | N
         layer = _normalise(layer)
         if any(layer.get(name) for name in _LENGTHS):
             values = {name: value for name, value in values.items() if name not in _LENGTHS}
+        if layer.get("dataset_mixer_eval_list", True) is None or layer.get("dataset_mixer_eval_list") == []:
+            values = {name: value for name, value in values.items() if name not in _EVAL_ONLY}
         callbacks = _merge_callbacks(values.get("callbacks", {}), layer.get("callbacks") or {})
         values = {**values, **layer, "callbacks": callbacks}
     return Config(
@@ -135,6 +143,13 @@ def _merge_callbacks(base: Any, overrides: Any) -> dict[str, Any]:
             same_class = "class" not in override or override["class"] == earlier.get("class")
             override = {**earlier, **override} if same_class else override
         merged[name] = override
+        if (
+            override is None
+            and earlier is not None
+            and (not isinstance(earlier, Mapping) or "class" in earlier)
+            and name not in BUILT_IN_CALLBACKS
+        ):
+            del merged[name]  # A callback that was added is switched off again.
     return merged
 
 

@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 log = logging.getLogger(__name__)
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
+_OURS = logging.getLogger("open_rl")
 _PLAIN_REPORT_SECONDS = 30
 _live: Progress | None = None
 
@@ -22,19 +23,23 @@ class Task:
 
     def __init__(self, description: str, total: int | None, quiet: bool = False) -> None:
         self._description, self._total, self._quiet = description, total, quiet
-        self._done = 0
+        self.done = 0
         self._reported = time.monotonic()
         self._live = _live
         if self._live:
             self._id = self._live.add_task(description, total=total, note="")
 
+    @property
+    def is_live(self) -> bool:
+        return self._live is not None
+
     def advance(self, count: int = 1, note: str = "") -> None:
-        self._done += count
+        self.done += count
         if self._live:
-            self._live.update(self._id, completed=self._done, note=note)
+            self._live.update(self._id, completed=self.done, note=note)
         elif not self._quiet and time.monotonic() - self._reported > _PLAIN_REPORT_SECONDS:
             self._reported = time.monotonic()
-            log.info("%s: %s", self._description, f"{self._done} of {self._total}" if self._total else "still going")
+            log.info("%s: %s", self._description, f"{self.done} of {self._total}" if self._total else "still going")
 
     def close(self) -> None:
         if self._live:
@@ -50,7 +55,11 @@ class Task:
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if record.name.startswith("open_rl"):
+        if (
+            record.name.startswith("open_rl")
+            and record.levelno > logging.DEBUG
+            and not getattr(record, "is_on_screen", False)
+        ):
             is_warning = record.levelno >= logging.WARNING
             console.print(f"{'Warning: ' * is_warning}{record.getMessage()}", style="yellow" if is_warning else None)
 
@@ -83,6 +92,8 @@ def reporting(show: bool = True) -> Iterator[RunLog]:
         stack.callback(run_log.close)
         stack.callback(root.setLevel, root.level)
         root.setLevel(logging.INFO)
+        stack.callback(_OURS.setLevel, _OURS.level)
+        _OURS.setLevel(logging.DEBUG)
         for handler in [run_log, _ConsoleHandler()] if show else [run_log]:
             root.addHandler(handler)
             stack.callback(root.removeHandler, handler)

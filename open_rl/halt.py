@@ -1,4 +1,4 @@
-"""Ends a run early and in order: on a signal or a failure, waits are cut short, the state is saved, and then it raises."""
+"""Ends a run in order: on a signal or a failure, waits are cut short, the state is saved, and then it raises."""
 
 import contextlib
 import signal

@@ -32,6 +32,8 @@ class RunRecord:
     run_id: str
     identity: dict[str, dict[str, str]]
     """What may not change on a resume. Each entry has a `fingerprint` to compare and a `description` to show."""
+    output_dir: str = ""
+    checkpoint_dir: str = ""
     started_from: str | None = None
     finished_at: int | None = None
     planned_steps: int | None = None
@@ -63,12 +65,22 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.log = path / "train.log"
         self.model = path / "hf"
+        self.model_files = path / "model_files"
         self.model_steps = path / "hf_steps"
         self.traces = path / "traces"
         self.evals = path / "evals"
 
     def checkpoints(self, checkpoint_state_dir: str | None) -> Path:
         return Path(checkpoint_state_dir).expanduser() if checkpoint_state_dir else self.path / "checkpoints"
+
+    def recorded_checkpoints(self, record: RunRecord) -> Path:
+        """Checkpoints inside the run's folder move with it."""
+        recorded = Path(record.checkpoint_dir)
+        return (
+            self.path / recorded.relative_to(record.output_dir)
+            if recorded.is_relative_to(record.output_dir)
+            else recorded
+        )
 
     def read_record(self) -> RunRecord | None:
         if self.record.exists():
@@ -120,5 +132,7 @@ def locked(folder: Path, setting_name: str) -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise InputError(f"Another live run is using {folder}. Stop it, or choose another {setting_name}.") from None
+            raise InputError(
+                f"Another live run is using {folder}. Stop it, or choose another {setting_name}."
+            ) from None
         yield

@@ -18,6 +18,9 @@ class Stopwatch:
         finally:
             self._seconds[part] += time.perf_counter() - start
 
+    def so_far(self) -> dict[str, float]:
+        return dict(self._seconds)
+
     def lap(self) -> defaultdict[str, float]:
         """Seconds by part since the last lap."""
         seconds, self._seconds = self._seconds, defaultdict(float)

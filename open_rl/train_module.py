@@ -1,4 +1,4 @@
-"""The one train module. It gets tokens, masks, the sampler's log-probs and advantages, and knows no engine or reward."""
+"""The one train module. It gets tokens, masks, the sampler's log-probs and advantages; no engine or reward."""
 
 import logging
 import math
@@ -60,6 +60,10 @@ class GRPOTrainModule(TrainModule):
     def _apply_lr(self) -> None:
         scheduled = self.policy.scheduled_lr(self.trainer.global_step, cast(int, self.trainer.max_steps))
         self.policy.lr = scheduled if self._held_lr is None else self._held_lr
+
+    def pre_train(self) -> None:
+        # The callbacks' `pre_train` has run: pass on what it measured, and what a checkpoint held of its last step.
+        self.trainer._log_metrics()
 
     def train_batch(self, batch: dict[str, Any], dry_run: bool = False) -> None:
         self._apply_lr()

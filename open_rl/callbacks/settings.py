@@ -3,6 +3,8 @@ from dataclasses import dataclass
 from open_rl.errors import InputError
 from open_rl.settings import Settings, setting
 
+BUILT_IN_CALLBACKS = ("eval", "hf_export", "traces", "checkpointer", "metrics", "progress", "timing")
+
 
 @dataclass
 class EvalSettings(Settings):

@@ -38,5 +38,7 @@ def parse_mixer(items: list[Any], splits: list[str], setting_name: str, default_
     if len(splits) == 1:
         splits = splits * len(pairs)
     if len(splits) != len(pairs):
-        raise InputError(f"{setting_name}_splits has {len(splits)} splits for {len(pairs)} sources. Give one, or one each.")
+        raise InputError(
+            f"{setting_name}_splits has {len(splits)} splits for {len(pairs)} sources. Give one, or one each."
+        )
     return [Ingredient(source, amount or 1.0, split) for (source, amount), split in zip(pairs, splits, strict=True)]

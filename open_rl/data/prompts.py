@@ -27,7 +27,9 @@ class Prompt:
 
 
 class PromptSet:
-    def __init__(self, mix: list[Ingredient], encoder: PromptEncoder, settings: DataSettings, needs_answer: bool) -> None:
+    def __init__(
+        self, mix: list[Ingredient], encoder: PromptEncoder, settings: DataSettings, needs_answer: bool
+    ) -> None:
         self._prompts: list[Prompt] = []
         self.sources = [source_name(ingredient.source) for ingredient in mix]
         row = 0

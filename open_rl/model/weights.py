@@ -3,16 +3,12 @@
 OLMo-core's converters need the whole state at once and have no names for Qwen2's biases, hence the table here.
 """
 
-import copy
-import json
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from olmo_core.distributed.utils import get_full_tensor
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from open_rl.errors import InputError, first_line
@@ -20,7 +16,6 @@ from open_rl.model.architecture import build_transformer
 from open_rl.model.source import ModelSource
 from open_rl.model.transformer import TreeTransformer
 
-_SHARD_BYTES = 4 * 2**30
 _TOP_NAMES = {"embeddings": "model.embed_tokens", "lm_head.norm": "model.norm", "lm_head.w_out": "lm_head"}
 _BLOCK_NAMES = {
     "attention.w_q": "self_attn.q_proj",
@@ -117,40 +112,3 @@ def hf_tensors(tensors: Iterable[tuple[str, Tensor]], family: str) -> Iterator[t
     for name, tensor in tensors:
         name, tensor = hf_name(name, family), get_full_tensor(tensor.detach())
         yield name, tensor - offset if (offset := _offset(name, family)) else tensor
-
-
-def write_metadata(source: ModelSource, folder: Path) -> None:
-    """Everything in a Hugging Face folder but the weights."""
-    config = copy.deepcopy(source.config)
-    config.dtype = torch.float32  # RL's updates are small, and bfloat16 would round many of them away.
-    config.save_pretrained(folder)
-    source.tokenizer.save_pretrained(folder)
-    if source.generation_config is not None:
-        (folder / "generation_config.json").write_text(json.dumps(source.generation_config, indent=2))
-
-
-def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    """Writes safetensors files, holding one file's worth in memory at a time."""
-    shards: list[list[str]] = []
-    pending: dict[str, Tensor] = {}
-    total_bytes = 0
-
-    def flush() -> None:
-        save_file(pending, folder / f"{len(shards)}.partial", metadata={"format": "pt"})
-        shards.append(list(pending))
-        pending.clear()
-
-    for name, tensor in tensors:
-        if pending and sum(held.nbytes for held in pending.values()) + tensor.nbytes > _SHARD_BYTES:
-            flush()
-        pending[name] = tensor.cpu().contiguous()
-        total_bytes += tensor.nbytes
-    flush()
-    files = [f"model-{index + 1:05}-of-{len(shards):05}.safetensors" for index in range(len(shards))]
-    for index, file in enumerate(files if len(files) > 1 else ["model.safetensors"]):
-        # safetensors writes its files for the owner alone; colleagues should read what the folder lets them.
-        (folder / f"{index}.partial").rename(folder / file).chmod(folder.stat().st_mode & 0o666)
-    if len(files) > 1:
-        weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
-        listing = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2))

@@ -29,8 +29,12 @@ class RewardFunction:
             fixed = {"data_source": example.verifier, "extra_info": example.columns, **columns}
             return [self._call({**fixed, "solution_str": text}) for text in texts]
         prompt = example.messages if example.is_chat else example.messages[0]["content"]
-        arguments: dict[str, Any] = {name: [value] * len(texts) for name, value in {**columns, "prompts": prompt}.items()}
-        arguments["completions"] = [[{"role": "assistant", "content": text}] if example.is_chat else text for text in texts]
+        arguments: dict[str, Any] = {
+            name: [value] * len(texts) for name, value in {**columns, "prompts": prompt}.items()
+        }
+        arguments["completions"] = [
+            [{"role": "assistant", "content": text}] if example.is_chat else text for text in texts
+        ]
         arguments["completion_ids"] = tokens
         rewards = list(self._call(arguments))
         if len(rewards) != len(texts):

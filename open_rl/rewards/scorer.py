@@ -51,7 +51,9 @@ class Scorer:
             return []
         names, truths = example.verifier or self.default_verifier, example.ground_truth
         if names is None:
-            raise InputError(f"a row names no verifier. Set verifier to one of {', '.join(VERIFIERS)}, or set reward_fn.")
+            raise InputError(
+                f"a row names no verifier. Set verifier to one of {', '.join(VERIFIERS)}, or set reward_fn."
+            )
         names, truths = ([item] if isinstance(item, str) else item or [] for item in (names, truths))
         if len(names) != len(truths):
             raise InputError(f"a row has {len(truths)} ground truths for {len(names)} verifiers. Give one for each.")

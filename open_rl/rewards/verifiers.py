@@ -9,7 +9,9 @@ from open_rl.errors import InputError, suggest
 Verifier = Callable[[str, str], float]
 
 # A minus sign counts unless it joins two things, as in `5-3`. Commas count only between groups of three digits.
-_NUMBER = re.compile(r"((?<![\w)])[-\N{MINUS SIGN}]\\?\$?)?(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)")
+_NUMBER = re.compile(
+    r"((?<![\w)])[-\N{MINUS SIGN}]\\?\$?)?(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
+)
 
 
 def last_number(text: str) -> Decimal | None:

@@ -74,7 +74,9 @@ class EmbeddedEngine:
         slots = max(1, min(len(requests), _MAX_RUNNING, int((self.cache_tokens - longest_prompt) / average_cost)))
         return slots, self.cache_tokens - slots * max_tokens
 
-    def _decode(self, running: list[_Sample], prompts: PromptCache, own_tokens: SampleCache, sampling: Sampling) -> None:
+    def _decode(
+        self, running: list[_Sample], prompts: PromptCache, own_tokens: SampleCache, sampling: Sampling
+    ) -> None:
         layout = DecodeLayout(
             prompts,
             own_tokens,
@@ -97,7 +99,9 @@ class EmbeddedEngine:
             sample = running[slot]
             stopped = self._has_stopped(sample.tokens, sampling)
             if stopped or len(sample.tokens) == sampling.max_tokens:
-                sample.request.result.set_result(Completion(sample.tokens, sample.logprobs, "stop" if stopped else "length"))
+                sample.request.result.set_result(
+                    Completion(sample.tokens, sample.logprobs, "stop" if stopped else "length")
+                )
                 last = running.pop()
                 if last is not sample:
                     own_tokens.move(len(running), slot, len(last.tokens))

@@ -33,7 +33,9 @@ def eval_metrics(groups: list[Group]) -> dict[str, float]:
     by_source = defaultdict(list)
     for group in groups:
         by_source[group.prompt.source].append(group)
-    short_names = {source: PurePath(source).name.removesuffix(".jsonl").removesuffix(".parquet") for source in by_source}
+    short_names = {
+        source: PurePath(source).name.removesuffix(".jsonl").removesuffix(".parquet") for source in by_source
+    }
     are_distinct = len(set(short_names.values())) == len(by_source)
     metrics = _summarise(groups, "eval/")
     for source, members in by_source.items():

@@ -90,14 +90,18 @@ class _PromptReader:
         for tile in cache.live:
             rows = np.flatnonzero((tile.start <= anchors) & (anchors < tile.reach))
             if len(rows):
-                self._tiles.append((tile, None if len(rows) == len(anchors) else torch.from_numpy(rows).to(cache.device)))
+                self._tiles.append(
+                    (tile, None if len(rows) == len(anchors) else torch.from_numpy(rows).to(cache.device))
+                )
         self._biases: dict[tuple[int, int | None], Tensor] = {}
 
     def merge_into(self, out: Tensor, lse: Tensor, layer: int, q: Tensor, scale: float, window: int | None) -> None:
         """`out` and `q` are (queries, heads, head_dim), and `lse` is (queries, heads)."""
         for tile, rows in self._tiles:
             bias = self._bias(tile, rows, window, q.dtype)
-            part, part_lse = attend_partially(_heads_first(q if rows is None else q[rows]), *tile.layers[layer], bias, scale)
+            part, part_lse = attend_partially(
+                _heads_first(q if rows is None else q[rows]), *tile.layers[layer], bias, scale
+            )
             part, part_lse = part[0].transpose(0, 1), part_lse[0].T
             if rows is None:
                 merge_(out, lse, part, part_lse)

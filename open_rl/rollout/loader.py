@@ -41,6 +41,9 @@ class PromptStream:
 class RolloutLoader(DataLoaderBase):
     """To the Trainer this is one endless epoch. Its whole state is how far into the stream training has got."""
 
+    batch: Batch
+    """The current step's."""
+
     def __init__(
         self,
         prompts: PromptSet,
@@ -84,12 +87,15 @@ class RolloutLoader(DataLoaderBase):
                     groups = self._sample_groups()
             except Interrupted:
                 return
-            yield cast(dict[str, Any], self._finish_step(groups))
+            self.batch = self._finish_step(groups)
+            yield cast(dict[str, Any], self.batch)
 
     def _sample_groups(self) -> list[Group]:
         prompts = [self._stream[self._position + n] for n in range(self.settings.num_unique_prompts_rollout)]
         with self._stopwatch.measure("trainer_waiting_for_data"):
-            pending = self.sampler.start(prompts, self.settings.num_samples_per_prompt_rollout, self.sampling, self._step)
+            pending = self.sampler.start(
+                prompts, self.settings.num_samples_per_prompt_rollout, self.sampling, self._step
+            )
         return self.sampler.collect(pending, self._stopwatch)
 
     def _finish_step(self, groups: list[Group]) -> Batch:

@@ -70,7 +70,9 @@ class PendingGroup:
 
 
 class Sampler:
-    def __init__(self, engine: Engine, tokenizer: PreTrainedTokenizerBase, scorer: Scorer, halt: Halt, seed: int) -> None:
+    def __init__(
+        self, engine: Engine, tokenizer: PreTrainedTokenizerBase, scorer: Scorer, halt: Halt, seed: int
+    ) -> None:
         self.engine, self.tokenizer, self.scorer, self.halt, self.seed = engine, tokenizer, scorer, halt, seed
         self.task: Task | None = None
 
@@ -81,10 +83,15 @@ class Sampler:
     def start(self, prompts: list[tuple[int, Prompt]], size: int, sampling: Sampling, step: int) -> list[PendingGroup]:
         """Starts a group of `size` samples for each (epoch, prompt), from the weights of `step`."""
         groups = [
-            PendingGroup(self, prompt, [sample_seed(self.seed, epoch, prompt.row, n) for n in range(size)], sampling, step)
+            PendingGroup(
+                self, prompt, [sample_seed(self.seed, epoch, prompt.row, n) for n in range(size)], sampling, step
+            )
             for epoch, prompt in prompts
         ]
-        self.engine.submit([request for group in groups for request in group.requests], sampling)
+        try:
+            self.engine.submit([request for group in groups for request in group.requests], sampling)
+        except RunError as error:
+            self.halt.request(error)
         return groups
 
     def collect(self, pending: list[PendingGroup], stopwatch: Stopwatch) -> list[Group]:

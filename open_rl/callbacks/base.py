@@ -1,0 +1,43 @@
+"""What the built-in callbacks share."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
+
+from olmo_core.distributed.utils import get_rank
+from olmo_core.train.callbacks import Callback
+
+from open_rl.errors import InputError
+
+if TYPE_CHECKING:
+    from open_rl.trainer import RLTrainer
+
+
+@dataclass
+class RunCallback(Callback):
+    @property
+    def rl(self) -> "RLTrainer":
+        """`trainer`, with the type that shows the run's parts."""
+        return cast("RLTrainer", self.trainer)
+
+    @property
+    def is_leader(self) -> bool:
+        """Callbacks run on every rank, and only this one writes the run's files."""
+        return get_rank() == 0
+
+    @property
+    def is_last_step(self) -> bool:
+        return self.step == self.trainer.max_steps
+
+    def is_due(self, every: int | None) -> bool:
+        return every is not None and every > 0 and self.step > 0 and self.step % every == 0
+
+    def require_eval(self, metric: str) -> None:
+        """Refuses to watch an eval metric in a run that never evaluates."""
+        if metric.startswith("eval/") and not ("eval" in self.trainer.callbacks and len(self.rl.plan.eval_prompts)):
+            raise InputError(
+                f"{type(self).__name__} watches {metric}, but this run has no eval. Set dataset_mixer_eval_list."
+            )
+
+    def record(self, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
+            self.trainer.record_metric(name, value)

@@ -1,0 +1,132 @@
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from olmo_core.distributed.utils import barrier
+from olmo_core.train.callbacks import CheckpointerCallback, CheckpointRemovalStrategy
+from torch.distributed.checkpoint import CheckpointException
+
+from open_rl.callbacks.base import RunCallback
+from open_rl.checkpoints import CheckpointFolder, owner, set_aside
+from open_rl.errors import InputError, RunError
+from open_rl.files import write_failure
+from open_rl.run_folder import numbered
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class PruningCheckpointer(CheckpointerCallback, RunCallback):
+    """OLMo-core's checkpointer, pruning by what is on disk, so that a restart forgets no checkpoint."""
+
+    priority: ClassVar[int] = 10
+
+    save_async: bool | None = False
+    pre_train_checkpoint: bool | None = False
+
+    _saved_mid_step: bool = False
+
+    def __post_init__(self) -> None:
+        if self.save_interval is not None and self.save_interval <= 0:
+            self.enabled, self.save_interval = False, None
+        if self.max_checkpoints == -1:
+            self.max_checkpoints = None
+        if self.max_checkpoints is not None and self.max_checkpoints < 1:
+            raise InputError("max_checkpoints must be at least 1, or -1 for all.")
+        if (
+            self.ephemeral_save_interval
+            or self.ephemeral_cooldown
+            or self.remove != CheckpointRemovalStrategy.ephemeral_only
+        ):
+            raise InputError("There are no ephemeral checkpoints here. Use save_interval and max_checkpoints.")
+
+    @property
+    def _folder(self) -> CheckpointFolder:
+        return CheckpointFolder(Path(self.save_folder), self.rl.checkpointer.record.run_id)
+
+    def _is_scheduled(self, step: int) -> bool:
+        is_periodic = self.save_interval is not None and step % self.save_interval == 0
+        return is_periodic or step in (self.fixed_steps or ()) or step == self.trainer.max_steps
+
+    def pre_train(self) -> None:
+        if not self.enabled:
+            return
+        for step, path in numbered(self._folder.path).items():
+            is_in_the_way = self.step < step <= (self.trainer.max_steps or 0) and self._is_scheduled(step)
+            if is_in_the_way and (other := owner(path)) and not self._folder.is_ours(path):
+                raise InputError(
+                    f"{path} belongs to the run in {other.output_dir} and would be overwritten. "
+                    "Choose another checkpoint_state_dir; resume_from_checkpoint continues from another run."
+                )
+        super().pre_train()
+        if self.step == 0 or self.step in self._folder.complete():
+            self._latest_checkpoint_step = self.step
+            self._latest_checkpoint_path = str(self._folder.path / f"step{self.step}")
+            self._saved_mid_step = self.step > 0
+        self._prune()
+
+    def post_train_batch(self) -> None:
+        if self.enabled:
+            self._finish_background_save(blocking=False)
+            if self._is_scheduled(self.step):
+                self._save(self.save_async)
+                self._saved_mid_step = True
+
+    def pre_load_batch(self) -> None:
+        """Adds what the step's later hooks have changed, such as a held rate or a callback's own state."""
+        if self._saved_mid_step:
+            self._saved_mid_step = False
+            with self.rl.stopwatch.measure("saving"):
+                self.rl.checkpointer.save_after_step(Path(self._latest_checkpoint_path), self.trainer.state_dict())
+
+    def post_train(self) -> None:
+        if self.enabled:
+            self._finish_background_save(blocking=True)
+            if self.step > self._latest_checkpoint_step:
+                self._save(save_async=False)
+            elif self.step > 0:
+                self._saved_mid_step = True
+                self.pre_load_batch()
+            if self.rl.halt.agreed and self.step > 0:
+                log.info("Step %d is saved in %s. The same command resumes.", self.step, self._latest_checkpoint_path)
+
+    def _save(self, save_async: bool | None) -> None:
+        self._finish_background_save(blocking=True)
+        path = self._folder.path / f"step{self.step}"
+        if self.is_leader and path.exists():
+            log.warning("%s is not this run's. It is now %s.", path, set_aside(path, "other"))
+        barrier()
+        with self._writing(path), self.rl.keeping_metrics():
+            self._save_checkpoint(save_async=bool(save_async))
+        self._prune()
+
+    def _finish_background_save(self, blocking: bool) -> None:
+        with self._writing(Path(self._latest_checkpoint_path)):
+            has_finished = self._await_last_checkpoint(blocking)
+        if has_finished:
+            self._prune()
+
+    def _prune(self) -> None:
+        if self.is_leader and self.max_checkpoints is not None:
+            with self.rl.stopwatch.measure("saving"):
+                self._folder.prune(self.max_checkpoints)
+
+    @contextlib.contextmanager
+    def _writing(self, path: Path) -> Iterator[None]:
+        try:
+            with self.rl.stopwatch.measure("saving"):
+                yield
+        except (OSError, RuntimeError, CheckpointException) as error:
+            failure = error if isinstance(error, RunError) else write_failure(path, _root_cause(error))
+            if self.is_leader:
+                self._folder.clear_half_written()
+            raise failure from error
+
+
+def _root_cause(error: Any) -> BaseException:
+    while isinstance(error, CheckpointException) or (not isinstance(error, OSError) and error.__context__):
+        error = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error.__context__
+    return error

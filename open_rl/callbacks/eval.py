@@ -1,0 +1,62 @@
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from open_rl.callbacks.base import RunCallback
+from open_rl.callbacks.settings import EvalSettings
+from open_rl.files import write_jsonl
+from open_rl.halt import Interrupted
+from open_rl.rollout.engine import Sampling
+from open_rl.rollout.evaluation import eval_metrics, eval_rows, evaluate
+
+
+@dataclass
+class EvalCallback(EvalSettings, RunCallback):
+    """Samples the eval sets from the weights of the current step."""
+
+    priority: ClassVar[int] = 40
+
+    _evaluated_step: int = -1
+
+    def sampling(self, training: Sampling) -> Sampling:
+        """The training's way of sampling, with the eval's own settings on top."""
+        own = {"max_tokens": self.eval_response_length, "temperature": self.eval_temperature, "top_p": self.eval_top_p}
+        changes: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
+        return dataclasses.replace(training, **changes)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"evaluated_step": self._evaluated_step}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._evaluated_step = state_dict["evaluated_step"]
+
+    def pre_train(self) -> None:
+        # After a resume, this makes up for an eval that the stop cut short.
+        if (self.step == 0 and self.eval_on_step_0) or self.is_due(self.local_eval_every) or self.is_last_step:
+            self._evaluate()
+
+    def post_step(self) -> None:
+        if self.is_due(self.local_eval_every) or self.is_last_step:
+            self._evaluate()
+
+    def post_train(self) -> None:
+        """For a run that a callback has ended early."""
+        if not self.rl.halt.agreed:
+            self._evaluate()
+            self.trainer._log_metrics()
+
+    def _evaluate(self) -> None:
+        plan, sampler = self.rl.plan, self.rl.data_loader.sampler
+        if self._evaluated_step == self.step or not len(plan.eval_prompts):
+            return
+        with self.rl.stopwatch.measure("eval"):
+            try:
+                groups = evaluate(
+                    sampler, plan.eval_prompts, self.eval_pass_at_k, self.sampling(plan.sampling), self.step
+                )
+            except Interrupted:
+                return
+            if self.is_leader:
+                write_jsonl(self.rl.folder.evals / f"step{self.step}.jsonl", eval_rows(groups))
+        self.record(eval_metrics(groups))
+        self._evaluated_step = self.step

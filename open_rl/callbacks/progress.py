@@ -1,0 +1,48 @@
+import logging
+from collections import deque
+from dataclasses import dataclass, field
+from datetime import timedelta
+from statistics import fmean
+from typing import ClassVar
+
+from open_rl.callbacks.base import RunCallback
+from open_rl.display import Task
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class ProgressCallback(RunCallback):
+    """Shows how the run is going: a live bar on a terminal, and a plain line for each step elsewhere."""
+
+    priority: ClassVar[int] = -20
+
+    _task: Task | None = None
+    _recent_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=20))
+
+    def pre_train(self) -> None:
+        self._task = Task("Training", self.trainer.max_steps, quiet=True)
+        self._task.advance(self.step)
+
+    def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        assert self._task is not None and self.trainer.max_steps is not None
+        if "val/sequence_lengths" in metrics:
+            parts = [
+                f"step {step}/{self.trainer.max_steps}",
+                f"reward {metrics['scores']:.3f}" if "scores" in metrics else "no reward",
+                f"length {metrics['val/sequence_lengths']:.0f}",
+                f"lr {metrics['lr']:.2g}",
+            ]
+            if "time/total" in metrics:
+                self._recent_seconds.append(metrics["time/total"])
+                left = timedelta(seconds=round(fmean(self._recent_seconds) * (self.trainer.max_steps - step)))
+                parts += [f"{metrics['time/total']:.1f} s/step", f"{left} left"]
+            self._task.advance(step - self._task.done, note="  ".join(parts))
+            log.info("  ".join(parts), extra={"is_on_screen": self._task.is_live})
+        if "eval/scores" in metrics:
+            error = f" ± {metrics['eval/scores_stderr']:.3f}" if "eval/scores_stderr" in metrics else ""
+            log.info("step %d  eval %.3f%s", step, metrics["eval/scores"], error)
+
+    def close(self) -> None:
+        if self._task:
+            self._task.close()

@@ -1,0 +1,48 @@
+import time
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from open_rl.callbacks.base import RunCallback
+
+PARTS = ("trainer_waiting_for_data", "rewards", "training", "weight_sync", "eval", "saving")
+
+
+@dataclass
+class TimingCallback(RunCallback):
+    """Runs last, and measures from one step's end to the next, so that the totals add up to the wall clock."""
+
+    priority: ClassVar[int] = -1000
+
+    _last_end: float = 0.0
+    _is_mid_step: bool = False
+
+    def state_dict(self) -> dict[str, Any]:
+        """A checkpoint is saved in mid-step. Should the process die right then, this is what the step took."""
+        return {"so_far": self._measure(self.rl.stopwatch.so_far()) if self._is_mid_step else {}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.record(state_dict["so_far"])
+
+    def pre_train(self) -> None:
+        seconds = self.rl.stopwatch.lap()
+        if self.step == 0 and seconds["eval"]:
+            self.record({"time/eval": seconds["eval"]})
+        self._last_end = time.perf_counter()
+
+    def pre_step(self, batch: dict[str, Any]) -> None:
+        self._is_mid_step = True
+
+    def post_step(self) -> None:
+        metrics = self._measure(self.rl.stopwatch.lap())
+        self._last_end += metrics["time/total"]
+        self._is_mid_step = False
+        self.record(metrics)
+
+    def _measure(self, seconds: dict[str, float]) -> dict[str, float]:
+        total = time.perf_counter() - self._last_end
+        tokens = self.rl.data_loader.batch["metrics"]["batch/sampled_tokens"]
+        return {
+            "time/total": total,
+            **{f"time/{part}": seconds.get(part, 0.0) for part in PARTS},
+            "learner_tokens_per_second_step": tokens / total,
+        }

@@ -1,0 +1,173 @@
+"""A run's checkpoints on disk. OLMo-core writes them; this adds whose they are, and whether they are whole.
+
+Beside OLMo-core's files a checkpoint holds `open_rl.json` (the run's record, with the format version),
+`checksums.json`, and `after_step/`: the small state again, as it stood once the step's callbacks had all run.
+"""
+
+import io
+import itertools
+import json
+import logging
+import shutil
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from olmo_core.distributed.checkpoint import load_keys
+from olmo_core.distributed.utils import get_rank
+from olmo_core.train.checkpoint import Checkpointer
+
+from open_rl.errors import InputError
+from open_rl.files import write_file
+from open_rl.run_folder import RunRecord, numbered
+
+log = logging.getLogger(__name__)
+
+_OWNER, _CHECKSUMS, _AFTER_STEP = "open_rl.json", "checksums.json", "after_step"
+
+
+@dataclass
+class RunCheckpointer(Checkpointer):
+    record: RunRecord = field(kw_only=True)
+
+    def _save_train_state(self, dir: Any, wd: Path, train_state: dict[str, Any]) -> None:
+        if get_rank() == 0:
+            self.record.write(wd / _OWNER)
+        super()._save_train_state(dir, wd, train_state)
+
+    def _save_metadata(self, dir: Any, metadata: Any) -> None:
+        """OLMo-core's last file, which marks a checkpoint complete. A failed background save comes here too."""
+        if get_rank() == 0 and Path(dir, "model_and_optim", ".metadata").exists():
+            files = [path for name in ("model_and_optim", "train") for path in sorted(Path(dir, name).iterdir())]
+            listing = dict(zip((str(path.relative_to(dir)) for path in files), _checksums(files), strict=True))
+            write_file(Path(dir, _CHECKSUMS), json.dumps(listing, indent=2))
+            write_file(Path(dir, self.METADATA_FNAME), json.dumps(metadata.as_dict(json_safe=True)))
+
+    def save_after_step(self, path: Path, train_state: dict[str, Any]) -> None:
+        buffer = io.BytesIO()
+        torch.save(train_state, buffer)
+        write_file(path / _AFTER_STEP / f"rank{get_rank()}.pt", buffer.getvalue())
+
+    def load(self, dir: Any, *args: Any, **kwargs: Any) -> dict[str, Any] | None:
+        state = super().load(dir, *args, **kwargs)
+        later = Path(dir, _AFTER_STEP)
+        # Every rank takes the later state, or none does.
+        if state is not None and len(list(later.glob("rank*.pt"))) == state["world_size"]:
+            return torch.load(later / f"rank{get_rank() % state['world_size']}.pt", weights_only=False)
+        return state
+
+
+def _checksums(files: list[Path]) -> list[int]:
+    def checksum(path: Path) -> int:
+        value = 0
+        with path.open("rb") as file:
+            while block := file.read(2**24):
+                value = zlib.crc32(block, value)
+        return value
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(checksum, files))
+
+
+def owner(path: Path) -> RunRecord | None:
+    try:
+        return RunRecord.read(path / _OWNER)
+    except InputError:
+        raise
+    except (OSError, ValueError):
+        return None
+
+
+def step_of(path: Path) -> int:
+    return torch.load(path / "train" / "rank0.pt", weights_only=False)["global_step"]
+
+
+def read_weights(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    """The policy's whole tensors, whatever number of ranks saved them."""
+    yield from next(load_keys(path / "model_and_optim", ["model"])).items()
+
+
+def is_complete(path: Path) -> bool:
+    return (path / Checkpointer.METADATA_FNAME).exists()
+
+
+def damage(path: Path) -> str | None:
+    """What is wrong with a complete checkpoint, if anything. Reads all of it."""
+    if owner(path) is None:
+        return f"{_OWNER} is missing or unreadable"
+    try:
+        listing = json.loads((path / _CHECKSUMS).read_bytes())
+        for name, found in zip(listing, _checksums([path / name for name in listing]), strict=True):
+            if found != listing[name]:
+                return f"{name} has changed since it was written"
+        for file in (path / _AFTER_STEP).glob("rank*.pt"):
+            torch.load(file, weights_only=False)
+    except Exception as error:  # A cut pickle can raise nearly anything.
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def set_aside(path: Path, label: str) -> Path:
+    """Renames a folder that is in the way, and is not ours to delete."""
+    names = (f"{path.name}-{label}{number or ''}" for number in itertools.count())
+    return path.rename(next(path.with_name(name) for name in names if not path.with_name(name).exists()))
+
+
+class CheckpointFolder:
+    """Sees the checkpoints of one run, in a folder that may hold other things."""
+
+    def __init__(self, path: Path, run_id: str) -> None:
+        self.path, self.run_id = path, run_id
+
+    def is_ours(self, path: Path) -> bool:
+        record = owner(path)
+        return record is not None and record.run_id == self.run_id
+
+    def complete(self) -> dict[int, Path]:
+        return {step: path for step, path in numbered(self.path).items() if self.is_ours(path) and is_complete(path)}
+
+    def newest_whole(self) -> Path | None:
+        """Damaged checkpoints that are newer get set aside, unless there is nothing to fall back to."""
+        damaged: dict[Path, str] = {}
+        for path in reversed(numbered(self.path).values()):
+            has_lost_its_owner = (path / _CHECKSUMS).exists() and owner(path) is None
+            if has_lost_its_owner or (self.is_ours(path) and is_complete(path)):
+                if (problem := damage(path)) is None:
+                    for other, problem in damaged.items():
+                        moved = set_aside(other, "damaged")
+                        log.warning(
+                            "%s is damaged (%s). It is now %s; falling back to %s.", other, problem, moved, path
+                        )
+                    return path
+                damaged[path] = problem
+        for path, problem in damaged.items():
+            raise InputError(
+                f"{path} is damaged ({problem}), and no earlier checkpoint is whole. "
+                "Restore it from a copy, or remove it to start again."
+            )
+        return None
+
+    def clear_half_written(self) -> None:
+        for path in numbered(self.path).values():
+            if self.is_ours(path) and not is_complete(path):
+                log.warning("%s is incomplete, so it is removed; falling back to what came before it.", path)
+                self._remove(path)
+        for path in self.path.glob("step*-tmp"):
+            if path.name.removeprefix("step").removesuffix("-tmp").isdigit() and (
+                not owner(path) or self.is_ours(path)
+            ):
+                shutil.rmtree(path)
+
+    def prune(self, keep: int) -> None:
+        for path in list(self.complete().values())[:-keep]:
+            self._remove(path)
+
+    def _remove(self, path: Path) -> None:
+        """The rename is atomic, so a kill never leaves what looks like a checkpoint and is none."""
+        doomed = path.with_name(f"{path.name}-tmp")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(path.rename(doomed))

@@ -1,0 +1,56 @@
+"""The `open-rl` command. Each subcommand is a module with `run(arguments)`, imported only when it is called."""
+
+import importlib
+import os
+import sys
+
+from open_rl.errors import InputError, RunError, Stopped, suggest
+
+_SETTINGS = "[CONFIG.yaml] [--setting VALUE ...]"
+COMMANDS = {
+    "train": (_SETTINGS, "Train, or resume when output_dir holds this run."),
+    "check": (_SETTINGS, "Validate settings and data without loading weights, and print the plan."),
+    "eval": (_SETTINGS, "Evaluate a model on the eval sets, and print the metrics as JSON."),
+    "export": ("RUN_DIR OUT [--step N]", "Write a checkpoint as a Hugging Face folder."),
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        if name in ("-h", "--help", "help"):
+            print(_overview())
+        elif name == "--version":
+            from importlib.metadata import version
+
+            print(version("open-rl"))
+        elif name not in COMMANDS:
+            raise InputError(f"Unknown command {name}.{suggest(name, COMMANDS)} The commands: {', '.join(COMMANDS)}.")
+        else:
+            command = importlib.import_module(f"open_rl.cli.{name}")
+            if {"-h", "--help"} & set(rest[: rest.index("--")] if "--" in rest else rest):
+                usage, purpose = COMMANDS[name]
+                print(f"usage: open-rl {name} {usage}\n\n{purpose}\n\n{command.describe_options()}")
+            else:
+                command.run(rest)
+    except (InputError, RunError) as error:
+        print(f"open-rl: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except Stopped as stop:
+        print(f"open-rl: stopped by {stop.signal.name}.", file=sys.stderr)
+        return 128 + stop.signal
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would complain of the pipe again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:8}{purpose}" for name, (_, purpose) in COMMANDS.items())
+    return (
+        "usage: open-rl COMMAND ...\n\nReinforcement learning for language models.\n\n"
+        f"{commands}\n\nTry `open-rl train quickstart`. `open-rl COMMAND --help` says more."
+    )

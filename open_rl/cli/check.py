@@ -1,0 +1,50 @@
+"""`open-rl check`"""
+
+from typing import TYPE_CHECKING
+
+from open_rl.cli.flags import config_from, describe_settings
+
+if TYPE_CHECKING:
+    from open_rl.plan import Plan
+
+describe_options = describe_settings
+
+
+def run(arguments: list[str]) -> None:
+    config = config_from(arguments)
+
+    from open_rl.display import reporting
+    from open_rl.plan import make_plan
+
+    with reporting():
+        plan = make_plan(config)
+    print(describe(plan))
+
+
+def describe(plan: "Plan") -> str:
+    from open_rl.model.memory import estimate_memory
+
+    config, rollout = plan.config, plan.config.rollout
+    passes = plan.steps * rollout.num_unique_prompts_rollout / len(plan.prompts)
+    parameters, memory = estimate_memory(plan.source.config, plan.row_tokens)
+    tokens_at_once = (
+        rollout.num_unique_prompts_rollout * plan.prompts.longest + rollout.samples_per_step * rollout.response_length
+    )
+    memory["KV cache"] = min(plan.kv_cache_tokens, tokens_at_once) * plan.kv_bytes_per_token
+    by_priority = sorted(plan.callbacks.items(), key=lambda item: -item[1].priority)
+    rows = {
+        "Model": f"{plan.source.name}: {plan.source.config.model_type}, {parameters:,} parameters, "
+        f"{config.model.model_dtype}",
+        "Data": f"{len(plan.prompts)} training prompts of up to {plan.prompts.longest} tokens; "
+        f"{len(plan.eval_prompts)} for eval",
+        "Batch": f"{rollout.num_unique_prompts_rollout} prompts x {rollout.num_samples_per_prompt_rollout} samples = "
+        f"{rollout.samples_per_step} samples of up to {rollout.response_length} tokens, in rows of {plan.row_tokens}",
+        "Length": f"{plan.steps} steps = {plan.steps * rollout.samples_per_step} episodes, "
+        f"{passes:.2f} passes over the data",
+        "Processes": "1 learner, which also samples",
+        "Memory": f"about {sum(memory.values()) / 2**30:.1f} GiB a learner: "
+        + ", ".join(f"{name} {size / 2**30:.1f}" for name, size in memory.items()),
+        "Callbacks": ", ".join(f"{name} ({callback.priority})" for name, callback in by_priority),
+        "Folder": str(config.run.folder),
+    }
+    return "\n".join(f"{name:11}{text}" for name, text in rows.items())

@@ -1,0 +1,44 @@
+"""`open-rl eval`"""
+
+import json
+from contextlib import ExitStack
+
+from open_rl.cli.flags import config_from, describe_settings, take_path
+from open_rl.errors import InputError
+from open_rl.files import write_jsonl
+from open_rl.run_folder import check_writable
+
+
+def describe_options() -> str:
+    samples = "  --samples FILE\n      Also write every sample, with its text and reward, as JSON Lines.\n\n"
+    return samples + describe_settings(["model", "data", "rollout", "engine", "reward", "eval"])
+
+
+def run(arguments: list[str]) -> None:
+    arguments, samples_file = take_path(arguments, "samples")
+    config = config_from(arguments)
+    if samples_file:
+        check_writable(samples_file.parent, "--samples")
+
+    from open_rl.callbacks.eval import EvalCallback
+    from open_rl.display import reporting
+    from open_rl.halt import Halt, Interrupted
+    from open_rl.plan import make_plan
+    from open_rl.rollout.evaluation import eval_metrics, eval_rows, evaluate
+    from open_rl.run import build_model, build_sampler
+
+    halt = Halt()
+    with reporting(), halt.catching_signals(), ExitStack() as stack:
+        plan = make_plan(config, for_training=False)
+        settings = plan.callbacks.get("eval")
+        if not isinstance(settings, EvalCallback):
+            raise InputError("The eval callback is switched off or replaced. Remove that override to evaluate.")
+        sampler = build_sampler(plan, build_model(plan), halt, stack)
+        try:
+            groups = evaluate(sampler, plan.eval_prompts, settings.eval_pass_at_k, settings.sampling(plan.sampling), 0)
+        except Interrupted:
+            assert halt.cause is not None
+            raise halt.cause from None
+    if samples_file:
+        write_jsonl(samples_file, eval_rows(groups))
+    print(json.dumps(eval_metrics(groups), indent=2))

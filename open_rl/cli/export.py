@@ -1,0 +1,44 @@
+"""`open-rl export`"""
+
+import json
+from pathlib import Path
+
+from open_rl.cli.flags import split_flags
+from open_rl.errors import InputError
+from open_rl.run_folder import RunFolder, check_writable
+from open_rl.settings import convert
+
+
+def describe_options() -> str:
+    return "  --step N\n      The checkpoint to export. Unset, it is the newest."
+
+
+def run(arguments: list[str]) -> None:
+    positional, flags = split_flags(arguments)
+    if len(positional) != 2 or any(name != "step" or len(words) != 1 for name, words in flags):
+        raise InputError("export takes a run's folder, the folder to write, and optionally --step N.")
+    step = convert("--step", flags[-1][1][0], int) if flags else None
+    folder, target = RunFolder(Path(positional[0]).expanduser()), Path(positional[1]).expanduser().absolute()
+    record = folder.read_record() if folder.record.exists() else None
+    if record is None:
+        raise InputError(f"{folder.path} holds no run. Give the output_dir of one.")
+    check_writable(target, "OUT")
+    if target.exists() and any(target.iterdir()):
+        raise InputError(f"{target} is not empty, and its content would be lost. Give a new folder.")
+
+    from open_rl.checkpoints import CheckpointFolder, damage, read_weights
+    from open_rl.display import Task, reporting
+    from open_rl.model.export import write_model
+    from open_rl.model.weights import hf_tensors
+
+    checkpoints = CheckpointFolder(folder.recorded_checkpoints(record), record.run_id).complete()
+    step = max(checkpoints, default=None) if step is None else step
+    if step not in checkpoints:
+        steps = f"It has steps {', '.join(map(str, checkpoints))}." if checkpoints else "See checkpoint_state_freq."
+        raise InputError(f"{folder.path} has no checkpoint{'' if step is None else f' of step {step}'}. {steps}")
+    with reporting(), Task("Exporting", None):
+        if problem := damage(checkpoints[step]):
+            raise InputError(f"{checkpoints[step]} is damaged ({problem}). Choose another with --step.")
+        family = json.loads((folder.model_files / "config.json").read_bytes())["model_type"]
+        write_model(folder.model_files, hf_tensors(read_weights(checkpoints[step]), family), target)
+    print(f"Step {step} is in {target}")

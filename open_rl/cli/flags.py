@@ -1,0 +1,91 @@
+"""Settings as command-line flags: `--a 1`, `--a=1`, a bare boolean, `--no_a`, and lists separated by spaces."""
+
+import textwrap
+import typing
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from open_rl.config import PARTS, SETTINGS, Config, canonical_name, load_config
+from open_rl.config_file import parse_value
+from open_rl.errors import InputError
+from open_rl.settings import declared, default_of, without_none
+
+
+def split_flags(arguments: list[str]) -> tuple[list[str], list[tuple[str, list[str]]]]:
+    """The words before the first flag, and each flag's name with the words that follow it."""
+    positional: list[str] = []
+    flags: list[tuple[str, list[str]]] = []
+    for argument in arguments:
+        if argument.startswith("--"):
+            name, equals, value = argument[2:].partition("=")
+            flags.append((name, [value] if equals else []))
+        else:
+            (flags[-1][1] if flags else positional).append(argument)
+    return positional, flags
+
+
+def parse_settings(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
+    """A flag that is given twice keeps its last value, so that a script's caller can override the script."""
+    positional, flags = split_flags(arguments)
+    return positional, dict(_parse_flag(name, words) for name, words in flags)
+
+
+def take_path(arguments: list[str], flag: str) -> tuple[list[str], Path | None]:
+    """The arguments without a command's own `--flag PATH`, and that path."""
+    rest, flags = split_flags(arguments)
+    path = None
+    for name, words in flags:
+        if name != flag:
+            rest += [f"--{name}={words[0]}", *words[1:]] if words else [f"--{name}"]
+        elif len(words) != 1:
+            raise InputError(f"--{flag} takes one path.")
+        else:
+            path = Path(words[0]).expanduser()
+    return rest, path
+
+
+def config_from(arguments: list[str]) -> Config:
+    positional, settings = parse_settings(arguments)
+    if len(positional) > 1:
+        raise InputError(f"Unexpected argument {positional[1]}. Give one config file, then settings as --name VALUE.")
+    return load_config(positional[0] if positional else None, settings)
+
+
+def _parse_flag(flag: str, words: list[str]) -> tuple[str, Any]:
+    if flag == "callbacks" or flag.startswith("callbacks."):
+        values = [parse_value(word) for word in words] or [True]
+        return flag, values[0] if len(values) == 1 else values
+    negated = flag.replace("-", "_").removeprefix("no_")
+    if negated != flag.replace("-", "_") and negated in SETTINGS:
+        if words or without_none(SETTINGS[negated].type) is not bool:
+            raise InputError(f"--{flag} takes no value, and turns a true/false setting off. Use --{negated} VALUE.")
+        return negated, False
+    name = canonical_name(flag)
+    kind = without_none(SETTINGS[name].type)
+    if typing.get_origin(kind) is list:
+        return name, words
+    if kind is bool and not words:
+        return name, True
+    if not words:
+        raise InputError(f"--{flag} needs a value.")
+    if len(words) > 1:
+        raise InputError(
+            f"--{flag} takes one value, but got {' '.join(words)}. Quote a value with spaces; a config file goes first."
+        )
+    return name, words[0]
+
+
+def describe_settings(parts: Iterable[str] = PARTS) -> str:
+    lines = []
+    for part in (PARTS[name] for name in parts):
+        lines.append(f"{part.__doc__}:")
+        for field in declared(part):
+            choices = f" One of {', '.join(field.metadata['choices'])}." if field.metadata["choices"] else ""
+            default = "" if default_of(field) in (None, [], {}) else f" [{default_of(field)}]"
+            lines.append(f"  --{field.name}{default}")
+            lines += textwrap.wrap(
+                field.metadata["help"] + choices, 100, initial_indent=" " * 6, subsequent_indent=" " * 6
+            )
+        lines.append("")
+    return "\n".join(lines)

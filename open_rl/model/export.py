@@ -1,0 +1,74 @@
+"""Writes Hugging Face folders."""
+
+import copy
+import json
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from open_rl.errors import InputError, first_line
+from open_rl.files import replacing_folder, write_failure
+from open_rl.model.source import ModelSource
+
+_SHARD_BYTES = 4 * 2**30
+
+
+def write_model_files(source: ModelSource, folder: Path) -> None:
+    """Everything in a Hugging Face folder but the weights. Exports copy it, so they need no source."""
+    config = copy.deepcopy(source.config)
+    config.dtype = torch.float32  # RL's updates are small, and bfloat16 would round many of them away.
+    try:
+        with replacing_folder(folder) as partial:
+            config.save_pretrained(partial)
+            source.tokenizer.save_pretrained(partial)
+            if source.generation_config is not None:
+                (partial / "generation_config.json").write_text(json.dumps(source.generation_config, indent=2))
+    except OSError as error:
+        raise write_failure(folder, error) from error
+    except Exception as error:
+        raise InputError(
+            f"{source.name} could not be exported after training: transformers cannot save its config or tokenizer "
+            f"({first_line(error)}). Mend those files, or set tokenizer_name_or_path."
+        ) from error
+
+
+def write_model(model_files: Path, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    """`folder` appears whole or not at all."""
+    try:
+        with replacing_folder(folder) as partial:
+            shutil.copytree(model_files, partial, dirs_exist_ok=True)
+            _write_weights(tensors, partial)
+    except (OSError, SafetensorError) as error:
+        raise write_failure(folder, error) from error
+
+
+def _write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    """Writes safetensors files, holding one file's worth in memory at a time."""
+    shards: list[list[str]] = []
+    pending: dict[str, Tensor] = {}
+    total_bytes = 0
+
+    def flush() -> None:
+        save_file(pending, folder / f"{len(shards)}.partial", metadata={"format": "pt"})
+        shards.append(list(pending))
+        pending.clear()
+
+    for name, tensor in tensors:
+        if pending and sum(held.nbytes for held in pending.values()) + tensor.nbytes > _SHARD_BYTES:
+            flush()
+        pending[name] = tensor.cpu().contiguous()
+        total_bytes += tensor.nbytes
+    flush()
+    files = [f"model-{index + 1:05}-of-{len(shards):05}.safetensors" for index in range(len(shards))]
+    for index, file in enumerate(files if len(files) > 1 else ["model.safetensors"]):
+        # safetensors writes its files for the owner alone; colleagues should read what the folder lets them.
+        (folder / f"{index}.partial").rename(folder / file).chmod(folder.stat().st_mode & 0o666)
+    if len(files) > 1:
+        weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+        listing = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2))

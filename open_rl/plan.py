@@ -1,0 +1,132 @@
+"""Everything that can be checked and decided without loading weights."""
+
+import math
+from dataclasses import dataclass
+
+from olmo_core.train.callbacks import Callback
+
+from open_rl.callbacks.eval import EvalCallback
+from open_rl.callbacks.registry import build_callbacks
+from open_rl.config import Config
+from open_rl.data.chat import PromptEncoder
+from open_rl.data.mixer import parse_mixer
+from open_rl.data.prompts import PromptSet
+from open_rl.device import default_dtype_name
+from open_rl.errors import InputError
+from open_rl.model.architecture import head_dim
+from open_rl.model.source import ModelSource, open_model
+from open_rl.rewards.scorer import Scorer
+from open_rl.rollout.engine import Sampling
+from open_rl.run_folder import RunFolder, check_writable
+
+_SMALLEST_DEFAULT_ROW = 1024
+
+
+@dataclass
+class Plan:
+    config: Config
+    """With the settings that were left unset filled in."""
+    source: ModelSource
+    prompts: PromptSet
+    eval_prompts: PromptSet
+    scorer: Scorer
+    callbacks: dict[str, Callback]
+
+    @property
+    def steps(self) -> int:
+        run, rollout = self.config.run, self.config.rollout
+        if run.total_episodes:
+            return run.total_episodes // rollout.samples_per_step
+        return run.num_training_steps or math.ceil(len(self.prompts) / rollout.num_unique_prompts_rollout)
+
+    @property
+    def sampling(self) -> Sampling:
+        rollout = self.config.rollout
+        stops = self.source.stop_ids, tuple(rollout.stop_strings)
+        return Sampling(rollout.response_length, rollout.temperature, rollout.vllm_top_p, *stops)
+
+    @property
+    def row_tokens(self) -> int:
+        """Tokens in one forward pass. Rows are flat, so several side by side are one longer row."""
+        return (self.config.learner.pack_length or 0) * self.config.learner.per_device_train_batch_size
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        model, width = self.source.config, 2 if self.config.model.model_dtype == "bfloat16" else 4
+        return 2 * model.num_hidden_layers * model.num_key_value_heads * head_dim(model) * width
+
+    @property
+    def kv_cache_tokens(self) -> int:
+        return int(self.config.engine.kv_cache_gib * 2**30 / self.kv_bytes_per_token)
+
+    @property
+    def demands(self) -> dict[str, tuple[PromptSet, int]]:
+        """The prompts that will be sampled and their response length, by the setting that gives the length."""
+        demands = {"response_length": (self.prompts, self.sampling.max_tokens)}
+        for callback in self.callbacks.values():
+            if isinstance(callback, EvalCallback):
+                demands["eval_response_length"] = (self.eval_prompts, callback.sampling(self.sampling).max_tokens)
+        return {name: demand for name, demand in demands.items() if len(demand[0])}
+
+
+def make_plan(config: Config, for_training: bool = True) -> Plan:
+    data = config.data
+    if for_training:
+        _check_training(config)
+    elif not data.dataset_mixer_eval_list:
+        raise InputError("There is nothing to evaluate on. Set dataset_mixer_eval_list.")
+    callbacks, scorer = build_callbacks(config), Scorer(config.reward)
+    mixes = [
+        parse_mixer(data.dataset_mixer_list, data.dataset_mixer_list_splits, "dataset_mixer_list", "train"),
+        parse_mixer(
+            data.dataset_mixer_eval_list, data.dataset_mixer_eval_list_splits, "dataset_mixer_eval_list", "test"
+        ),
+    ]
+    source = open_model(config.model)
+    encoder, needs_answer = PromptEncoder(source.tokenizer, data), config.reward.uses_verifiers
+    prompts = PromptSet(mixes[0] if for_training else [], encoder, data, needs_answer)
+    eval_prompts = PromptSet(mixes[1], encoder, data, needs_answer)
+    scorer.check(prompts)
+    scorer.check(eval_prompts)
+    config.model.model_dtype = config.model.model_dtype or default_dtype_name()
+    config.engine.engine = config.engine.engine or "embedded"
+    if config.learner.pack_length is None:
+        config.learner.pack_length = prompts.longest + max(config.rollout.response_length, _SMALLEST_DEFAULT_ROW)
+    plan = Plan(config, source, prompts, eval_prompts, scorer, callbacks)
+    _check_lengths(plan)
+    return plan
+
+
+def _check_training(config: Config) -> None:
+    if not config.data.dataset_mixer_list:
+        raise InputError("There is no training data. Set dataset_mixer_list to a file or a hub id.")
+    if config.rollout.num_samples_per_prompt_rollout < 2:
+        raise InputError(
+            "num_samples_per_prompt_rollout is 1, so each sample would be its own baseline and nothing would be "
+            "learned. Set it to 2 or more."
+        )
+    folder = RunFolder(config.run.folder)
+    check_writable(folder.path, "output_dir")
+    check_writable(folder.checkpoints(config.checkpoint.checkpoint_state_dir), "checkpoint_state_dir")
+
+
+def _check_lengths(plan: Plan) -> None:
+    model, name = plan.source.config, plan.source.name
+    for setting_name, (prompts, response_length) in plan.demands.items():
+        if prompts.largest_token >= model.vocab_size:
+            raise InputError(
+                f"The tokenizer gives token {prompts.largest_token}, but {name} has only {model.vocab_size}. "
+                "Set tokenizer_name_or_path to the model's own tokenizer."
+            )
+        needed = prompts.longest + response_length
+        demand = f"The longest prompt ({prompts.longest} tokens) and {setting_name} {response_length}"
+        if needed > model.max_position_embeddings:
+            raise InputError(
+                f"{demand} exceed the context of {name}, {model.max_position_embeddings} tokens. "
+                f"Lower {setting_name} or max_prompt_token_length."
+            )
+        if plan.config.engine.engine == "embedded" and needed > plan.kv_cache_tokens:
+            raise InputError(
+                f"{demand} do not fit the KV cache's {plan.kv_cache_tokens} tokens. "
+                f"Raise kv_cache_gib to {math.ceil(needed * plan.kv_bytes_per_token / 2**30 * 1000) / 1000} or more."
+            )

@@ -1,0 +1,145 @@
+"""Decides where a run starts: afresh, from a checkpoint, or not at all because it is finished."""
+
+import dataclasses
+import hashlib
+import logging
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from open_rl.checkpoints import CheckpointFolder, damage, is_complete, owner, set_aside, step_of
+from open_rl.data.prompts import PromptSet
+from open_rl.errors import InputError
+from open_rl.files import read_jsonl, write_file
+from open_rl.plan import Plan
+from open_rl.run_folder import RunFolder, RunRecord, numbered
+
+log = logging.getLogger(__name__)
+
+Identity = dict[str, dict[str, str]]
+_SAMPLED_BLOCKS, _BLOCK_BYTES = 1024, 2**18
+
+
+@dataclass
+class Start:
+    record: RunRecord
+    checkpoint: Path | None = None
+    is_finished: bool = False
+
+
+def find_start(plan: Plan, folder: RunFolder, checkpoint_dir: Path) -> Start:
+    identity = _identity(plan)
+    record = folder.read_record() or _record_in_checkpoints(folder, checkpoint_dir)
+    checkpoints = CheckpointFolder(checkpoint_dir, record.run_id if record else uuid.uuid4().hex)
+    if record and (checkpoints.complete() or read_jsonl(folder.metrics) or record.finished_at is not None):
+        _refuse_changes(record.identity, identity, f"{folder.path} holds a run", "Choose another output_dir")
+        # A run that a callback ended early stays finished too, until it is asked for more than it had planned.
+        if record.finished_at is not None and plan.steps <= (record.planned_steps or 0):
+            return Start(record, is_finished=True)
+    else:
+        record = RunRecord(checkpoints.run_id, identity)
+    requested = plan.config.checkpoint.resume_from_checkpoint
+    checkpoint = checkpoints.newest_whole()
+    if requested and (checkpoint is None or requested != record.started_from):
+        named = _named_checkpoint(requested, identity)
+        if checkpoint is not None and named.resolve() != checkpoint.resolve() and Path(requested) != checkpoint_dir:
+            raise InputError(
+                f"resume_from_checkpoint names {named}, but this run has got to {checkpoint}. "
+                "Remove the setting to go on from there, or choose another output_dir to branch off."
+            )
+        checkpoint, record.started_from = checkpoint or named, requested
+    if checkpoint is None and record.finished_at is not None:
+        raise InputError(
+            f"{folder.path} finished at step {record.finished_at} and has no checkpoint in {checkpoint_dir} to go on "
+            "from. Choose another output_dir."
+        )
+    if checkpoint is not None and (step := step_of(checkpoint)) > plan.steps:
+        raise InputError(f"{checkpoint} is at step {step}, past this run's {plan.steps}. Raise num_training_steps.")
+    if checkpoint is None and len(read_jsonl(folder.metrics)) > 1:
+        log.warning("%s has no checkpoint, so the run starts again from step 0.", folder.path)
+    checkpoints.clear_half_written()
+    location = {"output_dir": str(folder.path.resolve()), "checkpoint_dir": str(checkpoint_dir.resolve())}
+    return Start(dataclasses.replace(record, finished_at=None, planned_steps=plan.steps, **location), checkpoint)
+
+
+def write_config(plan: Plan, folder: RunFolder) -> None:
+    """Records the settings, and says which ones a resume has changed."""
+    text = plan.config.to_yaml()
+    if folder.config.exists() and not folder.record.exists():
+        log.warning(
+            "%s is replaced by the resolved settings; yours are in %s.",
+            folder.config,
+            set_aside(folder.config, "given"),
+        )
+    elif folder.config.exists():
+        try:
+            before = yaml.safe_load(folder.config.read_bytes())
+        except yaml.YAMLError:
+            before = None
+        for name, value in plan.config.values().items() if isinstance(before, dict) else ():
+            if before.get(name, value) != value:
+                log.info("%s changes from %s to %s.", name, before[name], value)
+    write_file(folder.config, text)
+
+
+def _record_in_checkpoints(folder: RunFolder, checkpoint_dir: Path) -> RunRecord | None:
+    """On a cluster the checkpoints may be all that outlives a job."""
+    records = filter(None, map(owner, reversed(numbered(checkpoint_dir).values())))
+    return next((record for record in records if record.output_dir == str(folder.path.resolve())), None)
+
+
+def _named_checkpoint(name: str, identity: Identity) -> Path:
+    path = Path(name).expanduser()
+    candidates = [path, *reversed(numbered(path).values()), *reversed(numbered(path / "checkpoints").values())]
+    found = next((candidate for candidate in candidates if is_complete(candidate)), None)
+    if found is None:
+        raise InputError(
+            f"resume_from_checkpoint: there is no checkpoint at {name}. Mend the path, or remove the setting."
+        )
+    if problem := damage(found):
+        raise InputError(f"resume_from_checkpoint: {found} is damaged or not from open_rl ({problem}). Name another.")
+    record = owner(found)
+    assert record is not None
+    _refuse_changes(record.identity, identity, f"{found} is from a run", "Remove resume_from_checkpoint")
+    return found
+
+
+def _refuse_changes(before: Identity, now: Identity, subject: str, fix: str) -> None:
+    differences = []
+    for name, entry in now.items():
+        if before.get(name, entry)["fingerprint"] != entry["fingerprint"]:
+            was, became = (f"{side['description']} (content {side['fingerprint']})" for side in (before[name], entry))
+            differences.append(f"{name} was {was}, and is now {became}")
+    if differences:
+        raise InputError(f"{subject} that differs from this one: {'; '.join(differences)}. {fix}, or undo the change.")
+
+
+def _identity(plan: Plan) -> Identity:
+    def of_data(prompts: PromptSet) -> dict[str, str]:
+        description = f"{len(prompts)} tokenised prompts of {', '.join(prompts.sources) or 'no source'}"
+        return {"fingerprint": prompts.fingerprint(), "description": description}
+
+    seed = str(plan.config.run.seed)
+    return {
+        "model_name_or_path": {"fingerprint": _model_fingerprint(plan), "description": plan.source.name},
+        "dataset_mixer_list": of_data(plan.prompts),
+        "dataset_mixer_eval_list": of_data(plan.eval_prompts),
+        "seed": {"fingerprint": seed, "description": seed},
+    }
+
+
+def _model_fingerprint(plan: Plan) -> str:
+    """Of the content, so that a model may move. Files over 256 MiB are sampled."""
+    digest = hashlib.sha256((plan.source.folder / "config.json").read_bytes())
+    for path in plan.source.weight_files():
+        try:
+            with path.open("rb") as file:
+                size = path.stat().st_size
+                for offset in range(0, size, max(_BLOCK_BYTES, size // _SAMPLED_BLOCKS)):
+                    file.seek(offset)
+                    digest.update(file.read(_BLOCK_BYTES))
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Fetch the model again.") from error
+    return digest.hexdigest()[:16]
