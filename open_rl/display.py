@@ -70,6 +70,9 @@ class RunLog(MemoryHandler):
     def __init__(self) -> None:
         super().__init__(capacity=1)
 
+    def filter(self, record: logging.LogRecord) -> bool:
+        return record.levelno > logging.DEBUG or record.name.startswith("open_rl")
+
     def write_to(self, path: Path) -> None:
         file = logging.FileHandler(path, encoding="utf-8")
         file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))

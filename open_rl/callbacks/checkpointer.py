@@ -104,9 +104,9 @@ class PruningCheckpointer(CheckpointerCallback, RunCallback):
         self._prune()
 
     def _finish_background_save(self, blocking: bool) -> None:
-        with self._writing(Path(self._latest_checkpoint_path)):
-            has_finished = self._await_last_checkpoint(blocking)
-        if has_finished:
+        if self.checkpoint_pending:
+            with self._writing(Path(self._latest_checkpoint_path)):
+                self._await_last_checkpoint(blocking)
             self._prune()
 
     def _prune(self) -> None:

@@ -2,8 +2,9 @@
 
 import logging
 import math
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from multiprocessing.pool import ThreadPool
 
 from open_rl.data.columns import Example
 from open_rl.data.prompts import PromptSet
@@ -29,7 +30,7 @@ class Scorer:
         self.settings = settings
         self.default_verifier = verifier_name(settings.verifier) if settings.verifier else None
         self.functions = [RewardFunction(function) for function in settings.reward_fn]
-        self._worker = ThreadPoolExecutor(1, "reward")
+        self._worker = ThreadPool(1)  # Its thread is a daemon, so a stuck reward cannot hold up an exit.
 
     def check(self, prompts: PromptSet) -> None:
         """Refuses rows that could not be scored."""
@@ -41,10 +42,12 @@ class Scorer:
                 raise InputError(f"{prompt.source}: {error}") from None
 
     def submit(self, example: Example, texts: list[str], tokens: list[list[int]]) -> Future[list[Score]]:
-        return self._worker.submit(self._score, example, texts, tokens)
+        future: Future[list[Score]] = Future()
+        self._worker.apply_async(self._score, (example, texts, tokens), {}, future.set_result, future.set_exception)
+        return future
 
     def close(self) -> None:
-        self._worker.shutdown(wait=False, cancel_futures=True)
+        self._worker.terminate()
 
     def _checks(self, example: Example) -> list[tuple[str, str]]:
         if not self.settings.uses_verifiers:

@@ -1,0 +1,74 @@
+import base64
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from open_rl import InputError, RunError
+from tests.servers import json_server
+from tests.support import Hook, same_weights, steps_in
+
+NO_TRAINING = {"guard": Hook("pre_step", lambda _: pytest.fail("training began"))}
+
+
+def test_exports_and_checkpoints_keep_their_own_schedules(fit):
+    folder = fit(save_freq=2, checkpoint_state_freq=3, num_training_steps=4).output_dir
+    assert (steps_in(folder / "hf_steps"), steps_in(folder / "checkpoints")) == (["step2", "step4"], ["step3", "step4"])
+    assert same_weights(folder / "hf", folder / "hf_steps" / "step4")
+
+
+def test_a_disk_without_room_for_the_export_is_found_before_training(fit, monkeypatch):
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
+    with pytest.raises(InputError, match="An export needs"):
+        fit(callbacks=NO_TRAINING)
+
+
+def test_a_file_in_the_exports_place_is_found_before_training(fit, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "hf").write_text("mine")
+    with pytest.raises(InputError, match="output_dir"):
+        fit(output_dir=tmp_path / "run", callbacks=NO_TRAINING)
+
+
+def test_a_hub_that_cannot_be_written_to_is_found_before_training(fit, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", "http://127.0.0.1:9")
+    with pytest.raises(InputError, match="push_to_hub cannot write to me/model"):
+        fit(push_to_hub=True, hf_repo_id="me/model", callbacks=NO_TRAINING)
+
+
+def test_the_final_model_is_uploaded_and_a_failed_upload_is_tried_again(fit, hub, tmp_path):
+    settings = {"output_dir": tmp_path / "run", "push_to_hub": True, "hf_repo_id": "me/model"}
+    hub.refuses_commits = True
+    with pytest.raises(RunError, match="Uploading to me/model failed"):
+        fit(**settings)
+    hub.refuses_commits = False
+    result = fit(**settings)
+    assert hub.created[-1]["name"] == "model"
+    assert hub.files == {path.name: path.read_bytes() for path in result.model_dir.iterdir()}
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """The hub's three upload routes, for the real client."""
+
+    def answer(path, body):
+        if path == "/api/repos/create":
+            state.created.append(json.loads(body))
+            return 200, {"url": f"{url}/me/model"}
+        if "/preupload/" in path:
+            plain = {"uploadMode": "regular", "shouldIgnore": False}
+            return 200, {"files": [{"path": file["path"], **plain} for file in json.loads(body)["files"]]}
+        if state.refuses_commits:
+            return 400, {"error": "no"}
+        entries = [entry["value"] for entry in map(json.loads, body.splitlines()) if entry["key"] == "file"]
+        state.files.update({entry["path"]: base64.b64decode(entry["content"]) for entry in entries})
+        return 200, {"commitUrl": f"{url}/me/model/commit/1", "commitOid": "1"}
+
+    state = SimpleNamespace(created=[], files={}, refuses_commits=False)
+    with json_server(lambda request: answer(request.path, request.body)) as url:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
+        monkeypatch.setenv("HF_TOKEN", "made-up")
+        yield state

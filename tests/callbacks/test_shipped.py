@@ -1,0 +1,68 @@
+"""The ready callbacks of the top-level `callbacks` folder, each in a real run."""
+
+import json
+
+import pytest
+
+from open_rl import RunError
+from tests.support import Hook, metrics_of, same_weights, steps_in
+
+
+@pytest.fixture
+def evaluated(eval_data):
+    return {"dataset_mixer_eval_list": eval_data, "local_eval_every": 1, "num_training_steps": 9}
+
+
+def scripted(*values):
+    return Hook("post_step", lambda trainer: trainer.record_metric("quality", values[trainer.global_step - 1]))
+
+
+def test_early_stop_remembers_across_a_resume_and_finishes_the_run(fit, evaluated, tmp_path):
+    stop = {"class": "callbacks/early_stop.py:EarlyStop", "metric": "quality", "patience": 2, "min_delta": 0.1}
+    callbacks = {"script": scripted(1, 0, 2, 2.05, 1, 9, 9, 9, 9), "stop": stop}
+    settings = {**evaluated, "output_dir": tmp_path / "run", "checkpoint_state_freq": 2}
+    with pytest.raises(ZeroDivisionError):
+        fit(**settings, callbacks={**callbacks, "crash": Hook("pre_step", lambda _: 1 / 0, at=5)})
+    result = fit(**settings, callbacks=callbacks)
+    assert result.metrics["step"] == 5 and result.model_dir and "step5" in steps_in(tmp_path / "run" / "checkpoints")
+    assert fit(**settings, callbacks=callbacks).metrics == result.metrics
+
+
+def test_early_stop_on_an_eval_that_stays_flat(fit, evaluated):
+    result = fit(**evaluated, learning_rate=0, callbacks={"stop": {"class": "early_stop.py:EarlyStop"}})
+    assert result.metrics["step"] == 4
+
+
+def test_a_run_ended_between_evals_still_evaluates_its_final_weights(fit, evaluated):
+    stop = Hook("post_step", lambda trainer: trainer.cancel_run("enough"), at=3)
+    rows = metrics_of(fit(**{**evaluated, "local_eval_every": 2}, callbacks={"stop": stop}).output_dir)
+    assert [(row["step"], "eval/scores" in row, "scores" in row) for row in rows] == [
+        (1, False, True),
+        (2, True, True),
+        (3, True, True),
+    ]
+
+
+def test_keep_best_holds_the_weights_that_scored_best(fit, evaluated):
+    folder = fit(
+        **evaluated, save_freq=1, callbacks={"best": {"class": "keep_best.py:KeepBest", "mode": "min"}}
+    ).output_dir
+    best = min(metrics_of(folder), key=lambda row: row["eval/scores"])
+    assert json.loads((folder / "best" / "best.json").read_text()) == {
+        "step": best["step"],
+        "eval/scores": best["eval/scores"],
+    }
+    assert best["step"] < 9 and same_weights(folder / "best", folder / "hf_steps" / f"step{best['step']}")
+
+
+@pytest.mark.parametrize("name", ["early_stop.py:EarlyStop", "keep_best.py:KeepBest"])
+def test_watching_a_metric_that_is_never_logged_is_an_error(fit, evaluated, name):
+    with pytest.raises(RunError, match="eval/score, which is not logged"):
+        fit(**evaluated, callbacks={"mine": {"class": name, "metric": "eval/score"}})
+
+
+def test_piecewise_rates(fit):
+    points = {"class": "piecewise_lr.py:PiecewiseLR", "points": [[2, "1e-4"], (4, 0)]}
+    folder = fit(num_training_steps=4, save_freq=1, callbacks={"rates": points}).output_dir
+    assert [row["lr"] for row in metrics_of(folder)] == [1e-2, 1e-4, 1e-4, 0]
+    assert same_weights(folder / "hf_steps" / "step3", folder / "hf")

@@ -1,0 +1,74 @@
+import functools
+import gc
+import itertools
+import os
+
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1",
+    DO_NOT_TRACK="1",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_BASE_URL="http://127.0.0.1:9",
+    GLOO_SOCKET_IFNAME="lo",
+    OMP_NUM_THREADS="1",  # Tiny models gain nothing from more, and tests run several processes.
+)
+
+import pytest
+
+import open_rl
+from tests import tiny
+from tests.support import REWARDS
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    gc.freeze()  # The Trainer collects garbage after each run, and need not go through the libraries each time.
+    os.environ["OPEN_RL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return functools.cache(lambda family="llama": tiny.save_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def base_settings(tiny_model, tmp_path_factory):
+    data = tmp_path_factory.mktemp("data")
+    return {
+        "model_name_or_path": tiny_model(),
+        "dataset_mixer_list": [tiny.write_rows(data / "train.jsonl", tiny.questions(range(10)))],
+        "reward_fn": f"{REWARDS}:varied",
+        "num_training_steps": 3,
+        "num_unique_prompts_rollout": 3,
+        "num_samples_per_prompt_rollout": 4,
+        "response_length": 12,
+        "learning_rate": 1e-2,
+        "save_traces": True,
+    }
+
+
+@pytest.fixture(scope="session")
+def eval_data(tmp_path_factory):
+    return [tiny.write_rows(tmp_path_factory.mktemp("data") / "held_out.jsonl", tiny.questions(range(20, 25)))]
+
+
+@pytest.fixture
+def fit(base_settings, tmp_path):
+    """Trains a tiny model, in a new folder unless `output_dir` is given."""
+    folders = (tmp_path / f"run{number}" for number in itertools.count())
+    return lambda *config, **settings: open_rl.fit(
+        *config, **{**base_settings, "output_dir": next(folders), **settings}
+    )
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and returns its status, output and errors."""
+    from open_rl.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,141 @@
+"""Ways to look into a run, and the slow computations with transformers that its results are compared with."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+import torch
+from olmo_core.train.callbacks import Callback
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from open_rl.model.weights import hf_name
+
+ROOT = Path(__file__).parent.parent
+REWARDS = ROOT / "tests" / "toy_rewards.py"
+OPEN_RL = [sys.executable, "-m", "open_rl"]
+
+
+def real_data(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"needs the public data file {name} in ../shared/data")
+    return path
+
+
+def rows_of(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def metrics_of(folder):
+    return rows_of(Path(folder) / "metrics.jsonl")
+
+
+def without_times(rows):
+    timed = ("time/", "learner_")
+    return [{name: value for name, value in row.items() if not name.startswith(timed)} for row in rows]
+
+
+def traces_of(folder, step):
+    return rows_of(Path(folder) / "traces" / f"step{step}.jsonl")
+
+
+def weights_of(folder):
+    return load_file(Path(folder) / "model.safetensors")
+
+
+def same_weights(first, second):
+    first, second = weights_of(first), weights_of(second)
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def steps_in(folder):
+    return sorted(path.name for path in Path(folder).glob("step*"))
+
+
+def as_flags(settings):
+    flags = []
+    for name, value in settings.items():
+        flags += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+    return flags
+
+
+def start(settings, *arguments, env=None, **options):
+    command = [*OPEN_RL, "train", *as_flags(settings), *arguments]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, env={**os.environ, **(env or {})}, **{**pipes, **options})
+
+
+def wait_until(condition, process=None, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process is None or process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+
+
+@dataclass
+class Hook(Callback):
+    """Calls `action(trainer)` in the hook named `when`: at `step`, or else at every step."""
+
+    when: str
+    action: object
+    at: int | None = None
+
+    def __post_init__(self):
+        def hook(*_):
+            if self.at in (None, self.step):
+                self.action(self.trainer)
+
+        setattr(self, self.when, hook)
+
+
+@dataclass
+class Gradients(Callback):
+    """Each step's gradients before clipping, by Hugging Face's names."""
+
+    _by_step: dict = field(default_factory=dict)
+
+    def pre_optim_step(self):
+        family = self.trainer.plan.source.config.model_type
+        parameters = self.trainer.train_module.policy.parameters.items()
+        self._by_step[self.step] = {
+            hf_name(name, family): value.grad.clone() for name, value in parameters if value.grad is not None
+        }
+
+    def __getitem__(self, step):
+        return self._by_step[step]
+
+
+def load_reference(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def plain_logprobs(model, prompt, completion, temperature=1.0):
+    """One sequence, alone."""
+    logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+    return torch.log_softmax(logits / temperature, -1)[torch.arange(len(completion)), completion]
+
+
+def plain_gradient(model, samples, temperature=1.0, denominator=None):
+    """The policy gradient of traced samples."""
+    model.zero_grad()
+    denominator = denominator or sum(len(sample["completion_tokens"]) for sample in samples)
+    for sample in samples:
+        logprobs = plain_logprobs(model, sample["prompt_tokens"], sample["completion_tokens"], temperature)
+        (-sample["advantage"] * logprobs.sum() / denominator).backward()
+    return {name: value.grad.clone() for name, value in model.named_parameters()}
+
+
+def assert_same_gradient(found, expected, tolerance=1e-5):
+    assert found.keys() == expected.keys()
+    assert max(value.abs().max() for value in expected.values()) > 100 * tolerance
+    for name in expected:
+        torch.testing.assert_close(
+            found[name], expected[name], atol=tolerance, rtol=0, msg=lambda text, name=name: f"{name}: {text}"
+        )

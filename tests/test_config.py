@@ -1,0 +1,96 @@
+import pytest
+import yaml
+
+import open_rl
+from open_rl import InputError
+from open_rl.cli.flags import config_from
+from open_rl.config import PARTS, SETTINGS, load_config
+from open_rl.settings import declared
+from tests.support import metrics_of, same_weights, without_times
+
+
+def test_every_setting_is_declared_once_with_help():
+    names = [field.name for part in PARTS.values() for field in declared(part)]
+    assert len(names) == len(set(names))
+    assert all(field.metadata["help"].endswith(".") for field in SETTINGS.values())
+
+
+def test_yaml_flags_and_keywords_give_the_same_settings(tmp_path):
+    file = tmp_path / "c.yaml"
+    file.write_text(
+        "learning_rate: 1e-5\nrun_name: 1.10\nstop_strings: [a b, '7']\nsave_traces: yes\n"
+        "filter_zero_std_samples: false\n"
+    )
+    flags = [
+        "--learning_rate=1e-5",
+        "--run_name",
+        "1.10",
+        "--stop_strings",
+        "a b",
+        "7",
+        "--save_traces",
+        "--no_filter_zero_std_samples",
+    ]
+    keywords = {
+        "learning_rate": 1e-5,
+        "run_name": "1.10",
+        "stop_strings": ["a b", "7"],
+        "save_traces": True,
+        "filter_zero_std_samples": False,
+    }
+    assert load_config(file) == config_from(flags) == load_config(None, keywords) != load_config()
+    assert keywords.items() <= load_config(file).values().items()
+
+
+def test_flags_win_over_the_file_and_the_last_flag_wins():
+    config = config_from(
+        ["quickstart", "--total_episodes", "640", "--seed", "1", "--seed=2", "--eval_on_step_0", "False"]
+    )
+    assert (config.run.num_training_steps, config.run.total_episodes, config.run.seed) == (None, 640, 2)
+    assert not config.eval.eval_on_step_0
+
+
+def test_emptying_a_recipes_eval_data_drops_its_eval_settings():
+    assert not load_config("quickstart", {"dataset_mixer_eval_list": []}).eval.changed()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"learning_rat": 1}, "Did you mean learning_rate"),
+        ({"learning_rate": "fast"}, "learning_rate must be a number"),
+        ({"learning_rate": "nan"}, "learning_rate must be a number"),
+        ({"response_length": 2.5}, "response_length must be a whole number"),
+        ({"temperature": 0}, "temperature must be above 0"),
+        ({"save_traces": "maybe"}, "true or false"),
+        ({"lr_scheduler_type": "step"}, "constant, cosine, linear"),
+        ({"num_training_steps": 2, "total_episodes": 640}, "Give one"),
+        ({"total_episodes": 3}, "less than one step"),
+        ({"eval_on_step_0": True}, "without dataset_mixer_eval_list"),
+        ({"checkpoint_state_freq": 0, "checkpoint_state_dir": "x"}, "turns saving off"),
+        ({"keep_last_n_checkpoints": 0}, "-1 for all"),
+        ({"push_to_hub": True}, "hf_repo_id"),
+    ],
+)
+def test_a_wrong_setting_is_named_with_its_fix(settings, message):
+    with pytest.raises(InputError, match=message):
+        load_config(None, settings)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("seed: 1\nseed: 2\n", "line 2: seed is set twice"), ("a: [\n", "line"), ("- 1\n", "setting: value")],
+)
+def test_a_broken_file_is_named_with_its_line(tmp_path, text, message):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_config(tmp_path / "c.yaml")
+
+
+def test_a_runs_config_file_holds_every_setting_and_repeats_the_run(fit, tmp_path):
+    first = fit(total_episodes=30, num_training_steps=None)
+    written = yaml.safe_load((first.output_dir / "config.yaml").read_text())
+    assert written.keys() == SETTINGS.keys() and written["pack_length"] > 0
+    second = open_rl.fit(first.output_dir / "config.yaml", output_dir=tmp_path / "again")
+    assert first.metrics["step"] == 2 and same_weights(first.model_dir, second.model_dir)
+    assert without_times(metrics_of(first.output_dir)) == without_times(metrics_of(second.output_dir))

@@ -1,0 +1,178 @@
+import os
+import shutil
+import signal
+
+import pytest
+
+from benchmarks.kill_and_resume import compare
+from open_rl import InputError, Stopped
+from tests import tiny
+from tests.support import Hook, metrics_of, same_weights, start, steps_in, traces_of, wait_until, without_times
+
+
+@pytest.fixture
+def settings(eval_data, tmp_path):
+    schedule = {"lr_scheduler_type": "linear", "warmup_ratio": 0.4, "num_training_steps": 5}
+    return {
+        **schedule,
+        "dataset_mixer_eval_list": eval_data,
+        "local_eval_every": 2,
+        "checkpoint_state_freq": 2,
+        "output_dir": tmp_path / "run",
+    }
+
+
+@pytest.fixture
+def assert_as_unbroken(fit, settings, tmp_path):
+    def check(result):
+        unbroken = fit(**{**settings, "output_dir": tmp_path / "unbroken"})
+        assert same_weights(result.model_dir, unbroken.model_dir)
+        assert without_times(metrics_of(result.output_dir)) == without_times(metrics_of(unbroken.output_dir))
+        assert all("time/total" in row for row in metrics_of(result.output_dir))
+
+    return check
+
+
+def crash(when, at, priority=0):
+    hook = Hook(when, lambda _: 1 / 0, at)
+    hook.priority = priority
+    return {"crash": hook}
+
+
+def test_kill_9_at_random_moments_changes_nothing(tmp_path):
+    hits, differences = compare(tmp_path, kills=7, seed=1)
+    assert differences == [] and {"saving", "pruning", "eval"} <= hits.keys()
+
+
+@pytest.mark.parametrize(
+    ("when", "at", "priority"),
+    [("pre_step", 1, 0), ("post_step", 2, 99), ("pre_step", 4, 0), ("post_step", 5, 99), ("post_train", 5, 99)],
+)
+def test_a_crash_in_any_hook_changes_nothing(fit, settings, assert_as_unbroken, when, at, priority):
+    with pytest.raises(ZeroDivisionError):
+        fit(**settings, callbacks=crash(when, at, priority))
+    assert_as_unbroken(fit(**settings))
+
+
+@pytest.mark.parametrize(
+    ("when", "at", "number", "saved"),
+    [
+        ("pre_step", 3, signal.SIGTERM, 3),
+        ("pre_load_batch", 3, signal.SIGINT, 3),
+        ("post_train_batch", 4, signal.SIGTERM, 4),
+        ("pre_step", 5, signal.SIGTERM, 5),
+    ],
+)
+def test_a_signal_saves_and_stops(fit, settings, assert_as_unbroken, when, at, number, saved):
+    handler = signal.getsignal(number)
+    with pytest.raises(Stopped) as stop:
+        fit(**settings, callbacks={"signal": Hook(when, lambda _: os.kill(os.getpid(), number), at)})
+    assert stop.value.code == 128 + number and signal.getsignal(number) == handler
+    assert steps_in(settings["output_dir"] / "checkpoints")[-1] == f"step{saved}"
+    assert not (settings["output_dir"] / "hf").exists()
+    assert_as_unbroken(fit(**settings))
+
+
+def test_sigterm_ends_a_wait_for_rewards_and_a_live_run_keeps_others_out(fit, base_settings, tmp_path):
+    (tmp_path / "reward.py").write_text(
+        "import os, time\n"
+        "def stalls(completions):\n"
+        f"    if os.path.exists({str(tmp_path / 'run/traces/step1.jsonl')!r}):\n"
+        f"        open({str(tmp_path / 'waiting')!r}, 'w').close()\n"
+        "        time.sleep(3600)\n"
+        "    return list(range(len(completions)))\n"
+    )
+    process = start({**base_settings, "output_dir": tmp_path / "run", "reward_fn": f"{tmp_path}/reward.py:stalls"})
+    try:
+        wait_until((tmp_path / "waiting").exists, process)
+        with pytest.raises(InputError, match="Another live run"):
+            fit(output_dir=tmp_path / "run")
+        process.terminate()
+        output = process.communicate(timeout=120)[0]
+    finally:
+        process.kill()
+    assert process.returncode == 143 and "Traceback" not in output and "transformer_engine" not in output
+    assert steps_in(tmp_path / "run" / "checkpoints") == ["step1"]
+
+
+def test_a_finished_run_is_left_as_it_is_and_more_steps_extend_it(fit, tmp_path):
+    def files():
+        return {path: path.stat().st_mtime_ns for path in (tmp_path / "run").rglob("*")}
+
+    first, before = fit(output_dir=tmp_path / "run"), files()
+    assert fit(output_dir=tmp_path / "run") == fit(output_dir=tmp_path / "run", num_training_steps=2) == first
+    assert files() == before
+    longer, unbroken = fit(output_dir=tmp_path / "run", num_training_steps=5), fit(num_training_steps=5)
+    assert same_weights(longer.model_dir, unbroken.model_dir)
+    assert without_times(metrics_of(longer.output_dir)) == without_times(metrics_of(unbroken.output_dir))
+
+
+def test_a_finished_run_without_checkpoints_is_not_overwritten(fit, tmp_path):
+    fit(output_dir=tmp_path / "run", checkpoint_state_freq=0)
+    with pytest.raises(InputError, match="no checkpoint"):
+        fit(output_dir=tmp_path / "run", checkpoint_state_freq=0, num_training_steps=9)
+
+
+def test_a_changed_model_or_data_set_is_refused_with_the_difference_and_a_moved_one_is_not(fit, tiny_model, tmp_path):
+    data, model = (
+        tiny.write_rows(tmp_path / "d.jsonl", tiny.questions(range(9))),
+        shutil.copytree(tiny_model(), tmp_path / "m"),
+    )
+    settings = {"output_dir": tmp_path / "run", "dataset_mixer_list": data, "model_name_or_path": model}
+    fit(**settings)
+    assert fit(**{**settings, "model_name_or_path": tiny_model()}, num_training_steps=4).metrics["step"] == 4
+    tiny.write_rows(data, tiny.questions(range(8)))
+    with pytest.raises(InputError, match=r"dataset_mixer_list was 9 .* is now 8 "):
+        fit(**settings, num_training_steps=5)
+    tiny.write_rows(data, tiny.questions(range(9)))
+    tiny.save_model(model, seed=1)
+    with pytest.raises(InputError, match="model_name_or_path was"):
+        fit(**settings, num_training_steps=5)
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "harm"),
+    [
+        ("model_and_optim/*.distcp", flip_a_bit),
+        ("train/rank0.pt", os.remove),
+        (".metadata.json", os.remove),
+        ("open_rl.json", os.remove),
+        ("after_step/*", lambda path: os.truncate(path, 99)),
+    ],
+)
+def test_a_damaged_newest_checkpoint_falls_back_with_a_warning(
+    fit, settings, assert_as_unbroken, caplog, pattern, harm
+):
+    with pytest.raises(ZeroDivisionError):
+        fit(**settings, callbacks=crash("pre_step", 5))
+    harm(next((settings["output_dir"] / "checkpoints" / "step4").glob(pattern)))
+    result = fit(**settings)
+    assert any(
+        r.levelname == "WARNING" and "step4" in r.message and "falling back" in r.message for r in caplog.records
+    )
+    assert_as_unbroken(result)
+
+
+def test_with_every_checkpoint_damaged_the_run_does_not_start_afresh(fit, tmp_path):
+    flip_a_bit(next((fit(output_dir=tmp_path / "run").output_dir / "checkpoints").glob("*/model_and_optim/*.distcp")))
+    with pytest.raises(InputError, match="no earlier checkpoint is whole"):
+        fit(output_dir=tmp_path / "run", num_training_steps=4)
+
+
+def test_resume_from_checkpoint_branches_off_and_must_name_one(fit, tmp_path):
+    first = fit(checkpoint_state_freq=1)
+    settings = {"resume_from_checkpoint": first.output_dir / "checkpoints" / "step1", "output_dir": tmp_path / "branch"}
+    fit(**settings, num_training_steps=2)
+    branch = fit(**settings)
+    assert same_weights(first.model_dir, branch.model_dir) and traces_of(first.output_dir, 3) == traces_of(
+        branch.output_dir, 3
+    )
+    assert steps_in(branch.output_dir / "traces") == ["step2.jsonl", "step3.jsonl"]
+    with pytest.raises(InputError, match="there is no checkpoint at"):
+        fit(resume_from_checkpoint=tmp_path / "nothing")
