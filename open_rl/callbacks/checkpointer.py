@@ -76,11 +76,8 @@ class PruningCheckpointer(CheckpointerCallback, RunCallback):
                 self._saved_mid_step = True
 
     def pre_load_batch(self) -> None:
-        """Adds what the step's later hooks have changed, such as a held rate or a callback's own state."""
         if self._saved_mid_step:
-            self._saved_mid_step = False
-            with self.rl.stopwatch.measure("saving"):
-                self.rl.checkpointer.save_after_step(Path(self._latest_checkpoint_path), self.trainer.state_dict())
+            self._save_after_step()
 
     def post_train(self) -> None:
         if self.enabled:
@@ -88,8 +85,7 @@ class PruningCheckpointer(CheckpointerCallback, RunCallback):
             if self.step > self._latest_checkpoint_step:
                 self._save(save_async=False)
             elif self.step > 0:
-                self._saved_mid_step = True
-                self.pre_load_batch()
+                self._save_after_step()
             if self.rl.halt.agreed and self.step > 0:
                 log.info("Step %d is saved in %s. The same command resumes.", self.step, self._latest_checkpoint_path)
 
@@ -102,6 +98,12 @@ class PruningCheckpointer(CheckpointerCallback, RunCallback):
         with self._writing(path), self.rl.keeping_metrics():
             self._save_checkpoint(save_async=bool(save_async))
         self._prune()
+
+    def _save_after_step(self) -> None:
+        """Adds what the step's later hooks have changed, such as a held rate or a callback's own state."""
+        self._saved_mid_step = False
+        with self.rl.stopwatch.measure("saving"):
+            self.rl.checkpointer.save_after_step(Path(self._latest_checkpoint_path), self.trainer.state_dict())
 
     def _finish_background_save(self, blocking: bool) -> None:
         if self.checkpoint_pending:

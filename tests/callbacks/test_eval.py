@@ -23,10 +23,16 @@ def test_when_evals_fire(fit, eval_data, every, at_start, expected):
 
 def test_the_result_under_step_n_is_from_the_weights_after_n_steps(fit, tiny_model, eval_data):
     own = {"eval_temperature": 0, "eval_response_length": 7, "local_eval_every": 1, "eval_on_step_0": True}
-    folder = fit(dataset_mixer_eval_list=eval_data, save_freq=1, learning_rate=0.05, **own).output_dir
+    folder = fit(
+        dataset_mixer_eval_list=eval_data,
+        model_name_or_path=tiny_model("olmo2"),
+        save_freq=1,
+        learning_rate=0.05,
+        **own,
+    ).output_dir
     answers = set()
     for step in range(4):
-        model = load_reference(folder / "hf_steps" / f"step{step}" if step else tiny_model())
+        model = load_reference(folder / "hf_steps" / f"step{step}" if step else tiny_model("olmo2"))
         samples = rows_of(folder / "evals" / f"step{step}.jsonl")
         assert [(s["messages"][0]["content"], f"#### {s['ground_truth']}") for s in samples] == [
             tuple(row.values()) for row in rows_of(eval_data[0])
