@@ -1,45 +1,30 @@
-"""Keeps the model with the best eval, as a Hugging Face folder."""
+"""Keeps the model with the best eval in the run's `best` folder, with a `best.json` that gives step and value."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from open_rl import RunError
-from open_rl.callbacks.base import RunCallback
+from olmo_core.distributed.utils import broadcast_object
+
+from open_rl import InputError
+from open_rl.callbacks.watcher import MetricWatcher
 
 
 @dataclass
-class KeepBest(RunCallback):
-    metric: str = "eval/scores"
-    mode: str = "max"
-    folder: str = "best"
-    """Within the run's folder. `best.json` in it gives the step and the value."""
+class KeepBest(MetricWatcher):
+    """The folder is its own record, so this needs no state in checkpoints."""
 
-    _best: float | None = None
-
-    def __post_init__(self) -> None:
-        if self.mode not in ("max", "min"):
-            raise ValueError("mode must be max or min.")
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._best = state_dict["best"]
+    @property
+    def _note(self) -> Path:
+        return self.rl.folder.path / "best" / "best.json"
 
     def pre_train(self) -> None:
-        self.require_eval(self.metric)
+        if self._note.parent.exists() and not self._note.exists():
+            raise InputError(f"{self._note.parent} is not KeepBest's and would be lost. Move it away.")
 
-    def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
-        """Metrics are passed on at the end of their own step, so the weights are still the ones that were scored."""
-        if self.metric in metrics:
-            value = metrics[self.metric] if self.mode == "max" else -metrics[self.metric]
-            if self._best is None or value > self._best:
-                self._best = value
-                folder = Path(self.trainer.work_dir, self.folder)
-                self.rl.export_model(folder)
-                if self.is_leader:
-                    (folder / "best.json").write_text(json.dumps({"step": step, self.metric: metrics[self.metric]}))
-        elif "eval/stop_rate" in metrics and (step > 0 or self.metric.startswith("eval/")):
-            raise RunError(f"KeepBest watches {self.metric}, which is not logged. Choose one of {', '.join(metrics)}.")
+    def on_value(self, merit: float) -> None:
+        sign = 1 if self.mode == "max" else -1
+        kept = json.loads(self._note.read_text()).get(self.metric) if self.is_leader and self._note.exists() else None
+        if broadcast_object(kept is None or merit > sign * kept):
+            note = json.dumps({"step": self.step, self.metric: sign * merit})
+            self.rl.export_model(self._note.parent, {self._note.name: note})

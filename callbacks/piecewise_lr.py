@@ -1,13 +1,15 @@
 """A learning rate that changes at given steps."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from open_rl.callbacks.base import RunCallback
 
 
 @dataclass
 class PiecewiseLR(RunCallback):
+    priority: ClassVar[int] = 11  # Before the checkpointer.
+
     points: list[list[float]]
     """(step, rate) pairs. Each rate holds from its step on; before the first, the run's own schedule does."""
 
@@ -21,3 +23,7 @@ class PiecewiseLR(RunCallback):
     def pre_step(self, batch: dict[str, Any]) -> None:
         rates = [rate for step, rate in self.points if step <= self.step]
         self.rl.train_module.set_lr(rates[-1] if rates else None)
+
+    def post_train_batch(self) -> None:
+        """A held rate would be saved, and outlive this callback on a resume without it."""
+        self.rl.train_module.set_lr(None)

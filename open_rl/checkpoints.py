@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from olmo_core.distributed.checkpoint import load_keys
 from olmo_core.distributed.utils import get_rank
-from olmo_core.train.checkpoint import Checkpointer
+from olmo_core.train.checkpoint import Checkpointer, CheckpointMetadata
 
 from open_rl.errors import InputError
 from open_rl.files import write_file
@@ -134,6 +134,12 @@ class CheckpointFolder:
         """Damaged checkpoints that are newer get set aside, unless there is nothing to fall back to."""
         damaged: dict[Path, str] = {}
         for path in reversed(numbered(self.path).values()):
+            if self.is_ours(path) and not is_complete(path) and (path / _CHECKSUMS).exists():
+                # Only the marker is missing: a kill came just before it, or a copy left the dotfiles out.
+                log.warning(
+                    "%s lacks its %s; its checksums decide whether it is whole.", path, Checkpointer.METADATA_FNAME
+                )
+                write_file(path / Checkpointer.METADATA_FNAME, json.dumps(CheckpointMetadata().as_dict(json_safe=True)))
             has_lost_its_owner = (path / _CHECKSUMS).exists() and owner(path) is None
             if has_lost_its_owner or (self.is_ours(path) and is_complete(path)):
                 if (problem := damage(path)) is None:

@@ -71,11 +71,12 @@ class Config:
                 f"total_episodes is {self.run.total_episodes}, less than one step's {self.rollout.samples_per_step} "
                 "samples. Raise it, or lower num_unique_prompts_rollout."
             )
+        if not self.engine.uses_vllm:
+            self.rollout.refuse_unused(
+                ["async_steps"], "with the embedded engine, which takes turns with training (see vllm_num_engines)"
+            )
         if not self.data.dataset_mixer_eval_list:
-            is_off = self.eval.local_eval_every <= 0
-            names = [name for name in self.eval.changed() if name != "local_eval_every" or not is_off]
-            if names:
-                self.eval.refuse_unused(names, "without dataset_mixer_eval_list")
+            self.eval.refuse_without_data()
 
     def values(self) -> dict[str, Any]:
         """Every setting by its flat name, as plain data."""
@@ -138,6 +139,7 @@ def _merge_callbacks(base: Any, overrides: Any) -> dict[str, Any]:
         raise InputError("callbacks must map names to callbacks, for example {eval: null, mine: {class: my.py:Mine}}.")
     merged = dict(base)
     for name, override in overrides.items():
+        name = str(name)
         earlier = merged.get(name)
         if isinstance(earlier, Mapping) and isinstance(override, Mapping):
             same_class = "class" not in override or override["class"] == earlier.get("class")

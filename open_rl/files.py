@@ -1,6 +1,7 @@
 """Writes that leave either the old content or the new, wherever the process is killed."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -8,10 +9,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from open_rl.errors import RunError, first_line
+from open_rl.errors import InputError, RunError, first_line
 
 
 def write_failure(path: Path, error: BaseException) -> RunError:
+    if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, None):
+        return RunError(f"Cannot write {path}: {first_line(error)}. Mend that, and run the same command again.")
     existing = next(folder for folder in [path, *path.absolute().parents] if folder.exists())
     return RunError(
         f"Cannot write {path}: {first_line(error)}. The disk may be full: it has "
@@ -41,7 +44,13 @@ def write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 
 def read_jsonl(path: Path) -> list[dict[str, Any]]:
     """The rows of a file of ours; none if it is missing. A last line that a kill cut short is left out."""
-    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+    rows = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            raise InputError(f"{path}, line {number} is damaged. Mend or remove that line.") from None
+    return rows
 
 
 @contextlib.contextmanager

@@ -17,12 +17,12 @@ class Interrupted(Exception):
 
 class Halt:
     def __init__(self) -> None:
-        self.cause: Stopped | RunError | None = None
+        self.cause: Stopped | RunError | InputError | None = None
         self.agreed = False
         """Whether every rank knows of the halt. Only then may they leave the loop."""
         self.has_state_to_save = False
 
-    def request(self, cause: Stopped | RunError) -> None:
+    def request(self, cause: Stopped | RunError | InputError) -> None:
         self.cause = self.cause or cause
 
     def agree(self) -> bool:

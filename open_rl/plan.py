@@ -68,6 +68,11 @@ class Plan:
                 demands["eval_response_length"] = (self.eval_prompts, callback.sampling(self.sampling).max_tokens)
         return {name: demand for name, demand in demands.items() if len(demand[0])}
 
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its sample can have."""
+        return max(prompts.longest + response_length for prompts, response_length in self.demands.values())
+
 
 def make_plan(config: Config, for_training: bool = True) -> Plan:
     data = config.data
@@ -89,7 +94,7 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
     scorer.check(prompts)
     scorer.check(eval_prompts)
     config.model.model_dtype = config.model.model_dtype or default_dtype_name()
-    config.engine.engine = config.engine.engine or "embedded"
+    config.engine.engine = config.engine.engine or ("vllm" if config.engine.uses_vllm else "embedded")
     if config.learner.pack_length is None:
         config.learner.pack_length = prompts.longest + max(config.rollout.response_length, _SMALLEST_DEFAULT_ROW)
     plan = Plan(config, source, prompts, eval_prompts, scorer, callbacks)

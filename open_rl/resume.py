@@ -35,6 +35,15 @@ def find_start(plan: Plan, folder: RunFolder, checkpoint_dir: Path) -> Start:
     checkpoints = CheckpointFolder(checkpoint_dir, record.run_id if record else uuid.uuid4().hex)
     if record and (checkpoints.complete() or read_jsonl(folder.metrics) or record.finished_at is not None):
         _refuse_changes(record.identity, identity, f"{folder.path} holds a run", "Choose another output_dir")
+        recorded = folder.recorded_checkpoints(record)
+        if (
+            recorded.resolve() != checkpoint_dir.resolve()
+            and not checkpoints.complete()
+            and CheckpointFolder(recorded, record.run_id).complete()
+        ):
+            raise InputError(
+                f"This run's checkpoints are in {recorded}. Set checkpoint_state_dir to that, or move them."
+            )
         # A run that a callback ended early stays finished too, until it is asked for more than it had planned.
         if record.finished_at is not None and plan.steps <= (record.planned_steps or 0):
             return Start(record, is_finished=True)
@@ -59,6 +68,9 @@ def find_start(plan: Plan, folder: RunFolder, checkpoint_dir: Path) -> Start:
         raise InputError(f"{checkpoint} is at step {step}, past this run's {plan.steps}. Raise num_training_steps.")
     if checkpoint is None and len(read_jsonl(folder.metrics)) > 1:
         log.warning("%s has no checkpoint, so the run starts again from step 0.", folder.path)
+    for number, row in enumerate(read_jsonl(folder.metrics), 1):
+        if not isinstance(row, dict) or "step" not in row:
+            raise InputError(f"{folder.metrics}, line {number} is no row of metrics. Mend or remove that line.")
     checkpoints.clear_half_written()
     location = {"output_dir": str(folder.path.resolve()), "checkpoint_dir": str(checkpoint_dir.resolve())}
     return Start(dataclasses.replace(record, finished_at=None, planned_steps=plan.steps, **location), checkpoint)

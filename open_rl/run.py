@@ -12,14 +12,15 @@ from open_rl.checkpoints import RunCheckpointer
 from open_rl.config import Config
 from open_rl.device import default_device
 from open_rl.display import Task, reporting
+from open_rl.engines import build_engine, check_machine
 from open_rl.errors import RunError
 from open_rl.halt import Halt
 from open_rl.model.export import write_model_files
 from open_rl.model.transformer import TreeTransformer
 from open_rl.model.weights import load_model
+from open_rl.placement import sharing_cores
 from open_rl.plan import Plan, make_plan
 from open_rl.resume import Start, find_start, write_config
-from open_rl.rollout.embedded import EmbeddedEngine
 from open_rl.rollout.loader import RolloutLoader
 from open_rl.rollout.sampler import Sampler
 from open_rl.run_folder import Result, RunFolder, locked
@@ -36,6 +37,8 @@ def fit(config: Config) -> Result:
     checkpoint_dir = folder.checkpoints(config.checkpoint.checkpoint_state_dir)
     with reporting() as run_log, halt.catching_signals(), ExitStack() as stack:
         plan = make_plan(config)
+        check_machine(config)
+        stack.enter_context(sharing_cores(config, 0))
         stack.enter_context(locked(folder.path, "output_dir"))
         if config.checkpoint.checkpoint_state_dir and checkpoint_dir.resolve() != folder.path.resolve():
             stack.enter_context(locked(checkpoint_dir, "checkpoint_state_dir"))
@@ -53,13 +56,16 @@ def fit(config: Config) -> Result:
         run_log.write_to(folder.log)
         write_model_files(plan.source, folder.model_files)
 
-        sampler = build_sampler(plan, model, halt, stack)
+        sampler = build_sampler(plan, model, folder, halt, stack)
         trainer = _build_trainer(plan, start, folder, checkpoint_dir, model, sampler)
         if start.checkpoint:
             with Task("Loading the checkpoint", None):
                 trainer.load_checkpoint(start.checkpoint)
             log.info("Resuming from %s.", start.checkpoint)
         folder.forget_after(trainer.global_step if start.checkpoint else -1)
+        if config.engine.uses_vllm and "weight_sync" not in plan.callbacks:
+            log.warning("weight_sync is switched off, so the engines keep the weights that they start with.")
+            sampler.engine.revive()
 
         halt.has_state_to_save = True
         trainer.fit()
@@ -76,9 +82,9 @@ def build_model(plan: Plan) -> TreeTransformer:
         return load_model(plan.source, default_device(), getattr(torch, str(plan.config.model.model_dtype)))
 
 
-def build_sampler(plan: Plan, model: TreeTransformer, halt: Halt, stack: ExitStack) -> Sampler:
+def build_sampler(plan: Plan, model: TreeTransformer, folder: RunFolder, halt: Halt, stack: ExitStack) -> Sampler:
     stack.callback(plan.scorer.close)
-    engine = EmbeddedEngine(model, plan.source.tokenizer, plan.kv_cache_tokens, lambda: halt.cause is not None)
+    engine = build_engine(plan, model, folder, halt, stack)
     return Sampler(engine, plan.source.tokenizer, plan.scorer, halt, plan.config.run.seed)
 
 
@@ -98,7 +104,7 @@ def _build_trainer(
         stopwatch=stopwatch,
     )
     loader = RolloutLoader(
-        plan.prompts, sampler, plan.sampling, config.rollout, config.algorithm, stopwatch, folder.path
+        plan.prompts, sampler, plan.sampling, config.rollout, config.algorithm, plan.steps, stopwatch, folder.path
     )
     return RLTrainer(
         work_dir=folder.path,

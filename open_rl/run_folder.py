@@ -70,6 +70,9 @@ class RunFolder:
         self.traces = path / "traces"
         self.evals = path / "evals"
 
+    def engine_log(self, number: int) -> Path:
+        return self.path / "engines" / f"engine{number}.log"
+
     def checkpoints(self, checkpoint_state_dir: str | None) -> Path:
         return Path(checkpoint_state_dir).expanduser() if checkpoint_state_dir else self.path / "checkpoints"
 

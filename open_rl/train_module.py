@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from open_rl.algorithms.losses import dapo
+from open_rl.algorithms.off_policy import rho_weights
 from open_rl.algorithms.settings import AlgorithmSettings, OptimizerSettings
 from open_rl.errors import RunError
 from open_rl.halt import Halt
-from open_rl.model.rows import Row, pack
+from open_rl.model.rows import Pair, Row, pack
 from open_rl.model.transformer import TreeTransformer
 from open_rl.optimizer import ModelOptimizer
 from open_rl.rollout.batch import Episode
@@ -92,6 +93,13 @@ class GRPOTrainModule(TrainModule):
             # The batch gets one update, so the policy before it is the one that was just computed.
             ratio = (logprobs - logprobs.detach()).exp()
             losses, clipped = dapo(ratio, advantages, self.algorithm.clip_lower, self.algorithm.clip_higher)
+            if self.algorithm.use_rho_correction:
+                sequence = torch.repeat_interleave(
+                    torch.tensor([len(e.completion) for e in packed], device=mask.device)
+                )
+                rho = rho_weights(logprobs.detach(), sampler_logprobs, mask, sequence, self.algorithm)[0]
+                losses = losses * rho
+                sums["val/rho_weight"] += rho[mask].sum().item() / tokens
             loss = losses[mask].sum() / denominator
             loss.backward()
             gap = (logprobs.detach() - sampler_logprobs)[mask].abs()
@@ -103,6 +111,10 @@ class GRPOTrainModule(TrainModule):
             sums["sampler/logprob_diff_mean"] += gap.sum().item() / tokens
             sums["batch/packed_tokens"] += len(row)
         return {**sums, "sampler/logprob_diff_max": largest_gap, "batch/trained_tokens": tokens}
+
+    def discard_update(self) -> None:
+        """Called before `optim_step`, this leaves the weights as they are."""
+        self._has_gradient = False
 
     def optim_step(self) -> None:
         with self._stopwatch.measure("training"):
@@ -147,15 +159,21 @@ class GRPOTrainModule(TrainModule):
     def load_control_state(self, state: dict[str, Any]) -> None:
         self._skipped, self._skipped_in_a_row = state["skipped"], state["skipped_in_a_row"]
         self.set_lr(state["held_lr"])
+        if self._held_lr is not None:
+            log.info(
+                "The rate is held at %g, as it was when saved. A callback's set_lr(None) releases it.", self._held_lr
+            )
 
     @property
     def eval_batch_spec(self) -> EvalBatchSpec:
         return EvalBatchSpec(rank_batch_size=self.pack_length)
 
-    @torch.no_grad()
     def eval_batch(self, batch: dict[str, Any], labels: Any = None) -> Tensor:
-        """The log-probs of the completion tokens of `batch["episodes"]`, one episode after another."""
-        pairs = [(episode.prompt, episode.completion) for episode in batch["episodes"]]
+        return self.logprobs([(episode.prompt, episode.completion) for episode in batch["episodes"]])
+
+    @torch.no_grad()
+    def logprobs(self, pairs: list[Pair]) -> Tensor:
+        """Of the completions' tokens, one completion after another. Every rank must call this."""
         return Row(pairs, self.model.device).logprobs(self.model, self.temperature)
 
     def num_flops_per_token(self, seq_len: int) -> int:  # type: ignore[override]

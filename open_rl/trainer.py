@@ -1,6 +1,7 @@
 """OLMo-core's Trainer, set up for steps that take seconds or minutes. The loop is its own."""
 
 import contextlib
+import logging
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ from open_rl.train_module import GRPOTrainModule
 
 if TYPE_CHECKING:
     from open_rl.plan import Plan
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -62,18 +65,26 @@ class RLTrainer(Trainer):
         if not name.startswith("checkpoint/"):
             super().record_metric(name, *args, **kwargs)
 
-    def export_model(self, folder: Path) -> None:
-        """Writes the current weights as a Hugging Face folder. Every rank must call this."""
+    def export_model(self, folder: Path, notes: dict[str, str] | None = None) -> None:
+        """Writes the weights as a Hugging Face folder, with `notes` as further files. Every rank must call this."""
         with self.stopwatch.measure("saving"), Task("Exporting", None):
             tensors = hf_tensors(self.train_module.policy.parameters.items(), self.plan.source.config.model_type)
             if get_rank() == 0:
-                write_model(self.folder.model_files, tensors, folder)
+                write_model(self.folder.model_files, tensors, folder, notes)
             else:
                 deque(tensors, maxlen=0)
 
+    def save_checkpoint(self, ephemeral: bool = False) -> Any:
+        with self._keeping_metrics():
+            return super().save_checkpoint(ephemeral)
+
+    def save_checkpoint_async(self, ephemeral: bool = False) -> Any:
+        with self._keeping_metrics():
+            return super().save_checkpoint_async(ephemeral)
+
     @contextlib.contextmanager
-    def keeping_metrics(self) -> Iterator[None]:
-        """A save would pass on half a step's metrics. Within this block they go into the checkpoint instead."""
+    def _keeping_metrics(self) -> Iterator[None]:
+        """A save would pass on half a step's metrics. They go into the checkpoint instead."""
         self._is_saving = True
         try:
             yield
@@ -86,10 +97,21 @@ class RLTrainer(Trainer):
 
     def state_dict(self) -> Any:
         pending = {step: {name: value.item() for name, value in row.items()} for step, row in self._metrics.items()}
-        return {**super().state_dict(), "train_module": self.train_module.control_state(), "pending_metrics": pending}
+        return {
+            **super().state_dict(),
+            "train_module": self.train_module.control_state(),
+            "pending_metrics": pending,
+            "callback_classes": {name: type(callback).__name__ for name, callback in self.callbacks.items()},
+        }
 
     def load_state_dict(self, state_dict: Any) -> None:
-        super().load_state_dict(state_dict)
+        kept = {}
+        for name, callback in self.callbacks.items():
+            if state_dict["callback_classes"].get(name) == type(callback).__name__:
+                kept[name] = state_dict["callbacks"][name]
+            elif name in state_dict["callbacks"]:
+                log.warning("The callback %s is of another class now, so it starts without its saved state.", name)
+        super().load_state_dict({**state_dict, "callbacks": kept})
         self.train_module.load_control_state(state_dict["train_module"])
         for name, value in state_dict["pending_metrics"].get(self.global_step, {}).items():
             self.record_metric(name, value)

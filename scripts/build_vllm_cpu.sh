@@ -56,6 +56,10 @@ pip_install numba==0.65.0 intel-openmp==2024.2.1 --requirement "$source_dir/requ
 pip_install --no-deps "vllm==$version"
 "$python" -m pip uninstall --quiet --yes triton
 cp "$kernels" "$site/vllm/"
+# On a processor with AVX-512, vLLM looks for its kernels under these names.
+for module in _C _C_AVX512; do
+    echo "import vllm._C_AVX2" > "$site/vllm/$module.py"
+done
 
 # In this version, the slot mapping that stands in for Triton takes arguments that its caller no longer passes.
 "$python" - "$site/vllm/utils/cpu_triton_utils.py" <<'PYTHON'

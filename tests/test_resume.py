@@ -141,7 +141,7 @@ def flip_a_bit(path):
     [
         ("model_and_optim/*.distcp", flip_a_bit),
         ("train/rank0.pt", os.remove),
-        (".metadata.json", os.remove),
+        ("model_and_optim/.metadata", os.remove),
         ("open_rl.json", os.remove),
         ("after_step/*", lambda path: os.truncate(path, 99)),
     ],
@@ -176,3 +176,20 @@ def test_resume_from_checkpoint_branches_off_and_must_name_one(fit, tmp_path):
     assert steps_in(branch.output_dir / "traces") == ["step2.jsonl", "step3.jsonl"]
     with pytest.raises(InputError, match="there is no checkpoint at"):
         fit(resume_from_checkpoint=tmp_path / "nothing")
+
+
+def test_forgetting_the_checkpoint_folder_does_not_restart_the_run(fit, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        fit(
+            output_dir=tmp_path / "run",
+            checkpoint_state_dir=tmp_path / "mount",
+            checkpoint_state_freq=1,
+            callbacks=crash("pre_step", 3),
+        )
+    with pytest.raises(InputError, match=r"checkpoints are in .*mount"):
+        fit(output_dir=tmp_path / "run")
+
+
+def test_a_whole_checkpoint_that_lost_its_marker_is_used(fit, tmp_path):
+    (fit(output_dir=tmp_path / "run").output_dir / "checkpoints" / "step3" / ".metadata.json").unlink()
+    assert fit(output_dir=tmp_path / "run", num_training_steps=4, callbacks=crash("pre_step", 3)).metrics["step"] == 4

@@ -24,6 +24,12 @@ class AlgorithmSettings(Settings):
     loss_denominator: str = setting(
         "token", "What the summed loss is divided by: token (the tokens trained on), or a number."
     )
+    use_rho_correction: bool = setting(True, "Weigh each token by rho: the trainer's probability over the sampler's.")
+    rho_clamp_lower_bound: float = setting(0.0, "Smaller weights are raised to this; 0 is off.", minimum=0)
+    rho_clamp_upper_bound: float = setting(2.0, "Larger weights are lowered to this; 0 is off.", minimum=0)
+    rho_mask_lower_bound: float = setting(0.0, "Tokens with a smaller rho get no weight; 0 is off.", minimum=0)
+    rho_mask_upper_bound: float = setting(0.0, "Tokens with a larger rho get no weight; 0 is off.", minimum=0)
+    rho_mask_sequence_level: bool = setting(False, "Take rho as its geometric mean over each response.")
 
     def check(self) -> None:
         if self.loss_denominator != "token" and not _is_positive_number(self.loss_denominator):

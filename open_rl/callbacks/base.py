@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, cast
 from olmo_core.distributed.utils import get_rank
 from olmo_core.train.callbacks import Callback
 
-from open_rl.errors import InputError
-
 if TYPE_CHECKING:
     from open_rl.trainer import RLTrainer
 
@@ -30,13 +28,6 @@ class RunCallback(Callback):
 
     def is_due(self, every: int | None) -> bool:
         return every is not None and every > 0 and self.step > 0 and self.step % every == 0
-
-    def require_eval(self, metric: str) -> None:
-        """Refuses to watch an eval metric in a run that never evaluates."""
-        if metric.startswith("eval/") and not ("eval" in self.trainer.callbacks and len(self.rl.plan.eval_prompts)):
-            raise InputError(
-                f"{type(self).__name__} watches {metric}, but this run has no eval. Set dataset_mixer_eval_list."
-            )
 
     def record(self, metrics: dict[str, float]) -> None:
         for name, value in metrics.items():

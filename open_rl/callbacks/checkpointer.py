@@ -32,6 +32,8 @@ class PruningCheckpointer(CheckpointerCallback, RunCallback):
     def __post_init__(self) -> None:
         if self.save_interval is not None and self.save_interval <= 0:
             self.enabled, self.save_interval = False, None
+        if not self.enabled and self.fixed_steps:
+            raise InputError("fixed_steps is given, but saving is off. Set save_interval to null to save only those.")
         if self.max_checkpoints == -1:
             self.max_checkpoints = None
         if self.max_checkpoints is not None and self.max_checkpoints < 1:
@@ -95,7 +97,7 @@ class PruningCheckpointer(CheckpointerCallback, RunCallback):
         if self.is_leader and path.exists():
             log.warning("%s is not this run's. It is now %s.", path, set_aside(path, "other"))
         barrier()
-        with self._writing(path), self.rl.keeping_metrics():
+        with self._writing(path):
             self._save_checkpoint(save_async=bool(save_async))
         self._prune()
 

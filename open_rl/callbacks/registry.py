@@ -4,17 +4,19 @@ import dataclasses
 import inspect
 import typing
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from olmo_core.train.callbacks import Callback
 
 from open_rl.callbacks.checkpointer import PruningCheckpointer
 from open_rl.callbacks.eval import EvalCallback
+from open_rl.callbacks.gap_guard import GapGuardCallback
 from open_rl.callbacks.hf_export import HFExportCallback
 from open_rl.callbacks.metrics import MetricsCallback
 from open_rl.callbacks.progress import ProgressCallback
 from open_rl.callbacks.timing import TimingCallback
 from open_rl.callbacks.traces import TracesCallback
+from open_rl.callbacks.weight_sync import WeightSyncCallback
 from open_rl.errors import InputError, suggest
 from open_rl.lookup import load_object
 from open_rl.settings import convert
@@ -33,7 +35,10 @@ class BuiltIn:
 
 def built_ins(config: "Config") -> dict[str, BuiltIn]:
     saving = config.checkpoint
+    needs_vllm = None if config.engine.uses_vllm else "vllm_num_engines or vllm_server_urls"
     return {
+        "weight_sync": BuiltIn(WeightSyncCallback, needs=needs_vllm),
+        "gap_guard": BuiltIn(GapGuardCallback, needs=needs_vllm),
         "eval": BuiltIn(EvalCallback, dataclasses.asdict(config.eval)),
         "hf_export": BuiltIn(HFExportCallback, dataclasses.asdict(config.export)),
         "traces": BuiltIn(TracesCallback, needs=None if config.run.save_traces else "save_traces"),
@@ -61,6 +66,10 @@ def build_callbacks(config: "Config") -> dict[str, Callback]:
         callbacks.get("checkpointer"), "enabled", "checkpointer" in callbacks
     ):
         raise InputError("checkpoint_state_dir is given, but the checkpointer is switched off. Remove one of the two.")
+    if "hf_export" not in callbacks:
+        config.export.refuse_unused(["push_to_hub"], "while hf_export is switched off")
+    if isinstance(callbacks.get("eval"), EvalCallback) and not config.data.dataset_mixer_eval_list:
+        cast(EvalCallback, callbacks["eval"]).refuse_without_data()
     return callbacks
 
 

@@ -3,7 +3,17 @@ from dataclasses import dataclass
 from open_rl.errors import InputError
 from open_rl.settings import Settings, setting
 
-BUILT_IN_CALLBACKS = ("eval", "hf_export", "traces", "checkpointer", "metrics", "progress", "timing")
+BUILT_IN_CALLBACKS = (
+    "weight_sync",
+    "gap_guard",
+    "eval",
+    "hf_export",
+    "traces",
+    "checkpointer",
+    "metrics",
+    "progress",
+    "timing",
+)
 
 
 @dataclass
@@ -20,6 +30,10 @@ class EvalSettings(Settings):
     def check(self) -> None:
         if self.eval_temperature == 0:
             self.refuse_unused(["eval_pass_at_k", "eval_top_p"], "while eval_temperature is 0, which is greedy")
+
+    def refuse_without_data(self) -> None:
+        if names := [name for name in self.changed() if name != "local_eval_every" or self.local_eval_every > 0]:
+            self.refuse_unused(names, "without dataset_mixer_eval_list")
 
 
 @dataclass

@@ -30,7 +30,7 @@ class TracesCallback(RunCallback):
                 "reward": sample.score.reward,
                 "advantage": advantage,
                 "finish_reason": sample.completion.finish_reason,
-                "policy_step": group.policy_step,
+                "policy_step": group.began_at(sample),
             }
             for number, (group, advantages) in enumerate(zip(batch["groups"], batch["advantages"], strict=True))
             for sample, advantage in zip(group.samples, advantages, strict=True)

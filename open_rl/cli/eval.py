@@ -1,12 +1,14 @@
 """`open-rl eval`"""
 
 import json
+import tempfile
 from contextlib import ExitStack
+from pathlib import Path
 
 from open_rl.cli.flags import config_from, describe_settings, take_path
 from open_rl.errors import InputError
 from open_rl.files import write_jsonl
-from open_rl.run_folder import check_writable
+from open_rl.run_folder import RunFolder, check_writable
 
 
 def describe_options() -> str:
@@ -19,10 +21,14 @@ def run(arguments: list[str]) -> None:
     config = config_from(arguments)
     if samples_file:
         check_writable(samples_file.parent, "--samples")
+        if samples_file.is_dir():
+            raise InputError(f"--samples takes a file's name, but {samples_file} is a folder.")
 
     from open_rl.callbacks.eval import EvalCallback
     from open_rl.display import reporting
+    from open_rl.engines import check_machine
     from open_rl.halt import Halt, Interrupted
+    from open_rl.model.export import write_model_files
     from open_rl.plan import make_plan
     from open_rl.rollout.evaluation import eval_metrics, eval_rows, evaluate
     from open_rl.run import build_model, build_sampler
@@ -33,7 +39,13 @@ def run(arguments: list[str]) -> None:
         settings = plan.callbacks.get("eval")
         if not isinstance(settings, EvalCallback):
             raise InputError("The eval callback is switched off or replaced. Remove that override to evaluate.")
-        sampler = build_sampler(plan, build_model(plan), halt, stack)
+        check_machine(config)
+        scratch = RunFolder(
+            Path(stack.enter_context(tempfile.TemporaryDirectory(dir="." if config.engine.vllm_server_urls else None)))
+        )
+        write_model_files(plan.source, scratch.model_files)
+        sampler = build_sampler(plan, build_model(plan), scratch, halt, stack)
+        sampler.engine.revive()
         try:
             groups = evaluate(sampler, plan.eval_prompts, settings.eval_pass_at_k, settings.sampling(plan.sampling), 0)
         except Interrupted:

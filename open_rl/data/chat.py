@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import jinja2
 from transformers import PreTrainedTokenizerBase
 
 from open_rl.data.settings import DataSettings
@@ -53,7 +52,7 @@ class PromptEncoder:
             texts = self.tokenizer.apply_chat_template(
                 conversations, chat_template=self.template, add_generation_prompt=True, tokenize=False
             )
-        except jinja2.TemplateError as error:
+        except Exception as error:  # A template can raise whatever its expressions do.
             raise InputError(f"The chat template failed: {error}. Mend the data, or set chat_template_name.") from None
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False)["input_ids"]
         return [self._with_one_bos(tokens) for tokens in encoded]

@@ -37,12 +37,16 @@ def write_model_files(source: ModelSource, folder: Path) -> None:
         ) from error
 
 
-def write_model(model_files: Path, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+def write_model(
+    model_files: Path, tensors: Iterable[tuple[str, Tensor]], folder: Path, notes: dict[str, str] | None = None
+) -> None:
     """`folder` appears whole or not at all."""
     try:
         with replacing_folder(folder) as partial:
             shutil.copytree(model_files, partial, dirs_exist_ok=True)
             _write_weights(tensors, partial)
+            for name, text in (notes or {}).items():
+                (partial / name).write_text(text)
     except (OSError, SafetensorError) as error:
         raise write_failure(folder, error) from error
 

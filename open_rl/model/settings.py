@@ -31,3 +31,7 @@ class LearnerSettings(Settings):
         minimum=1,
     )
     per_device_train_batch_size: int = setting(1, "Rows in one forward pass.", minimum=1)
+
+    @property
+    def learners_by_node(self) -> list[int]:
+        return [1]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from olmo_core.distributed.utils import get_world_size
 from transformers import PreTrainedTokenizerBase
 
 from open_rl.model.transformer import TreeTransformer
@@ -29,6 +30,8 @@ class _Sample:
 
 
 class EmbeddedEngine:
+    is_starved = False
+
     def __init__(
         self,
         model: TreeTransformer,
@@ -37,6 +40,10 @@ class EmbeddedEngine:
         should_stop: Callable[[], bool] = lambda: False,
     ) -> None:
         self.model, self.tokenizer, self.cache_tokens, self.should_stop = model, tokenizer, cache_tokens, should_stop
+        self.sampling_ranks = get_world_size()
+
+    def revive(self) -> None:
+        """It always holds the current weights."""
 
     @torch.no_grad()
     def submit(self, requests: list[Request], sampling: Sampling) -> None:

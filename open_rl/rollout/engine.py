@@ -22,6 +22,8 @@ class Completion:
     logprobs: list[float]
     finish_reason: str
     """`stop` or `length`."""
+    policy_step: int | None = None
+    """The step of the weights that began the sample, where an engine may have begun it later than it was asked."""
 
 
 @dataclass
@@ -32,5 +34,15 @@ class Request:
 
 
 class Engine(Protocol):
+    sampling_ranks: int
+    """The first so many ranks share the requests. Every rank calls `submit`, the others with none."""
+
+    @property
+    def is_starved(self) -> bool:
+        """Whether nothing can sample until `revive` is called."""
+
+    def revive(self) -> None:
+        """Gives the current weights to a restarted server. Every rank must call this."""
+
     def submit(self, requests: list[Request], sampling: Sampling) -> None:
         """Sets each request's result as its sample finishes, before or after this returns."""

@@ -1,6 +1,7 @@
 """The Trainer's data loader: each batch is sampled, scored and given advantages when it is asked for."""
 
 import logging
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -9,13 +10,14 @@ import numpy as np
 import torch
 from olmo_core.data import DataLoaderBase
 
+from open_rl.algorithms.advantages import has_signal
 from open_rl.algorithms.settings import AlgorithmSettings
 from open_rl.data.prompts import Prompt, PromptSet
 from open_rl.display import Task
 from open_rl.halt import Interrupted
-from open_rl.rollout.batch import Batch, make_batch
+from open_rl.rollout.batch import Batch, make_batch, rewards_of
 from open_rl.rollout.engine import Sampling
-from open_rl.rollout.sampler import Group, Sampler
+from open_rl.rollout.sampler import Group, PendingGroup, Sampler
 from open_rl.rollout.settings import RolloutSettings
 from open_rl.stopwatch import Stopwatch
 
@@ -39,7 +41,10 @@ class PromptStream:
 
 
 class RolloutLoader(DataLoaderBase):
-    """To the Trainer this is one endless epoch. Its whole state is how far into the stream training has got."""
+    """To the Trainer this is one endless epoch. Its whole state is how far into the stream training has got.
+
+    What was sampled ahead of that is sampled again after a resume, so no prompt is lost or trained on twice.
+    """
 
     batch: Batch
     """The current step's."""
@@ -51,6 +56,7 @@ class RolloutLoader(DataLoaderBase):
         sampling: Sampling,
         settings: RolloutSettings,
         algorithm: AlgorithmSettings,
+        total_steps: int,
         stopwatch: Stopwatch,
         work_dir: Path,
     ) -> None:
@@ -58,6 +64,9 @@ class RolloutLoader(DataLoaderBase):
         self.sampler, self.sampling, self.settings, self.algorithm = sampler, sampling, settings, algorithm
         self._stream, self._stopwatch = PromptStream(prompts, sampler.seed), stopwatch
         self._step = self._position = self._episodes = self._empty_steps = 0
+        self._total_steps, self._has_reached_cap = total_steps, False
+        self._queue: deque[tuple[int, PendingGroup | None]] = deque()
+        self._taken_to = self._queued_to = 0
 
     @property
     def total_batches(self) -> None:
@@ -68,6 +77,7 @@ class RolloutLoader(DataLoaderBase):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._step, self._position, self._episodes = (state_dict[key] for key in ("step", "position", "episodes"))
+        self._queued_to = self._position
 
     def reshuffle(self, epoch: int | None = None, **kwargs: Any) -> None:
         self._epoch = epoch
@@ -91,17 +101,50 @@ class RolloutLoader(DataLoaderBase):
             yield cast(dict[str, Any], self.batch)
 
     def _sample_groups(self) -> list[Group]:
-        prompts = [self._stream[self._position + n] for n in range(self.settings.num_unique_prompts_rollout)]
-        with self._stopwatch.measure("trainer_waiting_for_data"):
-            pending = self.sampler.start(
-                prompts, self.settings.num_samples_per_prompt_rollout, self.sampling, self._step
+        """With `active_sampling`, in rounds until a full batch has rewards that differ, or the cap is reached."""
+        settings = self.settings
+        wanted = settings.num_unique_prompts_rollout
+        groups = self._take(wanted)
+        while settings.active_sampling:
+            missing = wanted - sum(has_signal(rewards_of(group)) for group in groups)
+            count = min(missing, wanted * settings.active_sampling_cap - len(groups))
+            if not count:
+                if missing and not self._has_reached_cap:
+                    self._has_reached_cap = True
+                    log.warning(
+                        "Active sampling found %d of %d groups with differing rewards in %d prompts, and trains on "
+                        "those. Raise active_sampling_cap, or use prompts nearer the model's level.",
+                        wanted - missing,
+                        wanted,
+                        len(groups),
+                    )
+                break
+            groups += self._take(count)
+        return groups
+
+    def _take(self, count: int) -> list[Group]:
+        """The oldest groups in the queue. Waiting for those keeps staleness bounded without dropping long answers."""
+        steps_ahead = min(self.settings.async_steps, self._total_steps - self._step - 1)
+        missing = count + steps_ahead * self.settings.num_unique_prompts_rollout - len(self._queue)
+        positions = list(range(self._queued_to, self._queued_to + missing))
+        if positions:
+            prompts, size = (
+                [self._stream[position] for position in positions],
+                self.settings.num_samples_per_prompt_rollout,
             )
-        return self.sampler.collect(pending, self._stopwatch)
+            with self._stopwatch.measure("trainer_waiting_for_data"):
+                self._queue += zip(positions, self.sampler.start(prompts, size, self.sampling, self._step), strict=True)
+            self._queued_to = positions[-1] + 1
+        taken = [self._queue.popleft() for _ in range(count)]
+        self._taken_to = taken[-1][0] + 1
+        return self.sampler.collect([group for _, group in taken], self._stopwatch)
 
     def _finish_step(self, groups: list[Group]) -> Batch:
         batch = make_batch(groups, self.algorithm, self.settings.filter_zero_std_samples)
+        lags = [self._step - group.began_at(sample) for group in groups for sample in group.samples]
+        batch["metrics"] |= {"num_steps_off_policy": max(lags), "stale_results_dropped": 0}
         self._step += 1
-        self._position += len(groups)
+        self._position = self._taken_to
         self._episodes += sum(len(group.samples) for group in groups)
         batch["metrics"]["episode"] = self._episodes
         self._empty_steps = 0 if batch["episodes"] else self._empty_steps + 1

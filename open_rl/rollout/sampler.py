@@ -6,11 +6,12 @@ import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from olmo_core.distributed.utils import all_gather_object, get_rank
 from transformers import PreTrainedTokenizerBase
 
 from open_rl.data.prompts import Prompt
 from open_rl.display import Task
-from open_rl.errors import RunError
+from open_rl.errors import InputError, RunError
 from open_rl.halt import Halt, Interrupted
 from open_rl.rewards.scorer import Score, Scorer
 from open_rl.rollout.engine import Completion, Engine, Request, Sampling
@@ -30,7 +31,11 @@ class Sample:
 class Group:
     prompt: Prompt
     policy_step: int
+    """The step of the newest weights when the group was asked for."""
     samples: list[Sample]
+
+    def began_at(self, sample: Sample) -> int:
+        return self.policy_step if sample.completion.policy_step is None else sample.completion.policy_step
 
 
 def sample_seed(run_seed: int, epoch: int, row: int, number: int) -> int:
@@ -80,37 +85,45 @@ class Sampler:
         if task := self.task:
             task.advance()
 
-    def start(self, prompts: list[tuple[int, Prompt]], size: int, sampling: Sampling, step: int) -> list[PendingGroup]:
-        """Starts a group of `size` samples for each (epoch, prompt), from the weights of `step`."""
-        groups = [
-            PendingGroup(
-                self, prompt, [sample_seed(self.seed, epoch, prompt.row, n) for n in range(size)], sampling, step
-            )
-            for epoch, prompt in prompts
-        ]
+    def start(
+        self, prompts: list[tuple[int, Prompt]], size: int, sampling: Sampling, step: int
+    ) -> list[PendingGroup | None]:
+        """Starts a group of `size` samples for each (epoch, prompt). None stands for one that another rank samples."""
+        groups: list[PendingGroup | None] = [None] * len(prompts)
+        for index, (epoch, prompt) in enumerate(prompts):
+            if index % self.engine.sampling_ranks == get_rank():
+                seeds = [sample_seed(self.seed, epoch, prompt.row, number) for number in range(size)]
+                groups[index] = PendingGroup(self, prompt, seeds, sampling, step)
         try:
-            self.engine.submit([request for group in groups for request in group.requests], sampling)
+            self.engine.submit([request for group in groups if group for request in group.requests], sampling)
         except RunError as error:
             self.halt.request(error)
         return groups
 
-    def collect(self, pending: list[PendingGroup], stopwatch: Stopwatch) -> list[Group]:
-        """Waits for the groups. Raises `Interrupted` if the run is halting, as it is once sampling or scoring fails."""
-        try:
-            with stopwatch.measure("trainer_waiting_for_data"):
-                self._wait([group.scoring for group in pending])
-            if not self.halt.cause:
-                with stopwatch.measure("rewards"):
-                    self._wait([group.scoring.result() for group in pending])
-        except RunError as error:
-            self.halt.request(error)
-        if self.halt.agree():
-            raise Interrupted
-        return [group.result() for group in pending]
+    def collect(self, pending: list[PendingGroup | None], stopwatch: Stopwatch) -> list[Group]:
+        """Every rank gets every group. Raises `Interrupted` if the run is halting, as it is once sampling fails."""
+        own = [group for group in pending if group]
+        with stopwatch.measure("trainer_waiting_for_data"):
+            self._wait([group.scoring for group in own])
+        with stopwatch.measure("rewards"):
+            self._wait([group.scoring.result() for group in own])
+        by_rank = all_gather_object([group.result() if group else None for group in pending])
+        return [next(filter(None, versions)) for versions in zip(*by_rank, strict=True)]
 
     def _wait(self, futures: list[Future]) -> None:
-        while futures and not self.halt.cause:
+        """The ranks meet after each poll, so that a long wait times out no collective and a halt reaches all."""
+        while True:
             done, rest = concurrent.futures.wait(futures, _POLL_SECONDS, concurrent.futures.FIRST_EXCEPTION)
-            for future in done:
-                future.result()
             futures = list(rest)
+            try:
+                for future in done:
+                    future.result()
+            except (InputError, RunError) as error:
+                self.halt.request(error)
+            if self.halt.agree():
+                raise Interrupted
+            waiting, starved = zip(*all_gather_object((bool(futures), self.engine.is_starved)), strict=True)
+            if not any(waiting):
+                return
+            if any(starved):
+                self.engine.revive()

@@ -66,3 +66,4 @@ def test_piecewise_rates(fit):
     folder = fit(num_training_steps=4, save_freq=1, callbacks={"rates": points}).output_dir
     assert [row["lr"] for row in metrics_of(folder)] == [1e-2, 1e-4, 1e-4, 0]
     assert same_weights(folder / "hf_steps" / "step3", folder / "hf")
+    assert fit(output_dir=folder, num_training_steps=5).metrics["lr"] == 1e-2

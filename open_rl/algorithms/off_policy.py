@@ -1,0 +1,24 @@
+"""Weighs tokens by how much likelier the trainer finds them than the sampler did."""
+
+import torch
+from torch import Tensor
+
+from open_rl.algorithms.settings import AlgorithmSettings
+
+
+def sequence_mean(values: Tensor, mask: Tensor, sequence: Tensor) -> Tensor:
+    """For each token, the mean of `values` over the unmasked tokens of its sequence. `sequence` numbers them."""
+    zeros = values.new_zeros(int(sequence[-1]) + 1)
+    counts = zeros.index_add(0, sequence, mask.to(values.dtype)).clamp(min=1)
+    return (zeros.index_add(0, sequence, torch.where(mask, values, 0)) / counts).index_select(0, sequence)
+
+
+def rho_weights(
+    old: Tensor, sampler: Tensor, mask: Tensor, sequence: Tensor, settings: AlgorithmSettings
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's weight, whether it was clamped, and whether it was dropped. A bound of 0 is off."""
+    log_rho = (old - sampler).clamp(-10, 10)
+    rho = (sequence_mean(log_rho, mask, sequence) if settings.rho_mask_sequence_level else log_rho).exp()
+    clamped = rho.clamp(settings.rho_clamp_lower_bound, settings.rho_clamp_upper_bound or None)
+    dropped = (rho < settings.rho_mask_lower_bound) | (rho > (settings.rho_mask_upper_bound or torch.inf))
+    return clamped.masked_fill(dropped, 0), clamped != rho, dropped

@@ -1,0 +1,83 @@
+import dataclasses
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, cast
+
+import torch
+from olmo_core.distributed.utils import broadcast_object
+
+from open_rl.callbacks.base import RunCallback
+from open_rl.errors import RunError
+from open_rl.rollout.vllm.engine import VLLMEngine
+
+log = logging.getLogger(__name__)
+
+_PROBE_TOKENS = 16
+_USUAL_GAP = {"float32": 0.005, "bfloat16": 0.2}
+
+
+@dataclass
+class GapGuardCallback(RunCallback):
+    """The second check of a sync, and the only one for stock servers: sampler and trainer agree on log-probs."""
+
+    priority: ClassVar[int] = 45
+
+    _limit: float = math.inf
+    _is_on_policy: bool = False
+
+    def pre_train(self) -> None:
+        config, pool = self.rl.plan.config, self._engine.pool
+        dtypes = {config.model.model_dtype, *(server.dtype for server in (pool.servers if pool else ()))}
+        usual = _USUAL_GAP["float32" if dtypes == {"float32"} else "bfloat16"]
+        self._limit = broadcast_object(config.engine.max_logprob_gap or usual)
+        if (top_p := config.rollout.vllm_top_p) < 1:
+            log.info(
+                "With vllm_top_p %g, vLLM's log-probs are those of the nucleus, so the importance ratio at unchanged "
+                "weights is the nucleus' mass: between %g and 1.",
+                top_p,
+                top_p,
+            )
+        self._probe(stock_only=False)
+
+    def pre_step(self, batch: dict[str, Any]) -> None:
+        self._is_on_policy = all(group.policy_step == self.step - 1 for group in batch["groups"])
+
+    def pre_optim_step(self) -> None:
+        gap = self.trainer.get_metric("sampler/logprob_diff_mean")
+        if self._is_on_policy and gap is not None:
+            self._check("the samples", float(gap), self._limit - math.log(self.rl.plan.config.rollout.vllm_top_p))
+
+    def post_step(self) -> None:
+        self._probe(stock_only=True)
+
+    @property
+    def _engine(self) -> VLLMEngine:
+        return cast(VLLMEngine, self.rl.data_loader.sampler.engine)
+
+    def _probe(self, stock_only: bool) -> None:
+        """A fresh sample tests the weights even when the batches are stale."""
+        if self.rl.halt.agreed:
+            return
+        plan = self.rl.plan
+        length = min(_PROBE_TOKENS, plan.sampling.max_tokens)
+        sampling = dataclasses.replace(plan.sampling, max_tokens=length, top_p=1.0, stop_ids=(), stop_strings=())
+        prompt = plan.prompts[0].tokens
+        with self.rl.stopwatch.measure("weight_sync"):
+            for name, sample in self._engine.probe(prompt, sampling, stock_only).items():
+                own = self.rl.train_module.logprobs([(prompt, sample.tokens)]).cpu()
+                self._check(
+                    f"a probe of {name}", float((own - torch.tensor(sample.logprobs)).abs().mean()), self._limit
+                )
+        self.rl.halt.agree()
+
+    def _check(self, subject: str, gap: float, limit: float) -> None:
+        if gap > limit:
+            self.rl.train_module.discard_update()
+            self.rl.halt.request(
+                RunError(
+                    f"The weight sync is broken: at step {self.step}, the sampler's and the trainer's log-probs of "
+                    f"{subject} differ by {gap:.3g} on average, and the limit is {limit:.3g}. The engine holds other "
+                    "weights or another model. If this gap is known to be rounding, raise max_logprob_gap."
+                )
+            )

@@ -1,0 +1,1 @@
+"""Sampling with `vllm serve` processes. Only `worker`, which runs inside them, imports vLLM."""

@@ -1,0 +1,198 @@
+"""One vLLM server, as its HTTP routes show it."""
+
+import asyncio
+import json
+import logging
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import aiohttp
+from transformers import AutoConfig, PreTrainedConfig
+
+from open_rl.errors import InputError, RunError, first_line
+from open_rl.rollout.engine import Completion, Request, Sampling
+from open_rl.rollout.vllm.process import EXTENSION, EngineHost
+from open_rl.rollout.vllm.transfer import BACKEND, TransferGroup
+
+log = logging.getLogger(__name__)
+
+VERSION = "0.32"
+_ARCHITECTURE = (
+    *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("num_key_value_heads", "head_dim", "tie_word_embeddings", "rope_parameters", "sliding_window"),
+)
+_HOW_TO_SERVE = (
+    "Start it with VLLM_SERVER_DEV_MODE=1 vllm serve MODEL --enable-scale-out --logprobs-mode processed_logprobs."
+)
+
+
+class ServerLost(Exception):
+    """The server has died or hangs. Another can take over its work."""
+
+
+class ServerRefusal(RunError):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+    def __reduce__(self) -> tuple:
+        return RunError, self.args
+
+
+@dataclass
+class Needs:
+    """What a run needs of a server."""
+
+    model: PreTrainedConfig
+    context: int
+    temperature: float
+
+
+class Server:
+    def __init__(self, name: str, url: str, host: EngineHost | None, token: str | None, timeout: float) -> None:
+        self.name, self.url, self.host, self.timeout = name, url.rstrip("/").removesuffix("/v1"), host, timeout
+        self.headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self.session: aiohttp.ClientSession
+        self.state: Literal["starting", "needs weights", "live", "lost", "gone"] = "starting"
+        self.problem = ""
+        self.load = self.restarts = 0
+        self.calls: set[asyncio.Task] = set()
+        self.last_progress = 0.0
+        self.is_syncing = False
+        self.group: TransferGroup | None = None
+        self.version: str | None = None
+        self.dtype, self.workers, self.has_extension, self.has_tokenizer, self.has_gpu = "", 1, False, False, False
+
+    async def call(self, route: str, body: Any = None, *, get: bool = False, seconds: float | None = 0) -> Any:
+        """`seconds` is by default the server's time limit, and None waits until the server is given up."""
+        task = asyncio.ensure_future(
+            self._call("GET" if get else "POST", route, body, self.timeout if seconds == 0 else seconds)
+        )
+        self.calls.add(task)
+        try:
+            return await task
+        except asyncio.CancelledError:
+            if (current := asyncio.current_task()) and current.cancelling():
+                raise
+            raise ServerLost(self.problem) from None
+        except TimeoutError:
+            raise ServerLost(f"it did not answer {route} in time") from None
+        except aiohttp.ClientError as error:
+            raise ServerLost(f"its connection failed: {first_line(error)}") from None
+        finally:
+            self.calls.discard(task)
+
+    async def _call(self, method: str, route: str, body: Any, seconds: float | None) -> Any:
+        options: dict[str, Any] = {"json": body, "headers": self.headers, "timeout": aiohttp.ClientTimeout(seconds)}
+        async with self.session.request(method, self.url + route, **options) as response:
+            text = await response.text(errors="replace")
+        if response.status >= 400:
+            raise ServerRefusal(f"{self.name} answered {route} with {response.status}: {text[:400]}", response.status)
+        return json.loads(text) if response.content_type == "application/json" else text
+
+    async def is_healthy(self) -> bool:
+        try:
+            await self.call("/health", get=True)
+        except (ServerLost, ServerRefusal):
+            return False
+        return True
+
+    async def inspect(self, needs: Needs) -> None:
+        """Learns what the server is, and refuses one that does not fit the run."""
+        try:
+            version = (await self.call("/version", get=True))["version"]
+            if not version.startswith(f"{VERSION}."):
+                raise InputError(f"{self.name} runs vLLM {version}, but this release needs {VERSION}. Install that.")
+            config = (await self.call("/server_info?config_format=json", get=True, seconds=300))["vllm_config"]
+        except (ServerRefusal, KeyError, TypeError) as error:
+            raise InputError(f"{self.name} lacks the routes that training needs ({error}). {_HOW_TO_SERVE}") from None
+        model = config["model_config"]
+        if self.host is None:
+            await asyncio.to_thread(self._check_model, model["model"], needs.model)
+        if model["max_model_len"] < needs.context:
+            raise InputError(
+                f"{self.name} has a context length of {model['max_model_len']}, and the run needs {needs.context}. "
+                "Raise its --max-model-len, or lower response_length."
+            )
+        if model["logprobs_mode"] != "processed_logprobs" and (
+            needs.temperature != 1 or model["logprobs_mode"] != "raw_logprobs"
+        ):
+            raise InputError(f"{self.name} gives {model['logprobs_mode']}, which ignore temperature. {_HOW_TO_SERVE}")
+        self.dtype, self.has_tokenizer = model["dtype"].removeprefix("torch."), not model["skip_tokenizer_init"]
+        self.workers, self.has_gpu = (
+            config["parallel_config"]["tensor_parallel_size"],
+            str(config["device_config"]["device"]).startswith("cuda"),
+        )
+        is_ours = (config["weight_transfer_config"] or {}).get("backend") == BACKEND
+        self.has_extension = is_ours and config["parallel_config"]["worker_extension_cls"] == EXTENSION
+        try:
+            await self.call("/inference/v1/generate", {})
+        except ServerRefusal as refusal:
+            if refusal.status in (401, 403, 404):
+                raise InputError(f"{refusal}. {_HOW_TO_SERVE} If it has a key, set VLLM_API_KEY.") from None
+
+    def _check_model(self, served: str, wanted: PreTrainedConfig) -> None:
+        """Its weights are replaced, so only the architecture has to match. No route tells that, but the name may."""
+        try:
+            found = AutoConfig.from_pretrained(served, local_files_only=True, trust_remote_code=False)
+        except (OSError, ValueError):
+            log.warning("%s serves %s, which cannot be read from here. The first sync will test it.", self.name, served)
+            return
+        for field in _ARCHITECTURE:
+            if getattr(found, field, None) != getattr(wanted, field, None):
+                raise InputError(
+                    f"{self.name} serves another model, {served}, whose {field} is {getattr(found, field, None)} and "
+                    f"not {getattr(wanted, field, None)}. Start it with the model of model_name_or_path."
+                )
+
+    async def generate(self, request: Request, sampling: Sampling) -> Completion:
+        parameters = {
+            "max_tokens": sampling.max_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "seed": request.seed,
+            "logprobs": 0,
+            "ignore_eos": True,  # The run's stop ids alone decide.
+            "stop_token_ids": sampling.stop_ids,
+            "detokenize": self.has_tokenizer and bool(sampling.stop_strings),
+            "stop": sampling.stop_strings if self.has_tokenizer else [],
+            "skip_special_tokens": False,
+        }
+        try:
+            body = {"token_ids": request.prompt, "sampling_params": parameters}
+            (choice,) = (await self.call("/inference/v1/generate", body, seconds=None))["choices"]
+        except ServerRefusal as refusal:
+            if refusal.status < 500:
+                raise
+            raise ServerLost(str(refusal)) from None
+        if choice["finish_reason"] not in ("stop", "length"):
+            raise ServerLost(f"it ended a sample with {choice['finish_reason']}")
+        logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
+        began = step_of_version((choice["weight_versions"] or [{}])[0].get("version"))
+        return Completion(choice["token_ids"], logprobs, choice["finish_reason"], began)
+
+    async def tokens_computed(self) -> float:
+        """Rises while the engine works, which its /health does not show."""
+        counters = re.findall(
+            r"^vllm:(?:prompt|generation)_tokens_total\S* (\S+)$", await self.call("/metrics", get=True), re.M
+        )
+        return sum(map(float, counters))
+
+    def last_words(self) -> str:
+        if self.host is None or not self.host.log.exists():
+            return f"{self.name}: {self.problem}."
+        with self.host.log.open("rb") as file:
+            file.seek(max(0, self.host.log.stat().st_size - 20_000))
+            lines = file.read().decode(errors="replace").splitlines()
+        errors = [line for line in lines[:-12] if re.search(r"\w(Error|Exception): ", line)]
+        quoted = "\n".join(f"  {line[:300]}" for line in [*errors[:2], *lines[-12:]])
+        return f"{self.name}: {self.problem}. The last lines of {self.host.log}:\n{quoted}"
+
+
+def version_of_step(step: int) -> str:
+    return f"open_rl step {step}"
+
+
+def step_of_version(version: str | None) -> int | None:
+    return int(version.split()[-1]) if version and version.startswith("open_rl step ") else None

@@ -1,0 +1,60 @@
+"""What both ends of a weight transfer share: a process group of the trainer and one engine, and the checksum.
+
+Each engine has a group of its own, so that its death breaks no other's.
+"""
+
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+BACKEND = "open_rl"
+
+
+def address_towards(host: str) -> str:
+    """This machine's address on the route to `host`. No packet is sent."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 1))
+        return probe.getsockname()[0]
+
+
+def open_store(address: str, seconds: float) -> dist.TCPStore:
+    """The trainer's side of the meeting. Left to itself, the store would listen on every interface."""
+    listener = socket.create_server((address, 0))
+    port = listener.getsockname()[1]
+    timeout = timedelta(seconds=seconds)
+    return dist.TCPStore(address, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+class TransferGroup:
+    """Rank 0 is the trainer, and the others are the engine's tensor-parallel workers."""
+
+    def __init__(self, store: dist.TCPStore, rank: int, size: int, device: torch.device, seconds: float) -> None:
+        self.device, self._store, self._timeout = device, store, timedelta(seconds=seconds)
+        self._group: Any
+        if device.type == "cuda":
+            options: Any = dist.ProcessGroupNCCL.Options()
+            options._timeout = self._timeout
+            self._group = dist.ProcessGroupNCCL(store, rank, size, options)
+        else:
+            options = dist.ProcessGroupGloo._Options()
+            options._timeout = self._timeout
+            options._devices = [dist.ProcessGroupGloo.create_device(hostname=address_towards(store.host))]
+            self._group = dist.ProcessGroupGloo(store, rank, size, options)
+
+    def broadcast(self, bucket: Tensor) -> None:
+        self._group.broadcast([bucket]).wait(self._timeout)
+
+    def close(self) -> None:
+        self._group.abort()
+
+
+def checksum(tensor: Tensor) -> int:
+    """The sum of the elements' bit patterns. It is exact, and the same however a tensor is fused, split or padded."""
+    bits = tensor.detach().flatten().view({2: torch.int16, 4: torch.int32}[tensor.element_size()])
+    if bits.is_cuda:
+        return int(sum(piece.sum() for piece in bits.split(2**24)))
+    return int(bits.numpy().sum(dtype="int64"))  # torch would first copy it to 64 bits.
