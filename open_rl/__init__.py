@@ -20,10 +20,7 @@ def fit(config: str | Path | None = None, **settings: Any) -> Result:
     Raises `InputError` for bad settings or data, `RunError` for a failure while running, and `Stopped`,
     after saving, on SIGTERM or Ctrl-C.
     """
+    from open_rl import cluster
     from open_rl.config import load_config
 
-    loaded = load_config(config, settings)
-
-    from open_rl import run  # Importing torch takes seconds; a wrong setting should not wait for it.
-
-    return run.fit(loaded)
+    return cluster.fit(load_config(config, settings))

@@ -1,13 +1,14 @@
 """A run's checkpoints on disk. OLMo-core writes them; this adds whose they are, and whether they are whole.
 
 Beside OLMo-core's files a checkpoint holds `open_rl.json` (the run's record, with the format version),
-`checksums.json`, and `after_step/`: the small state again, as it stood once the step's callbacks had all run.
+`checksums.json`, and `after_step.pkl`: the small state again, as it stood once the step's callbacks had all run.
 """
 
 import io
 import itertools
 import json
 import logging
+import pickle
 import shutil
 import zlib
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from typing import Any
 
 import torch
 from olmo_core.distributed.checkpoint import load_keys
-from olmo_core.distributed.utils import get_rank
+from olmo_core.distributed.utils import all_gather_object, broadcast_object, get_rank
 from olmo_core.train.checkpoint import Checkpointer, CheckpointMetadata
 
 from open_rl.errors import InputError
@@ -27,7 +28,7 @@ from open_rl.run_folder import RunRecord, numbered
 
 log = logging.getLogger(__name__)
 
-_OWNER, _CHECKSUMS, _AFTER_STEP = "open_rl.json", "checksums.json", "after_step"
+_OWNER, _CHECKSUMS, _AFTER_STEP = "open_rl.json", "checksums.json", "after_step.pkl"
 
 
 @dataclass
@@ -50,14 +51,17 @@ class RunCheckpointer(Checkpointer):
     def save_after_step(self, path: Path, train_state: dict[str, Any]) -> None:
         buffer = io.BytesIO()
         torch.save(train_state, buffer)
-        write_file(path / _AFTER_STEP / f"rank{get_rank()}.pt", buffer.getvalue())
+        # Rank 0 writes for all: it also prunes, and a late write would bring a removed folder back.
+        states = all_gather_object(buffer.getvalue())
+        if get_rank() == 0:
+            write_file(path / _AFTER_STEP, pickle.dumps(states))
 
     def load(self, dir: Any, *args: Any, **kwargs: Any) -> dict[str, Any] | None:
         state = super().load(dir, *args, **kwargs)
         later = Path(dir, _AFTER_STEP)
-        # Every rank takes the later state, or none does.
-        if state is not None and len(list(later.glob("rank*.pt"))) == state["world_size"]:
-            return torch.load(later / f"rank{get_rank() % state['world_size']}.pt", weights_only=False)
+        states = broadcast_object(pickle.loads(later.read_bytes()) if get_rank() == 0 and later.exists() else None)
+        if state is not None and states:
+            return torch.load(io.BytesIO(states[get_rank() % len(states)]), weights_only=False)
         return state
 
 
@@ -104,8 +108,8 @@ def damage(path: Path) -> str | None:
         for name, found in zip(listing, _checksums([path / name for name in listing]), strict=True):
             if found != listing[name]:
                 return f"{name} has changed since it was written"
-        for file in (path / _AFTER_STEP).glob("rank*.pt"):
-            torch.load(file, weights_only=False)
+        for state in pickle.loads((path / _AFTER_STEP).read_bytes()) if (path / _AFTER_STEP).exists() else ():
+            torch.load(io.BytesIO(state), weights_only=False)
     except Exception as error:  # A cut pickle can raise nearly anything.
         return f"{type(error).__name__}: {error}"
     return None

@@ -1,6 +1,7 @@
 """Gathers every part's settings from YAML, flags and keyword arguments. Imports no torch, so mistakes show at once."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,13 @@ from typing import Any
 import yaml
 
 from open_rl.algorithms.settings import AlgorithmSettings, OptimizerSettings
-from open_rl.callbacks.settings import BUILT_IN_CALLBACKS, CheckpointSettings, EvalSettings, ExportSettings
+from open_rl.callbacks.settings import (
+    BUILT_IN_CALLBACKS,
+    CheckpointSettings,
+    EvalSettings,
+    ExportSettings,
+    TrackingSettings,
+)
 from open_rl.config_file import read_config_file
 from open_rl.data.settings import DataSettings
 from open_rl.errors import InputError, suggest
@@ -64,6 +71,7 @@ class Config:
     eval: EvalSettings
     checkpoint: CheckpointSettings
     export: ExportSettings
+    tracking: TrackingSettings
 
     def __post_init__(self) -> None:
         if self.run.total_episodes and self.run.total_episodes < self.rollout.samples_per_step:
@@ -71,12 +79,51 @@ class Config:
                 f"total_episodes is {self.run.total_episodes}, less than one step's {self.rollout.samples_per_step} "
                 "samples. Raise it, or lower num_unique_prompts_rollout."
             )
+        if self.engine.single_gpu_mode and self.learner.learners_by_node != [1]:
+            raise InputError("single_gpu_mode has room for one learner. Set num_learners_per_node to 1.")
         if not self.engine.uses_vllm:
             self.rollout.refuse_unused(
                 ["async_steps"], "with the embedded engine, which takes turns with training (see vllm_num_engines)"
             )
         if not self.data.dataset_mixer_eval_list:
             self.eval.refuse_without_data()
+
+    def check_training(self) -> None:
+        """What matters only to training, and needs neither the model nor the data."""
+        if not self.model.model_name_or_path:
+            raise InputError("No model is given. Set model_name_or_path to a Hugging Face hub id or a local folder.")
+        if not self.data.dataset_mixer_list:
+            raise InputError("There is no training data. Set dataset_mixer_list to a file or a hub id.")
+        if self.rollout.num_samples_per_prompt_rollout < 2:
+            raise InputError(
+                "num_samples_per_prompt_rollout is 1, so each sample would be its own baseline and nothing would be "
+                "learned. Set it to 2 or more."
+            )
+        if "LOCAL_RANK" not in os.environ:
+            _ = self.learner.replicas_and_shards
+
+    def engine_gpus(self, gpus: int) -> list[tuple[int, list[int]]]:
+        """Each engine's node and GPUs. Learners take a node's first GPUs, and engines fill the rest, node by node."""
+        engines, width, learners = (
+            self.engine.vllm_num_engines,
+            self.engine.vllm_tensor_parallel_size,
+            self.learner.learners_by_node,
+        )
+        free = (
+            [(0, [0])]
+            if self.engine.single_gpu_mode
+            else [
+                (node, list(range(first, first + width)))
+                for node, taken in enumerate(learners)
+                for first in range(taken, gpus - width + 1, width)
+            ]
+        )
+        if max(learners) > gpus or len(free) < engines:
+            raise InputError(
+                f"{sum(learners)} learners and {engines} engines of {width} GPUs do not fit {len(learners)} nodes of "
+                f"{gpus} GPUs. Lower num_learners_per_node or vllm_num_engines, or use single_gpu_mode."
+            )
+        return free[:engines]
 
     def values(self) -> dict[str, Any]:
         """Every setting by its flat name, as plain data."""

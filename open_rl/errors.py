@@ -13,6 +13,14 @@ class RunError(RuntimeError):
     """A failure while running that its message explains without a traceback."""
 
 
+class RankCrashed(RunError):
+    """A learner raised what nothing foresaw. That may only be the echo of another's death."""
+
+
+class RankDied(RunError):
+    """A learner ended without a word."""
+
+
 class Stopped(SystemExit):
     """A signal stopped the run."""
 

@@ -1,10 +1,14 @@
 """AdamW for one model: its schedule, clipping, and state that is the same whether or not it was ever saved."""
 
+from math import prod
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from olmo_core.distributed.utils import get_local_tensor, get_world_size, is_distributed
 from olmo_core.optim import AdamWConfig, Scheduler
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from open_rl.algorithms.settings import OptimizerSettings
 from open_rl.model.weights import named_parameters
@@ -36,13 +40,30 @@ class ModelOptimizer:
         return self.settings.learning_rate * float(self.scheduler.get_lr(1.0, max(step, 1), total_steps))
 
     def gradient_norm(self) -> Tensor:
-        return nn.utils.get_total_norm([value.grad for value in self.parameters.values() if value.grad is not None])
+        squares = []
+        for gradient in self._gradients():
+            square = torch.linalg.vector_norm(get_local_tensor(gradient)).double() ** 2
+            if isinstance(gradient, DTensor):
+                # A piece that several ranks hold must count once.
+                mesh = gradient.device_mesh
+                pieces = prod(mesh.size(dim) for dim, kind in enumerate(gradient.placements) if not kind.is_replicate())
+                square *= pieces / get_world_size()
+            squares.append(square)
+        total = torch.stack(squares).sum()
+        if is_distributed():
+            dist.all_reduce(total)
+        return total.sqrt().float()
+
+    def _gradients(self) -> list[Tensor]:
+        return [value.grad for value in self.parameters.values() if value.grad is not None]
 
     def step(self, gradient_norm: Tensor) -> None:
         """At a rate of zero nothing changes, not even Adam's moments."""
         if self.lr > 0:
             if (limit := self.settings.max_grad_norm) and gradient_norm > limit:
-                nn.utils.clip_grads_with_norm_(self.parameters.values(), limit, gradient_norm)
+                torch._foreach_mul_(
+                    [get_local_tensor(each) for each in self._gradients()], limit / (gradient_norm + 1e-6)
+                )
             self.optim.step()
 
     def state_dict(self) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 
 from open_rl.config import Config
-from open_rl.errors import InputError
 
 
 @dataclass
@@ -21,32 +20,12 @@ class Place:
 def engine_places(config: Config) -> list[Place]:
     engines, learners = config.engine.vllm_num_engines, config.learner.learners_by_node
     if gpus := torch.cuda.device_count():
-        return gpu_places(config, gpus)
+        return [Place(*place) for place in config.engine_gpus(gpus)]
     nodes = _cpu_engine_nodes(engines, learners)
     return [
         Place(node, _core_shares(learners[node] + nodes.count(node))[learners[node] + nodes[:number].count(node)])
         for number, node in enumerate(nodes)
     ]
-
-
-def gpu_places(config: Config, gpus: int) -> list[Place]:
-    """Learners take each node's first GPUs, and engines fill what is left, node by node."""
-    settings, learners = config.engine, config.learner.learners_by_node
-    if settings.single_gpu_mode:
-        return [Place(0, [0])] * settings.vllm_num_engines
-    width = settings.vllm_tensor_parallel_size
-    free = [
-        Place(node, list(range(first, first + width)))
-        for node, taken in enumerate(learners)
-        for first in range(taken, gpus - width + 1, width)
-    ]
-    if max(learners) > gpus or len(free) < settings.vllm_num_engines:
-        raise InputError(
-            f"{sum(learners)} learners and {settings.vllm_num_engines} engines of {width} GPUs do not fit "
-            f"{len(learners)} nodes of {gpus} GPUs. "
-            "Lower num_learners_per_node or vllm_num_engines, or use single_gpu_mode."
-        )
-    return free[: settings.vllm_num_engines]
 
 
 @contextlib.contextmanager

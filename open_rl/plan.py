@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import torch
 from olmo_core.train.callbacks import Callback
 
 from open_rl.callbacks.eval import EvalCallback
@@ -95,6 +96,13 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
     scorer.check(eval_prompts)
     config.model.model_dtype = config.model.model_dtype or default_dtype_name()
     config.engine.engine = config.engine.engine or ("vllm" if config.engine.uses_vllm else "embedded")
+    if config.learner.compile_model is None:
+        config.learner.compile_model = torch.cuda.is_available() or config.learner.activation_memory_budget < 1
+    if source.config.num_key_value_heads % config.learner.tensor_parallel_degree:
+        raise InputError(
+            f"tensor_parallel_degree must divide the model's {source.config.num_key_value_heads} key-value heads. "
+            "Lower it."
+        )
     if config.learner.pack_length is None:
         config.learner.pack_length = prompts.longest + max(config.rollout.response_length, _SMALLEST_DEFAULT_ROW)
     plan = Plan(config, source, prompts, eval_prompts, scorer, callbacks)
@@ -103,13 +111,7 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
 
 
 def _check_training(config: Config) -> None:
-    if not config.data.dataset_mixer_list:
-        raise InputError("There is no training data. Set dataset_mixer_list to a file or a hub id.")
-    if config.rollout.num_samples_per_prompt_rollout < 2:
-        raise InputError(
-            "num_samples_per_prompt_rollout is 1, so each sample would be its own baseline and nothing would be "
-            "learned. Set it to 2 or more."
-        )
+    config.check_training()
     folder = RunFolder(config.run.folder)
     check_writable(folder.path, "output_dir")
     check_writable(folder.checkpoints(config.checkpoint.checkpoint_state_dir), "checkpoint_state_dir")

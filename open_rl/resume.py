@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import logging
+import os
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,7 +49,7 @@ def find_start(plan: Plan, folder: RunFolder, checkpoint_dir: Path) -> Start:
         if record.finished_at is not None and plan.steps <= (record.planned_steps or 0):
             return Start(record, is_finished=True)
     else:
-        record = RunRecord(checkpoints.run_id, identity)
+        record = RunRecord(checkpoints.run_id, identity, os.environ.get("WANDB_RUN_ID") or checkpoints.run_id[:16])
     requested = plan.config.checkpoint.resume_from_checkpoint
     checkpoint = checkpoints.newest_whole()
     if requested and (checkpoint is None or requested != record.started_from):

@@ -1,10 +1,12 @@
 """Builds a run's parts and hands them to OLMo-core's Trainer."""
 
 import logging
+import os
 from contextlib import ExitStack
 from pathlib import Path
 
 import torch
+from olmo_core.distributed.utils import broadcast_object, get_local_rank, get_rank
 from olmo_core.train import Duration, LoadStrategy
 from olmo_core.utils import seed_all
 
@@ -12,14 +14,17 @@ from open_rl.checkpoints import RunCheckpointer
 from open_rl.config import Config
 from open_rl.device import default_device
 from open_rl.display import Task, reporting
+from open_rl.distributed import join_learners
 from open_rl.engines import build_engine, check_machine
-from open_rl.errors import RunError
+from open_rl.errors import Stopped
 from open_rl.halt import Halt
 from open_rl.model.export import write_model_files
+from open_rl.model.parallel import Parallelism
 from open_rl.model.transformer import TreeTransformer
 from open_rl.model.weights import load_model
 from open_rl.placement import sharing_cores
 from open_rl.plan import Plan, make_plan
+from open_rl.remote_engines import hosting_engines
 from open_rl.resume import Start, find_start, write_config
 from open_rl.rollout.loader import RolloutLoader
 from open_rl.rollout.sampler import Sampler
@@ -33,16 +38,17 @@ log = logging.getLogger(__name__)
 
 
 def fit(config: Config) -> Result:
+    """Runs on every learner. They all see every batch, and rank 0 alone writes the run's files."""
     halt, folder = Halt(), RunFolder(config.run.folder)
     checkpoint_dir = folder.checkpoints(config.checkpoint.checkpoint_state_dir)
-    with reporting() as run_log, halt.catching_signals(), ExitStack() as stack:
-        plan = make_plan(config)
+    is_leader = os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ
+    with reporting(show=is_leader) as run_log, halt.catching_signals(), ExitStack() as stack:
+        node = join_learners(config)
         check_machine(config)
-        stack.enter_context(sharing_cores(config, 0))
-        stack.enter_context(locked(folder.path, "output_dir"))
-        if config.checkpoint.checkpoint_state_dir and checkpoint_dir.resolve() != folder.path.resolve():
-            stack.enter_context(locked(checkpoint_dir, "checkpoint_state_dir"))
-        start = find_start(plan, folder, checkpoint_dir)
+        stack.enter_context(sharing_cores(config, node))
+        plan = make_plan(config)
+        start = broadcast_object(_claim_folders(plan, folder, checkpoint_dir, stack) if is_leader else None)
+        assert start is not None
         if start.is_finished:
             log.info(
                 "%s finished at step %d. To go on, raise num_training_steps.", folder.path, start.record.finished_at
@@ -50,36 +56,54 @@ def fit(config: Config) -> Result:
             return folder.result()
 
         seed_all(config.run.seed % 2**32)
-        model = build_model(plan)
-        write_config(plan, folder)
-        start.record.write(folder.record)
-        run_log.write_to(folder.log)
-        write_model_files(plan.source, folder.model_files)
+        parallelism = Parallelism.build(config.learner)
+        model = build_model(plan, parallelism)
+        if is_leader:
+            write_config(plan, folder)
+            start.record.write(folder.record)
+            write_model_files(plan.source, folder.model_files)
+        run_log.write_to(folder.log if is_leader else folder.log.with_suffix(f".rank{get_rank()}.log"))
 
+        if node > 0 and get_local_rank() == 0:
+            stack.enter_context(
+                hosting_engines(config, node, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+            )
         sampler = build_sampler(plan, model, folder, halt, stack)
-        trainer = _build_trainer(plan, start, folder, checkpoint_dir, model, sampler)
+        trainer = _build_trainer(plan, start, folder, checkpoint_dir, model, parallelism, sampler)
         if start.checkpoint:
             with Task("Loading the checkpoint", None):
                 trainer.load_checkpoint(start.checkpoint)
             log.info("Resuming from %s.", start.checkpoint)
-        folder.forget_after(trainer.global_step if start.checkpoint else -1)
+        if is_leader:
+            folder.forget_after(trainer.global_step if start.checkpoint else -1)
         if config.engine.uses_vllm and "weight_sync" not in plan.callbacks:
             log.warning("weight_sync is switched off, so the engines keep the weights that they start with.")
             sampler.engine.revive()
 
         halt.has_state_to_save = True
         trainer.fit()
+        was_cut_short = halt.agreed
         # A signal that comes while the last files are written is too late to stop anything.
-        if halt.cause and (halt.agreed or isinstance(halt.cause, RunError)):
+        if halt.agree() and halt.cause and (was_cut_short or not isinstance(halt.cause, Stopped)):
             raise halt.cause
-        start.record.finished_at = trainer.global_step
-        start.record.write(folder.record)
+        if is_leader:
+            start.record.finished_at = trainer.global_step
+            start.record.write(folder.record)
         return folder.result()
 
 
-def build_model(plan: Plan) -> TreeTransformer:
+def _claim_folders(plan: Plan, folder: RunFolder, checkpoint_dir: Path, stack: ExitStack) -> Start:
+    stack.enter_context(locked(folder.path, "output_dir"))
+    if plan.config.checkpoint.checkpoint_state_dir and checkpoint_dir.resolve() != folder.path.resolve():
+        stack.enter_context(locked(checkpoint_dir, "checkpoint_state_dir"))
+    with Task("Finding the weights and checkpoints", None):
+        return find_start(plan, folder, checkpoint_dir)
+
+
+def build_model(plan: Plan, parallelism: Parallelism) -> TreeTransformer:
     with Task("Loading the model", None):
-        return load_model(plan.source, default_device(), getattr(torch, str(plan.config.model.model_dtype)))
+        dtype = getattr(torch, str(plan.config.model.model_dtype))
+        return load_model(plan.source, default_device(), dtype, parallelism.apply)
 
 
 def build_sampler(plan: Plan, model: TreeTransformer, folder: RunFolder, halt: Halt, stack: ExitStack) -> Sampler:
@@ -89,7 +113,13 @@ def build_sampler(plan: Plan, model: TreeTransformer, folder: RunFolder, halt: H
 
 
 def _build_trainer(
-    plan: Plan, start: Start, folder: RunFolder, checkpoint_dir: Path, model: TreeTransformer, sampler: Sampler
+    plan: Plan,
+    start: Start,
+    folder: RunFolder,
+    checkpoint_dir: Path,
+    model: TreeTransformer,
+    parallelism: Parallelism,
+    sampler: Sampler,
 ) -> RLTrainer:
     config, stopwatch = plan.config, Stopwatch()
     schedule = config.optimizer.lr_scheduler_type
@@ -100,11 +130,20 @@ def _build_trainer(
         scheduler=build_scheduler(schedule, total_steps=plan.steps, warmup_ratio=config.optimizer.warmup_ratio),
         temperature=config.rollout.temperature,
         pack_length=plan.row_tokens,
+        dp_group=parallelism.dp_group,
         halt=sampler.halt,
         stopwatch=stopwatch,
     )
     loader = RolloutLoader(
-        plan.prompts, sampler, plan.sampling, config.rollout, config.algorithm, plan.steps, stopwatch, folder.path
+        plan.prompts,
+        sampler,
+        plan.sampling,
+        config.rollout,
+        config.algorithm,
+        plan.steps,
+        stopwatch,
+        folder.path,
+        parallelism.dp_group,
     )
     return RLTrainer(
         work_dir=folder.path,

@@ -32,6 +32,7 @@ class RunRecord:
     run_id: str
     identity: dict[str, dict[str, str]]
     """What may not change on a resume. Each entry has a `fingerprint` to compare and a `description` to show."""
+    tracking_id: str = ""
     output_dir: str = ""
     checkpoint_dir: str = ""
     started_from: str | None = None

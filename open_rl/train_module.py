@@ -6,6 +6,8 @@ from collections import defaultdict
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
+from olmo_core.distributed.utils import all_gather_object, get_world_size
 from olmo_core.optim import Scheduler
 from olmo_core.train.train_module import EvalBatchSpec, TrainModule
 from torch import Tensor
@@ -16,7 +18,9 @@ from open_rl.algorithms.off_policy import rho_weights
 from open_rl.algorithms.settings import AlgorithmSettings, OptimizerSettings
 from open_rl.errors import RunError
 from open_rl.halt import Halt
-from open_rl.model.rows import Pair, Row, pack
+from open_rl.micro_batches import micro_batches
+from open_rl.model.parallel import reshard
+from open_rl.model.rows import Pair, Row
 from open_rl.model.transformer import TreeTransformer
 from open_rl.optimizer import ModelOptimizer
 from open_rl.rollout.batch import Episode
@@ -35,6 +39,7 @@ class GRPOTrainModule(TrainModule):
         scheduler: Scheduler,
         temperature: float,
         pack_length: int,
+        dp_group: dist.ProcessGroup | None,
         halt: Halt,
         stopwatch: Stopwatch,
     ) -> None:
@@ -46,6 +51,11 @@ class GRPOTrainModule(TrainModule):
         self._held_lr: float | None = None
         self._skipped = self._skipped_in_a_row = 0
         self._has_gradient = False
+        self._dp_group = dp_group
+
+    @property
+    def dp_process_group(self) -> dist.ProcessGroup | None:
+        return self._dp_group
 
     def get_lr(self) -> float:
         """The rate in the optimizer's own parameter groups."""
@@ -82,26 +92,24 @@ class GRPOTrainModule(TrainModule):
         denominator = tokens if self.algorithm.loss_denominator == "token" else float(self.algorithm.loss_denominator)
         sums: defaultdict[str, float] = defaultdict(float)
         largest_gap = 0.0
-        for members in pack([(episode.prompt, episode.completion) for episode in episodes], self.pack_length):
-            packed = [episodes[index] for index in members]
-            row = Row([(episode.prompt, episode.completion) for episode in packed], self.model.device)
-            mask, sampler_logprobs, advantages = (
-                torch.cat([getattr(episode, name) for episode in packed]).to(self.model.device)
-                for name in ("loss_mask", "sampler_logprobs", "advantages")
+        for micro in micro_batches(episodes, self.pack_length, self._dp_group, self.model.device):
+            row, mask, sampler_logprobs, advantages, sequence = (
+                micro.row,
+                micro.mask,
+                micro.sampler_logprobs,
+                micro.advantages,
+                micro.sequence,
             )
             logprobs = row.logprobs(self.model, self.temperature)
             # The batch gets one update, so the policy before it is the one that was just computed.
             ratio = (logprobs - logprobs.detach()).exp()
             losses, clipped = dapo(ratio, advantages, self.algorithm.clip_lower, self.algorithm.clip_higher)
             if self.algorithm.use_rho_correction:
-                sequence = torch.repeat_interleave(
-                    torch.tensor([len(e.completion) for e in packed], device=mask.device)
-                )
                 rho = rho_weights(logprobs.detach(), sampler_logprobs, mask, sequence, self.algorithm)[0]
                 losses = losses * rho
                 sums["val/rho_weight"] += rho[mask].sum().item() / tokens
             loss = losses[mask].sum() / denominator
-            loss.backward()
+            (loss * get_world_size(self._dp_group)).backward()  # FSDP averages over the ranks.
             gap = (logprobs.detach() - sampler_logprobs)[mask].abs()
             largest_gap = max([largest_gap, *gap.tolist()])
             sums["loss/policy_avg"] += loss.item()
@@ -110,7 +118,9 @@ class GRPOTrainModule(TrainModule):
             sums["val/ratio"] += ratio[mask].sum().item() / tokens
             sums["sampler/logprob_diff_mean"] += gap.sum().item() / tokens
             sums["batch/packed_tokens"] += len(row)
-        return {**sums, "sampler/logprob_diff_max": largest_gap, "batch/trained_tokens": tokens}
+        ranks = all_gather_object((dict(sums), largest_gap), self._dp_group)
+        totals = {name: sum(found[name] for found, _ in ranks) for name in sums}
+        return {**totals, "sampler/logprob_diff_max": max(gap for _, gap in ranks), "batch/trained_tokens": tokens}
 
     def discard_update(self) -> None:
         """Called before `optim_step`, this leaves the weights as they are."""
@@ -174,7 +184,9 @@ class GRPOTrainModule(TrainModule):
     @torch.no_grad()
     def logprobs(self, pairs: list[Pair]) -> Tensor:
         """Of the completions' tokens, one completion after another. Every rank must call this."""
-        return Row(pairs, self.model.device).logprobs(self.model, self.temperature)
+        logprobs = Row(pairs, self.model.device).logprobs(self.model, self.temperature)
+        reshard(self.model)
+        return logprobs
 
     def num_flops_per_token(self, seq_len: int) -> int:  # type: ignore[override]
         return self.model.num_flops_per_token(seq_len)

@@ -2,22 +2,26 @@ import functools
 import gc
 import itertools
 import os
+import subprocess
+import sys
+from pathlib import Path
 
-os.environ.update(
-    HF_HUB_DISABLE_TELEMETRY="1",
-    DO_NOT_TRACK="1",
-    WANDB_MODE="offline",
-    WANDB_ERROR_REPORTING="false",
-    WANDB_BASE_URL="http://127.0.0.1:9",
-    GLOO_SOCKET_IFNAME="lo",
-    OMP_NUM_THREADS="1",  # Tiny models gain nothing from more, and tests run several processes.
-)
+QUIET = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_BASE_URL": "http://127.0.0.1:9",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",  # Tiny models gain nothing from more, and tests run several processes.
+}
+os.environ.update(QUIET)
 
 import pytest
 
 import open_rl
 from tests import tiny
-from tests.support import REWARDS
+from tests.support import REWARDS, ROOT
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -72,3 +76,26 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def start_nodes(tmp_path):
+    """Starts a Beaker task's replicas on loopback, with Beaker's variables and empty home and working folders."""
+    started = []
+
+    def start(task):
+        for rank in range(task["replicas"]):
+            home = tmp_path / f"machine{len(started)}"
+            home.mkdir()
+            env = {name: os.environ[name] for name in QUIET} | {"HOME": str(home), "HF_HUB_OFFLINE": "1"}
+            env |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+            env |= {variable["name"]: variable["value"] for variable in task["envVars"]}
+            env |= {"BEAKER_REPLICA_RANK": str(rank), "BEAKER_REPLICA_COUNT": str(task["replicas"])}
+            env["BEAKER_LEADER_REPLICA_HOSTNAME"] = "127.0.0.1"
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+            started.append(subprocess.Popen(task["command"], cwd=home, env=env, **pipes))
+        return started[-task["replicas"] :]
+
+    yield start
+    for process in started:
+        process.kill()

@@ -8,8 +8,10 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
+from olmo_core.distributed.utils import get_full_tensor
 from olmo_core.train.callbacks import Callback
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
@@ -79,6 +81,13 @@ def wait_until(condition, process=None, seconds=240):
         time.sleep(0.01)
 
 
+def are_gone(processes):
+    try:
+        return not any(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in processes)
+    except psutil.NoSuchProcess:
+        return False
+
+
 @dataclass
 class Hook(Callback):
     """Calls `action(trainer)` in the hook named `when`: at `step`, or else at every step."""
@@ -105,7 +114,9 @@ class Gradients(Callback):
         family = self.trainer.plan.source.config.model_type
         parameters = self.trainer.train_module.policy.parameters.items()
         self._by_step[self.step] = {
-            hf_name(name, family): value.grad.clone() for name, value in parameters if value.grad is not None
+            hf_name(name, family): get_full_tensor(value.grad).clone()
+            for name, value in parameters
+            if value.grad is not None
         }
 
     def __getitem__(self, step):

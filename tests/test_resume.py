@@ -143,7 +143,7 @@ def flip_a_bit(path):
         ("train/rank0.pt", os.remove),
         ("model_and_optim/.metadata", os.remove),
         ("open_rl.json", os.remove),
-        ("after_step/*", lambda path: os.truncate(path, 99)),
+        ("after_step.pkl", lambda path: os.truncate(path, 99)),
     ],
 )
 def test_a_damaged_newest_checkpoint_falls_back_with_a_warning(

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from open_rl import RunError
+from open_rl.model.rows import Row
 from open_rl.schedulers import build_scheduler
 from tests.support import (
     REWARDS,
@@ -142,3 +143,20 @@ def test_several_such_gradients_in_a_row_stop_the_run_after_saving(fit, tmp_path
     with pytest.raises(RunError, match="not finite 3 times in a row"):
         fit(output_dir=tmp_path / "run", num_training_steps=9, callbacks={"poison": Hook("pre_optim_step", poison)})
     assert steps_in(tmp_path / "run" / "checkpoints") == ["step3"]
+
+
+@pytest.mark.parametrize("saving", [{"gradient_checkpointing": True}, {"activation_memory_budget": 0.5}], ids=str)
+def test_saving_activation_memory_keeps_less_and_changes_no_gradient(fit, tiny_model, saving):
+    def kept_bytes(trainer):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: sizes.append(tensor.nbytes) or tensor, lambda tensor: tensor
+        ):
+            Row([([3] * 40, [4] * 9)], torch.device("cpu")).logprobs(trainer.train_module.model, 1.0)
+        kept.append(sum(sizes))
+
+    gradients, kept = Gradients(), []
+    fit(num_training_steps=1, callbacks={"kept": Hook("post_step", kept_bytes)})
+    result = fit(**saving, num_training_steps=1, callbacks={"g": gradients, "kept": Hook("post_step", kept_bytes)})
+    assert_same_gradient(gradients[1], plain_gradient(load_reference(tiny_model()), traces_of(result.output_dir, 1)))
+    assert kept[1] < 0.7 * kept[0]

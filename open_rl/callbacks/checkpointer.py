@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from olmo_core.distributed.utils import barrier
+from olmo_core.distributed.utils import barrier, broadcast_object
 from olmo_core.train.callbacks import CheckpointerCallback, CheckpointRemovalStrategy
 from torch.distributed.checkpoint import CheckpointException
 
@@ -64,7 +64,7 @@ class PruningCheckpointer(CheckpointerCallback, RunCallback):
                     "Choose another checkpoint_state_dir; resume_from_checkpoint continues from another run."
                 )
         super().pre_train()
-        if self.step == 0 or self.step in self._folder.complete():
+        if broadcast_object(self.step == 0 or self.step in self._folder.complete()):
             self._latest_checkpoint_step = self.step
             self._latest_checkpoint_path = str(self._folder.path / f"step{self.step}")
             self._saved_mid_step = self.step > 0

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from huggingface_hub import HfApi
+from olmo_core.distributed.utils import broadcast_object
 
 from open_rl.callbacks.base import RunCallback
 from open_rl.callbacks.settings import ExportSettings
@@ -48,7 +49,7 @@ class HFExportCallback(ExportSettings, RunCallback):
 
     def pre_train(self) -> None:
         # After a resume, this makes up for an export that a kill cut short.
-        if self.is_due(self.save_freq) and not self._step_folder.exists():
+        if self.is_due(self.save_freq) and not broadcast_object(self._step_folder.exists()):
             self.rl.export_model(self._step_folder)
 
     def post_step(self) -> None:

@@ -2,12 +2,14 @@
 
 import dataclasses
 import inspect
+import os
 import typing
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from olmo_core.train.callbacks import Callback
 
+from open_rl.callbacks.beaker import BeakerProgress
 from open_rl.callbacks.checkpointer import PruningCheckpointer
 from open_rl.callbacks.eval import EvalCallback
 from open_rl.callbacks.gap_guard import GapGuardCallback
@@ -16,6 +18,7 @@ from open_rl.callbacks.metrics import MetricsCallback
 from open_rl.callbacks.progress import ProgressCallback
 from open_rl.callbacks.timing import TimingCallback
 from open_rl.callbacks.traces import TracesCallback
+from open_rl.callbacks.wandb import WandBTracker
 from open_rl.callbacks.weight_sync import WeightSyncCallback
 from open_rl.errors import InputError, suggest
 from open_rl.lookup import load_object
@@ -36,6 +39,9 @@ class BuiltIn:
 def built_ins(config: "Config") -> dict[str, BuiltIn]:
     saving = config.checkpoint
     needs_vllm = None if config.engine.uses_vllm else "vllm_num_engines or vllm_server_urls"
+    tracking, is_on_beaker = config.tracking, "BEAKER_JOB_ID" in os.environ
+    project = tracking.wandb_project or os.environ.get("WANDB_PROJECT", "open_rl")
+    wandb = {"project": project, "entity": tracking.wandb_entity, "name": config.run.name, "group": config.run.exp_name}
     return {
         "weight_sync": BuiltIn(WeightSyncCallback, needs=needs_vllm),
         "gap_guard": BuiltIn(GapGuardCallback, needs=needs_vllm),
@@ -47,6 +53,8 @@ def built_ins(config: "Config") -> dict[str, BuiltIn]:
             {"save_interval": saving.checkpoint_state_freq, "max_checkpoints": saving.keep_last_n_checkpoints},
         ),
         "metrics": BuiltIn(MetricsCallback),
+        "wandb": BuiltIn(WandBTracker, wandb, None if tracking.with_tracking else "with_tracking"),
+        "beaker": BuiltIn(BeakerProgress, {"description": config.run.name}, None if is_on_beaker else "a Beaker job"),
         "progress": BuiltIn(ProgressCallback),
         "timing": BuiltIn(TimingCallback),
     }

@@ -11,6 +11,8 @@ BUILT_IN_CALLBACKS = (
     "traces",
     "checkpointer",
     "metrics",
+    "wandb",
+    "beaker",
     "progress",
     "timing",
 )
@@ -72,3 +74,14 @@ class ExportSettings(Settings):
             raise InputError("push_to_hub needs a repository. Set hf_repo_id to OWNER/NAME.")
         if not self.push_to_hub:
             self.refuse_unused(["hf_repo_id"], "while push_to_hub is off")
+
+
+@dataclass
+class TrackingSettings(Settings):
+    """Tracking"""
+
+    with_tracking: bool = setting(False, "Log to Weights & Biases.")
+    wandb_project: str | None = setting(None, "Unset, it is $WANDB_PROJECT, or else open_rl.")
+    wandb_entity: str | None = setting(None, "Unset, it is your default one.")
+    with_tensorboard: bool = setting(False, "Log to TensorBoard, in OUTPUT_DIR/tensorboard.")
+    send_slack_alerts: bool = setting(False, "Tell $SLACK_WEBHOOK_URL when the run ends or fails.")

@@ -12,6 +12,7 @@ COMMANDS = {
     "check": (_SETTINGS, "Validate settings and data without loading weights, and print the plan."),
     "eval": (_SETTINGS, "Evaluate a model on the eval sets, and print the metrics as JSON."),
     "export": ("RUN_DIR OUT [--step N]", "Write a checkpoint as a Hugging Face folder."),
+    "launch": ("[--dry_run] [Beaker options] -- COMMAND", "Submit a command to Beaker."),
 }
 
 

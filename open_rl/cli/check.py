@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from open_rl.cli.flags import config_from, describe_settings
+from open_rl.config import Config
 
 if TYPE_CHECKING:
     from open_rl.plan import Plan
@@ -26,11 +27,12 @@ def describe(plan: "Plan") -> str:
 
     config, rollout = plan.config, plan.config.rollout
     passes = plan.steps * rollout.num_unique_prompts_rollout / len(plan.prompts)
-    parameters, memory = estimate_memory(plan.source.config, plan.row_tokens)
+    parameters, memory = estimate_memory(plan.source.config, plan.row_tokens, config.learner)
     tokens_at_once = (
         rollout.num_unique_prompts_rollout * plan.prompts.longest + rollout.samples_per_step * rollout.response_length
     )
-    memory["KV cache"] = min(plan.kv_cache_tokens, tokens_at_once) * plan.kv_bytes_per_token
+    if not config.engine.uses_vllm:
+        memory["KV cache"] = min(plan.kv_cache_tokens, tokens_at_once) * plan.kv_bytes_per_token
     by_priority = sorted(plan.callbacks.items(), key=lambda item: -item[1].priority)
     rows = {
         "Model": f"{plan.source.name}: {plan.source.config.model_type}, {parameters:,} parameters, "
@@ -41,10 +43,22 @@ def describe(plan: "Plan") -> str:
         f"{rollout.samples_per_step} samples of up to {rollout.response_length} tokens, in rows of {plan.row_tokens}",
         "Length": f"{plan.steps} steps = {plan.steps * rollout.samples_per_step} episodes, "
         f"{passes:.2f} passes over the data",
-        "Processes": "1 learner, which also samples",
+        "Processes": _processes(config),
         "Memory": f"about {sum(memory.values()) / 2**30:.1f} GiB a learner: "
         + ", ".join(f"{name} {size / 2**30:.1f}" for name, size in memory.items()),
         "Callbacks": ", ".join(f"{name} ({callback.priority})" for name, callback in by_priority),
         "Folder": str(config.run.folder),
     }
     return "\n".join(f"{name:11}{text}" for name, text in rows.items())
+
+
+def _processes(config: Config) -> str:
+    learners, engine = config.learner.learners_by_node, config.engine
+    replicas, shards = config.learner.replicas_and_shards
+    text = f"{sum(learners)} learners on {len(learners)} nodes" if learners != [1] else "1 learner"
+    if sum(learners) > 1:
+        text += f" ({replicas} replicas x {shards} shards x {config.learner.tensor_parallel_degree} tensor-parallel)"
+    if not engine.uses_vllm:
+        return f"{text}, with the embedded engine"
+    count = engine.vllm_num_engines or len(engine.vllm_server_urls)
+    return f"{text}, {count} vLLM engines, {config.rollout.async_steps} steps ahead"

@@ -6,19 +6,22 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from open_rl.cli.flags import config_from, describe_settings, take_path
+from open_rl.config import PARTS
 from open_rl.errors import InputError
 from open_rl.files import write_jsonl
+from open_rl.model.settings import LearnerSettings
 from open_rl.run_folder import RunFolder, check_writable
 
 
 def describe_options() -> str:
     samples = "  --samples FILE\n      Also write every sample, with its text and reward, as JSON Lines.\n\n"
-    return samples + describe_settings(["model", "data", "rollout", "engine", "reward", "eval"])
+    return samples + describe_settings(PARTS[name] for name in ("model", "data", "rollout", "engine", "reward", "eval"))
 
 
 def run(arguments: list[str]) -> None:
     arguments, samples_file = take_path(arguments, "samples")
     config = config_from(arguments)
+    config.learner = LearnerSettings(compile_model=False)  # Nothing is trained, so one plain process does it.
     if samples_file:
         check_writable(samples_file.parent, "--samples")
         if samples_file.is_dir():
@@ -29,6 +32,7 @@ def run(arguments: list[str]) -> None:
     from open_rl.engines import check_machine
     from open_rl.halt import Halt, Interrupted
     from open_rl.model.export import write_model_files
+    from open_rl.model.parallel import Parallelism
     from open_rl.plan import make_plan
     from open_rl.rollout.evaluation import eval_metrics, eval_rows, evaluate
     from open_rl.run import build_model, build_sampler
@@ -44,7 +48,7 @@ def run(arguments: list[str]) -> None:
             Path(stack.enter_context(tempfile.TemporaryDirectory(dir="." if config.engine.vllm_server_urls else None)))
         )
         write_model_files(plan.source, scratch.model_files)
-        sampler = build_sampler(plan, build_model(plan), scratch, halt, stack)
+        sampler = build_sampler(plan, build_model(plan, Parallelism(config.learner)), scratch, halt, stack)
         sampler.engine.revive()
         try:
             groups = evaluate(sampler, plan.eval_prompts, settings.eval_pass_at_k, settings.sampling(plan.sampling), 0)

@@ -2,14 +2,17 @@
 
 import textwrap
 import typing
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import Field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from open_rl.config import PARTS, SETTINGS, Config, canonical_name, load_config
 from open_rl.config_file import parse_value
-from open_rl.errors import InputError
-from open_rl.settings import declared, default_of, without_none
+from open_rl.errors import InputError, suggest
+from open_rl.settings import Settings, declared, default_of, without_none
+
+S = TypeVar("S", bound=Settings)
 
 
 def split_flags(arguments: list[str]) -> tuple[list[str], list[tuple[str, list[str]]]]:
@@ -52,17 +55,37 @@ def config_from(arguments: list[str]) -> Config:
     return load_config(positional[0] if positional else None, settings)
 
 
-def _parse_flag(flag: str, words: list[str]) -> tuple[str, Any]:
+def parse_options(arguments: list[str], part: type[S]) -> S:
+    """A command's own options. Lists that are given twice add up."""
+    fields = {field.name: field for field in declared(part)}
+    positional, flags = split_flags(arguments)
+    if positional:
+        raise InputError(f"Unexpected argument {positional[0]}. Give options as --name VALUE.")
+
+    def known(flag: str) -> str:
+        if flag.replace("-", "_") not in fields:
+            raise InputError(f"Unknown option --{flag}.{suggest(flag, fields)} See --help.")
+        return flag.replace("-", "_")
+
+    values: dict[str, Any] = {}
+    for name, value in (_parse_flag(flag, words, fields, known) for flag, words in flags):
+        values[name] = values.get(name, []) + value if isinstance(value, list) else value
+    return part(**values)
+
+
+def _parse_flag(
+    flag: str, words: list[str], fields: dict[str, Field] = SETTINGS, resolve: Callable[[str], str] = canonical_name
+) -> tuple[str, Any]:
     if flag == "callbacks" or flag.startswith("callbacks."):
         values = [parse_value(word) for word in words] or [True]
         return flag, values[0] if len(values) == 1 else values
     negated = flag.replace("-", "_").removeprefix("no_")
-    if negated != flag.replace("-", "_") and negated in SETTINGS:
-        if words or without_none(SETTINGS[negated].type) is not bool:
+    if negated != flag.replace("-", "_") and negated in fields:
+        if words or without_none(fields[negated].type) is not bool:
             raise InputError(f"--{flag} takes no value, and turns a true/false setting off. Use --{negated} VALUE.")
         return negated, False
-    name = canonical_name(flag)
-    kind = without_none(SETTINGS[name].type)
+    name = resolve(flag)
+    kind = without_none(fields[name].type)
     if typing.get_origin(kind) is list:
         return name, words
     if kind is bool and not words:
@@ -76,9 +99,9 @@ def _parse_flag(flag: str, words: list[str]) -> tuple[str, Any]:
     return name, words[0]
 
 
-def describe_settings(parts: Iterable[str] = PARTS) -> str:
+def describe_settings(parts: Iterable[type] = tuple(PARTS.values())) -> str:
     lines = []
-    for part in (PARTS[name] for name in parts):
+    for part in parts:
         lines.append(f"{part.__doc__}:")
         for field in declared(part):
             choices = f" One of {', '.join(field.metadata['choices'])}." if field.metadata["choices"] else ""

@@ -1,5 +1,8 @@
 """`open-rl train`"""
 
+import os
+
+from open_rl import cluster
 from open_rl.cli.flags import config_from, describe_settings
 from open_rl.files import read_jsonl
 from open_rl.run_folder import Result, RunFolder
@@ -10,11 +13,9 @@ _SHOWN_ANSWERS = 3
 
 
 def run(arguments: list[str]) -> None:
-    config = config_from(arguments)
-
-    from open_rl.run import fit
-
-    print(summary(fit(config)))
+    result = cluster.fit(config_from(arguments))
+    if os.environ.get("RANK", "0") == "0":
+        print(summary(result))
 
 
 def summary(result: Result) -> str:

@@ -138,7 +138,7 @@ def build_transformer(config: PreTrainedConfig, compute_dtype: torch.dtype) -> T
         tie_word_embeddings=config.tie_word_embeddings,
         init_device="meta",
     )
-    model.compute_dtype = compute_dtype
+    model.hf_config, model.compute_dtype = config, compute_dtype
     model.layer_types = layer_types(config)
     model.rope_frequencies = {kind: _rope_frequencies(config, kind) for kind in sorted(set(model.layer_types))}
     # OLMo-core's configs take no module class. These subclasses change only `forward`.

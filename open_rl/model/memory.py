@@ -4,11 +4,19 @@ import torch
 from transformers import PreTrainedConfig
 
 from open_rl.model.architecture import build_transformer
+from open_rl.model.settings import LearnerSettings
 
 
-def estimate_memory(config: PreTrainedConfig, row_tokens: int) -> tuple[int, dict[str, float]]:
+def estimate_memory(
+    config: PreTrainedConfig, row_tokens: int, settings: LearnerSettings
+) -> tuple[int, dict[str, float]]:
     """The parameter count, and bytes by purpose."""
     parameters = sum(parameter.numel() for parameter in build_transformer(config, torch.float32).parameters())
     # What a block keeps of each token for the backward pass: its norms, attention and feed-forward.
-    per_token = config.num_hidden_layers * (10 * config.hidden_size + 4 * config.intermediate_size) * 4
-    return parameters, {"weights, gradients and Adam": 16 * parameters, "activations": per_token * row_tokens}
+    layers, split = config.num_hidden_layers, settings.tensor_parallel_degree
+    block = 10 * config.hidden_size + 4 * config.intermediate_size / split
+    kept = settings.activation_memory_budget
+    kept = 0 if settings.gradient_checkpointing and kept == 1 else kept
+    per_token = 4 * (max(1, layers * kept) * block + layers * config.hidden_size)
+    state = 16 * parameters / (settings.replicas_and_shards[1] * split)
+    return parameters, {"weights, gradients and Adam": state, "activations": per_token * row_tokens}

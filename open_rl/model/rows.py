@@ -20,9 +20,9 @@ def _inputs(pairs: Sequence[Pair]) -> list[list[int]]:
     return [prompt + completion[:-1] for prompt, completion in pairs]
 
 
-def pack(pairs: Sequence[Pair], pack_length: int) -> list[list[int]]:
+def pack(pairs: Sequence[Pair], pack_length: int, ranks: int = 1) -> list[list[int]]:
     """The indices of the pairs that go into each row."""
-    return split_into_rows(_inputs(pairs), pack_length)
+    return split_into_rows(_inputs(pairs), pack_length, ranks)
 
 
 class Row:

@@ -8,6 +8,7 @@ from olmo_core.nn.attention import Attention
 from olmo_core.nn.lm_head import LMHead
 from olmo_core.nn.transformer import Transformer
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 
 class Layout(Protocol):
@@ -49,7 +50,10 @@ class ReadoutHead(LMHead):
 
 
 class TreeTransformer(Transformer):
+    hf_config: PreTrainedConfig
     compute_dtype: torch.dtype
+    is_plain: bool = True
+    """Whether it is neither sharded, compiled nor checkpointed."""
     layer_types: list[str]
     rope_frequencies: dict[str, tuple[Tensor, float]]
     """For each layer type, RoPE's inverse frequencies and the factor on its sines and cosines."""

@@ -4,8 +4,11 @@ In that order a token's descendants directly follow it, so one number per token 
 token `q` attends to token `k` exactly when `k <= q < subtree_end[k]`.
 """
 
+import bisect
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -49,23 +52,28 @@ def build_tree(sequences: Sequence[list[int]]) -> PrefixTree:
     return PrefixTree(np.array(tokens, np.int64), np.array(positions, np.int64), subtree_end[: len(tokens)], paths)
 
 
-def split_into_rows(sequences: Sequence[list[int]], pack_length: int) -> list[list[int]]:
-    """Groups the sequences' indices so that each group's tree has at most `pack_length` tokens.
+def split_into_rows(sequences: Sequence[list[int]], pack_length: int, ranks: int = 1) -> list[list[int]]:
+    """Groups the sequences' indices into trees of at most `pack_length` tokens, the largest first.
 
-    Sorting puts sequences that share a prefix side by side. A longer sequence gets a row to itself.
+    Sorting puts sequences that share a prefix side by side. A longer sequence gets a row to itself. Ranks take a row
+    each at a time and wait for the slowest, so rows are made as equal as their number of turns allows.
     """
-    rows: list[list[int]] = []
-    previous: list[int] = []
-    size = 0
-    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
-        sequence = sequences[index]
-        size += len(sequence) - shared_length(previous, sequence)
-        if not rows or size > pack_length:
-            rows.append([])
-            size = len(sequence)
-        rows[-1].append(index)
-        previous = sequence
-    return rows
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)
+    shared = [0, *(shared_length(sequences[before], sequences[index]) for before, index in pairwise(order))]
+
+    def split(limit: int) -> list[tuple[int, list[int]]]:
+        rows: list[tuple[int, list[int]]] = []
+        for index, common in zip(order, shared, strict=False):
+            if rows and (size := rows[-1][0] + len(sequences[index]) - common) <= limit:
+                rows[-1][1].append(index)
+                rows[-1] = size, rows[-1][1]
+            else:
+                rows.append((len(sequences[index]), [index]))
+        return rows
+
+    count = math.ceil(len(split(pack_length)) / ranks) * ranks
+    tightest = bisect.bisect_left(range(pack_length), True, key=lambda limit: len(split(limit)) <= count)
+    return [members for _, members in sorted(split(tightest), key=lambda row: -row[0])]
 
 
 def visible(

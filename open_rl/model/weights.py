@@ -3,13 +3,14 @@
 OLMo-core's converters need the whole state at once and have no names for Qwen2's biases, hence the table here.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from olmo_core.distributed.utils import get_full_tensor
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from open_rl.errors import InputError, first_line
 from open_rl.model.architecture import build_transformer
@@ -60,8 +61,16 @@ def _offset(name: str, family: str) -> float:
     return 1.0 if family == "gemma3_text" and name.endswith("norm.weight") else 0.0
 
 
-def load_model(source: ModelSource, device: torch.device, compute_dtype: torch.dtype) -> TreeTransformer:
+def load_model(
+    source: ModelSource,
+    device: torch.device,
+    compute_dtype: torch.dtype,
+    prepare: Callable[[TreeTransformer], None] | None = None,
+) -> TreeTransformer:
+    """`prepare` may shard the model before it has any memory. Each rank then keeps only its share of each tensor."""
     model = build_transformer(source.config, compute_dtype)
+    if prepare:
+        prepare(model)
     load_weights(model, source, device)
     return model
 
@@ -89,7 +98,14 @@ def load_weights(model: TreeTransformer, source: ModelSource, device: torch.devi
         shape = tuple(tensor.shape if isinstance(tensor, Tensor) else tensor.get_shape())
         if shape != parameter.shape:
             raise InputError(f"{mismatch}: {name} has shape {shape}, not {tuple(parameter.shape)}.")
-        parameter.copy_(tensor[:]).add_(_offset(name, family))
+        fill(parameter, tensor[:].float() + _offset(name, family))
+
+
+@torch.no_grad()
+def fill(parameter: Tensor, whole: Tensor) -> None:
+    if isinstance(parameter, DTensor):
+        whole = distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    parameter.copy_(whole)
 
 
 def _open_weights(source: ModelSource) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import torch
 from olmo_core.distributed.utils import get_world_size
 from transformers import PreTrainedTokenizerBase
 
+from open_rl.model.parallel import unsharded
 from open_rl.model.transformer import TreeTransformer
 from open_rl.model.tree import build_tree
 from open_rl.rollout.engine import Completion, Request, Sampling
@@ -48,8 +49,11 @@ class EmbeddedEngine:
     @torch.no_grad()
     def submit(self, requests: list[Request], sampling: Sampling) -> None:
         """Returns when every sample is finished, or as soon as `should_stop` says so."""
-        if not requests:
-            return
+        with unsharded(self.model) as model:
+            if requests:
+                self._sample(model, requests, sampling)
+
+    def _sample(self, model: TreeTransformer, requests: list[Request], sampling: Sampling) -> None:
         tree = build_tree([request.prompt[:-1] for request in requests])
         samples = [
             _Sample(request, int(path[-1]) if len(path) else -1, np.random.default_rng(request.seed))
@@ -57,20 +61,20 @@ class EmbeddedEngine:
         ]
         waiting = deque(sorted(samples, key=lambda sample: sample.leaf))
         slots, prompt_budget = self._divide_cache(requests, len(tree), sampling.max_tokens)
-        prompts = PromptCache(tree, max(1, min(_TILE_TOKENS, prompt_budget // 2)), self.model.device)
-        own_tokens = SampleCache(self.model.n_layers, slots, sampling.max_tokens)
+        prompts = PromptCache(tree, max(1, min(_TILE_TOKENS, prompt_budget // 2)), model.device)
+        own_tokens = SampleCache(model.n_layers, slots, sampling.max_tokens)
         running: list[_Sample] = []
         # One autocast block for the whole call casts each weight once.
-        with self.model.autocast():
+        with model.autocast():
             while (waiting or running) and not self.should_stop():
                 while waiting and len(running) < slots:
                     tiles = prompts.missing(waiting[0].leaf)
                     if running and tiles and prompts.size + tiles[-1].stop - tiles[0].start > prompt_budget:
                         break
                     for tile in tiles:
-                        self.model(prompts.add(tile), lambda hidden, output_layer: None)
+                        model(prompts.add(tile), lambda hidden, output_layer: None)
                     running.append(waiting.popleft())
-                self._decode(running, prompts, own_tokens, sampling)
+                self._decode(model, running, prompts, own_tokens, sampling)
                 if self._retire(running, own_tokens, sampling):
                     prompts.release([sample.leaf for sample in running], waiting[0].leaf if waiting else None)
 
@@ -82,7 +86,12 @@ class EmbeddedEngine:
         return slots, self.cache_tokens - slots * max_tokens
 
     def _decode(
-        self, running: list[_Sample], prompts: PromptCache, own_tokens: SampleCache, sampling: Sampling
+        self,
+        model: TreeTransformer,
+        running: list[_Sample],
+        prompts: PromptCache,
+        own_tokens: SampleCache,
+        sampling: Sampling,
     ) -> None:
         layout = DecodeLayout(
             prompts,
@@ -92,7 +101,7 @@ class EmbeddedEngine:
             leaves=[sample.leaf for sample in running],
             lengths=[len(sample.tokens) for sample in running],
         )
-        logits = self.model(layout, lambda hidden, output_layer: output_layer(hidden))
+        logits = model(layout, lambda hidden, output_layer: output_layer(hidden))
         uniforms = torch.tensor([sample.rng.random() for sample in running], device=logits.device)
         tokens, logprobs = draw_tokens(logits, uniforms, sampling.temperature, sampling.top_p)
         for sample, token, logprob in zip(running, tokens.tolist(), logprobs.tolist(), strict=True):

@@ -8,7 +8,9 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from olmo_core.data import DataLoaderBase
+from olmo_core.distributed.utils import get_rank, get_world_size
 
 from open_rl.algorithms.advantages import has_signal
 from open_rl.algorithms.settings import AlgorithmSettings
@@ -59,8 +61,14 @@ class RolloutLoader(DataLoaderBase):
         total_steps: int,
         stopwatch: Stopwatch,
         work_dir: Path,
+        dp_group: dist.ProcessGroup | None,
     ) -> None:
-        super().__init__(work_dir=work_dir, global_batch_size=settings.samples_per_step)
+        super().__init__(
+            work_dir=work_dir,
+            global_batch_size=settings.samples_per_step,
+            dp_world_size=get_world_size(dp_group),
+            dp_rank=get_rank(dp_group),
+        )
         self.sampler, self.sampling, self.settings, self.algorithm = sampler, sampling, settings, algorithm
         self._stream, self._stopwatch = PromptStream(prompts, sampler.seed), stopwatch
         self._step = self._position = self._episodes = self._empty_steps = 0
@@ -93,7 +101,9 @@ class RolloutLoader(DataLoaderBase):
             if torch.cuda.is_available():
                 torch.cuda.set_sync_debug_mode(0)  # The Trainer would have each sampled token warn of its sync.
             try:
-                with Task("Sampling", self.settings.samples_per_step) as self.sampler.task:
+                with Task(
+                    "Sampling", self.settings.samples_per_step // self.sampler.engine.sampling_ranks
+                ) as self.sampler.task:
                     groups = self._sample_groups()
             except Interrupted:
                 return

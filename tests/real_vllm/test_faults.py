@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from open_rl import RunError
-from tests.support import Hook, metrics_of, start, steps_in, traces_of, wait_until
+from tests.support import Hook, are_gone, metrics_of, start, steps_in, traces_of, wait_until
 
 pytestmark = pytest.mark.vllm
 
@@ -17,10 +17,6 @@ def processes_of(trainer, number):
         trainer.data_loader.sampler.engine.pool.servers[number].host._process._keeper.pid
     ).children()
     return [server, *server.children(recursive=True)]
-
-
-def are_gone(processes):
-    return not any(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in processes)
 
 
 def test_no_step_is_lost_to_a_killed_a_stopped_or_a_stuck_engine(fit, model, tmp_path, caplog):

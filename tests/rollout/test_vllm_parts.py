@@ -7,7 +7,6 @@ import torch
 
 from open_rl import InputError
 from open_rl.config import load_config
-from open_rl.placement import gpu_places
 from open_rl.rollout.vllm.sync import _buckets, mismatches
 from open_rl.rollout.vllm.transfer import checksum
 from tests.servers import json_server
@@ -37,9 +36,9 @@ def test_weights_are_gathered_only_as_their_bucket_needs_them(monkeypatch):
 
 def test_engines_get_the_gpus_that_learners_leave():
     config = load_config(None, {"vllm_num_engines": 3, "vllm_tensor_parallel_size": 2})
-    assert [place.devices for place in gpu_places(config, 8)] == [[1, 2], [3, 4], [5, 6]]
+    assert [gpus for _, gpus in config.engine_gpus(8)] == [[1, 2], [3, 4], [5, 6]]
     with pytest.raises(InputError, match="do not fit"):
-        gpu_places(config, 6)
+        config.engine_gpus(6)
 
 
 @pytest.mark.parametrize(

@@ -154,6 +154,8 @@ class ServerPool:
             if await server.is_healthy():
                 try:
                     await server.inspect(self._needs)
+                    if server.host:
+                        await server.warm_up(self._settings.vllm_startup_timeout)
                     return True
                 except ServerLost as lost:
                     server.problem = str(lost)

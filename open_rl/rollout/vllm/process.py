@@ -99,6 +99,7 @@ class EngineProcess:
             threads = str(len(self._devices))
             # With no threads to bind, the worker needs no process of its own, and the start is faster.
             env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+            env["TORCHDYNAMO_DISABLE"] = "1"  # Even an eager engine would compile parts of its sampler.
             return env | {
                 "VLLM_TARGET_DEVICE": "cpu",
                 "VLLM_CPU_OMP_THREADS_BIND": "nobind",

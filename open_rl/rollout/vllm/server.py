@@ -172,6 +172,11 @@ class Server:
         began = step_of_version((choice["weight_versions"] or [{}])[0].get("version"))
         return Completion(choice["token_ids"], logprobs, choice["finish_reason"], began)
 
+    async def warm_up(self, seconds: float) -> None:
+        """The first request may compile kernels, which would look like a hang."""
+        body = {"token_ids": [0], "sampling_params": {"max_tokens": 2, "seed": 0, "logprobs": 0, "detokenize": False}}
+        await self.call("/inference/v1/generate", body, seconds=seconds)
+
     async def tokens_computed(self) -> float:
         """Rises while the engine works, which its /health does not show."""
         counters = re.findall(

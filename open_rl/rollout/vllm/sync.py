@@ -1,10 +1,11 @@
 """Sends the trainer's weights to the servers, and has each prove that it holds them."""
 
 import contextlib
+import functools
 import re
 import shutil
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -53,10 +54,11 @@ class WeightSender:
             for server in [server for server in self._servers if server.has_extension and server.version is None]:
                 with self._surviving(server):
                     self._meet(server)
-            if all(server.has_extension for server in self._servers):
-                self._stream(tensors, version)
-            else:
-                self._reload(tensors, version)
+            with contextlib.closing(self._stream(tensors, version)) as passing:
+                if all(server.has_extension for server in self._servers):
+                    deque(passing, maxlen=0)
+                else:
+                    self._reload(passing, version)
             for server, info in self._each(lambda server: server.call("/weight_info", get=True)).items():
                 if info["weight_version"] != version:
                     raise _broken(server, f"it holds version {info['weight_version']!r} and not {version!r}")
@@ -94,20 +96,25 @@ class WeightSender:
         server.group = TransferGroup(store, 0, 1 + server.workers, device, server.timeout)
         joining.result()
 
-    def _stream(self, tensors: Tensors, version: str) -> None:
-        sent: dict[str, dict[str, int]] = {server.dtype: {} for server in self._servers}
-        self._each(lambda server: server.call("/start_weight_update"))
+    def _stream(self, tensors: Tensors, version: str) -> Generator[tuple[str, Tensor], None, None]:
+        """To the servers with our extension. Passes the tensors on, so that they are gathered once for both kinds."""
+        each = functools.partial(self._each, has_extension=True)
+        sent: dict[str, dict[str, int]] = {server.dtype: {} for server in self._servers if server.has_extension}
+        each(lambda server: server.call("/start_weight_update"))
         try:
             for bucket in _buckets(tensors):
                 for dtype, sums in sent.items():
                     cast = {name: tensor.to(getattr(torch, dtype)) for name, tensor in bucket.items()}
                     sums.update({name: checksum(tensor) for name, tensor in cast.items()})
-                    self._send_bucket(cast, [server for server in self._servers if server.dtype == dtype])
+                    self._send_bucket(
+                        cast, [server for server in self._servers if server.has_extension and server.dtype == dtype]
+                    )
+                yield from bucket.items()
         except BaseException:
-            self._each(lambda server: server.call("/collective_rpc", {"method": "open_rl_reset"}))
+            each(lambda server: server.call("/collective_rpc", {"method": "open_rl_reset"}))
             raise
-        self._each(lambda server: server.call("/finish_weight_update", {"weight_version": version}))
-        proofs = self._each(lambda server: server.call("/collective_rpc", {"method": "open_rl_checksums"}))
+        each(lambda server: server.call("/finish_weight_update", {"weight_version": version}))
+        proofs = each(lambda server: server.call("/collective_rpc", {"method": "open_rl_checksums"}))
         for server, proof in proofs.items():
             if wrong := mismatches(sent[server.dtype], proof["results"], self._config):
                 raise _broken(
@@ -132,12 +139,18 @@ class WeightSender:
         """For stock servers. They read the folder themselves, so they need it at the same path."""
         write_model(self._model_files, tensors, self._folder)
         body = {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}
-        self._each(lambda server: server.call("/collective_rpc", body, seconds=_RELOAD_SECONDS))
-        self._each(lambda server: server.call("/update_weight_version", {"new_version": version}))
+        self._each(lambda server: server.call("/collective_rpc", body, seconds=_RELOAD_SECONDS), has_extension=False)
+        self._each(lambda server: server.call("/update_weight_version", {"new_version": version}), has_extension=False)
 
-    def _each(self, call: Callable[[Server], Any]) -> dict[Server, Any]:
+    def _each(self, call: Callable[[Server], Any], has_extension: bool | None = None) -> dict[Server, Any]:
         self._servers = [server for server in self._servers if server.state in ("live", "needs weights")]
-        return self._gather({server: self._pool.run(call(server)) for server in self._servers})
+        return self._gather(
+            {
+                server: self._pool.run(call(server))
+                for server in self._servers
+                if has_extension in (None, server.has_extension)
+            }
+        )
 
     def _gather(self, calls: dict[Server, Future]) -> dict[Server, Any]:
         answers = {}

@@ -1,0 +1,23 @@
+# GRPO on OLMo 2 7B with maths prompts, on two nodes: 8 learners and 8 engines.
+# A starting point: these values have not been tuned.
+exp_name: olmo2_7b_rlvr
+total_episodes: 512000
+
+model_name_or_path: allenai/OLMo-2-1124-7B-DPO
+dataset_mixer_list: [allenai/RLVR-GSM, 1.0, allenai/RLVR-MATH, 1.0]
+max_prompt_token_length: 2048
+
+response_length: 2048
+num_unique_prompts_rollout: 32
+num_samples_per_prompt_rollout: 16
+async_steps: 2
+learning_rate: 5.0e-7
+
+pack_length: 8192
+gradient_checkpointing: true
+num_nodes: 2
+num_learners_per_node: 8
+vllm_num_engines: 8
+
+checkpoint_state_freq: 50
+with_tracking: true

@@ -1,0 +1,48 @@
+# shellcheck shell=bash
+# What the launch scripts share. A script sets EXP_NAME, sources this, and calls `submit` or `open_rl`.
+# docs/clusters.md lists the variables.
+
+set -euo pipefail
+
+repository=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+RUN_NAME=${RUN_NAME:-${EXP_NAME}_$(date +%Y%m%d_%H%M%S)}
+
+open_rl() {
+    local command=("$repository/.venv/bin/open-rl")
+    if command -v open-rl > /dev/null; then
+        command=(open-rl)
+    elif [[ ! -x ${command[0]} ]]; then
+        command=(python3 -m open_rl)
+    fi
+    exec "${command[@]}" "$@"
+}
+
+# submit RECIPE [SETTING ...]
+submit() {
+    local recipe=$1 root=${OUTPUT_ROOT:-/tmp-3m} options=() clusters secrets name
+    shift
+    if [[ ${DRY_RUN:-0} != 0 ]]; then
+        options+=(--dry_run)
+        BEAKER_IMAGE=${BEAKER_IMAGE:-open_rl}
+    fi
+    [[ -z ${WORKSPACE:-} ]] || options+=(--workspace "$WORKSPACE")
+    [[ -z ${BUDGET:-} ]] || options+=(--budget "$BUDGET")
+    read -ra clusters <<< "${CLUSTER:-ai2/jupiter ai2/ceres}"
+    read -ra secrets <<< "${SECRETS-HF_TOKEN WANDB_API_KEY BEAKER_TOKEN SLACK_WEBHOOK_URL}"
+    for name in ${secrets[@]+"${secrets[@]}"}; do
+        options+=(--secret "$name=${SECRET_PREFIX:-}$name")
+    done
+    open_rl launch ${options[@]+"${options[@]}"} \
+        --image "${BEAKER_IMAGE:?Set BEAKER_IMAGE to an image built from the Dockerfile.}" \
+        --cluster "${clusters[@]}" \
+        --priority "${PRIORITY:-normal}" \
+        --preemptible \
+        --gpus "${NUM_GPUS:-8}" \
+        --weka "${WEKA_BUCKET:-oe-adapt-default}:$root" \
+        -- open-rl train "$recipe" \
+        --exp_name "$EXP_NAME" \
+        --run_name "$RUN_NAME" \
+        --output_dir "$root/$RUN_NAME" \
+        --checkpoint_state_dir "$root/$RUN_NAME" \
+        "$@"
+}

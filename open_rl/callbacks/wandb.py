@@ -1,0 +1,87 @@
+import logging
+import netrc
+import os
+from dataclasses import dataclass
+from typing import Any, ClassVar
+from urllib.parse import urlsplit
+
+from olmo_core.train.callbacks import WandBCallback
+
+from open_rl.callbacks.tracker import Tracker
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class WandBTracker(WandBCallback, Tracker):
+    """OLMo-core's callback, with one run across restarts and a table of samples."""
+
+    label: ClassVar[str] = "Weights & Biases"
+    priority: ClassVar[int] = -11
+
+    cancel_tags: list[str] | None = None
+    """Tags that cancel the run. Looking for them asks the service at every step, so there are none by default."""
+    table_every: int = 10
+
+    _run: Any = None
+
+    def pre_train(self) -> None:
+        self._run, self._finalized = None, False
+        if not (self.enabled and self.is_leader):
+            return
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        with self.failing_softly():
+            mode = os.environ.get("WANDB_MODE") or ("online" if _has_key() else "offline")
+            if mode == "offline" and not os.environ.get("WANDB_MODE"):
+                log.warning("WANDB_API_KEY is not set, so W&B logs offline. `wandb sync` uploads that later.")
+            self._run = self.wandb.init(
+                dir=self.trainer.work_dir,
+                id=self.rl.checkpointer.record.tracking_id,
+                resume="allow",
+                mode=mode,
+                config=self.config or self.rl.plan.config.values(),
+                settings=self.wandb.Settings(silent=True, console="off", init_timeout=60),
+                **{name: getattr(self, name) for name in ("project", "entity", "group", "name", "tags", "notes")},
+            )
+            self._run_path = self._run.path
+
+    def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        if self._run:
+            with self.failing_softly():
+                self._run.log(metrics, step=step)
+
+    def post_step(self) -> None:
+        if not self._run:
+            return
+        with self.failing_softly():
+            self.check_if_canceled()
+            if self.step == 1 or self.is_due(self.table_every):
+                rows = [
+                    [self.step, group.prompt.example.messages[-1]["content"], sample.text, sample.score.reward]
+                    for group in self.rl.data_loader.batch["groups"][:2]
+                    for sample in group.samples
+                ]
+                self._run.log(
+                    {"samples": self.wandb.Table(["step", "prompt", "completion", "reward"], rows)}, step=self.step
+                )
+
+    def on_error(self, exc: BaseException) -> None:
+        self.finalize(exit_code=1)
+
+    def close(self) -> None:
+        self.finalize()
+
+    def finalize(self, exit_code: int = 0) -> None:
+        run, self._run = self._run, None
+        if run:
+            with self.failing_softly():
+                run.finish(exit_code=exit_code)
+
+
+def _has_key() -> bool:
+    """Without one, W&B would stop to ask for it."""
+    try:
+        host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+        return bool(os.environ.get("WANDB_API_KEY") or netrc.netrc().authenticators(host))
+    except (OSError, netrc.NetrcParseError):
+        return False

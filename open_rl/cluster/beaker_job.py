@@ -1,0 +1,144 @@
+"""A command as a Beaker experiment: checked, written as a spec, and submitted."""
+
+import os
+import re
+import uuid
+import warnings
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+from open_rl.config import Config
+from open_rl.errors import InputError, RunError, first_line
+from open_rl.settings import Settings, setting
+
+_SECRET_NAME = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD|WEBHOOK_URL)$", re.IGNORECASE)
+
+
+@dataclass
+class BeakerSettings(Settings):
+    """Beaker"""
+
+    dry_run: bool = setting(False, "Print the spec as YAML instead of submitting it. Needs no account.")
+    image: str | None = setting(None, "A Beaker image, or docker://NAME. Unset, it is $BEAKER_IMAGE.")
+    cluster: list[str] = setting([], "Clusters that the job may run on.")
+    workspace: str | None = setting(None, "Unset, it is your default workspace.")
+    budget: str | None = setting(None, "Unset, it is the workspace's.")
+    name: str | None = setting(None, "The experiment's name, to which a few letters are added. Unset, it is the run's.")
+    priority: str = setting("normal", "The job's priority.", choices=("low", "normal", "high", "urgent", "immediate"))
+    preemptible: bool = setting(True, "Let Beaker stop the job and start it again. The run then resumes by itself.")
+    num_nodes: int | None = setting(None, "Replicas. Unset, it is what the training settings call for.", minimum=1)
+    gpus: int = setting(8, "GPUs on each node.", minimum=0)
+    weka: list[str] = setting([], "Buckets to mount, each as BUCKET (at /weka/BUCKET) or BUCKET:/PATH.")
+    env: list[str] = setting([], "Environment variables, as NAME=VALUE.")
+    secret: list[str] = setting([], "Variables from the workspace's secrets, as NAME=SECRET_NAME.")
+    max_retries: int = setting(0, "How often Beaker starts a job again that has failed.", minimum=0)
+
+    @property
+    def mounts(self) -> dict[str, str]:
+        """Buckets by path."""
+        parts = (mount.partition(":") for mount in self.weka)
+        return {os.path.normpath(path or f"/weka/{bucket}"): bucket for bucket, _, path in parts}
+
+    def check(self) -> None:
+        self.image = self.image or os.environ.get("BEAKER_IMAGE")
+        if not self.image:
+            raise InputError("The job needs an image. Give --image, or set BEAKER_IMAGE; the Dockerfile builds one.")
+        if not all(path.startswith("/") and bucket for path, bucket in self.mounts.items()):
+            raise InputError(f"--weka takes BUCKET or BUCKET:/PATH, but got {' '.join(self.weka)}.")
+        for flag, entries in (("env", self.env), ("secret", self.secret)):
+            if not all(re.match(r"[A-Za-z_]\w*=", entry) for entry in entries):
+                raise InputError(f"Each entry of --{flag} must look like NAME=VALUE.")
+        for name in _by_name(self.env):
+            if _SECRET_NAME.search(name):
+                raise InputError(
+                    f"Everyone can read a spec, so {name} cannot be in --env. Use --secret {name}=SECRET_NAME."
+                )
+
+
+def _by_name(entries: list[str]) -> dict[str, str]:
+    return dict(entry.split("=", 1) for entry in entries)
+
+
+def fit_job_to_run(job: BeakerSettings, config: Config) -> None:
+    """Refuses what would fail only after the queue, or lose work on preemption."""
+    config.check_training()
+    learner = config.learner
+    job.name = job.name or config.run.name
+    job.num_nodes = job.num_nodes or len(learner.learners_by_node)
+    if (learner.num_nodes or job.num_nodes) != job.num_nodes or len(learner.learners_by_node) > job.num_nodes:
+        raise InputError(
+            f"The settings call for {len(learner.learners_by_node)} nodes, but --num_nodes is {job.num_nodes}."
+        )
+    learner.num_nodes = job.num_nodes
+    if job.gpus:
+        config.engine_gpus(job.gpus)
+    if config.run.callbacks:
+        from open_rl.callbacks.registry import build_callbacks
+
+        build_callbacks(config)
+    if job.preemptible or job.num_nodes > 1:
+        for name, folder in {
+            "output_dir": config.run.folder,
+            "checkpoint_state_dir": config.checkpoint.checkpoint_state_dir,
+        }.items():
+            if folder and not any(PurePosixPath(os.path.normpath(folder)).is_relative_to(path) for path in job.mounts):
+                loss = "a preemption would lose it" if job.preemptible else "the nodes could not share it"
+                raise InputError(f"{name} is {folder}, which is on no mount, so {loss}. Put it under a --weka mount.")
+    if job.preemptible and (
+        config.checkpoint.checkpoint_state_freq <= 0 or config.run.callbacks.get("checkpointer", {}) is None
+    ):
+        raise InputError(
+            "A preemptible job needs checkpoints. Set checkpoint_state_freq above 0, or use --no_preemptible."
+        )
+
+
+def build_spec(job: BeakerSettings, command: list[str]) -> Any:
+    try:
+        import beaker
+    except ImportError:
+        raise InputError("launch needs beaker-py. Install open-rl's beaker extra.") from None
+    values, secrets = {"WANDB_RUN_ID": uuid.uuid4().hex[:16], **_by_name(job.env)}, _by_name(job.secret)
+    image, nodes = str(job.image), job.num_nodes or 1
+    several: dict[str, Any] = dict.fromkeys(("leader_selection", "propagate_failure", "propagate_preemption"), True)
+    several["synchronized_start_timeout"] = "30m"
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        context = beaker.BeakerTaskContext(priority=beaker.BeakerJobPriority[job.priority], preemptible=job.preemptible)
+    task = beaker.BeakerTaskSpec(
+        name="main",
+        image=beaker.BeakerImageSource(docker=image.removeprefix("docker://"))
+        if image.startswith("docker://")
+        else beaker.BeakerImageSource(beaker=image),
+        command=command,  # No shell comes between, so every argument arrives as it is.
+        context=context,
+        constraints=beaker.BeakerConstraints(cluster=job.cluster) if job.cluster else None,
+        resources=beaker.BeakerTaskResources(gpu_count=job.gpus, shared_memory="10GiB"),
+        result=beaker.BeakerResultSpec(path="/output"),
+        datasets=[beaker.BeakerDataMount.new(path, weka=bucket) for path, bucket in job.mounts.items()],
+        env_vars=[beaker.BeakerEnvVar(name, value=value) for name, value in values.items() if name not in secrets]
+        + [beaker.BeakerEnvVar(name, secret=secret) for name, secret in secrets.items()],
+        host_networking=True,
+        replicas=nodes,
+        **(several if nodes > 1 else {}),
+    )
+    retry = beaker.BeakerRetrySpec(allowed_task_retries=job.max_retries) if job.max_retries else None
+    return beaker.BeakerExperimentSpec(description=job.name, tasks=[task], budget=job.budget, retry=retry)
+
+
+def submit(job: BeakerSettings, spec: Any) -> str:
+    """Returns the experiment's URL."""
+    from beaker import Beaker
+    from beaker.exceptions import BeakerConfigurationError, BeakerWorkspaceNotFound, BeakerWorkspaceNotSet
+
+    # Beaker wants names to be unique, and the same run may be submitted again.
+    name = f"{re.sub(r'[^A-Za-z0-9_.-]', '-', job.name or 'open_rl').lstrip('-')[:100]}-{uuid.uuid4().hex[:6]}"
+    overrides: dict[str, Any] = {"default_workspace": job.workspace} if job.workspace else {}
+    try:
+        with Beaker.from_env(check_for_upgrades=False, **overrides) as client:
+            return client.workload.url(client.experiment.create(spec=spec, name=name))
+    except BeakerConfigurationError as error:
+        raise InputError(f"There is no Beaker account ({error}). Set BEAKER_TOKEN, or use --dry_run.") from None
+    except (BeakerWorkspaceNotFound, BeakerWorkspaceNotSet) as error:
+        raise InputError(f"Beaker found no workspace ({error}). Give --workspace ORG/NAME.") from None
+    except Exception as error:
+        raise RunError(f"Beaker did not take the job: {first_line(error)}") from error

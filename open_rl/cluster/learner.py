@@ -1,0 +1,47 @@
+"""One learner process, as the supervisor starts it. It leaves its error, if any, in a file."""
+
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+
+from open_rl.errors import InputError, RankCrashed, RunError, Stopped
+
+
+def outcome_file(exchange: Path, rank: int) -> Path:
+    return exchange / f"outcome{rank}"
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+def main(exchange: Path, parent: int) -> None:
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    rank = int(os.environ["RANK"])
+    outcome: BaseException | None = None
+    try:
+        with (exchange / "config").open("rb") as file:
+            sys.path[:] = pickle.load(file)  # What the config refers to must be found as the caller found it.
+            config = pickle.load(file)
+
+        from open_rl import run
+
+        run.fit(config)
+    except (InputError, RunError, Stopped) as error:
+        outcome = error
+    except Exception:
+        outcome = RankCrashed(f"Rank {rank} failed:\n{traceback.format_exc()}")
+    outcome_file(exchange, rank).write_bytes(pickle.dumps(outcome))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(int(outcome is not None))  # A normal exit can wait for ever on a collective with a rank that has died.
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))

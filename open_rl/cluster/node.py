@@ -1,0 +1,44 @@
+"""Which node of the job this is, and where its leader listens: from Beaker's variables, or torchrun's."""
+
+import os
+import zlib
+from dataclasses import dataclass
+
+from open_rl.config import Config
+from open_rl.errors import InputError
+
+
+@dataclass
+class Node:
+    number: int = 0
+    leader: str = "127.0.0.1"
+    port: int = 0
+    """0 is any free one."""
+
+
+def _first(*names: str) -> str | None:
+    return next((os.environ[name] for name in names if os.environ.get(name)), None)
+
+
+def find_node(config: Config) -> Node:
+    """Also takes `num_nodes` from Beaker, if it is unset."""
+    settings = config.learner
+    if replicas := int(_first("BEAKER_REPLICA_COUNT") or 0):
+        settings.num_nodes = settings.num_nodes or max(replicas, len(settings.learners_by_node))
+        if settings.num_nodes != replicas:
+            raise InputError(
+                f"The settings call for {settings.num_nodes} nodes, but the job has {replicas}. Set num_nodes."
+            )
+    count = len(settings.learners_by_node)
+    if count == 1:
+        return Node()
+    number = _first("BEAKER_REPLICA_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_NODEID")
+    leader = _first("BEAKER_LEADER_REPLICA_HOSTNAME", "MASTER_ADDR")
+    if number is None or leader is None or int(number) >= count:
+        raise InputError(
+            f"The settings call for {count} nodes, but nothing says which of them this is. Launch on Beaker, or set "
+            f"NODE_RANK (0 to {count - 1}) and MASTER_ADDR on each."
+        )
+    # Jobs share their hosts' ports, so each derives its own from what all its nodes know.
+    job = f"{config.run.folder} {_first('BEAKER_WORKLOAD_ID', 'BEAKER_EXPERIMENT_ID')}"
+    return Node(int(number), leader, int(_first("MASTER_PORT") or 20000 + zlib.crc32(job.encode()) % 10000))

@@ -1,0 +1,126 @@
+"""Watches a node's learners, and agrees with the other nodes on how the job has ended."""
+
+import contextlib
+import json
+import pickle
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import torch.distributed as dist
+
+from open_rl.cluster.learner import outcome_file
+from open_rl.cluster.node import Node
+from open_rl.config import Config
+from open_rl.errors import InputError, RankCrashed, RankDied, RunError, Stopped
+
+Failure = InputError | RunError | Stopped
+_SILENT_SECONDS = 120
+# How long the other ranks get to end by themselves: after a crash, and after an orderly end.
+_GRACE_SECONDS = {True: 2, False: 20}
+
+
+class Watch:
+    def __init__(
+        self,
+        config: Config,
+        node: Node,
+        store: dist.Store,
+        learners: dict[int, subprocess.Popen],
+        exchange: Path,
+        signals: list[int],
+    ) -> None:
+        self._counts, self._node = config.learner.learners_by_node, node.number
+        self._store = dist.PrefixStore("open_rl job", store)
+        self._learners, self._exchange, self._signals = learners, exchange, signals
+        self._signal: int | None = None
+        self._heard: dict[int, tuple[int, float]] = {}
+
+    def until_the_end(self) -> Failure | None:
+        """Returns the job's failure, if any. It is the same on every node."""
+        try:
+            while not (self._store.check(["end"]) or self._has_ended_here() or self._has_lost_a_node()):
+                self._pass_on_signals()
+                time.sleep(0.1)
+            self._wait_for_learners(self._own_failure() or self._agreed_end())
+            failure = self._own_failure()
+            if isinstance(failure, RankCrashed) and len(self._counts) > 1:
+                time.sleep(3)  # It may only be the echo of a death on another node, which should report first.
+            if failure or self._node == 0:
+                self._store.compare_set("end", "", _encode(failure))
+            self._store.wait(["end"])
+            failure = self._agreed_end()
+            self._leave()
+            return failure
+        except dist.DistError:
+            stopped = Stopped(self._signals[0]) if self._signals else None
+            return stopped or RunError("Node 0 is gone, and with it rank 0. See that node's output.")
+
+    def _has_ended_here(self) -> bool:
+        codes = [process.poll() for process in self._learners.values()]
+        return any(codes) or (bool(codes) and None not in codes)
+
+    def _has_lost_a_node(self) -> bool:
+        """NCCL would wait for a vanished machine until its time limit."""
+        self._store.add(f"beat {self._node}", 1)
+        for node in (node for node, count in enumerate(self._counts) if count and self._node == 0):
+            beats = self._store.add(f"beat {node}", 0)
+            if beats == 0 or beats != self._heard.get(node, (0, 0))[0]:
+                self._heard[node] = beats, time.monotonic()
+            elif time.monotonic() - self._heard[node][1] > _SILENT_SECONDS:
+                self._store.compare_set("end", "", _encode(RankDied(f"Node {node} has stopped answering.")))
+                return True
+        return False
+
+    def _pass_on_signals(self) -> None:
+        if self._signals:
+            self._store.set("signal", str(self._signals[0]))
+        if self._signal is None and self._store.check(["signal"]):
+            self._signal = int(self._store.get("signal"))
+            for process in self._learners.values():
+                process.send_signal(self._signal)
+
+    def _wait_for_learners(self, failure: Failure | None) -> None:
+        is_sudden = isinstance(failure, RankCrashed | RankDied)
+        if isinstance(failure, RankDied):
+            self._store.compare_set("end", "", _encode(failure))
+        deadline = time.monotonic() + _GRACE_SECONDS[is_sudden]
+        for process in self._learners.values():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(0, deadline - time.monotonic()))
+
+    def _own_failure(self) -> Failure | None:
+        """A rank's death comes first, and then the earliest error: the later ones follow from it."""
+        failed = {rank: process.returncode for rank, process in self._learners.items() if process.poll()}
+        for rank, code in failed.items():
+            if not outcome_file(self._exchange, rank).exists():
+                if self._signal and code in (-self._signal, 1):  # It came before the learner had its handler.
+                    return Stopped(self._signal)
+                cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+                hint = " That is often a lack of memory." if code == -signal.SIGKILL else ""
+                return RankDied(f"Rank {rank} on node {self._node} {cause}.{hint} The same command resumes.")
+        files = sorted(
+            (outcome_file(self._exchange, rank) for rank in failed), key=lambda file: file.stat().st_mtime_ns
+        )
+        errors = [pickle.loads(file.read_bytes()) for file in files]
+        return min(errors, key=lambda error: isinstance(error, RankCrashed), default=None)
+
+    def _agreed_end(self) -> Failure | None:
+        if not self._store.check(["end"]):
+            return None
+        kind, detail = json.loads(self._store.get("end"))
+        kinds = {each.__name__: each for each in (InputError, RankCrashed, RankDied, Stopped)}
+        return kinds.get(kind, RunError)(detail) if detail else None  # type: ignore[return-value]
+
+    def _leave(self) -> None:
+        """The store lives in the leader, which therefore leaves last."""
+        self._store.set(f"left {self._node}", "")
+        deadline, others = time.monotonic() + 30, [f"left {node}" for node in range(len(self._counts))]
+        while self._node == 0 and time.monotonic() < deadline and not self._store.check(others):
+            time.sleep(0.1)
+
+
+def _encode(failure: Failure | None) -> str:
+    detail = failure.signal.value if isinstance(failure, Stopped) else failure and str(failure)
+    return json.dumps([type(failure).__name__, detail])

@@ -1,0 +1,28 @@
+"""Run under torchrun with a file of cases: trains each, and saves what the tests compare beside its run."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from olmo_core.distributed import parallel
+from olmo_core.distributed.utils import all_gather_object, get_rank
+
+import open_rl
+from tests.support import Gradients, Hook
+
+
+def note_layout(trainer):
+    policy = trainer.train_module.model.blocks["0"].feed_forward.w1.weight
+    mesh = dict(zip(policy.device_mesh.mesh_dim_names, policy.device_mesh.shape, strict=True))
+    notes["layout"] = {"mesh": mesh, "share": policy.to_local().numel() / policy.numel()}
+    trainer.train_module.model.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0].tokens)))
+
+
+for settings in json.loads(Path(sys.argv[1]).read_text()):
+    parallel._WORLD_MESH = None  # One process start serves every layout.
+    gradients, notes, rows = Gradients(), {}, []
+    result = open_rl.fit(**settings, callbacks={"gradients": gradients, "layout": Hook("pre_train", note_layout)})
+    notes |= {"gradients": gradients._by_step, "rows": all_gather_object(rows)}
+    if get_rank() == 0:
+        torch.save(notes, result.output_dir / "notes.pt")

@@ -1,0 +1,112 @@
+"""Two learners under a user's own torchrun, against transformers on one sequence at a time."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import open_rl
+from tests.support import (
+    ROOT,
+    assert_same_gradient,
+    load_reference,
+    metrics_of,
+    plain_gradient,
+    traces_of,
+    weights_of,
+)
+
+STRATEGIES = {
+    "fsdp": ({}, {"mesh": {"dp": 2}, "share": 0.5}),
+    "hsdp": ({"fsdp_num_replicas": 2}, {"mesh": {"dp_replicate": 2, "dp_shard": 1}, "share": 1.0}),
+    "tp": ({"tensor_parallel_degree": 2}, {"mesh": {"dp": 1, "tp": 2}, "share": 0.5}),
+}
+# Two samples of one token make a single row, so the second rank has nothing to train on or to sample.
+IDLE = {"num_unique_prompts_rollout": 1, "num_samples_per_prompt_rollout": 2, "response_length": 1}
+CASES = {
+    "fsdp": ("fsdp", "llama", {"pack_length": 40}),
+    "fsdp untied and checkpointed": ("fsdp", "olmo3", {"gradient_checkpointing": True}),
+    "fsdp with an idle rank": ("fsdp", "llama", IDLE),
+    "hsdp": ("hsdp", "qwen2", {"pack_length": 40}),
+    "hsdp with an idle rank": ("hsdp", "llama", IDLE),
+    "tp": ("tp", "llama", {"pack_length": 40}),
+    "tp with an idle sampler": ("tp", "llama", IDLE),
+    "tp with biases": ("tp", "qwen2", {}),
+    "tp with head norms": ("tp", "gemma3_text", {}),
+    "tp with wide norms": ("tp", "olmo2", {}),
+}
+
+
+@pytest.fixture(scope="module")
+def runs(base_settings, tiny_model, tmp_path_factory):
+    root = tmp_path_factory.mktemp("ranks")
+    common = {**base_settings, "num_training_steps": 2, "save_freq": 1, "learning_rate": 1e-3, "max_grad_norm": 0.05}
+    cases = {
+        name: {**common, **STRATEGIES[strategy][0], **settings, "model_name_or_path": tiny_model(family)}
+        for name, (strategy, family, settings) in CASES.items()
+    }
+    cases["bfloat16"] = {**common, "model_dtype": "bfloat16"}
+    cases["from one rank"] = {**common, "num_training_steps": 3}
+    open_rl.fit(**common, output_dir=root / "from one rank")
+    cases = {name: {**settings, "output_dir": root / name} for name, settings in cases.items()}
+    (root / "cases.json").write_text(json.dumps(list(cases.values()), default=str))
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    done = subprocess.run(
+        [*torchrun, "-m", "tests.cluster.ranks", root / "cases.json"],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=500,
+    )
+    assert done.returncode == 0, done.stderr[-6000:]
+    return cases
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_ranks_give_the_one_process_gradient(runs, name):
+    folder = runs[name]["output_dir"]
+    notes = torch.load(folder / "notes.pt")
+    assert notes["layout"] == STRATEGIES[CASES[name][0]][1]
+    for row, weights in zip(
+        metrics_of(folder), [runs[name]["model_name_or_path"], folder / "hf_steps" / "step1"], strict=True
+    ):
+        model, samples = load_reference(weights), traces_of(folder, row["step"])
+        expected = plain_gradient(model, samples)
+        assert_same_gradient(notes["gradients"][row["step"]], expected)
+        assert row["optim/grad_norm"] == pytest.approx(
+            torch.nn.utils.get_total_norm(expected.values()).item(), rel=1e-4
+        )
+        assert row["sampler/logprob_diff_max"] < 1e-4
+    if "idle rank" in name:
+        assert set(notes["rows"][1]) == {1}
+
+
+def test_rows_are_balanced_over_the_ranks(runs):
+    first, second = torch.load(runs["fsdp untied and checkpointed"]["output_dir"] / "notes.pt")["rows"]
+    assert len(first) == len(second) == 2 and all(abs(a - b) < 0.25 * a for a, b in zip(first, second, strict=True))
+
+
+def test_bfloat16_under_fsdp_keeps_float32_weights(runs):
+    folder = runs["bfloat16"]["output_dir"]
+    assert metrics_of(folder)[-1]["optim/grad_norm"] > 0 and metrics_of(folder)[-1]["sampler/logprob_diff_max"] < 0.1
+    assert all(not torch.equal(value, value.bfloat16().float()) for value in weights_of(folder / "hf").values())
+
+
+@pytest.mark.parametrize("name", ["from one rank", "fsdp", "tp"])
+def test_a_checkpoint_resumes_on_another_number_of_ranks(runs, name, tmp_path):
+    settings = {**runs[name], "num_training_steps": 3, "tensor_parallel_degree": 1}
+    resumed, unbroken = open_rl.fit(**settings), open_rl.fit(**{**settings, "output_dir": tmp_path})
+    assert [s["completion_tokens"] for s in traces_of(resumed.output_dir, 3)] == [
+        s["completion_tokens"] for s in traces_of(tmp_path, 3)
+    ]
+    torch.testing.assert_close(weights_of(resumed.model_dir), weights_of(unbroken.model_dir), atol=3e-5, rtol=0)
