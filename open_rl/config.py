@@ -79,6 +79,10 @@ class Config:
                 f"total_episodes is {self.run.total_episodes}, less than one step's {self.rollout.samples_per_step} "
                 "samples. Raise it, or lower num_unique_prompts_rollout."
             )
+        if self.reward.overlong_buffer_length > self.rollout.response_length:
+            raise InputError(
+                f"overlong_buffer_length must be at most response_length, {self.rollout.response_length}. Lower it."
+            )
         if self.engine.single_gpu_mode and self.learner.learners_by_node != [1]:
             raise InputError("single_gpu_mode has room for one learner. Set num_learners_per_node to 1.")
         if not self.engine.uses_vllm:

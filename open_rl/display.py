@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 import time
 from collections.abc import Iterator
 from logging.handlers import MemoryHandler
@@ -115,14 +116,12 @@ def reporting(show: bool = True) -> Iterator[RunLog]:
 
 def _send_libraries_to_the_log(stack: contextlib.ExitStack) -> None:
     """These libraries print through handlers and progress bars of their own."""
-    import datasets
-    import transformers
-
     for name in ("datasets", "huggingface_hub", "transformers"):
-        logger = logging.getLogger(name)
-        stack.callback(vars(logger).update, handlers=logger.handlers, propagate=logger.propagate)
-        logger.handlers, logger.propagate = [], True
-    for library in (datasets.utils.logging, transformers.utils.logging):
+        if name in sys.modules:
+            logger = logging.getLogger(name)
+            stack.callback(vars(logger).update, handlers=logger.handlers, propagate=logger.propagate)
+            logger.handlers, logger.propagate = [], True
+    for library in filter(None, (sys.modules.get(f"{name}.utils.logging") for name in ("datasets", "transformers"))):
         if library.is_progress_bar_enabled():
             library.disable_progress_bar()
             stack.callback(library.enable_progress_bar)

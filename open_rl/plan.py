@@ -1,5 +1,6 @@
 """Everything that can be checked and decided without loading weights."""
 
+import logging
 import math
 from dataclasses import dataclass
 
@@ -13,12 +14,16 @@ from open_rl.data.chat import PromptEncoder
 from open_rl.data.mixer import parse_mixer
 from open_rl.data.prompts import PromptSet
 from open_rl.device import default_dtype_name
+from open_rl.display import Task
 from open_rl.errors import InputError
 from open_rl.model.architecture import head_dim
 from open_rl.model.source import ModelSource, open_model
 from open_rl.rewards.scorer import Scorer
+from open_rl.rewards.selection import VerifierChoice
 from open_rl.rollout.engine import Sampling
 from open_rl.run_folder import RunFolder, check_writable
+
+log = logging.getLogger(__name__)
 
 _SMALLEST_DEFAULT_ROW = 1024
 
@@ -30,7 +35,7 @@ class Plan:
     source: ModelSource
     prompts: PromptSet
     eval_prompts: PromptSet
-    scorer: Scorer
+    verifiers: VerifierChoice
     callbacks: dict[str, Callback]
 
     @property
@@ -74,6 +79,12 @@ class Plan:
         """The most tokens that a prompt and its sample can have."""
         return max(prompts.longest + response_length for prompts, response_length in self.demands.values())
 
+    def start_scorer(self, load_model: bool = True) -> Scorer:
+        with Task("Starting the rewards", None):
+            return Scorer(
+                self.config.reward, self.verifiers, (self.prompts or self.eval_prompts)[0].example, load_model
+            )
+
 
 def make_plan(config: Config, for_training: bool = True) -> Plan:
     data = config.data
@@ -81,7 +92,7 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
         _check_training(config)
     elif not data.dataset_mixer_eval_list:
         raise InputError("There is nothing to evaluate on. Set dataset_mixer_eval_list.")
-    callbacks, scorer = build_callbacks(config), Scorer(config.reward)
+    callbacks, verifiers = build_callbacks(config), VerifierChoice(config.reward)
     mixes = [
         parse_mixer(data.dataset_mixer_list, data.dataset_mixer_list_splits, "dataset_mixer_list", "train"),
         parse_mixer(
@@ -89,11 +100,20 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
         ),
     ]
     source = open_model(config.model)
-    encoder, needs_answer = PromptEncoder(source.tokenizer, data), config.reward.uses_verifiers
+    encoder, needs_answer = PromptEncoder(source.tokenizer, data), verifiers.needs_answer
     prompts = PromptSet(mixes[0] if for_training else [], encoder, data, needs_answer)
     eval_prompts = PromptSet(mixes[1], encoder, data, needs_answer)
-    scorer.check(prompts)
-    scorer.check(eval_prompts)
+    for part in (*prompts.parts, *eval_prompts.parts):
+        for place, task in part.distinct_tasks():
+            verifiers.check(task, place)
+    if for_training:
+        verifiers.refuse_unused()
+    if shared := eval_prompts.count_also_in(prompts):
+        log.warning(
+            "%d of %d eval prompts are also in the training data, so the eval is not held out.",
+            shared,
+            len(eval_prompts),
+        )
     config.model.model_dtype = config.model.model_dtype or default_dtype_name()
     config.engine.engine = config.engine.engine or ("vllm" if config.engine.uses_vllm else "embedded")
     if config.learner.compile_model is None:
@@ -105,7 +125,7 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
         )
     if config.learner.pack_length is None:
         config.learner.pack_length = prompts.longest + max(config.rollout.response_length, _SMALLEST_DEFAULT_ROW)
-    plan = Plan(config, source, prompts, eval_prompts, scorer, callbacks)
+    plan = Plan(config, source, prompts, eval_prompts, verifiers, callbacks)
     _check_lengths(plan)
     return plan
 

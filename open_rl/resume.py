@@ -132,7 +132,7 @@ def _refuse_changes(before: Identity, now: Identity, subject: str, fix: str) -> 
 def _identity(plan: Plan) -> Identity:
     def of_data(prompts: PromptSet) -> dict[str, str]:
         description = f"{len(prompts)} tokenised prompts of {', '.join(prompts.sources) or 'no source'}"
-        return {"fingerprint": prompts.fingerprint(), "description": description}
+        return {"fingerprint": prompts.fingerprint, "description": description}
 
     seed = str(plan.config.run.seed)
     return {

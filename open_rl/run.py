@@ -2,7 +2,7 @@
 
 import logging
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import torch
@@ -47,6 +47,8 @@ def fit(config: Config) -> Result:
         check_machine(config)
         stack.enter_context(sharing_cores(config, node))
         plan = make_plan(config)
+        # With vLLM, rank 0 alone samples and scores.
+        scorer = stack.enter_context(closing(plan.start_scorer(load_model=is_leader or not config.engine.uses_vllm)))
         start = broadcast_object(_claim_folders(plan, folder, checkpoint_dir, stack) if is_leader else None)
         assert start is not None
         if start.is_finished:
@@ -68,7 +70,8 @@ def fit(config: Config) -> Result:
             stack.enter_context(
                 hosting_engines(config, node, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
             )
-        sampler = build_sampler(plan, model, folder, halt, stack)
+        engine = build_engine(plan, model, folder, halt, stack)
+        sampler = Sampler(engine, plan.source.tokenizer, scorer, halt, config.run.seed)
         trainer = _build_trainer(plan, start, folder, checkpoint_dir, model, parallelism, sampler)
         if start.checkpoint:
             with Task("Loading the checkpoint", None):
@@ -104,12 +107,6 @@ def build_model(plan: Plan, parallelism: Parallelism) -> TreeTransformer:
     with Task("Loading the model", None):
         dtype = getattr(torch, str(plan.config.model.model_dtype))
         return load_model(plan.source, default_device(), dtype, parallelism.apply)
-
-
-def build_sampler(plan: Plan, model: TreeTransformer, folder: RunFolder, halt: Halt, stack: ExitStack) -> Sampler:
-    stack.callback(plan.scorer.close)
-    engine = build_engine(plan, model, folder, halt, stack)
-    return Sampler(engine, plan.source.tokenizer, plan.scorer, halt, plan.config.run.seed)
 
 
 def _build_trainer(

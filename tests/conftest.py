@@ -8,6 +8,8 @@ from pathlib import Path
 
 QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "DO_NOT_TRACK": "1",
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
@@ -17,6 +19,7 @@ QUIET = {
 }
 os.environ.update(QUIET)
 
+import datasets
 import pytest
 
 import open_rl
@@ -27,6 +30,7 @@ from tests.support import REWARDS, ROOT
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     gc.freeze()  # The Trainer collects garbage after each run, and need not go through the libraries each time.
+    datasets.config.HF_DATASETS_CACHE = tmp_path_factory.mktemp("datasets")
     os.environ["OPEN_RL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 

@@ -34,6 +34,13 @@ def rows_of(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
+def printed_rows(result):
+    """Of a command that the `cli` fixture ran."""
+    status, output, errors = result
+    assert status == 0, errors
+    return [json.loads(line) for line in output.splitlines()]
+
+
 def metrics_of(folder):
     return rows_of(Path(folder) / "metrics.jsonl")
 

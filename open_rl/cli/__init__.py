@@ -12,6 +12,11 @@ COMMANDS = {
     "check": (_SETTINGS, "Validate settings and data without loading weights, and print the plan."),
     "eval": (_SETTINGS, "Evaluate a model on the eval sets, and print the metrics as JSON."),
     "export": ("RUN_DIR OUT [--step N]", "Write a checkpoint as a Hugging Face folder."),
+    "data": ("SOURCE [AMOUNT] [--setting VALUE ...]", "Print a source's rows as they are understood, as JSON Lines."),
+    "score": (
+        "FILE [--verifier NAME | --reward_fn F]",
+        "Score the completions in a file, and print them with rewards.",
+    ),
     "launch": ("[--dry_run] [Beaker options] -- COMMAND", "Submit a command to Beaker."),
 }
 

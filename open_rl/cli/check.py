@@ -19,6 +19,7 @@ def run(arguments: list[str]) -> None:
 
     with reporting():
         plan = make_plan(config)
+        plan.start_scorer(load_model=False).close()
     print(describe(plan))
 
 

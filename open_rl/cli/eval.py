@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from open_rl.cli.flags import config_from, describe_settings, take_path
@@ -29,13 +29,14 @@ def run(arguments: list[str]) -> None:
 
     from open_rl.callbacks.eval import EvalCallback
     from open_rl.display import reporting
-    from open_rl.engines import check_machine
+    from open_rl.engines import build_engine, check_machine
     from open_rl.halt import Halt, Interrupted
     from open_rl.model.export import write_model_files
     from open_rl.model.parallel import Parallelism
     from open_rl.plan import make_plan
     from open_rl.rollout.evaluation import eval_metrics, eval_rows, evaluate
-    from open_rl.run import build_model, build_sampler
+    from open_rl.rollout.sampler import Sampler
+    from open_rl.run import build_model
 
     halt = Halt()
     with reporting(), halt.catching_signals(), ExitStack() as stack:
@@ -48,8 +49,10 @@ def run(arguments: list[str]) -> None:
             Path(stack.enter_context(tempfile.TemporaryDirectory(dir="." if config.engine.vllm_server_urls else None)))
         )
         write_model_files(plan.source, scratch.model_files)
-        sampler = build_sampler(plan, build_model(plan, Parallelism(config.learner)), scratch, halt, stack)
-        sampler.engine.revive()
+        scorer = stack.enter_context(closing(plan.start_scorer()))
+        engine = build_engine(plan, build_model(plan, Parallelism(config.learner)), scratch, halt, stack)
+        engine.revive()
+        sampler = Sampler(engine, plan.source.tokenizer, scorer, halt, config.run.seed)
         try:
             groups = evaluate(sampler, plan.eval_prompts, settings.eval_pass_at_k, settings.sampling(plan.sampling), 0)
         except Interrupted:

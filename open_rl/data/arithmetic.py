@@ -2,8 +2,6 @@
 
 import random
 
-from open_rl.errors import InputError
-
 NAME = "builtin:arithmetic"
 _LIMIT = 50
 _HELD_OUT_SHARE = 0.1
@@ -11,8 +9,6 @@ _HELD_OUT_SHARE = 0.1
 
 def arithmetic_rows(split: str) -> list[dict[str, str]]:
     """A pair of numbers belongs to one split, so that not even `b + a` is trained on when `a + b` is held out."""
-    if split not in ("train", "test"):
-        raise InputError(f"{NAME} has no split {split!r}. Its splits are train and test.")
     rng = random.Random(0)
     rows = []
     for large in range(_LIMIT):

@@ -1,15 +1,29 @@
-"""Recognises a row's columns: open-instruct's, verl's and GSM8K's."""
+"""Recognises a row's columns: open-instruct's, verl's, TRL's, GSM8K's, MATH's and IFEval's."""
 
+import ast
+import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
+from open_rl.data.boxed import last_boxed
 from open_rl.data.settings import DataSettings
-from open_rl.data.sources import WrittenFloat
 from open_rl.errors import InputError
 
-_PROMPT_COLUMNS = ("messages", "prompt", "question")
-_ANSWER_COLUMNS = ("ground_truth", "reward_model", "answer")
-_VERIFIER_COLUMNS = ("dataset", "data_source")
+PROMPT_COLUMNS = ("messages", "prompt", "question", "problem")
+ANSWER_COLUMNS = ("ground_truth", "reward_model", "answer", "solution")
+VERIFIER_COLUMNS = ("verifier", "dataset", "data_source")
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+
+
+class WrittenFloat(float):
+    """A number that remembers its spelling, so that an answer `0.50` stays `0.50`."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __str__(self) -> str:
+        return self.text
 
 
 @dataclass
@@ -17,53 +31,109 @@ class Example:
     """A row as it is understood."""
 
     messages: list[dict[str, str]]
-    ground_truth: str | list[str] | None
+    ground_truth: Any
+    """Text, or a list of texts for several verifiers. An object stays one, for a reward function."""
     verifier: str | list[str] | None
+    """What the row names."""
+    usual_verifier: str | None
+    """What rows of its layout are checked with, if neither it nor the settings name one."""
     is_chat: bool
     """Whether the source held messages rather than plain text."""
     columns: dict[str, Any]
     """The row's other columns, for reward functions."""
 
 
+def column_key(name: Any) -> str:
+    """Headers are typed by people: `Ground Truth` is `ground_truth`."""
+    return "_".join(str(name).replace("-", " ").split()).casefold()
+
+
 def understand(row: dict[str, Any], place: str, settings: DataSettings) -> Example:
-    prompt_column = _find(row, settings.sft_messages_key, _PROMPT_COLUMNS, place)
-    if prompt_column is None:
-        raise InputError(f"{place} has no prompt among its columns {', '.join(row)}. Name it with sft_messages_key.")
-    answer_column = _find(row, settings.ground_truths_key, _ANSWER_COLUMNS, place)
-    verifier_column = _find(row, None, _VERIFIER_COLUMNS, place)
-    answer = row[answer_column] if answer_column else None
-    verifier = _text(row[verifier_column], place) if verifier_column else None
-    if answer_column == "reward_model" and isinstance(answer, dict):
-        answer = answer.get("ground_truth")
-    elif answer_column == "answer" and isinstance(answer, str) and "####" in answer:
-        answer, verifier = answer.rpartition("####")[2].strip(), verifier or "gsm8k"
-    prompt = row[prompt_column]
-    columns = {name: value for name, value in row.items() if name != prompt_column}
-    return Example(_messages(prompt, place), _text(answer, place), verifier, isinstance(prompt, list), columns)
+    names = {column_key(name): name for name in row}
+
+    def find(named: str | None, usual: tuple[str, ...]) -> tuple[str | None, Any]:
+        for key in [column_key(named)] if named else usual:
+            if key in names and len(names) < len(row) and sum(column_key(name) == key for name in row) > 1:
+                raise InputError(f"{place} has two columns that both spell {key}. Rename one.")
+            if key in names and not _is_blank(row[names[key]]):
+                return key, row[names[key]]
+        return None, None
+
+    prompt_key, prompt = find(settings.sft_messages_key, PROMPT_COLUMNS)
+    # Where an answer column is blank, a worked solution beside it is no stand-in.
+    has_answer_column = any(key in names for key in ANSWER_COLUMNS[:-1])
+    answer_key, answer = find(settings.ground_truths_key, ANSWER_COLUMNS[:-1] if has_answer_column else ANSWER_COLUMNS)
+    verifier, usual = (
+        _text(find(settings.verifier_key, VERIFIER_COLUMNS)[1]),
+        "math" if prompt_key == "problem" else None,
+    )
+    if answer_key == "reward_model":
+        answer = _structured(answer)
+        answer = answer.get("ground_truth") if isinstance(answer, dict) else answer
+    elif answer_key in ("answer", "solution") and isinstance(answer, str):
+        if "####" in answer:
+            answer, usual = answer.rpartition("####")[2], "gsm8k"
+        elif answer_key == "solution" and (boxed := last_boxed(answer)) is not None:
+            answer, usual = boxed, "math"
+    elif answer is None and "instruction_id_list" in names:
+        kinds, arguments = (_structured(row.get(names.get(key, key))) for key in ("instruction_id_list", "kwargs"))
+        answer, usual = repr([{"instruction_id": kinds, "kwargs": arguments}]) if kinds else None, "ifeval"
+    if not all(isinstance(name, str) for name in (verifier if isinstance(verifier, list) else [verifier or ""])):
+        raise InputError(f"{place} must name its verifier with text, but has {verifier!r:.80}.")
+    if isinstance(prompt, str) and _WRITTEN_MESSAGES.match(prompt):
+        prompt = _structured(prompt)
+        if isinstance(prompt, str):
+            raise InputError(f"{place}: the prompt starts like a list of messages, but is none. Mend its JSON.")
+    is_chat = isinstance(prompt, list | dict)
+    columns = {str(name).strip(): value for name, value in row.items() if column_key(name) != prompt_key}
+    return Example(_messages(prompt, place), _text(answer), verifier, usual, is_chat, columns)
 
 
-def _find(row: dict[str, Any], named: str | None, usual: tuple[str, ...], place: str) -> str | None:
-    if named is not None and named not in row:
-        raise InputError(f"{place} has no column {named}. Name one of its columns: {', '.join(row)}.")
-    return named or next((column for column in usual if column in row), None)
+def _is_blank(value: Any) -> bool:
+    return value is None or value != value or value == [] or (isinstance(value, str) and not value.strip())
 
 
-def _text(value: Any, place: str) -> Any:
-    if isinstance(value, list):
-        return [_text(item, place) for item in value] or None
-    if isinstance(value, dict):
-        raise InputError(f"{place} holds an object where text is expected. Name the column with ground_truths_key.")
-    if value is None:
+def _structured(value: Any) -> Any:
+    """A table's cell holds a list or an object as JSON, or as Python prints it."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return parse(value.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return value
+
+
+def _text(value: Any) -> Any:
+    if _is_blank(value):
         return None
-    return (value.text if isinstance(value, WrittenFloat) else str(value)).strip() or None
+    if isinstance(value, list):
+        return [_text(item) for item in value]
+    if isinstance(value, bytes):
+        value = value.decode(errors="surrogateescape")
+    return value if isinstance(value, dict) else json.dumps(value) if isinstance(value, bool) else str(value).strip()
 
 
 def _messages(prompt: Any, place: str) -> list[dict[str, str]]:
-    if not isinstance(prompt, list):
-        return [{"role": "user", "content": str(prompt)}] if _text(prompt, place) else []
-    for turn in prompt:
-        if not (isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in ("role", "content"))):
+    if not isinstance(prompt, list | dict):
+        return (
+            []
+            if prompt is None
+            else [{"role": "user", "content": prompt if isinstance(prompt, str) else _text(prompt)}]
+        )
+    messages = []
+    for turn in prompt if isinstance(prompt, list) else [prompt]:
+        fields = {column_key(name): value for name, value in turn.items()} if isinstance(turn, dict) else {}
+        role, content = fields.get("role"), fields.get("content")
+        if isinstance(content, list) and all(
+            isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+        ):
+            content = "".join(part["text"] for part in content)
+        if not isinstance(role, str) or "content" not in fields or isinstance(content, list | dict):
             raise InputError(f"{place}: every message needs text under role and content, but one is {turn!r:.80}.")
-    messages = [{"role": turn["role"], "content": turn["content"]} for turn in prompt]
+        messages.append(
+            {"role": role.strip().lower(), "content": content if isinstance(content, str) else _text(content) or ""}
+        )
     # A last assistant turn is the reference answer, which the model must not see.
-    return messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
+    messages = messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
+    return messages if any(turn["role"] != "system" and turn["content"].strip() for turn in messages) else []

@@ -14,7 +14,9 @@ class Ingredient:
     source: Any
     amount: int | float
     """A row count, or as a float a fraction of the source."""
-    split: str
+    split: str | None
+    usual_split: str
+    setting_name: str
 
     def select(self, available: int) -> np.ndarray:
         """Row numbers: the whole source as often as it fits, then a sample that is the same in every run."""
@@ -24,7 +26,7 @@ class Ingredient:
         return np.concatenate([np.tile(np.arange(available), repeats), sample])
 
 
-def parse_mixer(items: list[Any], splits: list[str], setting_name: str, default_split: str) -> list[Ingredient]:
+def parse_mixer(items: list[Any], splits: list[str], setting_name: str, usual_split: str) -> list[Ingredient]:
     """A source without an amount is used whole."""
     pairs: list[list[Any]] = []
     for item in items:
@@ -34,11 +36,12 @@ def parse_mixer(items: list[Any], splits: list[str], setting_name: str, default_
             raise InputError(f"{setting_name} takes SOURCE AMOUNT pairs with amounts above 0; {item} does not fit.")
         else:
             pairs[-1][1] = float(item) if "." in str(item) else int(item)
-    splits = splits or [default_split]
-    if len(splits) == 1:
-        splits = splits * len(pairs)
-    if len(splits) != len(pairs):
+    chosen: list[str | None] = [*splits] if len(splits) > 1 else [splits[0] if splits else None] * len(pairs)
+    if len(chosen) != len(pairs):
         raise InputError(
             f"{setting_name}_splits has {len(splits)} splits for {len(pairs)} sources. Give one, or one each."
         )
-    return [Ingredient(source, amount or 1.0, split) for (source, amount), split in zip(pairs, splits, strict=True)]
+    return [
+        Ingredient(source, amount or 1.0, split, usual_split, setting_name)
+        for (source, amount), split in zip(pairs, chosen, strict=True)
+    ]

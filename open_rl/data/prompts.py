@@ -1,20 +1,23 @@
 """The mixed, tokenised prompts of a run."""
 
 import hashlib
-import json
-import logging
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+import pyarrow as pa
+
+from open_rl.data.cache import cache_key, cached_table
 from open_rl.data.chat import PromptEncoder
-from open_rl.data.columns import Example, understand
+from open_rl.data.columns import Example
+from open_rl.data.examples import Examples, NeedsAnswer, short_hash
 from open_rl.data.mixer import Ingredient
 from open_rl.data.settings import DataSettings
-from open_rl.data.sources import read_rows, source_name
-from open_rl.errors import InputError
+from open_rl.display import Task
 
-log = logging.getLogger(__name__)
+_SCHEMA = pa.schema(
+    {"tokens": pa.large_list(pa.int32()), "length": pa.int64(), "largest": pa.int64(), "digest": pa.uint64()}
+)
 
 
 @dataclass
@@ -28,54 +31,57 @@ class Prompt:
 
 class PromptSet:
     def __init__(
-        self, mix: list[Ingredient], encoder: PromptEncoder, settings: DataSettings, needs_answer: bool
+        self, mix: list[Ingredient], encoder: PromptEncoder, settings: DataSettings, needs_answer: NeedsAnswer
     ) -> None:
-        self._prompts: list[Prompt] = []
-        self.sources = [source_name(ingredient.source) for ingredient in mix]
-        row = 0
-        for ingredient, name in zip(mix, self.sources, strict=True):
-            rows = read_rows(ingredient.source, ingredient.split)
-            examples = [understand(content, place, settings) for place, content in rows]
-            if not examples:
-                raise InputError(f"{name} has no rows. Give a source that holds prompts.")
-            examples = [examples[index] for index in ingredient.select(len(examples))]
-            conversations = [example.messages for example in examples if example.messages]
-            encoded = iter(encoder.encode(conversations) if conversations else [])
-            dropped: Counter[str] = Counter()
-            for example in examples:
-                tokens = next(encoded) if example.messages else []
-                if not tokens:
-                    dropped["with no prompt"] += 1
-                elif needs_answer and example.ground_truth is None:
-                    dropped["with no answer (see ground_truths_key)"] += 1
-                elif len(tokens) > settings.max_prompt_token_length:
-                    dropped[f"longer than max_prompt_token_length {settings.max_prompt_token_length}"] += 1
-                else:
-                    self._prompts.append(Prompt(row, name, tokens, example))
-                row += 1
-            causes = ", ".join(f"{count} {cause}" for cause, count in dropped.items())
-            if dropped.total() == len(examples):
-                raise InputError(f"No prompt is left of {name}: {causes or 'its amount selects no row'}.")
-            if dropped:
-                log.warning("Dropped %d of %d rows of %s: %s.", dropped.total(), len(examples), name, causes)
+        self.parts = [Examples(ingredient, settings, needs_answer) for ingredient in mix]
+        self.sources = [part.name for part in self.parts]
+        self.sources = [
+            name if self.sources.count(name) == 1 else f"{name}_{n + 1}" for n, name in enumerate(self.sources)
+        ]
+        self.longest = self.largest_token = 0
+        self._tokens: list[pa.ChunkedArray] = []
+        entries, digests, contents, offset = [np.empty((0, 4), int)], [np.empty(0, np.uint64)], hashlib.sha256(), 0
+        limit = settings.max_prompt_token_length
+        for number, part in enumerate(self.parts):
+            rows = np.unique(part.rows[part.kept])
+            table = _tokenised(part, rows, encoder)
+            place = np.searchsorted(rows, part.rows).clip(max=len(rows) - 1)
+            lengths = table["length"].to_numpy()[place]
+            fix = f"the shortest has {lengths[part.kept].min()} tokens; raise the limit"
+            part.drop(lengths > limit, f"longer than max_prompt_token_length {limit}", fix)
+            part.drop(lengths == 0, "that the chat template leaves empty", "set chat_template_name")
+            part.report()
+            kept = np.flatnonzero(part.kept)
+            self.longest = max(self.longest, int(lengths[kept].max()))
+            self.largest_token = max(self.largest_token, int(table["largest"].to_numpy()[place[kept]].max()))
+            self._tokens.append(table["tokens"])
+            entries.append(np.stack([np.full(len(kept), number), offset + kept, part.rows[kept], place[kept]], axis=1))
+            digests.append(table["digest"].to_numpy()[place[kept]])
+            contents.update(digests[-1].tobytes() + part.column("digest")[kept].tobytes())
+            offset += len(part.rows)
+        self._entries, self._digests = np.concatenate(entries), np.concatenate(digests)
+        self.fingerprint = contents.hexdigest()[:16]
 
     def __len__(self) -> int:
-        return len(self._prompts)
+        return len(self._entries)
 
     def __getitem__(self, index: int) -> Prompt:
-        return self._prompts[index]
+        part, position, row, place = self._entries[index].tolist()
+        return Prompt(position, self.sources[part], self._tokens[part][place].as_py(), self.parts[part][row])
 
     def __iter__(self) -> Iterator[Prompt]:
-        return iter(self._prompts)
+        return (self[index] for index in range(len(self)))
 
-    @property
-    def longest(self) -> int:
-        return max((len(prompt.tokens) for prompt in self), default=0)
+    def count_also_in(self, other: "PromptSet") -> int:
+        return int(np.isin(self._digests, other._digests).sum())
 
-    @property
-    def largest_token(self) -> int:
-        return max((max(prompt.tokens) for prompt in self), default=0)
 
-    def fingerprint(self) -> str:
-        content = [(prompt.tokens, prompt.example.ground_truth, prompt.example.verifier) for prompt in self]
-        return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+def _tokenised(part: Examples, rows: np.ndarray, encoder: PromptEncoder) -> pa.Table:
+    def encode() -> Iterator[tuple]:
+        with Task(f"Tokenising {part.name}", len(rows)) as task:
+            for batch in np.array_split(rows, -(-len(rows) // 1000)):
+                for tokens in encoder.encode([part[row].messages for row in batch]):
+                    yield tokens, len(tokens), max(tokens, default=0), short_hash(np.array(tokens, "<i4").tobytes())
+                task.advance(len(batch))
+
+    return cached_table(cache_key(part.key, short_hash(rows.tobytes()), encoder.fingerprint), _SCHEMA, encode)

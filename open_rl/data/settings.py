@@ -11,11 +11,16 @@ class DataSettings(Settings):
     dataset_mixer_list: list[Any] = setting(
         [], "Training data, as SOURCE AMOUNT pairs. An amount with a dot is a fraction; without one, a row count."
     )
-    dataset_mixer_list_splits: list[str] = setting([], "One split for all training sources, or one each. Unset: train.")
+    dataset_mixer_list_splits: list[str] = setting(
+        [], "One split for all training sources, or one each. Unset, it is the only one, or train."
+    )
     dataset_mixer_eval_list: list[Any] = setting([], "Eval data, written like dataset_mixer_list.")
-    dataset_mixer_eval_list_splits: list[str] = setting([], "One split for all eval sources, or one each. Unset: test.")
+    dataset_mixer_eval_list_splits: list[str] = setting(
+        [], "One split for all eval sources, or one each. Unset, it is the only one, or test."
+    )
     sft_messages_key: str | None = setting(None, "The column that holds the prompt. Unset, it is recognised.")
     ground_truths_key: str | None = setting(None, "The column that holds the answer. Unset, it is recognised.")
+    verifier_key: str | None = setting(None, "The column that names the verifier. Unset, it is recognised.")
     chat_template_name: str | None = setting(
         None, "A named template or the path of a Jinja file. Unset, it is the tokenizer's own, or else plain text."
     )

@@ -1,69 +1,128 @@
-"""Reads a source's rows, each with the place that an error message should name."""
+"""Opens what a mixer names: a file, a folder, a hub data set, a `Dataset`, or generated tasks."""
 
-import json
-from collections.abc import Iterator
+import hashlib
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import datasets
-import pyarrow as pa
-import pyarrow.parquet as pq
 
-from open_rl.data import arithmetic
+from open_rl.data import arithmetic, gym
+from open_rl.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, VERIFIER_COLUMNS, column_key
+from open_rl.data.files import FORMATS, Row, arrow_rows, format_of, read_file
+from open_rl.data.mixer import Ingredient
+from open_rl.data.settings import DataSettings
 from open_rl.errors import InputError, first_line
 from open_rl.lookup import refuse_placeholder
 
-Row = tuple[str, dict[str, Any]]
+
+@dataclass
+class Source:
+    name: str
+    version: str
+    """Changes whenever the rows do."""
+    rows: Callable[[], Iterator[Row]]
 
 
-class WrittenFloat(float):
-    """A number that remembers its spelling, so that an answer `0.50` stays `0.50`."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-
-def source_name(source: Any) -> str:
-    return source if isinstance(source, str) else "Dataset"
-
-
-def read_rows(source: Any, split: str) -> Iterator[Row]:
+def open_source(ingredient: Ingredient, settings: DataSettings) -> Source:
+    source = ingredient.source
+    if isinstance(source, datasets.DatasetDict):
+        source = source[_choose_split("The DatasetDict", source, ingredient)]
     if isinstance(source, datasets.Dataset):
-        return _numbered("the Dataset", source)
+        return _from_dataset("Dataset", source)
     if not isinstance(source, str):
-        raise InputError(f"A data source must be a path or a datasets.Dataset, but got a {type(source).__name__}.")
+        raise InputError(
+            f"A data source must be a path, a hub id or a datasets.Dataset, but got a {type(source).__name__}."
+        )
     refuse_placeholder(source, "A data source")
-    if source == arithmetic.NAME:
-        return _numbered(source, arithmetic.arithmetic_rows(split))
+    if source == arithmetic.NAME or source.startswith(gym.PREFIX):
+        split = _choose_split(source, ("train", "test"), ingredient)
+        rows = arithmetic.arithmetic_rows(split) if source == arithmetic.NAME else gym.gym_rows(source, split)
+        numbered = [(f"{source}, row {number}", row) for number, row in enumerate(rows, 1)]
+        return Source(source, hashlib.sha256(repr(rows).encode()).hexdigest(), numbered.__iter__)
     path = Path(source).expanduser()
-    if not path.is_file():
-        raise InputError(f"There is no data file {source}. Check the path; it starts from the working folder.")
-    readers = {".jsonl": _read_jsonl, ".parquet": _read_parquet}
-    if path.suffix.lower() not in readers:
-        raise InputError(f"Cannot tell the format of {source}. Its name must end in {' or '.join(readers)}.")
-    return readers[path.suffix.lower()](path)
+    if path.is_file():
+        if ingredient.split and not re.fullmatch(r"\w+", ingredient.split):
+            raise InputError(
+                f"{source} is a file, so it has no split {ingredient.split}. Use an amount to take a part."
+            )
+        return _from_files(source, [path], settings)
+    if path.is_dir() and not any((path / name).exists() for name in ("state.json", "dataset_dict.json")):
+        splits = _files_by_split(path)
+        return _from_files(source, splits[_choose_split(source, splits, ingredient)], settings)
+    return _from_dataset(source, _load(source, ingredient))
 
 
-def _numbered(name: str, rows: Any) -> Iterator[Row]:
-    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+def _choose_split(name: str, splits: Iterable[Any], ingredient: Ingredient) -> str:
+    available = [str(split) for split in splits]
+    wanted = ingredient.split or (available[0] if len(available) == 1 else ingredient.usual_split)
+    if wanted not in available:
+        raise InputError(
+            f"{name} has no split {wanted}. Set {ingredient.setting_name}_splits to one of {', '.join(available)}."
+        )
+    return wanted
 
 
-def _read_jsonl(path: Path) -> Iterator[Row]:
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                try:
-                    row = json.loads(line, parse_float=WrittenFloat)
-                except ValueError as error:
-                    raise InputError(f"{path}, line {number} is not valid JSON: {error}. Mend that line.") from None
-                if not isinstance(row, dict):
-                    raise InputError(f"{path}, line {number} must be a JSON object, with a key for each column.")
-                yield f"{path}, line {number}", row
-
-
-def _read_parquet(path: Path) -> Iterator[Row]:
+def _files_by_split(folder: Path) -> dict[str, list[Path]]:
+    """By the naming rules of `datasets`: train.jsonl, test/part-1.parquet, and so on."""
     try:
-        batches = pq.ParquetFile(path).iter_batches(1024)
-        yield from _numbered(str(path), (row for batch in batches for row in batch.to_pylist()))
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"Cannot read {path} as Parquet ({first_line(error)}). Write the file again.") from None
+        patterns = datasets.data_files.get_data_patterns(str(folder.resolve()))
+        found = datasets.data_files.DataFilesDict.from_patterns(patterns, str(folder.resolve()))
+    except FileNotFoundError:
+        found = {}
+    splits = {
+        str(split): [Path(file) for file in files if format_of(Path(file)) in FORMATS] for split, files in found.items()
+    }
+    if not any(splits.values()):
+        raise InputError(f"The folder {folder} holds no data file. Their names end in one of {', '.join(FORMATS)}.")
+    return splits
+
+
+def _from_files(name: str, paths: list[Path], settings: DataSettings) -> Source:
+    digest = hashlib.sha256()
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                digest.update(format_of(path).encode() + hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+    headers = header_names(settings)
+    return Source(
+        name, digest.hexdigest(), lambda: itertools.chain.from_iterable(read_file(path, headers) for path in paths)
+    )
+
+
+def header_names(settings: DataSettings) -> set[str]:
+    named = filter(None, (settings.sft_messages_key, settings.ground_truths_key, settings.verifier_key))
+    return {*PROMPT_COLUMNS, *ANSWER_COLUMNS, *VERIFIER_COLUMNS, *map(column_key, named)}
+
+
+def _from_dataset(name: str, dataset: datasets.Dataset) -> Source:
+    if dataset.format["type"] == "custom":
+        raise InputError("A Dataset has a transform, which would be skipped. Apply it with map() instead.")
+    table = dataset.with_format("arrow")
+    return Source(name, dataset._fingerprint, lambda: arrow_rows(name, table.iter(1024)))
+
+
+def _load(source: str, ingredient: Ingredient) -> datasets.Dataset:
+    name, _, config = (source, "", "") if Path(source).expanduser().is_dir() else source.partition(":")
+    path = Path(name).expanduser()
+    looks_local = (
+        format_of(path) in (*FORMATS, ".txt", ".xlsx") or name.startswith(("/", ".", "~")) or name.count("/") > 1
+    )
+    if looks_local and not path.is_dir():
+        raise InputError(f"There is no data file {source}. Check the path; it starts from the working folder.")
+    try:
+        if path.is_dir() and not config:
+            loaded = datasets.load_from_disk(path)
+        else:
+            loaded = datasets.load_dataset(str(path) if path.is_dir() else name, config or None, split=ingredient.split)
+    except Exception as error:
+        raise InputError(
+            f"Cannot load the data set {source}: it is no file, and `datasets` says: {first_line(error)} "
+            "Check the id and the split. A config is written ID:CONFIG, and a private set needs HF_TOKEN."
+        ) from error
+    return loaded if isinstance(loaded, datasets.Dataset) else loaded[_choose_split(source, loaded, ingredient)]

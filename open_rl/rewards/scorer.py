@@ -1,91 +1,170 @@
-"""Scores a group's completions with the row's verifiers and the user's reward functions."""
+"""Scores samples as they arrive: with the row's verifiers, the user's functions, a reward model and a judge."""
 
+import functools
 import logging
-import math
+import threading
+from collections import Counter
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from multiprocessing.pool import ThreadPool
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from open_rl.data.columns import Example
-from open_rl.data.prompts import PromptSet
-from open_rl.errors import InputError, RunError
-from open_rl.rewards.functions import RewardFunction
+from open_rl.errors import RunError
+from open_rl.rewards.model import check_reward_model, reward_model_class
+from open_rl.rewards.outcome import Outcome, Score
+from open_rl.rewards.pool import Job, WorkerPool
+from open_rl.rewards.selection import VerifierChoice
 from open_rl.rewards.settings import RewardSettings
-from open_rl.rewards.verifiers import VERIFIERS, verifier_name
+from open_rl.rewards.verifiers import JUDGE, think_answer_format
+
+if TYPE_CHECKING:
+    from open_rl.rewards.judge import Judge
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Score:
-    reward: float | None = None
-    """None for an unscored sample, which is left out of the baseline and the loss."""
-    correct: bool = False
-    """Whether every verifier passed; without verifiers, whether the reward is at least 1."""
-    metrics: dict[str, float] = field(default_factory=dict)
+class Part:
+    """One term of a sample's reward."""
+
+    name: str
+    weight: float
+    pool: WorkerPool | None
+    """None is the judge."""
+    reward: int | tuple[str, str]
+    batch_size: int | None = 1
+    """None is the whole group."""
 
 
 class Scorer:
-    def __init__(self, settings: RewardSettings) -> None:
-        self.settings = settings
-        self.default_verifier = verifier_name(settings.verifier) if settings.verifier else None
-        self.functions = [RewardFunction(function) for function in settings.reward_fn]
-        self._worker = ThreadPool(1)  # Its thread is a daemon, so a stuck reward cannot hold up an exit.
+    def __init__(
+        self, settings: RewardSettings, choice: VerifierChoice, example: Example | None, load_model: bool = True
+    ) -> None:
+        """`example` is a row to check the functions' parameters against."""
+        self.settings, self._choice = settings, choice
+        self.judge: Judge | None = None
+        self._reported: set[tuple[str, str]] = set()
+        if settings.reward_model_path:
+            check_reward_model(settings.reward_model_path)
+        recipe = settings.reward_fn, sorted(choice.used), example
+        self._pools = [WorkerPool(recipe, settings.reward_timeout, settings.reward_workers)]
+        self._own_parts: list[Part] = []
+        names = [name for name, _ in self._pools[0].functions]
+        for number, (name, is_batched) in enumerate(self._pools[0].functions):
+            weight = settings.reward_weights[number] if settings.reward_weights else 1.0
+            label = name if names.count(name) == 1 and name not in choice.used else f"{name}_{number + 1}"
+            self._own_parts.append(
+                Part(label, weight, self._pools[0], number, settings.reward_batch_size if is_batched else 1)
+            )
+        try:
+            if settings.reward_model_path and load_model:
+                model = reward_model_class(settings.reward_model_path, settings.reward_model_device)
+                self._pools.append(WorkerPool(([model], [], None), settings.reward_timeout, 1))
+                self._own_parts.append(Part("reward_model", 1.0, self._pools[1], 0))
+        except BaseException:
+            self.close()
+            raise
+        if JUDGE in choice.used:
+            from open_rl.rewards import judge
 
-    def check(self, prompts: PromptSet) -> None:
-        """Refuses rows that could not be scored."""
-        for prompt in prompts:
-            try:
-                for name, truth in self._checks(prompt.example):
-                    VERIFIERS[name]("", truth)
-            except ValueError as error:
-                raise InputError(f"{prompt.source}: {error}") from None
-
-    def submit(self, example: Example, texts: list[str], tokens: list[list[int]]) -> Future[list[Score]]:
-        future: Future[list[Score]] = Future()
-        self._worker.apply_async(self._score, (example, texts, tokens), {}, future.set_result, future.set_exception)
-        return future
+            self.judge = judge.Judge(settings)
 
     def close(self) -> None:
-        self._worker.terminate()
+        for pool in self._pools:
+            pool.close()
+        if self.judge:
+            self.judge.close()
 
-    def _checks(self, example: Example) -> list[tuple[str, str]]:
-        if not self.settings.uses_verifiers:
-            return []
-        names, truths = example.verifier or self.default_verifier, example.ground_truth
-        if names is None:
-            raise InputError(
-                f"a row names no verifier. Set verifier to one of {', '.join(VERIFIERS)}, or set reward_fn."
+    def start_group(self, example: Example, size: int) -> "GroupScores":
+        weight = self.settings.verification_reward
+        checks = [
+            Part(name, weight, None if name == JUDGE else self._pools[0], (name, truth))
+            for name, truth in self._choice.checks(example)
+        ]
+        return GroupScores(self, example, checks + self._own_parts, size)
+
+    def combine(self, parts: list[Part], outcomes: list[Outcome], text: str) -> Score:
+        """A failure leaves the sample unscored. A None leaves out that one term, as in TRL."""
+        score, passed = Score(), []
+        for part, outcome in zip(parts, outcomes, strict=True):
+            if outcome.failure:
+                if (part.name, outcome.failure) not in self._reported:
+                    self._reported.add((part.name, outcome.failure))
+                    log.warning(
+                        "The reward %s failed (%s), so the sample is unscored. Later ones are only counted.\n%s",
+                        part.name,
+                        outcome.failure,
+                        outcome.detail,
+                    )
+                return Score(failure=outcome.failure, detail=f"{part.name}: {outcome.detail.splitlines()[-1]}")
+            score.metrics |= {f"{part.name}_{name}": value for name, value in outcome.extras.items()}
+            if outcome.value is not None:
+                score.reward = (score.reward or 0.0) + part.weight * outcome.value
+                score.metrics[f"{part.name}_reward"] = part.weight * outcome.value
+                if isinstance(part.reward, tuple):
+                    passed.append(outcome.value == 1)
+                    score.metrics[f"{part.name}_correct_rate"] = float(passed[-1])
+        score.correct = all(passed) if passed else score.reward is not None and score.reward >= 1
+        if self.settings.apply_r1_style_format_reward and (score.reward is not None or not parts):
+            score.metrics["format_rate"] = has_form = think_answer_format(text)
+            bonus = has_form * self.settings.r1_style_format_reward
+            score.reward = (
+                (score.reward or 0.0) + bonus
+                if self.settings.additive_format_reward
+                else (score.reward or 0.0) * has_form
             )
-        names, truths = ([item] if isinstance(item, str) else item or [] for item in (names, truths))
-        if len(names) != len(truths):
-            raise InputError(f"a row has {len(truths)} ground truths for {len(names)} verifiers. Give one for each.")
-        return [(verifier_name(name), truth) for name, truth in zip(names, truths, strict=True)]
+        return score
 
-    def _score(self, example: Example, texts: list[str], tokens: list[list[int]]) -> list[Score]:
-        scores, checks = [Score() for _ in texts], self._checks(example)
-        for score, text in zip(scores, texts, strict=True):
-            results = [(name, VERIFIERS[name](text, truth)) for name, truth in checks]
-            for name, result in results:
-                _add(score, name, result * self.settings.verification_reward)
-                score.metrics[f"{name}_correct_rate"] = float(result == 1)
-            score.correct = all(result == 1 for _, result in results)
-        for function in self.functions:
-            try:
-                for score, reward in zip(scores, function(example, texts, tokens), strict=True):
-                    if reward is not None:
-                        _add(score, function.name, float(reward))
-            except Exception as error:
-                log.debug("The reward function's traceback:", exc_info=True)
-                raise RunError(f"reward_fn {function.name} failed: {type(error).__name__}: {error}") from error
-        if not checks:
-            for score in scores:
-                score.correct = score.reward is not None and score.reward >= 1
-        return scores
+    def too_many_failures(self, scores: list[Score]) -> RunError | None:
+        failed = [score for score in scores if score.failure]
+        if len(failed) <= self.settings.max_reward_failure_share * len(scores):
+            return None
+        causes = ", ".join(f"{count} {cause}" for cause, count in Counter(score.failure for score in failed).items())
+        return RunError(
+            f"Scoring failed for {len(failed)} of {len(scores)} samples ({causes}), more than max_reward_failure_share "
+            f"{self.settings.max_reward_failure_share:g}. The first: {failed[0].detail}. "
+            "`open-rl score` tries a reward alone."
+        )
 
 
-def _add(score: Score, name: str, reward: float) -> None:
-    if not math.isfinite(reward):
-        raise ValueError(f"it returned {reward}; return None to leave a sample unscored")
-    score.reward = (score.reward or 0.0) + reward
-    score.metrics[f"{name}_reward"] = reward
+class GroupScores:
+    """Each term is started as soon as its samples are there. `result` resolves when all are in."""
+
+    def __init__(self, scorer: Scorer, example: Example, parts: list[Part], size: int) -> None:
+        self.result: Future[list[Score]] = Future()
+        self._scorer, self._example, self._parts, self._size = scorer, example, parts, size
+        self._samples: dict[int, tuple[str, list[int]]] = {}
+        self._outcomes: dict[tuple[int, int], Outcome] = {}
+        self._lock = threading.RLock()
+
+    def add(self, index: int, text: str, tokens: list[int]) -> None:
+        with self._lock:
+            self._samples[index] = text, tokens
+            for number, part in enumerate(self._parts):
+                size = part.batch_size or self._size
+                batch = range(self._size)[index - index % size :][:size]
+                if all(member in self._samples for member in batch):
+                    deliver = [functools.partial(self._deliver, member, number) for member in batch]
+                    texts, ids = ([self._samples[member][field] for member in batch] for field in (0, 1))
+                    if part.pool:
+                        part.pool.submit(Job(part.reward, self._example, texts, ids, deliver))  # type: ignore[arg-type]
+                    elif self._scorer.judge and isinstance(part.reward, tuple):
+                        self._scorer.judge.submit(self._example, part.reward[1], text, deliver[0])
+            self._finish_if_complete()
+
+    def _deliver(self, index: int, number: int, outcome: Outcome) -> None:
+        with self._lock:
+            self._outcomes[index, number] = outcome
+            self._finish_if_complete()
+
+    def _finish_if_complete(self) -> None:
+        if len(self._samples) == self._size and len(self._outcomes) == self._size * len(self._parts):
+            by_sample = [
+                [self._outcomes[index, number] for number in range(len(self._parts))] for index in range(self._size)
+            ]
+            self.result.set_result(
+                [
+                    self._scorer.combine(self._parts, outcomes, self._samples[index][0])
+                    for index, outcomes in enumerate(by_sample)
+                ]
+            )

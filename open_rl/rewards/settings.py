@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 from open_rl.errors import InputError
 from open_rl.settings import Settings, setting
@@ -10,20 +11,80 @@ class RewardSettings(Settings):
     """Rewards"""
 
     verifier: str | None = setting(None, "The verifier for rows that name none.")
+    remap_verifier: list[str] = setting([], "Other verifiers for the names in the data, as OLD=NEW.")
     apply_verifiable_reward: bool | None = setting(
-        None, "Score with each row's verifier. Unset, it is on, unless reward_fn is given without verifier."
+        None, "Score with each row's verifier. Unset, it is on, unless only reward_fn or reward_model_path is given."
     )
     verification_reward: float = setting(1.0, "The reward for passing a verifier.", above=0)
-    reward_fn: list[Any] = setting([], "Reward functions, as file.py:function or module:function. Their rewards add.")
+    reward_fn: list[Any] = setting([], "Reward functions, as file.py:function or module:function.")
+    reward_weights: list[float] = setting([], "One weight for each reward function. Unset, each is 1.")
+    reward_batch_size: int | None = setting(
+        None, "Completions in one call of a batch function. Unset, it is the prompt's whole group.", minimum=1
+    )
+    reward_model_path: str | None = setting(None, "A sequence classifier with one output, whose score is added.")
+    reward_model_device: str = setting("cpu", "Where the reward model runs, such as cuda:7.")
+    llm_judge_model: str | None = setting(None, "The model that judges rows whose verifier starts with general.")
+    llm_judge_url: str | None = setting(None, "Its OpenAI-compatible address, such as http://HOST:8000/v1.")
+    llm_judge_key_variable: str = setting("OPENAI_API_KEY", "The environment variable that holds the judge's key.")
+    llm_judge_timeout: float = setting(60.0, "Seconds for one request to the judge.", above=0)
+    llm_judge_retries: int = setting(3, "Further tries after a time-out, a 429 or a server error.", minimum=0)
+    llm_judge_concurrency: int = setting(16, "Requests to the judge at one time, from each sampling rank.", minimum=1)
+    apply_r1_style_format_reward: bool = setting(False, "Ask for the form ...</think> <answer>...</answer>.")
+    additive_format_reward: bool = setting(False, "Add a reward for that form. Otherwise a sample without it gets 0.")
+    r1_style_format_reward: float = setting(1.0, "The reward that is added for the form.")
+    non_stop_penalty: bool = setting(False, "Replace the reward of a training sample that reached response_length.")
+    non_stop_penalty_value: float = setting(0.0, "What it is replaced with.")
+    overlong_buffer_length: int = setting(
+        0, "DAPO's penalty grows over the last so many tokens of response_length; 0 is off.", minimum=0
+    )
+    overlong_penalty_factor: float = setting(1.0, "That penalty at the full length.", above=0)
+    reward_timeout: float = setting(20.0, "Seconds for scoring one sample, after which it is unscored.", above=0)
+    reward_workers: int | None = setting(
+        None,
+        "The most scoring processes. Unset, it follows the load. 0 scores in a thread, with no time limit.",
+        minimum=0,
+    )
+    max_reward_failure_share: float = setting(
+        0.5, "The run stops if scoring fails for more than this share of a step or an eval.", minimum=0, maximum=1
+    )
 
     @property
     def uses_verifiers(self) -> bool:
         if self.apply_verifiable_reward is None:
-            return self.verifier is not None or not self.reward_fn
+            names_one = self.verifier or self.remap_verifier or self.llm_judge_model
+            return bool(names_one) or not (self.reward_fn or self.reward_model_path)
         return self.apply_verifiable_reward
 
     def check(self) -> None:
         if not self.uses_verifiers:
-            if not self.reward_fn:
+            if not (self.reward_fn or self.reward_model_path or self.additive_format_reward):
                 raise InputError("Nothing gives a reward. Set reward_fn, or turn apply_verifiable_reward on.")
-            self.refuse_unused(["verifier", "verification_reward"], "while apply_verifiable_reward is off")
+            names = ["verifier", "remap_verifier", "verification_reward", "llm_judge_model"]
+            self.refuse_unused(names, "while apply_verifiable_reward is off")
+        if self.reward_weights and len(self.reward_weights) != len(self.reward_fn):
+            raise InputError(
+                f"reward_weights has {len(self.reward_weights)} weights for {len(self.reward_fn)} functions. "
+                "Give one each."
+            )
+        if not all(pair.count("=") == 1 for pair in self.remap_verifier):
+            raise InputError(f"remap_verifier takes OLD=NEW pairs, but got {' '.join(self.remap_verifier)}.")
+        if self.llm_judge_model:
+            url = urlsplit(self.llm_judge_url or "")
+            if url.scheme not in ("http", "https") or url.username or url.query:
+                raise InputError(
+                    "llm_judge_model needs llm_judge_url, like http://HOST:8000/v1, with no key in it. "
+                    f"The key goes in ${self.llm_judge_key_variable}."
+                )
+        for switch, names in {
+            "llm_judge_model": [
+                f"llm_judge_{name}" for name in ("url", "key_variable", "timeout", "retries", "concurrency")
+            ],
+            "reward_fn": ["reward_batch_size"],
+            "reward_model_path": ["reward_model_device"],
+            "apply_r1_style_format_reward": ["additive_format_reward"],
+            "additive_format_reward": ["r1_style_format_reward"],
+            "non_stop_penalty": ["non_stop_penalty_value"],
+            "overlong_buffer_length": ["overlong_penalty_factor"],
+        }.items():
+            if not getattr(self, switch):
+                self.refuse_unused(names, f"without {switch}")

@@ -1,6 +1,6 @@
 """Turns a step's groups into what the train module gets, and describes them as metrics."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 from typing import TypedDict
@@ -77,6 +77,11 @@ def sample_metrics(samples: list[Sample], reward_prefix: str, prefix: str) -> di
     return {
         **{reward_prefix + name: fmean(found) for name, found in values.items()},
         f"{prefix}unscored_rate": fmean(sample.score.reward is None for sample in samples),
+        **{
+            f"{prefix}reward_failures_{cause}": count
+            for cause, count in Counter(sample.score.failure for sample in samples).items()
+            if cause
+        },
         f"{prefix}stop_rate": fmean(sample.completion.finish_reason == "stop" for sample in samples),
         f"{prefix}sequence_lengths": fmean(lengths),
         f"{prefix}sequence_lengths_min": min(lengths),

@@ -1,6 +1,7 @@
 """Samples the eval prompts and sums them up, for the eval callback and for `open-rl eval`."""
 
 import math
+import re
 from collections import defaultdict
 from pathlib import PurePath
 from statistics import fmean, stdev
@@ -20,7 +21,9 @@ _EVAL_EPOCH = -1
 def evaluate(sampler: Sampler, prompts: PromptSet, size: int, sampling: Sampling, step: int) -> list[Group]:
     with Task("Evaluating", len(prompts) * size) as sampler.task:
         pending = sampler.start([(_EVAL_EPOCH, prompt) for prompt in prompts], size, sampling, step)
-        return sampler.collect(pending, Stopwatch())
+        groups = sampler.collect(pending, Stopwatch())
+    sampler.refuse_failures(groups)
+    return groups
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:
@@ -34,7 +37,7 @@ def eval_metrics(groups: list[Group]) -> dict[str, float]:
     for group in groups:
         by_source[group.prompt.source].append(group)
     short_names = {
-        source: PurePath(source).name.removesuffix(".jsonl").removesuffix(".parquet") for source in by_source
+        source: re.sub(r"\.(jsonl?|ndjson|[ct]sv|parquet)(\.gz)?$", "", PurePath(source).name) for source in by_source
     }
     are_distinct = len(set(short_names.values())) == len(by_source)
     metrics = _summarise(groups, "eval/")

@@ -17,6 +17,7 @@ from open_rl.algorithms.settings import AlgorithmSettings
 from open_rl.data.prompts import Prompt, PromptSet
 from open_rl.display import Task
 from open_rl.halt import Interrupted
+from open_rl.rewards.length import penalise_length
 from open_rl.rollout.batch import Batch, make_batch, rewards_of
 from open_rl.rollout.engine import Sampling
 from open_rl.rollout.sampler import Group, PendingGroup, Sampler
@@ -105,6 +106,7 @@ class RolloutLoader(DataLoaderBase):
                     "Sampling", self.settings.samples_per_step // self.sampler.engine.sampling_ranks
                 ) as self.sampler.task:
                     groups = self._sample_groups()
+                self.sampler.refuse_failures(groups)
             except Interrupted:
                 return
             self.batch = self._finish_step(groups)
@@ -147,7 +149,11 @@ class RolloutLoader(DataLoaderBase):
             self._queued_to = positions[-1] + 1
         taken = [self._queue.popleft() for _ in range(count)]
         self._taken_to = taken[-1][0] + 1
-        return self.sampler.collect([group for _, group in taken], self._stopwatch)
+        groups = self.sampler.collect([group for _, group in taken], self._stopwatch)
+        for sample in (sample for group in groups for sample in group.samples):
+            length, has_stopped = len(sample.completion.tokens), sample.completion.finish_reason == "stop"
+            penalise_length(sample.score, length, has_stopped, self.sampling.max_tokens, self.sampler.scorer.settings)
+        return groups
 
     def _finish_step(self, groups: list[Group]) -> Batch:
         batch = make_batch(groups, self.algorithm, self.settings.filter_zero_std_samples)

@@ -1,8 +1,8 @@
-"""Turns prompts into groups of scored samples. A group is scored as soon as its last sample finishes."""
+"""Turns prompts into groups of scored samples. Each sample is handed to the scorer as it finishes."""
 
 import concurrent.futures
+import functools
 import hashlib
-import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -13,7 +13,8 @@ from open_rl.data.prompts import Prompt
 from open_rl.display import Task
 from open_rl.errors import InputError, RunError
 from open_rl.halt import Halt, Interrupted
-from open_rl.rewards.scorer import Score, Scorer
+from open_rl.rewards.outcome import Score
+from open_rl.rewards.scorer import Scorer
 from open_rl.rollout.engine import Completion, Engine, Request, Sampling
 from open_rl.stopwatch import Stopwatch
 
@@ -46,32 +47,31 @@ def sample_seed(run_seed: int, epoch: int, row: int, number: int) -> int:
 class PendingGroup:
     def __init__(self, sampler: "Sampler", prompt: Prompt, seeds: list[int], sampling: Sampling, step: int) -> None:
         self.requests = [Request(prompt.tokens, seed) for seed in seeds]
-        self.scoring: Future[Future[list[Score]]] = Future()
-        """Resolves when sampling ends, to the scores' own future."""
+        self.scores = sampler.scorer.start_group(prompt.example, len(seeds))
+        self.sampled: list[Future[str]] = [Future() for _ in seeds]
+        """Each sample's text."""
         self._sampler, self._prompt, self._sampling, self._step = sampler, prompt, sampling, step
-        self._texts: list[str] = []
-        self._unfinished, self._lock = len(seeds), threading.Lock()
-        for request in self.requests:
-            request.result.add_done_callback(self._on_sample)
+        for index, request in enumerate(self.requests):
+            request.result.add_done_callback(functools.partial(self._on_sample, index))
 
-    def _on_sample(self, _: Future) -> None:
+    def _on_sample(self, index: int, result: Future[Completion]) -> None:
         self._sampler.advance()
-        with self._lock:
-            self._unfinished -= 1
-            if self._unfinished:
-                return
         try:
-            tokens = [request.result.result().tokens for request in self.requests]
-            bare = [ids[:-1] if ids[-1] in self._sampling.stop_ids else ids for ids in tokens]
-            self._texts = [str(self._sampler.tokenizer.decode(ids, skip_special_tokens=True)) for ids in bare]
-            self.scoring.set_result(self._sampler.scorer.submit(self._prompt.example, self._texts, tokens))
+            tokens = result.result().tokens
+            bare = tokens[:-1] if tokens[-1] in self._sampling.stop_ids else tokens
+            text = str(self._sampler.tokenizer.decode(bare, skip_special_tokens=True))
+            self.scores.add(index, text, tokens)
+            self.sampled[index].set_result(text)
         except Exception as error:  # Raised where the group is awaited; a callback's own error would be lost.
-            self.scoring.set_exception(error)
+            self.sampled[index].set_exception(error)
 
     def result(self) -> Group:
-        parts = zip(self.requests, self._texts, self.scoring.result().result(), strict=True)
-        samples = [Sample(request.result.result(), text, score) for request, text, score in parts]
-        return Group(self._prompt, self._step, samples)
+        parts = zip(self.requests, self.sampled, self.scores.result.result(), strict=True)
+        return Group(
+            self._prompt,
+            self._step,
+            [Sample(request.result.result(), text.result(), score) for request, text, score in parts],
+        )
 
 
 class Sampler:
@@ -104,11 +104,18 @@ class Sampler:
         """Every rank gets every group. Raises `Interrupted` if the run is halting, as it is once sampling fails."""
         own = [group for group in pending if group]
         with stopwatch.measure("trainer_waiting_for_data"):
-            self._wait([group.scoring for group in own])
+            self._wait([text for group in own for text in group.sampled])
         with stopwatch.measure("rewards"):
-            self._wait([group.scoring.result() for group in own])
+            self._wait([group.scores.result for group in own])
         by_rank = all_gather_object([group.result() if group else None for group in pending])
         return [next(filter(None, versions)) for versions in zip(*by_rank, strict=True)]
+
+    def refuse_failures(self, groups: list[Group]) -> None:
+        """Halts the run if scoring failed too often. Every rank has the same groups, and so decides the same."""
+        if error := self.scorer.too_many_failures([sample.score for group in groups for sample in group.samples]):
+            self.halt.request(error)
+            self.halt.agree()
+            raise Interrupted
 
     def _wait(self, futures: list[Future]) -> None:
         """The ranks meet after each poll, so that a long wait times out no collective and a halt reaches all."""

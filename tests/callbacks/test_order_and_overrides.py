@@ -82,7 +82,7 @@ def test_step_times_add_up_to_the_wall_clock_with_every_callback_in_them(fit, ev
         "start": Hook("pre_train", takes(5000)),
         "mark": Hook("pre_load_batch", lambda _: marks.append(now[0])),
     }
-    rows = metrics_of(fit(reward_fn=slow_reward, callbacks=hooks).output_dir)
+    rows = metrics_of(fit(reward_fn=slow_reward, reward_workers=0, callbacks=hooks).output_dir)
     assert sum(row["time/total"] for row in rows) == now[0] - marks[0]
     assert all(row["time/total"] >= 100 for row in rows)
     assert rows[0]["learner_tokens_per_second_step"] == rows[0]["batch/sampled_tokens"] / rows[0]["time/total"]

@@ -7,12 +7,15 @@ from tests.support import metrics_of
 
 def wandb_history(file):
     from wandb.proto import wandb_internal_pb2
-    from wandb.sdk.internal.datastore import DataStore
 
-    store, rows = DataStore(), []
-    store.open_for_scan(str(file))
-    while data := store.scan_data():
-        record = wandb_internal_pb2.Record.FromString(data)
+    content, position, pending, rows = file.read_bytes(), 7, b"", []
+    while position + 7 <= len(content):  # LevelDB's log format: chunks with a 7-byte header, in blocks of 32 KiB.
+        length, kind = int.from_bytes(content[position + 4 : position + 6], "little"), content[position + 6]
+        pending, position = pending + content[position + 7 : position + 7 + length], position + 7 + length
+        position += -position % 32768 if -position % 32768 < 7 else 0
+        if kind not in (1, 4):
+            continue
+        record, pending = wandb_internal_pb2.Record.FromString(pending), b""
         if record.HasField("history"):
             rows.append(
                 {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in record.history.item}

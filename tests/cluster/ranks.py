@@ -14,7 +14,7 @@ from tests.support import Gradients, Hook
 
 def note_layout(trainer):
     policy = trainer.train_module.model.blocks["0"].feed_forward.w1.weight
-    mesh = dict(zip(policy.device_mesh.mesh_dim_names, policy.device_mesh.shape, strict=True))
+    mesh = dict(zip(map(str, policy.device_mesh.mesh_dim_names), policy.device_mesh.shape, strict=True))
     notes["layout"] = {"mesh": mesh, "share": policy.to_local().numel() / policy.numel()}
     trainer.train_module.model.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0].tokens)))
 

@@ -32,9 +32,9 @@ def dry_run(script, *arguments, **variables):
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_each_scripts_dry_run_is_a_beaker_spec(script):
     printed = yaml.safe_load(dry_run(script))
-    with pytest.warns(DeprecationWarning):
-        context = beaker.BeakerTaskContext.from_json(printed["tasks"][0]["context"])
-    assert beaker.BeakerExperimentSpec.from_json(printed).to_json() == printed and context.preemptible
+    with pytest.warns(DeprecationWarning, match="preemptible"):
+        assert beaker.BeakerExperimentSpec.from_json(printed).to_json() == printed
+        assert beaker.BeakerTaskContext.from_json(printed["tasks"][0]["context"]).preemptible
     assert printed["tasks"][0]["replicas"] == (2 if "two_nodes" in script else 1)
 
 

@@ -70,6 +70,7 @@ def test_active_sampling_refills_filtered_groups_up_to_its_cap(fit, caplog):
     for row in metrics_of(folder):
         samples = traces_of(folder, row["step"])
         assert len({sample["group"] for sample in samples if sample["advantage"]}) == 3
-        assert row["batch/filtered_prompts"] == len(samples) / 4 - 3 > 0
+        assert row["batch/filtered_prompts"] == len(samples) / 4 - 3
+    assert metrics_of(folder)[-1]["episode"] > 36
     capped = fit(reward_fn=lambda completions: [0] * len(completions), active_sampling=True, active_sampling_cap=2)
     assert capped.metrics["batch/sampled_prompts"] == 6 and "Raise active_sampling_cap" in caplog.text

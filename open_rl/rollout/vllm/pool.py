@@ -1,26 +1,21 @@
 """Spreads requests over the servers, and looks after those: notices a dead or stuck one, and starts it again.
 
-A server is `starting`, `needs weights`, `live`, `lost`, or `gone` for good. All of this runs on one event loop in a
-thread of its own, so sampling goes on while the trainer computes.
+A server is `starting`, `needs weights`, `live`, `lost`, or `gone` for good. States change only on the event loop.
 """
 
 import asyncio
 import logging
-import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
-
-import aiohttp
 
 from open_rl.errors import InputError, RunError
+from open_rl.event_loop import EventLoop
 from open_rl.rollout.engine import Completion, Request, Sampling
 from open_rl.rollout.settings import EngineSettings
 from open_rl.rollout.vllm.server import Needs, Server, ServerLost, ServerRefusal
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 _MAX_LOAD = 512  # Each request holds a connection.
 _POLL_SECONDS = 0.25
@@ -31,13 +26,12 @@ class ServerPool:
         self.servers, self._needs, self._settings = servers, needs, settings
         self.failure: InputError | RunError | None = None
         self.unfinished: set[Future] = set()
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="engines", daemon=True)
-        self._thread.start()
-        self.run(self._open()).result()
-
-    def run(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        self._changed = asyncio.Event()
+        self._loop = EventLoop("engines")
+        self.run, self.close = self._loop.run, self._loop.close
+        for server in servers:
+            server.session = self._loop.session
+        self._minders = [self.run(self._mind(server)) for server in servers]
 
     def having(self, *states: str) -> list[Server]:
         return [server for server in self.servers if server.state in states]
@@ -60,30 +54,10 @@ class ServerPool:
         self.run(self._mark_live(server)).result()
 
     def give_up(self, server: Server, problem: str) -> None:
-        self._loop.call_soon_threadsafe(self._give_up, server, problem)
-        self.run(asyncio.sleep(0)).result()
+        async def on_the_loop() -> None:
+            self._give_up(server, problem)
 
-    def close(self) -> None:
-        self.run(self._close()).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
-
-    async def _open(self) -> None:
-        # A fresh connection each time: one that the server has closed while idle would look like its death.
-        self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True))
-        self._changed = asyncio.Event()
-        for server in self.servers:
-            server.session = self._session
-        self._minders = [asyncio.create_task(self._mind(server)) for server in self.servers]
-
-    async def _close(self) -> None:
-        tasks = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        await self._session.close()
-        await self._loop.shutdown_default_executor()
+        self.run(on_the_loop()).result()
 
     def _announce(self) -> None:
         self._changed.set()

@@ -1,0 +1,78 @@
+"""`open-rl score`"""
+
+import json
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from open_rl.cli.flags import describe_settings, parse_settings
+from open_rl.config import PARTS, Config, load_config
+from open_rl.data.columns import Example, column_key, understand
+from open_rl.errors import InputError
+
+_ROWS_AHEAD = 256
+
+
+def describe_options() -> str:
+    return "--verifier wins over what the rows name.\n\n" + describe_settings([PARTS["reward"]])
+
+
+def run(arguments: list[str]) -> None:
+    files, settings = parse_settings(arguments)
+    if len(files) != 1 or not Path(files[0]).expanduser().is_file():
+        raise InputError(
+            f"score takes one file of rows with completion and ground_truth, but got {' '.join(files) or 'none'}."
+        )
+    config, path = load_config(None, settings), Path(files[0]).expanduser()
+    config.reward.refuse_unused(["non_stop_penalty", "overlong_buffer_length"], "here, where samples have no tokens")
+
+    from open_rl.display import reporting
+    from open_rl.rewards.scorer import Scorer
+    from open_rl.rewards.selection import VerifierChoice
+
+    choice, first = VerifierChoice(config.reward), None
+    for place, _, example, _ in _rows(path, config):
+        choice.check(example, place)
+        first = first or example
+    if first is None:
+        raise InputError(f"{path} has no rows. Give a file that holds completions.")
+    pending: deque[tuple[dict[str, Any], Future]] = deque()
+    scores = []
+
+    def print_oldest() -> None:
+        row, result = pending.popleft()
+        (score,) = result.result()
+        scores.append(score)
+        failure = {"failure": score.failure} if score.failure else {}
+        print(json.dumps({**row, "reward": score.reward, **failure, **score.metrics}, default=str))
+
+    with reporting(), closing(Scorer(config.reward, choice, first)) as scorer:
+        for _, row, example, text in _rows(path, config):
+            group = scorer.start_group(example, 1)
+            group.add(0, text, [])
+            pending.append((row, group.result))
+            if len(pending) > _ROWS_AHEAD:
+                print_oldest()
+        while pending:
+            print_oldest()
+        if error := scorer.too_many_failures(scores):
+            raise error
+
+
+def _rows(path: Path, config: Config) -> Iterator[tuple[str, dict[str, Any], Example, str]]:
+    from open_rl.data.files import check_depth, read_file
+
+    for place, row in read_file(path, {"completion", "ground_truth"}):
+        check_depth(row, place)
+        text = next((value for name, value in row.items() if column_key(name) == "completion"), None)
+        if isinstance(text, list) and text and isinstance(text[-1], dict):
+            text = text[-1].get("content")
+        if text is None or isinstance(text, list | dict):
+            raise InputError(f"{place} has no text under completion. Its columns: {', '.join(row)}.")
+        example = understand(row, place, config.data)
+        if config.reward.verifier or ("prompt_tokens" in row and "verifier" not in row):
+            example.verifier = None  # In a run's own eval files, `dataset` is the source and no verifier.
+        yield place, row, example, str(text)

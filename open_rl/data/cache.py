@@ -1,0 +1,60 @@
+"""Arrow tables on disk, made once and mapped into memory, so that a million rows are not a million Python objects."""
+
+import hashlib
+import itertools
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from filelock import FileLock
+
+from open_rl.files import write_failure
+
+log = logging.getLogger(__name__)
+
+# Rows are read by this package's code, so a change to it makes them anew.
+_CODE = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()
+
+
+def cache_key(*parts: Any) -> str:
+    return hashlib.sha256(repr((_CODE, parts)).encode()).hexdigest()[:32]
+
+
+def _folder() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("OPEN_RL_CACHE") or home / "open_rl") / "data"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        log.warning(
+            "Cannot cache data in %s (%s). Set OPEN_RL_CACHE to a folder that can be written.", folder, error.strerror
+        )
+        return Path(tempfile.mkdtemp(prefix="open_rl"))
+    return folder
+
+
+def cached_table(key: str, schema: pa.Schema, rows: Callable[[], Iterable[tuple]]) -> pa.Table:
+    path = _folder() / f"{key}.arrow"
+    with FileLock(path.with_suffix(".lock")):  # The other ranks wait for the first.
+        try:
+            return _map(path)
+        except (OSError, pa.ArrowInvalid):
+            partial, remaining = path.with_suffix(".partial"), iter(rows())
+        try:
+            with pa.ipc.new_file(str(partial), schema) as writer:
+                while batch := list(itertools.islice(remaining, 4096)):
+                    writer.write_batch(pa.record_batch(list(map(list, zip(*batch, strict=True))), schema=schema))
+            return _map(partial.replace(path))
+        except OSError as error:
+            raise write_failure(path, error) from error
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _map(path: Path) -> pa.Table:
+    return pa.ipc.open_file(pa.memory_map(str(path))).read_all()

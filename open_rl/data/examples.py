@@ -1,0 +1,122 @@
+"""The rows that a mixer takes from one source, understood but not yet tokenised."""
+
+import hashlib
+import json
+import logging
+import pickle
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from open_rl.data.cache import cache_key, cached_table
+from open_rl.data.columns import Example, understand
+from open_rl.data.files import MAX_ROW_SIZE, check_depth, too_large
+from open_rl.data.mixer import Ingredient
+from open_rl.data.settings import DataSettings
+from open_rl.data.sources import Source, open_source
+from open_rl.display import Task
+from open_rl.errors import InputError
+
+log = logging.getLogger(__name__)
+
+NeedsAnswer = Callable[[str | list[str] | None], bool]
+"""Whether a row that names this verifier is useless without a ground truth."""
+
+_SCHEMA = pa.schema(
+    {
+        "example": pa.large_binary(),
+        "has_prompt": pa.bool_(),
+        "has_answer": pa.bool_(),
+        "verifier": pa.string(),
+        "task": pa.large_string(),  # The verifiers with the ground truth, as JSON.
+        "digest": pa.uint64(),  # Of everything that a reward can read.
+    }
+)
+
+
+def short_hash(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+
+
+class Examples:
+    def __init__(self, ingredient: Ingredient, settings: DataSettings, needs_answer: NeedsAnswer) -> None:
+        source = open_source(ingredient, settings)
+        self.name = source.name
+        self.key = cache_key(
+            source.version, settings.sft_messages_key, settings.ground_truths_key, settings.verifier_key
+        )
+        self.table = cached_table(self.key, _SCHEMA, lambda: _understood(source, settings))
+        if not len(self.table):
+            raise InputError(f"{self.name} has no rows. Give a source that holds prompts.")
+        self.rows = ingredient.select(len(self.table))
+        """Row numbers in the source, repeats and dropped rows included."""
+        self.kept = np.ones(len(self.rows), bool)
+        self._causes: list[str] = []
+        self._stored = self.table["example"]
+        columns = f"its columns are {', '.join(self[0].columns):.200}"
+        self.drop(~self.column("has_prompt"), "with no prompt", f"{columns}; name one with sft_messages_key")
+        verifiers = self.table["verifier"].combine_chunks().dictionary_encode()
+        needed = np.array([needs_answer(json.loads(name)) for name in verifiers.dictionary.to_pylist()])
+        lacking = needed[verifiers.indices.to_numpy()][self.rows] & ~self.column("has_answer")
+        self.drop(lacking, "with no answer", f"{columns}; name one with ground_truths_key, or set reward_fn")
+
+    def __getitem__(self, row: int) -> Example:
+        return pickle.loads(self._stored[int(row)].as_py())
+
+    def column(self, name: str) -> np.ndarray:
+        return self.table[name].to_numpy()[self.rows]
+
+    def drop(self, unwanted: np.ndarray, cause: str, fix: str) -> None:
+        if count := int((unwanted & self.kept).sum()):
+            self._causes.append(f"{count} {cause}")
+        self.kept &= ~unwanted
+        if not len(self.rows):
+            raise InputError(f"The amount for {self.name} selects none of its {len(self.table)} rows. Raise it.")
+        if not self.kept.any():
+            raise InputError(f"No prompt is left of {self.name}: {', '.join(self._causes)} ({fix}).")
+
+    def report(self) -> None:
+        if self._causes:
+            log.warning(
+                "Dropped %d of %d rows of %s: %s.",
+                (~self.kept).sum(),
+                len(self.rows),
+                self.name,
+                ", ".join(self._causes),
+            )
+
+    def distinct_tasks(self) -> Iterator[tuple[str, Example]]:
+        """Each distinct pair of verifier and ground truth, with the place of its first row."""
+        rows = np.unique(self.rows[self.kept])
+        tasks = self.table["task"].take(rows).combine_chunks().dictionary_encode()
+        firsts = rows[np.unique(tasks.indices.to_numpy(), return_index=True)[1]]
+        for row, task in zip(firsts, tasks.dictionary, strict=True):
+            truth, verifier, usual = json.loads(task.as_py())
+            yield f"{self.name}, row {row + 1}", Example([], truth, verifier, usual, False, {})
+
+
+def _understood(source: Source, settings: DataSettings) -> Iterator[tuple]:
+    with Task(f"Reading {source.name}", None) as task:
+        for number, (place, row) in enumerate(source.rows(), 1):
+            check_depth(row, place)
+            example = understand(row, place, settings)
+            if len(stored := pickle.dumps(example)) > MAX_ROW_SIZE:
+                raise too_large(place)
+            checked = json.dumps([example.ground_truth, example.verifier, example.usual_verifier], default=str)
+            try:
+                content = json.dumps(
+                    [checked, example.messages, example.columns], default=str, ensure_ascii=False
+                ).encode()
+            except UnicodeEncodeError:
+                raise InputError(f"{place} holds half of a Unicode character. Mend that row.") from None
+            yield (
+                stored,
+                bool(example.messages),
+                example.ground_truth is not None,
+                json.dumps(example.verifier),
+                checked,
+                short_hash(content),
+            )
+            if number % 1000 == 0:
+                task.advance(1000)

@@ -1,0 +1,193 @@
+"""Reads data files row by row.
+
+`datasets` has readers for these formats, but they retype answers such as `0.50` and cannot say which row is broken.
+"""
+
+import codecs
+import contextlib
+import csv
+import gzip
+import itertools
+import json
+import zlib
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from open_rl.data.columns import WrittenFloat, column_key
+from open_rl.errors import InputError, first_line
+
+Row = tuple[str, dict[str, Any]]
+"""Where a row is, for messages, and its columns."""
+
+MAX_ROW_SIZE, MAX_DEPTH = 4 * 2**20, 32
+FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_HEADER_WITHIN = 30
+
+
+def format_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_file(path: Path, header_names: Collection[str]) -> Iterator[Row]:
+    """A table's header is the line that has the most of `header_names`."""
+    try:
+        if format_of(path) == ".parquet":
+            yield from arrow_rows(str(path), pq.ParquetFile(path).iter_batches(1024))
+        elif format_of(path) in (".csv", ".tsv"):
+            yield from _read_table(path, header_names)
+        elif format_of(path) in FORMATS:
+            yield from _read_json(path)
+        else:
+            raise InputError(f"Cannot tell the format of {path}. Its name must end in one of {', '.join(FORMATS)}.")
+    except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
+        raise InputError(f"Cannot read {path} ({first_line(error)}). Write the file again.") from None
+
+
+def arrow_rows(name: str, batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[Row]:
+    numbers = itertools.count(1)
+    for batch in batches:
+        for index, field in enumerate(batch.schema):
+            if field.type == pa.float32():  # Widened directly, 0.1 would read 0.10000000149.
+                batch = batch.set_column(index, field.name, batch.column(index).cast(pa.string()).cast(pa.float64()))
+        yield from ((f"{name}, row {next(numbers)}", row) for row in batch.to_pylist())
+
+
+def check_depth(value: Any, place: str, depth: int = 1) -> None:
+    if depth > MAX_DEPTH:
+        raise InputError(f"{place} is nested more than {MAX_DEPTH} levels deep. Flatten or remove that row.")
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, dict | list):
+            check_depth(item, place, depth + 1)
+
+
+def too_large(place: str) -> InputError:
+    return InputError(f"{place} is larger than {MAX_ROW_SIZE // 2**20} MiB, the limit for a row. Shorten or remove it.")
+
+
+@contextlib.contextmanager
+def _open_text(path: Path) -> Iterator[TextIO]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rb") as file:
+        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    # Bad bytes are kept as surrogates, so that the error can name their line.
+    options = {"encoding": "utf-16"} if is_utf16 else {"encoding": "utf-8-sig", "errors": "surrogateescape"}
+    with opener(path, "rt", **options) as file:
+        yield file
+
+
+def _lines(path: Path, limit: int = MAX_ROW_SIZE) -> Iterator[str]:
+    with _open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
+            if len(line) > limit:
+                raise too_large(f"{path}, line {number}")
+            try:
+                if b"\0" in line.encode():
+                    raise UnicodeError
+            except UnicodeError:
+                raise InputError(f"{path}, line {number} is not UTF-8 text. Save the file as UTF-8.") from None
+            yield line.removeprefix("\ufeff")  # Files that were joined have one each.
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(content := dict(pairs)) < len(pairs):
+        raise ValueError("a key is given twice")
+    return content
+
+
+_DECODER = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_unique_keys)
+
+
+def _parse(text: str, path: Path, line: int | None) -> Any:
+    try:
+        return _DECODER.decode(text)
+    except RecursionError:
+        raise InputError(f"{path}, line {line or 1} is nested more than {MAX_DEPTH} levels deep. Flatten it.") from None
+    except ValueError as error:
+        place = f"{path}, line {line or getattr(error, 'lineno', 1)}"
+        raise InputError(f"{place} is not valid JSON: {getattr(error, 'msg', error)}. Mend that line.") from None
+
+
+def _is_one_row_a_line(path: Path) -> bool:
+    """Either kind of JSON comes under either name."""
+    with _open_text(path) as file:
+        start = file.read(MAX_ROW_SIZE).lstrip()
+    first, _, rest = start.partition("\n")
+    if format_of(path) == ".json":
+        return first.startswith("{") and first.rstrip().endswith("}") and rest.lstrip().startswith("{")
+    return not (first.strip() in ("[", "{") or (first.startswith("[{") and not rest.strip()))
+
+
+def _read_json(path: Path) -> Iterator[Row]:
+    rows: Iterable[tuple[str, Any]]
+    if _is_one_row_a_line(path):
+        lines = ((number, line) for number, line in enumerate(_lines(path), 1) if line.strip())
+        rows = ((f"{path}, line {number}", _parse(line, path, number)) for number, line in lines)
+    else:
+        content = _rows_within(_parse("".join(_lines(path, 2**40)), path, None), path)
+        rows = ((f"{path}, row {number}", row) for number, row in enumerate(content, 1))
+    for place, row in rows:
+        if not isinstance(row, dict):
+            raise InputError(f"{place} must be a JSON object, with a key for each column.")
+        yield place, row
+
+
+def _rows_within(content: Any, path: Path) -> list[Any]:
+    """A list of rows, one under a key, an object of columns, or a single row."""
+    if not isinstance(content, dict):
+        return content if isinstance(content, list) else [content]
+    lists = {name: value for name, value in content.items() if isinstance(value, list) and value}
+    tables = [name for name, value in lists.items() if isinstance(value[0], dict) and "role" not in value[0]]
+    if len(tables) > 1:
+        raise InputError(f"{path} holds several lists of rows: {', '.join(tables)}. Save each as a file of its own.")
+    if tables and column_key(tables[0]) != "kwargs":
+        return lists[tables[0]]
+    if len(lists) == len(content) and len({len(value) for value in lists.values()}) == 1:
+        return [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
+    return [content]
+
+
+def _records(path: Path, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each row that is not blank, with the line that it starts on."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    reader, line = csv.reader(_lines(path), skipinitialspace=True, **dialect), 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, [cell.strip() for cell in cells]
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if "field larger" in str(error):
+            raise too_large(f"{path}, line {line}") from None
+        raise InputError(f"{path}, line {line} has a stray or unclosed quote ({error}). Mend that row.") from None
+
+
+def _read_table(path: Path, header_names: Collection[str]) -> Iterator[Row]:
+    candidates = [
+        (sum(column_key(cell) in header_names for cell in cells), -line, len(cells), delimiter, cells)
+        for delimiter in ",;\t|"
+        for line, cells in itertools.islice(_records(path, delimiter=delimiter), _HEADER_WITHIN)
+    ]
+    if not candidates:
+        return
+    known, negated_line, _, delimiter, header = max(candidates)
+    if not known:
+        raise InputError(
+            f"{path} has no header with a known column; its first row is {', '.join(header):.200}. "
+            "Add a header, or name the columns with sft_messages_key and ground_truths_key."
+        )
+    named = [name for name in header if name]
+    if len(set(map(column_key, named))) < len(named):
+        raise InputError(f"{path}, line {-negated_line} names a column twice. Rename one.")
+    needed = max(index for index, name in enumerate(header) if name) + 1
+    for line, cells in _records(path, delimiter=delimiter, strict=True):
+        if line > -negated_line and cells != header:
+            if len(cells) < needed or any(cells[needed:]):
+                raise InputError(
+                    f"{path}, line {line} has {len(cells)} cells, and the header has {needed}. "
+                    f"Put quotes around text that holds {delimiter!r} or a line break, and remove notes."
+                )
+            yield f"{path}, line {line}", {name: cell for name, cell in zip(header, cells, strict=False) if name}

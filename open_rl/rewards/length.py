@@ -1,0 +1,15 @@
+"""Penalties for long training samples. Evals are scored without them."""
+
+from open_rl.rewards.outcome import Score
+from open_rl.rewards.settings import RewardSettings
+
+
+def penalise_length(score: Score, length: int, has_stopped: bool, limit: int, settings: RewardSettings) -> None:
+    if score.reward is None:
+        return
+    if buffer := settings.overlong_buffer_length:
+        penalty = -settings.overlong_penalty_factor * max(0, length - (limit - buffer)) / buffer
+        score.reward += penalty
+        score.metrics["overlong_reward"] = penalty
+    if settings.non_stop_penalty and not has_stopped:
+        score.reward = settings.non_stop_penalty_value

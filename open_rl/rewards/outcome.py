@@ -1,0 +1,53 @@
+"""What scoring gives: one reward's outcome for a sample, and the sample's score from all of them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+CAUSES = ("timeout", "crash", "exception", "not_finite", "unreadable")
+
+
+@dataclass
+class Outcome:
+    value: float | None = None
+    extras: dict[str, float] = field(default_factory=dict)
+    failure: str | None = None
+    """One of `CAUSES`."""
+    detail: str = ""
+
+    @classmethod
+    def of(cls, result: Any) -> "Outcome":
+        """From a number, None, or a dict with `score` or `reward`, whose other numbers are kept."""
+        extras = {}
+        if isinstance(result, Mapping):
+            key = next((key for key in ("score", "reward") if key in result), None)
+            if key is None:
+                return cls(failure="exception", detail=f"it returned a dict without score or reward: {result!r:.80}")
+            numbers = {str(name): _number(value) for name, value in result.items() if name != key}
+            extras = {name: value for name, value in numbers.items() if value is not None and math.isfinite(value)}
+            result = result[key]
+        value = _number(result)
+        if result is not None and value is None:
+            return cls(failure="exception", detail=f"it returned {result!r:.80}, which is no number")
+        if value is not None and not math.isfinite(value):
+            return cls(failure="not_finite", detail=f"it returned {value}; return None to leave a sample unscored")
+        return cls(value, extras)
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return None if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+@dataclass
+class Score:
+    reward: float | None = None
+    """None for an unscored sample, which is left out of the baseline and the loss."""
+    correct: bool = False
+    """Whether every verifier passed; without verifiers, whether the reward is at least 1."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    failure: str | None = None
+    detail: str = ""

@@ -1,0 +1,153 @@
+"""Scoring processes, each minded by a thread. One that hangs or crashes is replaced, and more start under load."""
+
+import logging
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from open_rl.data.columns import Example
+from open_rl.errors import InputError, first_line
+from open_rl.rewards.outcome import Outcome
+from open_rl.rewards.process import WorkerProcess, pack
+from open_rl.rewards.worker import Rewards
+
+log = logging.getLogger(__name__)
+
+_MOST_WORKERS = 64
+_PATIENCE_SECONDS = 0.05
+
+
+@dataclass
+class Job:
+    reward: int | tuple[str, str]
+    example: Example
+    texts: list[str]
+    tokens: list[list[int]]
+    deliver: list[Callable[[Outcome], None]]
+    """One for each text."""
+    queued_at: float = field(default_factory=time.monotonic)
+
+    def singly(self) -> list["Job"]:
+        parts = zip(self.texts, self.tokens, self.deliver, strict=True)
+        return [Job(self.reward, self.example, [text], [tokens], [deliver]) for text, tokens, deliver in parts]
+
+
+class WorkerPool:
+    def __init__(self, recipe: tuple, timeout: float, limit: int | None) -> None:
+        """`recipe` holds the arguments of `Rewards`. Raises `InputError` if they cannot be built."""
+        self._recipe, self._timeout, self._limit = recipe, timeout, limit
+        self._jobs: queue.Queue[Job | None] = queue.Queue()
+        self._processes: dict[threading.Thread, WorkerProcess] = {}
+        self._threads: list[threading.Thread] = []
+        self._closed, self._has_jobs = threading.Event(), threading.Event()
+        self._cpu_share: float | None = None
+        self._slowest_sample = 0.0
+        try:
+            self._packed = pack(*recipe) if limit != 0 else b""
+        except Exception as error:
+            self._limit = 0
+            log.warning(
+                "The reward cannot be sent to worker processes (%s), so it runs in a thread, with no time limit.",
+                first_line(error),
+            )
+        try:
+            self.functions: list[tuple[str, bool]] = self._add_worker().result()
+        except BaseException:
+            self.close()
+            raise
+        if self._limit not in (0, 1):
+            threading.Thread(target=self._grow, name="reward pool", daemon=True).start()
+
+    def submit(self, job: Job) -> None:
+        self._jobs.put(job)
+        self._has_jobs.set()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._has_jobs.set()
+        for _ in self._threads:
+            self._jobs.put(None)
+        for process in list(self._processes.values()):
+            process.kill()
+
+    def _add_worker(self) -> Future:
+        built: Future = Future()
+        self._threads.append(threading.Thread(target=self._mind, args=(built,), name="reward", daemon=True))
+        self._threads[-1].start()
+        return built
+
+    def _grow(self) -> None:
+        """Doubles the workers while jobs queue: up to the cores if rewards compute, and beyond if they wait."""
+        while self._has_jobs.wait() and not self._closed.wait(_PATIENCE_SECONDS):
+            with self._jobs.mutex:
+                oldest, waiting = next(iter(self._jobs.queue), None), len(self._jobs.queue)
+                if oldest is None:
+                    self._has_jobs.clear()
+            if oldest and time.monotonic() - oldest.queued_at > _PATIENCE_SECONDS:
+                count = min(waiting, len(self._threads), self._room())
+                for built in [self._add_worker() for _ in range(count)]:
+                    built.exception()
+
+    def _room(self) -> int:
+        if self._limit:
+            return self._limit - len(self._threads)
+        waits = self._cpu_share is not None and self._cpu_share < 0.2
+        most = _MOST_WORKERS if waits else min(_MOST_WORKERS, max(2, os.cpu_count() or 1))
+        try:
+            size = max(psutil.Process(each.process.pid).memory_info().rss for each in list(self._processes.values()))
+        except psutil.Error:  # One is being replaced.
+            return 0
+        return min(most - len(self._threads), psutil.virtual_memory().available // 4 // max(size, 1))
+
+    def _mind(self, built: Future) -> None:
+        try:
+            rewards = Rewards(*self._recipe) if self._limit == 0 else None
+            built.set_result(rewards.describe() if rewards else self._start_process())
+        except Exception as error:
+            built.set_exception(error)
+            if len(self._threads) > 1 and not self._closed.is_set():
+                self._limit = len(self._threads)
+                log.warning("A further reward worker did not start: %s", error)
+            return
+        while (job := self._jobs.get()) and not self._closed.is_set():
+            task = job.reward, job.example, job.texts, job.tokens
+            outcomes = rewards.score(*task) if rewards else self._score_in_process(task, len(job.texts))
+            if len(job.texts) > 1 and all(outcome.failure in ("timeout", "crash", "exception") for outcome in outcomes):
+                for single in job.singly():  # Finds the sample at fault, and scores the others.
+                    self.submit(single)
+            elif not self._closed.is_set():
+                for deliver, outcome in zip(job.deliver, outcomes, strict=True):
+                    deliver(outcome)
+
+    def _start_process(self) -> list[tuple[str, bool]]:
+        process = self._processes[threading.current_thread()] = WorkerProcess(self._packed)
+        return process.build()
+
+    def _score_in_process(self, task: Any, count: int) -> list[Outcome]:
+        # A batch gets one sample's limit, unless its samples are known to be slow.
+        seconds = min(count * self._timeout, max(self._timeout, 3 * count * self._slowest_sample))
+        try:
+            if self._processes[threading.current_thread()].process.returncode is not None:
+                self._start_process()
+            started = time.monotonic()
+            outcomes, cpu_seconds = self._processes[threading.current_thread()].ask(task, seconds)
+        except (TimeoutError, EOFError, OSError, InputError) as error:
+            process = self._processes[threading.current_thread()]
+            process.kill()
+            if isinstance(error, TimeoutError):
+                return [Outcome(failure="timeout", detail=f"no result within {seconds:g} s (reward_timeout)")] * count
+            return [
+                Outcome(failure="crash", detail=f"its process ended with status {process.process.returncode}. {error}")
+            ] * count
+        elapsed = time.monotonic() - started
+        self._slowest_sample = max(self._slowest_sample, elapsed / count)
+        if elapsed > 0.02:
+            self._cpu_share = max(self._cpu_share or 0.0, cpu_seconds / elapsed)
+        return outcomes
