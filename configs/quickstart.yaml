@@ -4,9 +4,9 @@ model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset_mixer_list: [builtin:arithmetic]
 dataset_mixer_eval_list: [builtin:arithmetic, 200]
 
-num_training_steps: 30
-num_unique_prompts_rollout: 8
-num_samples_per_prompt_rollout: 8
+num_training_steps: 20
+num_unique_prompts_rollout: 16
+num_samples_per_prompt_rollout: 4
 response_length: 24
 learning_rate: 1.0e-5
 

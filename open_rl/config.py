@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from open_rl.algorithms.settings import AlgorithmSettings, OptimizerSettings
+from open_rl.algorithms.settings import AlgorithmSettings, CriticSettings, OptimizerSettings
 from open_rl.callbacks.settings import (
     BUILT_IN_CALLBACKS,
     CheckpointSettings,
@@ -66,6 +66,7 @@ class Config:
     engine: EngineSettings
     reward: RewardSettings
     algorithm: AlgorithmSettings
+    critic: CriticSettings
     optimizer: OptimizerSettings
     learner: LearnerSettings
     eval: EvalSettings
@@ -83,6 +84,10 @@ class Config:
             raise InputError(
                 f"overlong_buffer_length must be at most response_length, {self.rollout.response_length}. Lower it."
             )
+        if self.algorithm.advantage_estimator != "gae":
+            self.critic.refuse_unused([], "without advantage_estimator gae")
+        if not self.rollout.filters(self.algorithm):
+            self.rollout.refuse_unused(["active_sampling"], "while filter_zero_std_samples is off")
         if self.engine.single_gpu_mode and self.learner.learners_by_node != [1]:
             raise InputError("single_gpu_mode has room for one learner. Set num_learners_per_node to 1.")
         if not self.engine.uses_vllm:
@@ -98,10 +103,16 @@ class Config:
             raise InputError("No model is given. Set model_name_or_path to a Hugging Face hub id or a local folder.")
         if not self.data.dataset_mixer_list:
             raise InputError("There is no training data. Set dataset_mixer_list to a file or a hub id.")
-        if self.rollout.num_samples_per_prompt_rollout < 2:
+        if self.rollout.num_samples_per_prompt_rollout < 2 and (
+            self.algorithm.has_group_baseline or self.rollout.filters(self.algorithm)
+        ):
             raise InputError(
-                "num_samples_per_prompt_rollout is 1, so each sample would be its own baseline and nothing would be "
-                "learned. Set it to 2 or more."
+                "num_samples_per_prompt_rollout is 1, so each sample would be its own baseline or be filtered, and "
+                "nothing would be learned. Set it to 2 or more, or use advantage_estimator reinforce_pp or gae."
+            )
+        if self.algorithm.num_mini_batches > self.rollout.samples_per_step:
+            raise InputError(
+                f"num_mini_batches is more than a step's {self.rollout.samples_per_step} samples. Lower it."
             )
         if "LOCAL_RANK" not in os.environ:
             _ = self.learner.replicas_and_shards

@@ -66,9 +66,9 @@ class ModelOptimizer:
                 )
             self.optim.step()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, with_optimizer: bool) -> dict[str, Any]:
         """The live tensors, so that loading into them is all that a resume needs."""
-        return {
-            "model": {name: value.detach() for name, value in self.parameters.items()},
-            "optim": {"state": {name: self.optim.state[value] for name, value in self.parameters.items()}},
-        }
+        state: dict[str, Any] = {"model": {name: value.detach() for name, value in self.parameters.items()}}
+        if with_optimizer:
+            state["optim"] = {"state": {name: self.optim.state[value] for name, value in self.parameters.items()}}
+        return state

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from olmo_core.train.callbacks import Callback
 
+from open_rl.algorithms.losses import load_loss
 from open_rl.callbacks.eval import EvalCallback
 from open_rl.callbacks.registry import build_callbacks
 from open_rl.config import Config
@@ -17,7 +18,7 @@ from open_rl.device import default_dtype_name
 from open_rl.display import Task
 from open_rl.errors import InputError
 from open_rl.model.architecture import head_dim
-from open_rl.model.source import ModelSource, open_model
+from open_rl.model.source import ModelSource, open_critic, open_model
 from open_rl.rewards.scorer import Scorer
 from open_rl.rewards.selection import VerifierChoice
 from open_rl.rollout.engine import Sampling
@@ -37,6 +38,7 @@ class Plan:
     eval_prompts: PromptSet
     verifiers: VerifierChoice
     callbacks: dict[str, Callback]
+    critic_source: ModelSource | None = None
 
     @property
     def steps(self) -> int:
@@ -127,11 +129,22 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
         config.learner.pack_length = prompts.longest + max(config.rollout.response_length, _SMALLEST_DEFAULT_ROW)
     plan = Plan(config, source, prompts, eval_prompts, verifiers, callbacks)
     _check_lengths(plan)
+    if for_training and config.algorithm.advantage_estimator == "gae":
+        name = config.critic.critic_name_or_path
+        plan.critic_source = open_critic(name, source, config.model) if name else source
     return plan
 
 
 def _check_training(config: Config) -> None:
     config.check_training()
+    algorithm = config.algorithm
+    load_loss(algorithm.loss_fn)
+    if (
+        algorithm.changed("clip_lower", "clip_higher")
+        and algorithm.updates_per_step == 1
+        and not algorithm.use_vllm_logprobs
+    ):
+        log.info("With one update a batch the ratio is 1, so nothing is clipped. See num_mini_batches and num_epochs.")
     folder = RunFolder(config.run.folder)
     check_writable(folder.path, "output_dir")
     check_writable(folder.checkpoints(config.checkpoint.checkpoint_state_dir), "checkpoint_state_dir")

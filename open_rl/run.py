@@ -5,23 +5,19 @@ import os
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-import torch
 from olmo_core.distributed.utils import broadcast_object, get_local_rank, get_rank
 from olmo_core.train import Duration, LoadStrategy
 from olmo_core.utils import seed_all
 
 from open_rl.checkpoints import RunCheckpointer
 from open_rl.config import Config
-from open_rl.device import default_device
 from open_rl.display import Task, reporting
 from open_rl.distributed import join_learners
 from open_rl.engines import build_engine, check_machine
 from open_rl.errors import Stopped
 from open_rl.halt import Halt
+from open_rl.learners import build_train_module
 from open_rl.model.export import write_model_files
-from open_rl.model.parallel import Parallelism
-from open_rl.model.transformer import TreeTransformer
-from open_rl.model.weights import load_model
 from open_rl.placement import sharing_cores
 from open_rl.plan import Plan, make_plan
 from open_rl.remote_engines import hosting_engines
@@ -29,8 +25,6 @@ from open_rl.resume import Start, find_start, write_config
 from open_rl.rollout.loader import RolloutLoader
 from open_rl.rollout.sampler import Sampler
 from open_rl.run_folder import Result, RunFolder, locked
-from open_rl.schedulers import build_scheduler
-from open_rl.stopwatch import Stopwatch
 from open_rl.train_module import GRPOTrainModule
 from open_rl.trainer import RLTrainer
 
@@ -58,8 +52,7 @@ def fit(config: Config) -> Result:
             return folder.result()
 
         seed_all(config.run.seed % 2**32)
-        parallelism = Parallelism.build(config.learner)
-        model = build_model(plan, parallelism)
+        train_module = build_train_module(plan, halt)
         if is_leader:
             write_config(plan, folder)
             start.record.write(folder.record)
@@ -70,9 +63,9 @@ def fit(config: Config) -> Result:
             stack.enter_context(
                 hosting_engines(config, node, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
             )
-        engine = build_engine(plan, model, folder, halt, stack)
+        engine = build_engine(plan, train_module.model, folder, halt, stack)
         sampler = Sampler(engine, plan.source.tokenizer, scorer, halt, config.run.seed)
-        trainer = _build_trainer(plan, start, folder, checkpoint_dir, model, parallelism, sampler)
+        trainer = _build_trainer(plan, start, folder, checkpoint_dir, train_module, sampler)
         if start.checkpoint:
             with Task("Loading the checkpoint", None):
                 trainer.load_checkpoint(start.checkpoint)
@@ -103,34 +96,10 @@ def _claim_folders(plan: Plan, folder: RunFolder, checkpoint_dir: Path, stack: E
         return find_start(plan, folder, checkpoint_dir)
 
 
-def build_model(plan: Plan, parallelism: Parallelism) -> TreeTransformer:
-    with Task("Loading the model", None):
-        dtype = getattr(torch, str(plan.config.model.model_dtype))
-        return load_model(plan.source, default_device(), dtype, parallelism.apply)
-
-
 def _build_trainer(
-    plan: Plan,
-    start: Start,
-    folder: RunFolder,
-    checkpoint_dir: Path,
-    model: TreeTransformer,
-    parallelism: Parallelism,
-    sampler: Sampler,
+    plan: Plan, start: Start, folder: RunFolder, checkpoint_dir: Path, train_module: GRPOTrainModule, sampler: Sampler
 ) -> RLTrainer:
-    config, stopwatch = plan.config, Stopwatch()
-    schedule = config.optimizer.lr_scheduler_type
-    train_module = GRPOTrainModule(
-        model,
-        algorithm=config.algorithm,
-        optimizer=config.optimizer,
-        scheduler=build_scheduler(schedule, total_steps=plan.steps, warmup_ratio=config.optimizer.warmup_ratio),
-        temperature=config.rollout.temperature,
-        pack_length=plan.row_tokens,
-        dp_group=parallelism.dp_group,
-        halt=sampler.halt,
-        stopwatch=stopwatch,
-    )
+    config, stopwatch = plan.config, train_module.stopwatch
     loader = RolloutLoader(
         plan.prompts,
         sampler,
@@ -140,13 +109,13 @@ def _build_trainer(
         plan.steps,
         stopwatch,
         folder.path,
-        parallelism.dp_group,
+        train_module.dp_process_group,
     )
     return RLTrainer(
         work_dir=folder.path,
         train_module=train_module,
         data_loader=loader,
-        device=model.device,
+        device=train_module.model.device,
         save_folder=str(checkpoint_dir if "checkpointer" in plan.callbacks else folder.path),
         checkpointer=RunCheckpointer(work_dir=folder.path, record=start.record),
         callbacks=dict(plan.callbacks),

@@ -1,76 +1,82 @@
 """The one train module. It gets tokens, masks, the sampler's log-probs and advantages; no engine or reward."""
 
+import functools
 import logging
 import math
 from collections import defaultdict
+from statistics import fmean
 from typing import Any, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from olmo_core.distributed.utils import all_gather_object, get_world_size
-from olmo_core.optim import Scheduler
+from olmo_core.distributed.utils import all_gather_object, get_local_tensor
 from olmo_core.train.train_module import EvalBatchSpec, TrainModule
 from torch import Tensor
+from torch.distributed.checkpoint.metadata import Metadata
 from torch.utils._pytree import tree_map
 
-from open_rl.algorithms.losses import dapo
-from open_rl.algorithms.off_policy import rho_weights
-from open_rl.algorithms.settings import AlgorithmSettings, OptimizerSettings
-from open_rl.errors import RunError
+from open_rl.critic import Critic
+from open_rl.errors import InputError, RunError
 from open_rl.halt import Halt
-from open_rl.micro_batches import micro_batches
+from open_rl.micro_batches import Dealer
 from open_rl.model.parallel import reshard
 from open_rl.model.rows import Pair, Row
 from open_rl.model.transformer import TreeTransformer
+from open_rl.model.weights import named_parameters
+from open_rl.objective import Objective
 from open_rl.optimizer import ModelOptimizer
 from open_rl.rollout.batch import Episode
 from open_rl.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
+_ALWAYS_LOGGED = ("loss/policy_avg", "loss/kl_avg", "loss/total_avg", "optim/grad_norm", "batch/packed_tokens")
+
 
 class GRPOTrainModule(TrainModule):
+    """A step may take several updates. The last is left to the Trainer's `optim_step`, and all have the step's rate."""
+
     def __init__(
         self,
-        model: TreeTransformer,
-        *,
-        algorithm: AlgorithmSettings,
-        optimizer: OptimizerSettings,
-        scheduler: Scheduler,
-        temperature: float,
-        pack_length: int,
-        dp_group: dist.ProcessGroup | None,
+        objective: Objective,
+        policy: ModelOptimizer,
+        dealer: Dealer,
         halt: Halt,
         stopwatch: Stopwatch,
+        reference: TreeTransformer | None = None,
+        critic: Critic | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.algorithm, self.temperature, self.pack_length = model, algorithm, temperature, pack_length
-        self.policy = ModelOptimizer(model, optimizer, scheduler)
-        self.optim = self.policy.optim
-        self._halt, self._stopwatch = halt, stopwatch
+        self.objective, self.policy, self.reference, self.critic = objective, policy, reference, critic
+        self.model, self.optim = objective.model, policy.optim
+        self._dealer, self._halt, self.stopwatch = dealer, halt, stopwatch
         self._held_lr: float | None = None
         self._skipped = self._skipped_in_a_row = 0
-        self._has_gradient = False
-        self._dp_group = dp_group
+        self._reference_has_moved = False
+        self._with_gradient: dict[str, ModelOptimizer] = {}
+        self._by_update: defaultdict[str, list[float]] = defaultdict(list)
 
     @property
     def dp_process_group(self) -> dist.ProcessGroup | None:
-        return self._dp_group
+        return self._dealer.group
 
     def get_lr(self) -> float:
         """The rate in the optimizer's own parameter groups."""
         return self.policy.lr
 
     def set_lr(self, lr: float | None) -> None:
-        """Holds the rate at `lr`, also across a resume, until `set_lr(None)` hands it back to the schedule."""
+        """Holds the policy's rate at `lr`, also across a resume, until `set_lr(None)` hands it back to the schedule."""
         if lr is not None and not 0 <= lr < math.inf:
             raise ValueError(f"set_lr needs a rate of at least 0, or None, but got {lr}.")
         self._held_lr = None if lr is None else float(lr)
         self._apply_lr()
 
     def _apply_lr(self) -> None:
-        scheduled = self.policy.scheduled_lr(self.trainer.global_step, cast(int, self.trainer.max_steps))
-        self.policy.lr = scheduled if self._held_lr is None else self._held_lr
+        now = self.trainer.global_step, cast(int, self.trainer.max_steps)
+        self.policy.lr = self.policy.scheduled_lr(*now) if self._held_lr is None else self._held_lr
+        if self.critic:
+            self.critic.optimizer.lr = self.critic.optimizer.scheduled_lr(*now)
 
     def pre_train(self) -> None:
         # The callbacks' `pre_train` has run: pass on what it measured, and what a checkpoint held of its last step.
@@ -78,70 +84,84 @@ class GRPOTrainModule(TrainModule):
 
     def train_batch(self, batch: dict[str, Any], dry_run: bool = False) -> None:
         self._apply_lr()
-        with self._stopwatch.measure("training"):
-            metrics = self.accumulate_gradient(batch["episodes"])
-        for name, value in {**batch["metrics"], **metrics}.items():
+        episodes, settings = batch["episodes"], self.objective.settings
+        parts = [
+            [episodes[n] for n in part] for part in np.array_split(range(len(episodes)), settings.num_mini_batches)
+        ]
+        updates = [part for part in parts if part] * settings.num_epochs
+        trains_policy = not self.critic or self.trainer.global_step > self.critic.settings.critic_warmup_steps
+        metrics = {
+            **batch["metrics"],
+            "batch/trained_tokens": sum(int(episode.loss_mask.sum()) for episode in episodes),
+        }
+        self.objective.largest_gap = 0.0
+        with self.stopwatch.measure("training"):
+            if episodes and self.critic:
+                metrics |= self.critic.assign_advantages(episodes, self._dealer)
+            if episodes and trains_policy:
+                self._add_fixed_logprobs(episodes, needs_old=len(updates) > 1)
+            for part in updates:
+                self._update()
+                self._accumulate(part, trains_policy)
+        if gaps := self._by_update.pop("sampler/logprob_diff_mean", None):
+            metrics["sampler/logprob_diff_mean"] = fmean(gaps)
+            metrics["sampler/logprob_diff_max"] = max(all_gather_object(self.objective.largest_gap))
+        for name, value in metrics.items():
             self.record_metric(name, value)
 
-    def accumulate_gradient(self, episodes: list[Episode]) -> dict[str, float]:
-        """Adds the gradient of the episodes' loss, one row at a time, and returns the metrics."""
-        tokens = sum(int(episode.loss_mask.sum()) for episode in episodes)
-        self._has_gradient = tokens > 0
-        if not tokens:
-            return {"loss/policy_avg": 0.0, "loss/total_avg": 0.0, "batch/trained_tokens": 0, "batch/packed_tokens": 0}
-        denominator = tokens if self.algorithm.loss_denominator == "token" else float(self.algorithm.loss_denominator)
-        sums: defaultdict[str, float] = defaultdict(float)
-        largest_gap = 0.0
-        for micro in micro_batches(episodes, self.pack_length, self._dp_group, self.model.device):
-            row, mask, sampler_logprobs, advantages, sequence = (
-                micro.row,
-                micro.mask,
-                micro.sampler_logprobs,
-                micro.advantages,
-                micro.sequence,
-            )
-            logprobs = row.logprobs(self.model, self.temperature)
-            # The batch gets one update, so the policy before it is the one that was just computed.
-            ratio = (logprobs - logprobs.detach()).exp()
-            losses, clipped = dapo(ratio, advantages, self.algorithm.clip_lower, self.algorithm.clip_higher)
-            if self.algorithm.use_rho_correction:
-                rho = rho_weights(logprobs.detach(), sampler_logprobs, mask, sequence, self.algorithm)[0]
-                losses = losses * rho
-                sums["val/rho_weight"] += rho[mask].sum().item() / tokens
-            loss = losses[mask].sum() / denominator
-            (loss * get_world_size(self._dp_group)).backward()  # FSDP averages over the ranks.
-            gap = (logprobs.detach() - sampler_logprobs)[mask].abs()
-            largest_gap = max([largest_gap, *gap.tolist()])
-            sums["loss/policy_avg"] += loss.item()
-            sums["loss/total_avg"] += loss.item()
-            sums["policy/clipfrac_avg"] += clipped[mask].sum().item() / tokens
-            sums["val/ratio"] += ratio[mask].sum().item() / tokens
-            sums["sampler/logprob_diff_mean"] += gap.sum().item() / tokens
-            sums["batch/packed_tokens"] += len(row)
-        ranks = all_gather_object((dict(sums), largest_gap), self._dp_group)
-        totals = {name: sum(found[name] for found, _ in ranks) for name in sums}
-        return {**totals, "sampler/logprob_diff_max": max(gap for _, gap in ranks), "batch/trained_tokens": tokens}
+    def _add_fixed_logprobs(self, episodes: list[Episode], needs_old: bool) -> None:
+        for field, model in {
+            "old_logprobs": self.model if needs_old else None,
+            "reference_logprobs": self.reference,
+        }.items():
+            if model is not None:
+                read = functools.partial(Row.logprobs, model=model, temperature=self.objective.temperature)
+                for episode, logprobs in zip(episodes, self._dealer.compute(episodes, model, read), strict=True):
+                    setattr(episode, field, logprobs)
+
+    def _accumulate(self, episodes: list[Episode], trains_policy: bool) -> None:
+        metrics = {}
+        if self.critic:
+            metrics |= self._dealer.accumulate(episodes, self.critic.terms)
+            self._with_gradient["critic/grad_norm"] = self.critic.optimizer
+        if trains_policy:
+            metrics |= self._dealer.accumulate(episodes, self.objective.terms)
+            self._with_gradient["optim/grad_norm"] = self.policy
+        for name, value in metrics.items():
+            self._by_update[name].append(value)
 
     def discard_update(self) -> None:
         """Called before `optim_step`, this leaves the weights as they are."""
-        self._has_gradient = False
+        self._with_gradient.clear()
 
     def optim_step(self) -> None:
-        with self._stopwatch.measure("training"):
-            norm = self.policy.gradient_norm() if self._has_gradient else torch.zeros(())
-            if not norm.isfinite():
-                self._skip_update()
-            elif self._has_gradient:
-                self._skipped_in_a_row = 0
-                self.policy.step(norm)
-        self.record_metric("lr", self.get_lr())
-        self.record_metric("optim/grad_norm", norm)
-        self.record_metric("optim/skipped_updates", self._skipped)
+        with self.stopwatch.measure("training"):
+            self._update()
+        metrics = dict.fromkeys(_ALWAYS_LOGGED, 0.0) | {name: fmean(values) for name, values in self._by_update.items()}
+        metrics["batch/packed_tokens"] = sum(self._by_update["batch/packed_tokens"])
+        metrics |= {"lr": self.get_lr(), "optim/skipped_updates": self._skipped}
+        if self.critic:
+            metrics["critic/lr"] = self.critic.optimizer.lr
+        self._by_update.clear()
+        for name, value in metrics.items():
+            self.record_metric(name, value)
+
+    def _update(self) -> None:
+        norms = {name: optimizer.gradient_norm() for name, optimizer in self._with_gradient.items()}
+        if not all(norm.isfinite() for norm in norms.values()):
+            self._skip_update()
+        elif norms:
+            self._skipped_in_a_row = 0
+            for name, optimizer in self._with_gradient.items():
+                optimizer.step(norms[name])
+        for name, norm in norms.items():
+            self._by_update[name].append(norm.item())
+        self.zero_grads()
 
     def _skip_update(self) -> None:
         self._skipped += 1
         self._skipped_in_a_row += 1
-        log.warning("The gradient of step %d is not finite, so its update is skipped.", self.trainer.global_step)
+        log.warning("A gradient of step %d is not finite, so its update is skipped.", self.trainer.global_step)
         if self._skipped_in_a_row >= self.policy.settings.max_skipped_updates:
             self._halt.request(
                 RunError(
@@ -151,16 +171,41 @@ class GRPOTrainModule(TrainModule):
             )
 
     def zero_grads(self) -> None:
+        self._with_gradient.clear()
         self.optim.zero_grad(set_to_none=True)
+        if self.critic:
+            self.critic.optimizer.optim.zero_grad(set_to_none=True)
+
+    @torch.no_grad()
+    def move_reference(self, alpha: float) -> None:
+        """Both models are sharded alike, so each rank moves its own pieces."""
+        assert self.reference is not None
+        self._reference_has_moved = True
+        for name, value in named_parameters(self.reference).items():
+            get_local_tensor(value).lerp_(get_local_tensor(self.policy.parameters[name]), alpha)
 
     def state_dict(self, *, optim: bool | None = None) -> dict[str, Any]:
-        state = self.policy.state_dict()
-        return {"model": state["model"]} if optim is False else state
+        """The live tensors. A reference that has never moved is the starting model, and is not saved."""
+        state = self.policy.state_dict(optim is not False)
+        if self.critic:
+            state["critic"] = self.critic.optimizer.state_dict(optim is not False)
+        if self.reference is not None and self._reference_has_moved:
+            state["reference"] = {name: value.detach() for name, value in named_parameters(self.reference).items()}
+        return state
+
+    def state_dict_to_load(self, metadata: Metadata, *, optim: bool | None = None) -> dict[str, Any]:
+        saved = {key.partition(".")[0] for key in metadata.state_dict_metadata}
+        if ("critic" in saved) != (self.critic is not None):
+            raise InputError(
+                "A run cannot gain or lose its critic. Undo the change of advantage_estimator, or start anew."
+            )
+        self._reference_has_moved = "reference" in saved
+        return self.state_dict(optim=optim)
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        live = self.state_dict(optim="optim" in state_dict)
-        tree_map(Tensor.copy_, live, state_dict)
+        self._reference_has_moved = "reference" in state_dict
+        tree_map(Tensor.copy_, self.state_dict(optim="optim" in state_dict), state_dict)
 
     def control_state(self) -> dict[str, Any]:
         """The small state that is saved with the Trainer's, where a change made in `post_step` is kept too."""
@@ -170,13 +215,11 @@ class GRPOTrainModule(TrainModule):
         self._skipped, self._skipped_in_a_row = state["skipped"], state["skipped_in_a_row"]
         self.set_lr(state["held_lr"])
         if self._held_lr is not None:
-            log.info(
-                "The rate is held at %g, as it was when saved. A callback's set_lr(None) releases it.", self._held_lr
-            )
+            log.info("The rate is held at %g, as it was when saved. set_lr(None) releases it.", self._held_lr)
 
     @property
     def eval_batch_spec(self) -> EvalBatchSpec:
-        return EvalBatchSpec(rank_batch_size=self.pack_length)
+        return EvalBatchSpec(rank_batch_size=self._dealer.pack_length)
 
     def eval_batch(self, batch: dict[str, Any], labels: Any = None) -> Tensor:
         return self.logprobs([(episode.prompt, episode.completion) for episode in batch["episodes"]])
@@ -184,7 +227,7 @@ class GRPOTrainModule(TrainModule):
     @torch.no_grad()
     def logprobs(self, pairs: list[Pair]) -> Tensor:
         """Of the completions' tokens, one completion after another. Every rank must call this."""
-        logprobs = Row(pairs, self.model.device).logprobs(self.model, self.temperature)
+        logprobs = Row(pairs, self.model.device).logprobs(self.model, self.objective.temperature)
         reshard(self.model)
         return logprobs
 

@@ -54,6 +54,9 @@ class RLTrainer(Trainer):
         return super().is_canceled or self.halt.agreed
 
     def check_if_canceled(self) -> None:
+        if self.data_loader.is_exhausted:
+            log.info("Every prompt has reached no_resampling_pass_rate, so the run finishes here.")
+            self.cancel_run("no prompt is left")
         self.halt.agree()
         super().check_if_canceled()
 

@@ -1,5 +1,6 @@
 """Ways to look into a run, and the slow computations with transformers that its results are compared with."""
 
+import functools
 import json
 import os
 import subprocess
@@ -16,7 +17,9 @@ from olmo_core.train.callbacks import Callback
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from open_rl.model.weights import hf_name
+from open_rl.model.settings import ModelSettings
+from open_rl.model.source import open_model
+from open_rl.model.weights import hf_name, load_model
 
 ROOT = Path(__file__).parent.parent
 REWARDS = ROOT / "tests" / "toy_rewards.py"
@@ -115,11 +118,13 @@ class Hook(Callback):
 class Gradients(Callback):
     """Each step's gradients before clipping, by Hugging Face's names."""
 
+    of_critic: bool = False
     _by_step: dict = field(default_factory=dict)
 
     def pre_optim_step(self):
         family = self.trainer.plan.source.config.model_type
-        parameters = self.trainer.train_module.policy.parameters.items()
+        module = self.trainer.train_module
+        parameters = (module.critic.optimizer if self.of_critic else module.policy).parameters.items()
         self._by_step[self.step] = {
             hf_name(name, family): get_full_tensor(value.grad).clone()
             for name, value in parameters
@@ -132,6 +137,18 @@ class Gradients(Callback):
 
 def load_reference(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+@functools.cache
+def both_models(folder):
+    """Ours, and transformers'."""
+    return load_model(open_model(ModelSettings(str(folder))), torch.device("cpu"), torch.float32), load_reference(
+        folder
+    )
+
+
+def gradients_of(model):
+    return {hf_name(name, model.hf_config.model_type): value.grad for name, value in model.named_parameters()}
 
 
 def plain_logprobs(model, prompt, completion, temperature=1.0):

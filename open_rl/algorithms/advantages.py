@@ -1,11 +1,11 @@
-"""Advantages from one group's rewards."""
+"""Advantages from rewards. In a group's rewards, NaN marks an unscored sample, which gets 0 and is in no baseline."""
 
 import torch
 from torch import Tensor
 
 
 def group_advantages(rewards: Tensor, normalization: str) -> Tensor:
-    """NaN marks an unscored sample: it stays out of the baseline and gets 0. Equal rewards give exactly 0."""
+    """Equal rewards give exactly 0."""
     scored = rewards[~rewards.isnan()]
     if not has_signal(rewards):
         return torch.zeros_like(rewards)
@@ -15,6 +15,31 @@ def group_advantages(rewards: Tensor, normalization: str) -> Tensor:
     return centered.nan_to_num(0.0)
 
 
+def leave_one_out(rewards: Tensor) -> Tensor:
+    """Each reward minus the mean of the others."""
+    count = int((~rewards.isnan()).sum())
+    return group_advantages(rewards, "centered") * count / max(count - 1, 1)
+
+
 def has_signal(rewards: Tensor) -> bool:
     """Whether the scored rewards differ. Rounding would make a test of their variance miss some equal ones."""
     return len(rewards[~rewards.isnan()].unique()) > 1
+
+
+def whiten(values: list[Tensor], masks: list[Tensor]) -> list[Tensor]:
+    """Gives the unmasked tokens of all sequences together a mean of 0 and a variance of 1."""
+    every = torch.cat(values)[torch.cat(masks)].double()
+    if every.min() == every.max():
+        return [torch.zeros_like(each) for each in values]
+    mean, deviation = every.mean(), every.std(correction=0) + 1e-8
+    return [((each.double() - mean) / deviation).float() for each in values]
+
+
+def gae(values: Tensor, reward: float, gamma: float, lam: float) -> Tensor:
+    """`values[t]` is of the state before token t. The reward comes with the last token, and nothing follows it."""
+    advantages, running, upcoming = [], 0.0, reward
+    for value in reversed(values.tolist()):
+        running = upcoming - value + gamma * lam * running
+        upcoming = gamma * value
+        advantages.append(running)
+    return torch.tensor(advantages[::-1])

@@ -1,11 +1,91 @@
-"""Per-token policy losses."""
+"""Per-token losses. Each policy loss returns them with whether clipping acted on the token.
+
+A loss names the inputs that it wants as its parameters, and so does a user's own.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from open_rl.algorithms.off_policy import sequence_mean
+from open_rl.algorithms.settings import AlgorithmSettings
+from open_rl.errors import InputError, RunError
+from open_rl.lookup import load_object
 
-def dapo(ratio: Tensor, advantages: Tensor, clip_lower: float, clip_higher: float) -> tuple[Tensor, Tensor]:
-    """Returns each token's loss, and whether clipping cut off its gradient."""
+Losses = tuple[Tensor, Tensor]
+INPUTS = ("logprobs", "old_logprobs", "sampler_logprobs", "ratio", "advantages", "mask", "sequence", "settings")
+
+
+def dapo(ratio: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> Losses:
     unclipped = -advantages * ratio
-    clipped = -advantages * ratio.clamp(1 - clip_lower, 1 + clip_higher)
+    clipped = -advantages * ratio.clamp(1 - settings.clip_lower, 1 + settings.clip_higher)
     return torch.where(clipped > unclipped, clipped, unclipped), clipped > unclipped
+
+
+def cispo(logprobs: Tensor, ratio: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> Losses:
+    limit = 1 + settings.clip_higher
+    return -advantages * ratio.detach().clamp(max=limit) * logprobs, ratio > limit
+
+
+def gspo(
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    sequence: Tensor,
+    settings: AlgorithmSettings,
+) -> Losses:
+    """Each token has its sequence's ratio, and carries its own share of the gradient, so advantages may vary."""
+    log_ratio = sequence_mean(logprobs.detach() - old_logprobs, mask, sequence)
+    return dapo((log_ratio + (logprobs - logprobs.detach())).exp(), advantages, settings)
+
+
+def sapo(ratio: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> Losses:
+    temperature = torch.where(advantages > 0, settings.sapo_temperature_pos, settings.sapo_temperature_neg)
+    gate = torch.sigmoid(temperature * (ratio - 1)) * 4 / temperature
+    return -advantages * gate, torch.zeros_like(ratio, dtype=torch.bool)
+
+
+def load_loss(name: str) -> Callable[[dict[str, Any]], Losses]:
+    function: Any = {"dapo": dapo, "cispo": cispo, "gspo": gspo, "sapo": sapo}.get(name) or load_object(name, "loss_fn")
+    if not callable(function):
+        raise InputError(f"loss_fn {name} is not a function.")
+    parameters = inspect.signature(function).parameters.values()
+    for each in parameters:
+        if each.name not in INPUTS and each.default is each.empty and each.kind is not each.VAR_KEYWORD:
+            raise InputError(f"loss_fn {name} takes {each.name}. Name its parameters from {', '.join(INPUTS)}.")
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    return functools.partial(
+        _call, function, [each for each in INPUTS if takes_any or each in {p.name for p in parameters}]
+    )
+
+
+def _call(function: Callable, names: list[str], inputs: dict[str, Any]) -> Losses:
+    result = function(**{name: inputs[name] for name in names})
+    losses, clipped = result if isinstance(result, tuple) else (result, torch.zeros_like(inputs["mask"]))
+    if not isinstance(losses, Tensor) or losses.shape != inputs["mask"].shape or not losses.requires_grad:
+        raise RunError(
+            "loss_fn must return one loss for each token, with a gradient. Leave the averaging to the trainer."
+        )
+    return losses, clipped
+
+
+def kl_estimate(logprobs: Tensor, reference: Tensor, ratio: Tensor, estimator: int) -> Tensor:
+    d = (logprobs - reference).clamp(-40, 40)
+    return [d, d**2 / 2, torch.expm1(-d) + d, ratio * d][estimator]
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> Losses:
+    unclipped = (values - returns) ** 2 / 2
+    clipped = (values.clamp(old_values - clip, old_values + clip) - returns) ** 2 / 2 if clip else unclipped
+    return torch.where(clipped > unclipped, clipped, unclipped), clipped > unclipped
+
+
+def explained_variance(values: Tensor, returns: Tensor) -> float | None:
+    """None where the returns do not vary."""
+    variance = returns.var(correction=0)
+    return float(1 - (returns - values).var(correction=0) / variance) if variance > 0 else None

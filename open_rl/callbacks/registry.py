@@ -16,6 +16,7 @@ from open_rl.callbacks.gap_guard import GapGuardCallback
 from open_rl.callbacks.hf_export import HFExportCallback
 from open_rl.callbacks.metrics import MetricsCallback
 from open_rl.callbacks.progress import ProgressCallback
+from open_rl.callbacks.reference import ReferenceCallback
 from open_rl.callbacks.timing import TimingCallback
 from open_rl.callbacks.traces import TracesCallback
 from open_rl.callbacks.wandb import WandBTracker
@@ -42,10 +43,12 @@ def built_ins(config: "Config") -> dict[str, BuiltIn]:
     tracking, is_on_beaker = config.tracking, "BEAKER_JOB_ID" in os.environ
     project = tracking.wandb_project or os.environ.get("WANDB_PROJECT", "open_rl")
     wandb = {"project": project, "entity": tracking.wandb_entity, "name": config.run.name, "group": config.run.exp_name}
+    moving = {name: getattr(config.algorithm, name) for name in ("ref_policy_update_freq", "alpha")}
     return {
         "weight_sync": BuiltIn(WeightSyncCallback, needs=needs_vllm),
         "gap_guard": BuiltIn(GapGuardCallback, needs=needs_vllm),
         "eval": BuiltIn(EvalCallback, dataclasses.asdict(config.eval)),
+        "reference": BuiltIn(ReferenceCallback, moving, None if config.algorithm.beta else "beta above 0"),
         "hf_export": BuiltIn(HFExportCallback, dataclasses.asdict(config.export)),
         "traces": BuiltIn(TracesCallback, needs=None if config.run.save_traces else "save_traces"),
         "checkpointer": BuiltIn(

@@ -7,6 +7,7 @@ BUILT_IN_CALLBACKS = (
     "weight_sync",
     "gap_guard",
     "eval",
+    "reference",
     "hf_export",
     "traces",
     "checkpointer",

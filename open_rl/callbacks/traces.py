@@ -28,7 +28,7 @@ class TracesCallback(RunCallback):
                 "completion": sample.text,
                 "ground_truth": group.prompt.example.ground_truth,
                 "reward": sample.score.reward,
-                "advantage": advantage,
+                "advantage": advantage if isinstance(advantage, float) else advantage.advantages.double().mean().item(),
                 "finish_reason": sample.completion.finish_reason,
                 "policy_step": group.began_at(sample),
             }

@@ -32,6 +32,12 @@ def describe(plan: "Plan") -> str:
     tokens_at_once = (
         rollout.num_unique_prompts_rollout * plan.prompts.longest + rollout.samples_per_step * rollout.response_length
     )
+    if config.algorithm.beta:
+        memory["reference"] = memory["weights, gradients and Adam"] / 4
+    if plan.critic_source:
+        memory["critic"] = estimate_memory(plan.critic_source.config, 0, config.learner)[1][
+            "weights, gradients and Adam"
+        ]
     if not config.engine.uses_vllm:
         memory["KV cache"] = min(plan.kv_cache_tokens, tokens_at_once) * plan.kv_bytes_per_token
     by_priority = sorted(plan.callbacks.items(), key=lambda item: -item[1].priority)

@@ -31,12 +31,12 @@ def run(arguments: list[str]) -> None:
     from open_rl.display import reporting
     from open_rl.engines import build_engine, check_machine
     from open_rl.halt import Halt, Interrupted
+    from open_rl.learners import build_model
     from open_rl.model.export import write_model_files
     from open_rl.model.parallel import Parallelism
     from open_rl.plan import make_plan
     from open_rl.rollout.evaluation import eval_metrics, eval_rows, evaluate
     from open_rl.rollout.sampler import Sampler
-    from open_rl.run import build_model
 
     halt = Halt()
     with reporting(), halt.catching_signals(), ExitStack() as stack:
@@ -50,7 +50,7 @@ def run(arguments: list[str]) -> None:
         )
         write_model_files(plan.source, scratch.model_files)
         scorer = stack.enter_context(closing(plan.start_scorer()))
-        engine = build_engine(plan, build_model(plan, Parallelism(config.learner)), scratch, halt, stack)
+        engine = build_engine(plan, build_model(plan, Parallelism(config.learner), plan.source), scratch, halt, stack)
         engine.revive()
         sampler = Sampler(engine, plan.source.tokenizer, scorer, halt, config.run.seed)
         try:

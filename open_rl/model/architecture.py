@@ -41,6 +41,7 @@ _OTHER_KNOWN_FIELDS = {
     *("model_type", "torch_dtype", "auto_map", "cache_implementation", "gradient_checkpointing", "is_llama_config"),
     *("transformers.js_config", "unsloth_fixed", "unsloth_version", "pretraining_tp", "partial_rotary_factor"),
 }
+_CLASSIFIER_FIELDS = ("num_labels", "classifier_dropout", "token_classification_bias")
 
 
 def check_family(raw_config: dict[str, Any], name: str) -> None:
@@ -51,18 +52,25 @@ def check_family(raw_config: dict[str, Any], name: str) -> None:
         )
 
 
-def check_config(config: PreTrainedConfig, raw_config: dict[str, Any], name: str, ignored: Collection[str]) -> None:
+def check_config(
+    config: PreTrainedConfig, raw_config: dict[str, Any], name: str, ignored: Collection[str], as_critic: bool
+) -> None:
     def refuse(field: str, value: Any, fix: str) -> InputError:
         return InputError(f"The config of {name} sets {field} to {value!r}, which is not supported. {fix}")
 
     for field in _MUST_BE_OFF:
         if raw_config.get(field):
             raise refuse(field, raw_config[field], "Use a model without it.")
-    known = {field.name for field in dataclasses.fields(config)} | _OTHER_KNOWN_FIELDS | set(ignored)
+    known = (
+        {field.name for field in dataclasses.fields(config)}
+        | _OTHER_KNOWN_FIELDS
+        | {*ignored, *(_CLASSIFIER_FIELDS if as_critic else ())}
+    )
     for field, value in raw_config.items():
         if value and field not in known and not field.startswith("_"):
             raise refuse(field, value, f"If it changes nothing in the model, set ignore_config_fields {field}.")
-    if not all(architecture.endswith("ForCausalLM") for architecture in config.architectures or []):
+    heads = ("ForCausalLM", "ForSequenceClassification", "ForTokenClassification") if as_critic else "ForCausalLM"
+    if not all(architecture.endswith(heads) for architecture in config.architectures or []):
         raise refuse("architectures", config.architectures, "Use a causal language model.")
     if getattr(config, _activation_field(config)) not in _ACTIVATIONS:
         field = _activation_field(config)
@@ -125,8 +133,8 @@ def _olmo_config(config: PreTrainedConfig) -> TransformerConfig:
     return olmo_config
 
 
-def build_transformer(config: PreTrainedConfig, compute_dtype: torch.dtype) -> TreeTransformer:
-    """The model on the meta device, without weights."""
+def build_transformer(config: PreTrainedConfig, compute_dtype: torch.dtype, as_critic: bool = False) -> TreeTransformer:
+    """The model on the meta device, without weights. A critic's output layer gives one value."""
     olmo_config, is_gemma = _olmo_config(config), config.model_type == "gemma3_text"
     model = TreeTransformer(
         d_model=olmo_config.d_model,
@@ -135,10 +143,12 @@ def build_transformer(config: PreTrainedConfig, compute_dtype: torch.dtype) -> T
         block=olmo_config.block,
         lm_head=olmo_config.lm_head,
         embed_scale=config.hidden_size**0.5 if is_gemma else None,
-        tie_word_embeddings=config.tie_word_embeddings,
+        tie_word_embeddings=config.tie_word_embeddings and not as_critic,
         init_device="meta",
     )
     model.hf_config, model.compute_dtype = config, compute_dtype
+    if as_critic:
+        model.lm_head.w_out = torch.nn.Linear(config.hidden_size, 1, device="meta")
     model.layer_types = layer_types(config)
     model.rope_frequencies = {kind: _rope_frequencies(config, kind) for kind in sorted(set(model.layer_types))}
     # OLMo-core's configs take no module class. These subclasses change only `forward`.

@@ -39,7 +39,19 @@ class Row:
         return len(self.layout.tokens)
 
     def logprobs(self, model: TreeTransformer, temperature: float) -> Tensor:
-        def readout(hidden: Tensor, output_layer: nn.Linear) -> Tensor:
-            return token_logprobs(hidden, output_layer.weight, self._predictors, self._targets, temperature)
+        return model(self.layout, lambda hidden, head: self._read(hidden, head, temperature, False)[0])
 
-        return model(self.layout, readout)
+    def logprobs_and_entropy(self, model: TreeTransformer, temperature: float) -> tuple[Tensor, Tensor]:
+        return model(self.layout, lambda hidden, head: self._read(hidden, head, temperature, True))
+
+    def values(self, critic: TreeTransformer) -> Tensor:
+        """Of the state before each token."""
+
+        def readout(hidden: Tensor, head: nn.Linear) -> Tensor:
+            # Not a matrix product, which autocast would round to bfloat16.
+            return (hidden.index_select(0, self._predictors).float() * head.weight.float()).sum(-1) + head.bias.float()
+
+        return critic(self.layout, readout)
+
+    def _read(self, hidden: Tensor, head: nn.Linear, temperature: float, with_entropy: bool) -> tuple[Tensor, Tensor]:
+        return token_logprobs(hidden, head.weight, self._predictors, self._targets, temperature, with_entropy)

@@ -1,5 +1,6 @@
 """The Hugging Face model that a run starts from: everything about it that can be known without its weights."""
 
+import dataclasses
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,7 +56,26 @@ class ModelSource:
         raise InputError(f"{self.name} holds no weights. It needs model.safetensors or pytorch_model.bin.")
 
 
-def open_model(settings: ModelSettings) -> ModelSource:
+def open_critic(name: str, policy: ModelSource, settings: ModelSettings) -> ModelSource:
+    """The critic reads the policy's token ids, so it must share its vocabulary."""
+    has_tokenizer = not Path(name).expanduser().is_dir() or any(Path(name).expanduser().glob("tokenizer*"))
+    own = dataclasses.replace(settings, model_name_or_path=name, model_revision=None, tokenizer_name_or_path=None)
+    try:
+        critic = open_model(own, as_critic=True, tokenizer=None if has_tokenizer else policy.tokenizer)
+    except InputError as error:
+        raise InputError(str(error).replace("model_name_or_path", "critic_name_or_path")) from error
+    known = critic.tokenizer.get_vocab()
+    is_same = all(known.get(token) == number for token, number in policy.tokenizer.get_vocab().items())
+    if not is_same or critic.config.vocab_size < policy.config.vocab_size:
+        raise InputError(
+            f"{name} has another vocabulary than {policy.name}. Set critic_name_or_path to a relative of it."
+        )
+    return critic
+
+
+def open_model(
+    settings: ModelSettings, as_critic: bool = False, tokenizer: PreTrainedTokenizerBase | None = None
+) -> ModelSource:
     name, revision = settings.model_name_or_path, settings.model_revision
     if not name:
         raise InputError("No model is given. Set model_name_or_path to a Hugging Face hub id or a local folder.")
@@ -74,10 +94,10 @@ def open_model(settings: ModelSettings) -> ModelSource:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"transformers cannot read the config of {name}: {' '.join(str(error).split())}") from error
-    check_config(config, raw_config, name, settings.ignore_config_fields)
+    check_config(config, raw_config, name, settings.ignore_config_fields, as_critic)
     generation_file = folder / "generation_config.json"
     generation_config = _read_json(generation_file) if generation_file.is_file() else None
-    return ModelSource(name, folder, config, _load_tokenizer(settings, name), generation_config)
+    return ModelSource(name, folder, config, tokenizer or _load_tokenizer(settings, name), generation_config)
 
 
 def _load_tokenizer(settings: ModelSettings, model_name: str) -> PreTrainedTokenizerBase:

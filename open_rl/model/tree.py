@@ -72,7 +72,9 @@ def split_into_rows(sequences: Sequence[list[int]], pack_length: int, ranks: int
         return rows
 
     count = math.ceil(len(split(pack_length)) / ranks) * ranks
-    tightest = bisect.bisect_left(range(pack_length), True, key=lambda limit: len(split(limit)) <= count)
+    # Below the longest sequence, a tighter limit would only repeat work.
+    least = min(pack_length, max(map(len, sequences), default=0))
+    tightest = bisect.bisect_left(range(pack_length), True, least, key=lambda limit: len(split(limit)) <= count)
     return [members for _, members in sorted(split(tightest), key=lambda row: -row[0])]
 
 

@@ -66,19 +66,33 @@ def load_model(
     device: torch.device,
     compute_dtype: torch.dtype,
     prepare: Callable[[TreeTransformer], None] | None = None,
+    as_critic: bool = False,
 ) -> TreeTransformer:
     """`prepare` may shard the model before it has any memory. Each rank then keeps only its share of each tensor."""
-    model = build_transformer(source.config, compute_dtype)
+    model = build_transformer(source.config, compute_dtype, as_critic)
     if prepare:
         prepare(model)
-    load_weights(model, source, device)
+    stored = _open_weights(source)
+    if as_critic:
+        _use_value_head(stored, source)
+    _load_weights(model, stored, source, device)
     return model
 
 
+def _use_value_head(stored: dict[str, Any], source: ModelSource) -> None:
+    """A classifier's head becomes the output layer. A language model's gives way to one that starts at zero."""
+    if "model.embed_tokens.weight" not in stored and "lm_head.weight" in stored:
+        stored["model.embed_tokens.weight"] = stored["lm_head.weight"]
+    stored["lm_head.weight"] = stored.pop("score.weight", torch.zeros(1, source.config.hidden_size))
+    stored["lm_head.bias"] = stored.pop("score.bias", torch.zeros(1))
+    if (outputs := len(stored["lm_head.weight"][:])) != 1:
+        raise InputError(f"{source.name} has {outputs} outputs, and a critic has one. Use a model with num_labels 1.")
+
+
 @torch.no_grad()
-def load_weights(model: TreeTransformer, source: ModelSource, device: torch.device) -> None:
+def _load_weights(model: TreeTransformer, stored: dict[str, Any], source: ModelSource, device: torch.device) -> None:
     """Fills a model from the meta device with the source's weights, in float32."""
-    family, stored = source.config.model_type, _open_weights(source)
+    family = source.config.model_type
     model.to_empty(device=device)
     model._device = device
     if model.tie_word_embeddings:

@@ -3,12 +3,12 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from statistics import fmean
-from typing import TypedDict
+from typing import TypedDict, cast
 
 import torch
 from torch import Tensor
 
-from open_rl.algorithms.advantages import group_advantages, has_signal
+from open_rl.algorithms.advantages import group_advantages, has_signal, leave_one_out, whiten
 from open_rl.algorithms.settings import AlgorithmSettings
 from open_rl.rollout.sampler import Group, Sample
 
@@ -22,6 +22,12 @@ class Episode:
     loss_mask: Tensor
     sampler_logprobs: Tensor
     advantages: Tensor
+    reward: float
+    # The train module fills these in where its algorithm needs them.
+    old_logprobs: Tensor | None = None
+    reference_logprobs: Tensor | None = None
+    old_values: Tensor | None = None
+    returns: Tensor | None = None
 
 
 class Batch(TypedDict):
@@ -29,8 +35,8 @@ class Batch(TypedDict):
     """The samples to train on."""
     groups: list[Group]
     """Every sampled group, filtered ones too."""
-    advantages: list[list[float]]
-    """By group and sample."""
+    advantages: list[list[Episode | float]]
+    """By group and sample: the episode that holds them, or a number for a sample that is not trained on."""
     metrics: dict[str, float]
 
 
@@ -39,24 +45,48 @@ def rewards_of(group: Group) -> Tensor:
     return torch.tensor([torch.nan if reward is None else reward for reward in rewards], dtype=torch.float64)
 
 
+def _against_the_group(rewards: Tensor, settings: AlgorithmSettings) -> Tensor:
+    if not settings.has_group_baseline:
+        return torch.zeros_like(rewards)
+    if settings.advantage_estimator == "rloo":
+        return leave_one_out(rewards)
+    return group_advantages(rewards, settings.advantage_normalization_type)
+
+
 def make_batch(groups: list[Group], settings: AlgorithmSettings, filter_equal: bool) -> Batch:
-    episodes, advantages, filtered = [], [], []
+    advantages: list[list[Episode | float]] = []
+    filtered = []
     for group in groups:
         rewards = rewards_of(group)
-        advantages.append(group_advantages(rewards, settings.advantage_normalization_type).tolist())
+        advantages.append(_against_the_group(rewards, settings).tolist())
         if filter_equal and not has_signal(rewards):
             filtered.append(group)
             continue
-        for sample, advantage in zip(group.samples, advantages[-1], strict=True):
-            completion = sample.completion
-            is_masked = settings.mask_truncated_completions and completion.finish_reason == "length"
-            if sample.score.reward is not None and not is_masked:
+        for index, sample in enumerate(group.samples):
+            completion, reward = sample.completion, sample.score.reward
+            if reward is not None and not (
+                settings.mask_truncated_completions and completion.finish_reason == "length"
+            ):
                 logprobs = torch.tensor(completion.logprobs)
-                mask, per_token = torch.ones_like(logprobs, dtype=torch.bool), torch.full_like(logprobs, advantage)
-                episodes.append(Episode(group.prompt.tokens, completion.tokens, mask, logprobs, per_token))
+                mask, per_token = (
+                    torch.ones_like(logprobs, dtype=torch.bool),
+                    torch.full_like(logprobs, cast(float, advantages[-1][index])),
+                )
+                advantages[-1][index] = Episode(
+                    group.prompt.tokens, completion.tokens, mask, logprobs, per_token, reward
+                )
+    episodes = [entry for entries in advantages for entry in entries if isinstance(entry, Episode)]
+    if episodes and settings.advantage_estimator == "reinforce_pp":
+        returns = [torch.full(episode.loss_mask.shape, episode.reward, dtype=torch.float64) for episode in episodes]
+        for episode, whitened in zip(
+            episodes, whiten(returns, [episode.loss_mask for episode in episodes]), strict=True
+        ):
+            episode.advantages = whitened.float()
     samples = [sample for group in groups for sample in group.samples]
     metrics = {
         **sample_metrics(samples, reward_prefix="", prefix="val/"),
+        # The mean surprise at its own tokens estimates the sampler's entropy, at no cost.
+        "sampler/entropy": -fmean(logprob for sample in samples for logprob in sample.completion.logprobs),
         "batch/filtered_prompts": len(filtered),
         "batch/filtered_prompts_zero": sum(all(sample.score.reward == 0 for sample in g.samples) for g in filtered),
         "batch/filtered_prompts_solved": sum(all(sample.score.correct for sample in g.samples) for g in filtered),

@@ -1,9 +1,11 @@
 """The Trainer's data loader: each batch is sampled, scored and given advantages when it is asked for."""
 
+import itertools
 import logging
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean
 from typing import Any, cast
 
 import numpy as np
@@ -76,17 +78,30 @@ class RolloutLoader(DataLoaderBase):
         self._total_steps, self._has_reached_cap = total_steps, False
         self._queue: deque[tuple[int, PendingGroup | None]] = deque()
         self._taken_to = self._queued_to = 0
+        self._solved: set[int] = set()
+        self._prompt_count = len(prompts)
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether `no_resampling_pass_rate` has retired every prompt."""
+        return len(self._solved) == self._prompt_count
 
     @property
     def total_batches(self) -> None:
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self._step, "position": self._position, "episodes": self._episodes}
+        return {
+            "step": self._step,
+            "position": self._position,
+            "episodes": self._episodes,
+            "solved": sorted(self._solved),
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._step, self._position, self._episodes = (state_dict[key] for key in ("step", "position", "episodes"))
         self._queued_to = self._position
+        self._solved = set(state_dict["solved"] if self.settings.no_resampling_pass_rate else ())
 
     def reshuffle(self, epoch: int | None = None, **kwargs: Any) -> None:
         self._epoch = epoch
@@ -138,7 +153,10 @@ class RolloutLoader(DataLoaderBase):
         """The oldest groups in the queue. Waiting for those keeps staleness bounded without dropping long answers."""
         steps_ahead = min(self.settings.async_steps, self._total_steps - self._step - 1)
         missing = count + steps_ahead * self.settings.num_unique_prompts_rollout - len(self._queue)
-        positions = list(range(self._queued_to, self._queued_to + missing))
+        upcoming: Iterator[int] = itertools.count(self._queued_to)
+        if self._solved:
+            upcoming = (position for position in upcoming if self._stream[position][1].row not in self._solved)
+        positions = list(itertools.islice(upcoming, max(0, missing)))
         if positions:
             prompts, size = (
                 [self._stream[position] for position in positions],
@@ -156,9 +174,14 @@ class RolloutLoader(DataLoaderBase):
         return groups
 
     def _finish_step(self, groups: list[Group]) -> Batch:
-        batch = make_batch(groups, self.algorithm, self.settings.filter_zero_std_samples)
+        batch = make_batch(groups, self.algorithm, self.settings.filters(self.algorithm))
         lags = [self._step - group.began_at(sample) for group in groups for sample in group.samples]
         batch["metrics"] |= {"num_steps_off_policy": max(lags), "stale_results_dropped": 0}
+        if rate := self.settings.no_resampling_pass_rate:
+            self._solved |= {
+                group.prompt.row for group in groups if fmean(sample.score.correct for sample in group.samples) >= rate
+            }
+            batch["metrics"]["batch/no_resampled_prompts"] = len(self._solved)
         self._step += 1
         self._position = self._taken_to
         self._episodes += sum(len(group.samples) for group in groups)

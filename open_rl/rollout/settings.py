@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+from open_rl.algorithms.settings import AlgorithmSettings
 from open_rl.errors import InputError
 from open_rl.settings import Settings, setting
 
@@ -14,9 +15,14 @@ class RolloutSettings(Settings):
     temperature: float = setting(1.0, "Sampling temperature. Every log-prob is of the logits divided by it.", above=0)
     vllm_top_p: float = setting(1.0, "Nucleus sampling, for either engine.", above=0, maximum=1)
     stop_strings: list[str] = setting([], "A sample ends with the token that completes one of these.")
-    filter_zero_std_samples: bool = setting(True, "Leave out groups whose rewards are all equal.")
+    filter_zero_std_samples: bool | None = setting(
+        None, "Leave out groups whose rewards are all equal. Unset, it is on for grpo and rloo."
+    )
     active_sampling: bool = setting(False, "Sample further prompts in place of filtered groups.")
     active_sampling_cap: int = setting(8, "A step samples at most this many times its prompts.", minimum=1)
+    no_resampling_pass_rate: float | None = setting(
+        None, "A prompt is not sampled again once this share of its group is correct.", above=0, maximum=1
+    )
     async_steps: int = setting(0, "How many steps vLLM may sample ahead of training; 0 is synchronous.", minimum=0)
     inflight_updates: bool = setting(True, "Swap weights under running requests, instead of waiting for them.")
 
@@ -24,9 +30,10 @@ class RolloutSettings(Settings):
     def samples_per_step(self) -> int:
         return self.num_unique_prompts_rollout * self.num_samples_per_prompt_rollout
 
+    def filters(self, algorithm: AlgorithmSettings) -> bool:
+        return algorithm.has_group_baseline if self.filter_zero_std_samples is None else self.filter_zero_std_samples
+
     def check(self) -> None:
-        if not self.filter_zero_std_samples:
-            self.refuse_unused(["active_sampling"], "while filter_zero_std_samples is off")
         if not self.active_sampling:
             self.refuse_unused(["active_sampling_cap"], "while active_sampling is off")
         if "" in self.stop_strings:

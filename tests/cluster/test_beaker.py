@@ -179,4 +179,4 @@ def test_progress_goes_into_the_description_and_a_failure_stops_nothing(fit, sta
     patient = Hook("pre_step", lambda trainer: trainer.callbacks["beaker"]._thread.join())
     assert fit(run_name="mine", callbacks={"patient": patient}).metrics["step"] == 3
     assert ("Updating the Beaker description failed" in caplog.text) == is_down
-    assert is_down or ("100.0%" in stand_in.descriptions[-1] and "mine" in stand_in.descriptions[-1])
+    assert is_down or ("step 3/3" in stand_in.descriptions[-1] and "mine" in stand_in.descriptions[-1])

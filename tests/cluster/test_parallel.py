@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import open_rl
+from tests.critic_reference import PPO, assert_critic_matches, save_critic
 from tests.support import (
     ROOT,
     assert_same_gradient,
@@ -23,7 +24,7 @@ STRATEGIES = {
     "hsdp": ({"fsdp_num_replicas": 2}, {"mesh": {"dp_replicate": 2, "dp_shard": 1}, "share": 1.0}),
     "tp": ({"tensor_parallel_degree": 2}, {"mesh": {"dp": 1, "tp": 2}, "share": 0.5}),
 }
-# Two samples of one token make a single row, so the second rank has nothing to train on or to sample.
+# One prompt leaves the second rank nothing to sample, and two samples of one token nothing to train on.
 IDLE = {"num_unique_prompts_rollout": 1, "num_samples_per_prompt_rollout": 2, "response_length": 1}
 CASES = {
     "fsdp": ("fsdp", "llama", {"pack_length": 40}),
@@ -46,6 +47,15 @@ def runs(base_settings, tiny_model, tmp_path_factory):
     cases = {
         name: {**common, **STRATEGIES[strategy][0], **settings, "model_name_or_path": tiny_model(family)}
         for name, (strategy, family, settings) in CASES.items()
+    }
+    critic = {**common, **PPO, "critic_name_or_path": save_critic(root / "critic"), "pack_length": 40}
+    cases |= {f"critic with {strategy}": {**critic, **settings} for strategy, (settings, _) in STRATEGIES.items()}
+    cases["reference"] = {
+        **common,
+        "beta": 0.5,
+        "ref_policy_update_freq": 1,
+        "num_mini_batches": 2,
+        "loss_denominator": "sequence",
     }
     cases["bfloat16"] = {**common, "model_dtype": "bfloat16"}
     cases["from one rank"] = {**common, "num_training_steps": 3}
@@ -91,6 +101,20 @@ def test_two_ranks_give_the_one_process_gradient(runs, name):
         assert set(notes["rows"][1]) == {1}
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_critic_on_two_ranks_matches_transformers(runs, strategy):
+    settings = runs[f"critic with {strategy}"]
+    notes = torch.load(settings["output_dir"] / "notes.pt")
+    assert notes["layout"] == STRATEGIES[strategy][1] and notes["critic layout"]
+    assert_critic_matches(
+        settings["critic_name_or_path"], traces_of(settings["output_dir"], 1), notes["values"], notes["gradients"][1]
+    )
+
+
+def test_the_reference_is_sharded_like_the_policy(runs):
+    assert torch.load(runs["reference"]["output_dir"] / "notes.pt")["reference layout"]
+
+
 def test_rows_are_balanced_over_the_ranks(runs):
     first, second = torch.load(runs["fsdp untied and checkpointed"]["output_dir"] / "notes.pt")["rows"]
     assert len(first) == len(second) == 2 and all(abs(a - b) < 0.25 * a for a, b in zip(first, second, strict=True))
@@ -102,7 +126,7 @@ def test_bfloat16_under_fsdp_keeps_float32_weights(runs):
     assert all(not torch.equal(value, value.bfloat16().float()) for value in weights_of(folder / "hf").values())
 
 
-@pytest.mark.parametrize("name", ["from one rank", "fsdp", "tp"])
+@pytest.mark.parametrize("name", ["from one rank", "fsdp", "tp", "reference", "critic with fsdp"])
 def test_a_checkpoint_resumes_on_another_number_of_ranks(runs, name, tmp_path):
     settings = {**runs[name], "num_training_steps": 3, "tensor_parallel_degree": 1}
     resumed, unbroken = open_rl.fit(**settings), open_rl.fit(**{**settings, "output_dir": tmp_path})

@@ -1,7 +1,5 @@
 """Prefix trees against one sequence at a time."""
 
-import functools
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,21 +7,14 @@ from hypothesis import strategies as st
 
 from open_rl.model import attention, logprobs
 from open_rl.model.rows import Row, pack
-from open_rl.model.settings import ModelSettings
-from open_rl.model.source import open_model
 from open_rl.model.tree import build_tree
-from open_rl.model.weights import hf_name, load_model, named_parameters
-from tests.support import load_reference, plain_logprobs
+from open_rl.model.weights import hf_name, named_parameters
+from tests.support import both_models, plain_logprobs
 
 CPU = torch.device("cpu")
 # With three tokens, prompts and completions share prefixes of every length, and some are equal. 0 is EOS.
 pieces = st.lists(st.integers(0, 2), min_size=1, max_size=9)
 trees = st.lists(st.tuples(pieces, pieces), min_size=1, max_size=8)
-
-
-@functools.cache
-def both_models(folder):
-    return load_model(open_model(ModelSettings(str(folder))), CPU, torch.float32), load_reference(folder)
 
 
 @pytest.mark.parametrize("family", ["llama", "olmo3"])
@@ -89,5 +80,5 @@ def test_logprobs_never_hold_tokens_by_vocabulary(monkeypatch):
     monkeypatch.setattr(logprobs, "_KEPT_LOGITS", 10_000)
     hidden, weight = torch.randn(400, 4, requires_grad=True), torch.randn(1000, 4, requires_grad=True)
     with torch.profiler.profile(profile_memory=True) as profile:
-        logprobs.token_logprobs(hidden, weight, torch.arange(400), torch.arange(400), 1.0).sum().backward()
+        logprobs.token_logprobs(hidden, weight, torch.arange(400), torch.arange(400), 1.0)[0].sum().backward()
     assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 4 * 10_000

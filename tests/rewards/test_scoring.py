@@ -41,7 +41,8 @@ def moody(completions):
             9 ** 9 ** 9
         if text == "crash":
             os._exit(3)
-    return [{"nan": float("nan"), "none": None, "text": "1"}.get(text, 1) if text != "raise" else 1 / 0 for text in completions]
+    odd = {"nan": float("nan"), "none": None, "text": "1"}
+    return [odd.get(text, 1) if text != "raise" else 1 / 0 for text in completions]
 """
 
 
