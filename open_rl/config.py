@@ -138,6 +138,9 @@ class Config:
                 f"{sum(learners)} learners and {engines} engines of {width} GPUs do not fit {len(learners)} nodes of "
                 f"{gpus} GPUs. Lower num_learners_per_node or vllm_num_engines, or use single_gpu_mode."
             )
+        for node in set(range(len(learners))) - {node for node, _ in free[:engines]}:
+            if not learners[node]:
+                raise InputError(f"Node {node} would have no learner and no engine. Lower num_nodes, or give it work.")
         return free[:engines]
 
     def values(self) -> dict[str, Any]:

@@ -125,6 +125,9 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
             f"tensor_parallel_degree must divide the model's {source.config.num_key_value_heads} key-value heads. "
             "Lower it."
         )
+    if source.config.num_attention_heads % config.engine.vllm_tensor_parallel_size:
+        heads = source.config.num_attention_heads
+        raise InputError(f"vllm_tensor_parallel_size must divide the model's {heads} attention heads. Change it.")
     if config.learner.pack_length is None:
         config.learner.pack_length = prompts.longest + max(config.rollout.response_length, _SMALLEST_DEFAULT_ROW)
     plan = Plan(config, source, prompts, eval_prompts, verifiers, callbacks)

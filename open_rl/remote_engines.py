@@ -38,7 +38,9 @@ def granting_access(folder: RunFolder, arguments: list[str]) -> Iterator[str]:
     path.parent.mkdir(exist_ok=True)
     path.unlink(missing_ok=True)
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-        json.dump({"arguments": arguments, "token": token}, file)
+        # Both ends of a transfer must choose the same network interface.
+        nccl = {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
+        json.dump({"arguments": arguments, "token": token, "nccl": nccl}, file)
     try:
         yield token
     finally:
@@ -58,6 +60,9 @@ class RemoteEngine:
         self._starts += 1
         self._store.set(f"{self._number} start {self._starts}", "")
         try:
+            self._store.wait(
+                [f"{self._number} url {self._starts}"], timedelta(seconds=600 if self._starts == 1 else 20)
+            )
             return self._store.get(f"{self._number} url {self._starts}").decode()
         except dist.DistError:
             raise RunError(f"The node of engine {self._number} did not start it. See that node's output.") from None
@@ -82,6 +87,7 @@ def hosting_engines(config: Config, node: int, host: str, port: int) -> Iterator
                     if store.check([f"{number} start {starts[number] + 1}"]):
                         starts[number] += 1
                         access, log = json.loads(_access_file(folder).read_bytes()), folder.engine_log(number)
+                        os.environ.update(access["nccl"] | dict(os.environ))
                         fresh = EngineProcess(
                             access["arguments"], log, place.devices, address_towards(host), access["token"]
                         )

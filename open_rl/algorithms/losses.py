@@ -39,9 +39,8 @@ def gspo(
     sequence: Tensor,
     settings: AlgorithmSettings,
 ) -> Losses:
-    """Each token has its sequence's ratio, and carries its own share of the gradient, so advantages may vary."""
-    log_ratio = sequence_mean(logprobs.detach() - old_logprobs, mask, sequence)
-    return dapo((log_ratio + (logprobs - logprobs.detach())).exp(), advantages, settings)
+    """Each token has its sequence's ratio: the geometric mean of its tokens' ratios."""
+    return dapo(sequence_mean(logprobs - old_logprobs, mask, sequence).exp(), advantages, settings)
 
 
 def sapo(ratio: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> Losses:

@@ -1,6 +1,5 @@
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -21,8 +20,10 @@ class BeakerProgress(BeakerCallback, Tracker):
     _thread: threading.Thread | None = None
 
     def pre_train(self) -> None:
-        self.result_dir = str(self.trainer.work_dir)
-        self._in_background(super().pre_train)
+        """OLMo-core's asks Beaker here, unguarded, and calls a method that W&B no longer has."""
+        self._url = getattr(getattr(self.trainer.callbacks.get("wandb"), "_run", None), "url", None)
+        if self.enabled and self.is_leader:
+            self._update()
 
     def post_train(self) -> None:
         self.close()
@@ -34,12 +35,6 @@ class BeakerProgress(BeakerCallback, Tracker):
 
     def _update(self) -> None:
         self._last_update = time.monotonic()
-        if threading.current_thread() is self._thread:
-            self._set_description()
-        else:
-            self._in_background(self._set_description)
-
-    def _in_background(self, call: Callable[[], None]) -> None:
         if not (self._thread and self._thread.is_alive()):
-            self._thread = threading.Thread(target=self.failing_softly()(call), daemon=True)
+            self._thread = threading.Thread(target=self.failing_softly()(self._set_description), daemon=True)
             self._thread.start()

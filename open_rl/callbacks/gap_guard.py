@@ -23,6 +23,9 @@ class GapGuardCallback(RunCallback):
 
     priority: ClassVar[int] = 45
 
+    probe_every: int = 20
+    """For servers with our extension, whose checksums are checked at every sync."""
+
     _limit: float = math.inf
     _is_on_policy: bool = False
 
@@ -38,7 +41,7 @@ class GapGuardCallback(RunCallback):
                 top_p,
                 top_p,
             )
-        self._probe(stock_only=False)
+        self._probe()
 
     def pre_step(self, batch: dict[str, Any]) -> None:
         self._is_on_policy = all(group.policy_step == self.step - 1 for group in batch["groups"])
@@ -49,13 +52,13 @@ class GapGuardCallback(RunCallback):
             self._check("the samples", float(gap), self._limit - math.log(self.rl.plan.config.rollout.vllm_top_p))
 
     def post_step(self) -> None:
-        self._probe(stock_only=True)
+        self._probe()
 
     @property
     def _engine(self) -> VLLMEngine:
         return cast(VLLMEngine, self.rl.data_loader.sampler.engine)
 
-    def _probe(self, stock_only: bool) -> None:
+    def _probe(self) -> None:
         """A fresh sample tests the weights even when the batches are stale."""
         if self.rl.halt.agreed:
             return
@@ -64,7 +67,7 @@ class GapGuardCallback(RunCallback):
         sampling = dataclasses.replace(plan.sampling, max_tokens=length, top_p=1.0, stop_ids=(), stop_strings=())
         prompt = plan.prompts[0].tokens
         with self.rl.stopwatch.measure("weight_sync"):
-            for name, sample in self._engine.probe(prompt, sampling, stock_only).items():
+            for name, sample in self._engine.probe(prompt, sampling, self.step, self.probe_every).items():
                 own = self.rl.train_module.logprobs([(prompt, sample.tokens)]).cpu()
                 self._check(
                     f"a probe of {name}", float((own - torch.tensor(sample.logprobs)).abs().mean()), self._limit
@@ -72,7 +75,7 @@ class GapGuardCallback(RunCallback):
         self.rl.halt.agree()
 
     def _check(self, subject: str, gap: float, limit: float) -> None:
-        if gap > limit:
+        if not gap <= limit:
             self.rl.train_module.discard_update()
             self.rl.halt.request(
                 RunError(

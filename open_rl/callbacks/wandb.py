@@ -40,7 +40,7 @@ class WandBTracker(WandBCallback, Tracker):
                 resume="allow",
                 mode=mode,
                 config=self.config or self.rl.plan.config.values(),
-                settings=self.wandb.Settings(silent=True, console="off", init_timeout=60),
+                settings=self.wandb.Settings(silent=True, console="off", init_timeout=60, finish_timeout=120),
                 **{name: getattr(self, name) for name in ("project", "entity", "group", "name", "tags", "notes")},
             )
             self._run_path = self._run.path

@@ -89,6 +89,16 @@ def test_a_failed_transfer_leaves_the_server_unpaused_and_usable(served, server,
     assert served().metrics["sampler/logprob_diff_max"] < 1e-3
 
 
+def test_a_server_that_is_given_up_in_a_sync_is_not_left_paused(served, server, monkeypatch):
+    def cut_off(*_):
+        raise RuntimeError("no route")
+
+    monkeypatch.setattr(sync, "open_store", cut_off)
+    with pytest.raises(RunError, match=r"(?s)No engine is left.*no route"):
+        served(vllm_max_restarts=0)
+    assert not is_paused(server())
+
+
 def test_after_a_resume_the_engine_has_the_checkpoints_weights_before_any_sample(served, tmp_path):
     served(output_dir=tmp_path / "run", num_training_steps=2, save_freq=2)
     served(num_training_steps=1, seed=5)

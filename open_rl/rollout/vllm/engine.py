@@ -83,11 +83,17 @@ class VLLMEngine:
         deque(tensors, maxlen=0)  # Gathering is collective, so every rank goes through all of it.
         self._halt.agree()
 
-    def probe(self, prompt: list[int], sampling: Sampling, stock_only: bool) -> dict[str, Completion]:
-        """One sample from each server, by its name. Every rank must call this, and gets the same."""
+    def probe(self, prompt: list[int], sampling: Sampling, step: int, every: int) -> dict[str, Completion]:
+        """One sample by server name: from stock servers, new ones, and those not probed for `every` steps.
+
+        Every rank must call this, and gets the same.
+        """
         samples = {}
         if pool := self.pool:
-            for server in [server for server in pool.having("live") if not (stock_only and server.has_extension)]:
+            for server in pool.having("live"):
+                if server.has_extension and server.probed_at is not None and step < server.probed_at + every:
+                    continue
+                server.probed_at = step
                 try:
                     samples[server.name] = pool.run(pool.generate(server, Request(prompt, 0), sampling)).result()
                 except ServerLost as lost:

@@ -5,6 +5,7 @@ A server is `starting`, `needs weights`, `live`, `lost`, or `gone` for good. Sta
 
 import asyncio
 import logging
+import resource
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -17,8 +18,17 @@ from open_rl.rollout.vllm.server import Needs, Server, ServerLost, ServerRefusal
 
 log = logging.getLogger(__name__)
 
-_MAX_LOAD = 512  # Each request holds a connection.
+_MAX_LOAD = 512
 _POLL_SECONDS = 0.25
+
+
+def _spare_files() -> int:
+    """Each request holds a connection, and a usual soft limit of 1,024 files is less than one eval needs."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return wanted - 256
 
 
 class ServerPool:
@@ -26,6 +36,7 @@ class ServerPool:
         self.servers, self._needs, self._settings = servers, needs, settings
         self.failure: InputError | RunError | None = None
         self.unfinished: set[Future] = set()
+        self._max_load = min(_MAX_LOAD, max(1, _spare_files() // 2 // len(servers)))
         self._changed = asyncio.Event()
         self._loop = EventLoop("engines")
         self.run, self.close = self._loop.run, self._loop.close
@@ -86,7 +97,7 @@ class ServerPool:
                     request.result.set_exception(self.failure)
             elif (
                 server := min(self.having("live"), key=lambda live: live.load, default=None)
-            ) and server.load < _MAX_LOAD:
+            ) and server.load < self._max_load:
                 server.load += len(requests)
                 await asyncio.gather(*(sample_on(server, request) for request in requests))
                 self._announce()
@@ -103,7 +114,7 @@ class ServerPool:
     async def _mind(self, server: Server) -> None:
         try:
             while await self._comes_up(server):
-                server.state, server.version = "needs weights", None
+                server.state, server.version, server.probed_at = "needs weights", None, None
                 await self._watch(server)
                 if server.restarts == self._settings.vllm_max_restarts:
                     break
@@ -114,8 +125,14 @@ class ServerPool:
                     server.url = await asyncio.to_thread(server.host.start)
             if server.host:
                 await asyncio.to_thread(server.host.stop)
-        except Exception as error:  # Raised where the pool is waited for.
-            self.failure = error if isinstance(error, InputError | RunError) else RunError(f"{server.name}: {error!r}")
+        except Exception as error:
+            server.problem = str(error)
+            if server.restarts:
+                log.warning("%s did not come back: %s", server.name, error)
+            else:  # Raised where the first start is waited for.
+                self.failure = (
+                    error if isinstance(error, InputError | RunError) else RunError(f"{server.name}: {error!r}")
+                )
         server.state = "gone"
         if not self.failure and len(self.having("gone")) == len(self.servers):
             self.failure = RunError("\n".join(["No engine is left.", *(each.last_words() for each in self.servers)]))

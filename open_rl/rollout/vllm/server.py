@@ -62,6 +62,7 @@ class Server:
         self.is_syncing = False
         self.group: TransferGroup | None = None
         self.version: str | None = None
+        self.probed_at: int | None = None
         self.dtype, self.workers, self.has_extension, self.has_tokenizer, self.has_gpu = "", 1, False, False, False
 
     async def call(self, route: str, body: Any = None, *, get: bool = False, seconds: float | None = 0) -> Any:

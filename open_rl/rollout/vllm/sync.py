@@ -70,6 +70,8 @@ class WeightSender:
                 self._each(lambda server: server.call("/resume"))
             for server in servers:
                 server.is_syncing = False
+                if server not in self._servers and server.host is None:
+                    self._release(server)
         for server in self._servers:
             self._pool.mark_live(server)
 
@@ -78,6 +80,14 @@ class WeightSender:
         for server in self._pool.servers:
             if server.group:
                 server.group.close()
+
+    def _release(self, server: Server) -> None:
+        """A user's server that we have given up on may still be alive, and must not stay paused."""
+        for route, body in (("/collective_rpc", {"method": "open_rl_reset"}), ("/resume", None))[
+            not server.has_extension :
+        ]:
+            with contextlib.suppress(ServerLost, ServerRefusal):
+                self._pool.run(server.call(route, body, seconds=5)).result()
 
     def _meet(self, server: Server) -> None:
         if server.group:

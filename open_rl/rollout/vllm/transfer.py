@@ -3,9 +3,12 @@
 Each engine has a group of its own, so that its death breaks no other's.
 """
 
+import os
 import socket
+import threading
 from datetime import timedelta
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -38,12 +41,30 @@ class TransferGroup:
         if device.type == "cuda":
             options: Any = dist.ProcessGroupNCCL.Options()
             options._timeout = self._timeout
-            self._group = dist.ProcessGroupNCCL(store, rank, size, options)
+            # By default NCCL's watchdog ends the process when a peer dies. These make `wait` raise instead.
+            with mock.patch.dict(os.environ, TORCH_NCCL_BLOCKING_WAIT="1", TORCH_NCCL_ASYNC_ERROR_HANDLING="0"):
+                self._group = dist.ProcessGroupNCCL(store, rank, size, options)
         else:
             options = dist.ProcessGroupGloo._Options()
             options._timeout = self._timeout
             options._devices = [dist.ProcessGroupGloo.create_device(hostname=address_towards(store.host))]
             self._group = dist.ProcessGroupGloo(store, rank, size, options)
+        self._connect()
+
+    def _connect(self) -> None:
+        """NCCL connects in its first collective, which no time limit bounds."""
+        connected = threading.Event()
+
+        def greet() -> None:
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)
+            self.broadcast(torch.zeros(1, device=self.device))
+            connected.set()
+
+        threading.Thread(target=greet, daemon=True).start()
+        if not connected.wait(self._timeout.total_seconds()):
+            self.close()
+            raise RuntimeError("the transfer group did not connect in time")
 
     def broadcast(self, bucket: Tensor) -> None:
         self._group.broadcast([bucket]).wait(self._timeout)
