@@ -1,7 +1,8 @@
 PYTHON ?= python3
+DATA ?= ../shared/data
 BIN := .venv/bin
 
-.PHONY: install quickstart test lint vllm-cpu test-vllm
+.PHONY: install quickstart test lint bench vllm-cpu test-vllm
 
 install: .venv/installed
 
@@ -21,6 +22,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m benchmarks.against_trl $(DATA) $(ARGS)
+	$(BIN)/python -m benchmarks.limits $(DATA)
 
 vllm-cpu: .venv-vllm/installed
 

@@ -11,6 +11,7 @@ from olmo_core.utils import seed_all
 
 from open_rl.checkpoints import RunCheckpointer
 from open_rl.config import Config
+from open_rl.device import reusing_memory
 from open_rl.display import Task, reporting
 from open_rl.distributed import join_learners
 from open_rl.engines import build_engine, check_machine
@@ -77,7 +78,8 @@ def fit(config: Config) -> Result:
             sampler.engine.revive()
 
         halt.has_state_to_save = True
-        trainer.fit()
+        with reusing_memory():
+            trainer.fit()
         was_cut_short = halt.agreed
         # A signal that comes while the last files are written is too late to stop anything.
         if halt.agree() and halt.cause and (was_cut_short or not isinstance(halt.cause, Stopped)):

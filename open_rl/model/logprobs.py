@@ -1,13 +1,15 @@
-"""Log-probs of chosen tokens, a chunk of positions at a time, so that memory never holds tokens x vocabulary."""
+"""Log-probs of chosen tokens, a slice of the vocabulary at a time, so that memory never holds tokens x vocabulary."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_CHUNK_LOGITS = 2**24
-# Up to this many log-probs (256 MiB) wait for the backward pass; chunks beyond that are computed again.
+from open_rl.model.products import product
+
+# Logits in a slice: on a CPU few enough to stay in its cache, and on a GPU enough to keep it busy.
+_SLICE_LOGITS = {"cpu": 2**21, "cuda": 2**26}
+# Up to this many (256 MiB) wait for the backward pass; slices beyond that are computed again.
 _KEPT_LOGITS = 2**26
 
 
@@ -24,59 +26,62 @@ def token_logprobs(
     scaled = (hidden.index_select(0, positions) / temperature).to(weight.dtype)
     with torch.autocast(hidden.device.type, enabled=False):
         arguments = position_of_target, targets, torch.is_grad_enabled(), with_entropy
-        logprobs, entropy = _ChunkedLogprobs.apply(scaled, weight, *arguments)
+        logprobs, entropy = _SlicedLogprobs.apply(scaled, weight, *arguments)
     return logprobs, entropy.index_select(0, position_of_target)
 
 
-def _chunks(hidden: Tensor, weight: Tensor, position_of_target: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Ranges of positions, each with the indices of the targets that they predict."""
-    size = max(1, _CHUNK_LOGITS // len(weight))
-    for start in range(0, len(hidden), size):
-        yield slice(start, start + size), torch.nonzero(position_of_target // size == start // size).squeeze(1)
+def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
+    size = max(16, _SLICE_LOGITS[hidden.device.type] // len(hidden) // 16 * 16)
+    return [slice(start, min(start + size, len(weight))) for start in range(0, len(weight), size)]
 
 
-def _log_softmax(hidden: Tensor, weight: Tensor) -> Tensor:
-    logits = (hidden @ weight.T).float()
-    return torch.log_softmax(logits, dim=-1, out=logits)
+def _locate(words: slice, position: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether each target is in the slice, and if so where in the slice's flattened logits."""
+    width, column = words.stop - words.start, targets - words.start
+    return (column >= 0) & (column < width), position * width + column.clamp(0, width - 1)
 
 
-class _ChunkedLogprobs(torch.autograd.Function):
+class _SlicedLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, position: Tensor, targets: Tensor, keep: bool, with_entropy: bool
     ) -> tuple[Tensor, Tensor]:
-        result = torch.empty(len(targets), device=hidden.device)
-        entropy = torch.zeros(len(hidden), device=hidden.device)
+        chosen = torch.zeros(len(targets), device=hidden.device)
+        lse, mean_logit = torch.full((len(hidden),), -torch.inf, device=hidden.device), chosen.new_zeros(len(hidden))
         ctx.kept = {}
         ctx.set_materialize_grads(False)
-        for rows, members in _chunks(hidden, weight, position):
-            logprobs = _log_softmax(hidden[rows], weight)
-            result[members] = logprobs[position[members] - rows.start, targets[members]]
+        for words in _slices(hidden, weight):
+            logits = product(hidden, weight[words]).float()
+            is_inside, place = _locate(words, position, targets)
+            chosen = torch.where(is_inside, logits.view(-1)[place], chosen)
+            own_lse = logits.logsumexp(-1)
             if with_entropy:
-                entropy[rows] = -logprobs.exp().mul_(logprobs).sum(-1)
-            if keep and rows.stop * len(weight) <= _KEPT_LOGITS:
-                ctx.kept[rows.start] = logprobs
-        ctx.save_for_backward(hidden, weight, position, targets, entropy)
-        return result, entropy
+                mean_logit.lerp_(logits.softmax(-1).mul_(logits).sum(-1), torch.sigmoid(own_lse - lse))
+            lse = torch.logaddexp(lse, own_lse)
+            if keep and words.stop * len(hidden) <= _KEPT_LOGITS:
+                ctx.kept[words.start] = logits
+        entropy = lse - mean_logit if with_entropy else mean_logit
+        ctx.save_for_backward(hidden, weight, position, targets, lse, entropy)
+        return chosen - lse[position], entropy
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, position, targets, entropy = ctx.saved_tensors
-        grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
-        grad_by_position = grad.new_zeros(len(hidden)).index_add_(0, position, grad)
-        for rows, members in _chunks(hidden, weight, position):
-            logprobs = ctx.kept.pop(rows.start) if rows.start in ctx.kept else _log_softmax(hidden[rows], weight)
+        hidden, weight, position, targets, lse, entropy = ctx.saved_tensors
+        grad_hidden, grad_weight = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
+        grad_by_position, hidden_by_column = (
+            grad.new_zeros(len(hidden)).index_add_(0, position, grad),
+            hidden.T.contiguous(),
+        )
+        for words in _slices(hidden, weight):
+            logits = ctx.kept.pop(words.start) if words.start in ctx.kept else product(hidden, weight[words]).float()
             # By the logits, a log-prob's derivative is one-hot minus p, and the entropy's is -p (log p + entropy).
-            factor = -grad_by_position[rows, None]
+            logprobs, factor = logits.sub_(lse[:, None]), -grad_by_position[:, None]
             if grad_entropy is not None:
-                factor = factor - grad_entropy[rows, None] * (logprobs + entropy[rows, None])
+                factor = factor - grad_entropy[:, None] * (logprobs + entropy[:, None])
             grad_logits = logprobs.exp_().mul_(factor)
-            chosen = (position[members] - rows.start) * len(weight) + targets[members]
-            grad_logits.view(-1).index_add_(0, chosen, grad[members])
+            is_inside, place = _locate(words, position, targets)
+            grad_logits.view(-1).index_add_(0, place, grad * is_inside)
             grad_logits = grad_logits.to(weight.dtype)
-            torch.mm(grad_logits, weight, out=grad_hidden[rows])
-            if weight.dtype == torch.float32:
-                grad_weight.addmm_(grad_logits.T, hidden[rows])
-            else:
-                grad_weight += grad_logits.T @ hidden[rows]
-        return grad_hidden, grad_weight.to(weight.dtype), None, None, None, None
+            grad_hidden += product(grad_logits, weight[words].T)
+            grad_weight[words] = product(hidden_by_column, grad_logits.T).T
+        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None, None

@@ -26,7 +26,7 @@ Readout = Callable[[Tensor, nn.Linear], Any]
 
 
 class LayoutAttention(Attention):
-    """OLMo-core's projections, norms and RoPE. The layout does the attending, since its backends know no trees."""
+    """OLMo-core's projections and norms. The layout does the attending, since its backends know no trees."""
 
     layer: int
     scale: float
@@ -34,6 +34,10 @@ class LayoutAttention(Attention):
     def forward(self, x: Tensor, *, layout: Layout, pos_sin: Tensor, pos_cos: Tensor) -> Tensor:  # type: ignore[override]
         q, k, v = self._prepare_qkv(x, pos_sin=pos_sin, pos_cos=pos_cos)
         return self.w_out(self._attend(layout, q.squeeze(0), k.squeeze(0), v.squeeze(0)).unsqueeze(0))
+
+    def _apply_rope(self, q: Tensor, k: Tensor, _: Any, sin: Tensor, cos: Tensor, *__: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        """The same rotation as OLMo-core's, in half the operations, which decoding feels."""
+        return _rotate(q, sin, cos), _rotate(k, sin, cos)
 
     @torch.compiler.disable
     def _attend(self, layout: Layout, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -73,5 +77,11 @@ class TreeTransformer(Transformer):
 
 
 def _rotation(positions: Tensor, inverse_frequencies: Tensor, factor: float) -> dict[str, Tensor]:
-    angles = (positions[:, None].float() * inverse_frequencies.to(positions.device)).repeat(1, 2)
-    return {"pos_sin": angles.sin() * factor, "pos_cos": angles.cos() * factor}
+    """(tokens, 1, head_dim). The sines carry the sign of the half that they multiply."""
+    angles = positions[:, None, None].float() * inverse_frequencies.to(positions.device)
+    sin, cos = angles.sin() * factor, angles.cos() * factor
+    return {"pos_sin": torch.cat([-sin, sin], -1), "pos_cos": torch.cat([cos, cos], -1)}
+
+
+def _rotate(x: Tensor, sin: Tensor, cos: Tensor) -> Tensor:
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)

@@ -51,7 +51,9 @@ class EmbeddedEngine:
         """Returns when every sample is finished, or as soon as `should_stop` says so."""
         with unsharded(self.model) as model:
             if requests:
-                self._sample(model, requests, sampling)
+                # Autocast keeps its cast weights only outside inference mode.
+                with torch.inference_mode(model.compute_dtype == torch.float32), torch.no_grad():
+                    self._sample(model, requests, sampling)
 
     def _sample(self, model: TreeTransformer, requests: list[Request], sampling: Sampling) -> None:
         tree = build_tree([request.prompt[:-1] for request in requests])

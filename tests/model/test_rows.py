@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from open_rl.model import attention, logprobs
+from open_rl.model import attention, logprobs, products
 from open_rl.model.rows import Row, pack
 from open_rl.model.tree import build_tree
 from open_rl.model.weights import hf_name, named_parameters
@@ -33,7 +33,9 @@ def test_random_trees_give_each_sequences_own_logprobs_and_gradient(
         if small:  # Makes these short rows take the paths of long ones.
             patch.setattr(attention, "_SMALL_BLOCK", 2)
             patch.setattr(attention, "_WINDOW_BLOCK", 4)
-            patch.setattr(logprobs, "_CHUNK_LOGITS", 3 * 64)
+            patch.setitem(logprobs._SLICE_LOGITS, "cpu", 1)
+            patch.setattr(products, "_SMALL_WEIGHT", 1)
+            patch.setattr(products, "_FEW_ROWS", 8)
             patch.setattr(logprobs, "_KEPT_LOGITS", 6 * 64)
         for members in rows:
             row = Row([pairs[index] for index in members], CPU)
@@ -75,8 +77,29 @@ def test_the_gpu_kernels_mask_is_the_trees(window):
         torch.testing.assert_close(found[:, :, path], expected, atol=1e-5, rtol=0)
 
 
+def test_entropy_and_its_gradient_across_slices(monkeypatch):
+    monkeypatch.setitem(logprobs._SLICE_LOGITS, "cpu", 1)
+    hidden, weight, index = (
+        torch.randn(5, 4, requires_grad=True),
+        torch.randn(70, 4, requires_grad=True),
+        torch.tensor([0, 0, 3, 4]),
+    )
+    targets, policy = (
+        torch.tensor([0, 69, 16, 15]),
+        torch.distributions.Categorical(logits=hidden[index] @ weight.T / 0.7),
+    )
+    found, expected = (
+        logprobs.token_logprobs(hidden, weight, index, targets, 0.7, True),
+        (policy.log_prob(targets), policy.entropy()),
+    )
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each[0] @ each[1], (hidden, weight)) for each in (found, expected)), atol=1e-4, rtol=1e-4
+    )
+
+
 def test_logprobs_never_hold_tokens_by_vocabulary(monkeypatch):
-    monkeypatch.setattr(logprobs, "_CHUNK_LOGITS", 10_000)
+    monkeypatch.setitem(logprobs._SLICE_LOGITS, "cpu", 10_000)
     monkeypatch.setattr(logprobs, "_KEPT_LOGITS", 10_000)
     hidden, weight = torch.randn(400, 4, requires_grad=True), torch.randn(1000, 4, requires_grad=True)
     with torch.profiler.profile(profile_memory=True) as profile:

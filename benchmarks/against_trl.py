@@ -1,0 +1,145 @@
+"""Whole steps of open_rl and of TRL's GRPOTrainer in turn, with the same model, prompts, dtype, threads and loss.
+
+python -m benchmarks.against_trl DATA_FOLDER
+"""
+
+import argparse
+import functools
+import json
+import tempfile
+import time
+from statistics import fmean
+
+from benchmarks import workloads
+from benchmarks.workloads import MODEL, NEW_TOKENS, PROMPTS, SAMPLES, SEED
+
+# On a CPU, TRL is fastest with these micro-batches, without gradient checkpointing and without continuous batching.
+MICRO_BATCH = {"ordinary": 4, "few-shot": 1}
+
+
+def measure_open_rl(prompts, steps):
+    rows = workloads.train(**workloads.workload_settings(prompts, steps))[1:]
+    names = {"step": "time/total", "sampling": "time/trainer_waiting_for_data", "training": "time/training"}
+    names |= {"tokens": "batch/sampled_tokens", "packed": "batch/packed_tokens"}
+    return {label: fmean(row[name] for row in rows) for label, name in names.items()}
+
+
+def measure_trl(prompts, steps, micro_batch):
+    import datasets
+    import torch
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    from open_rl.rollout.loader import PromptStream
+
+    ends, sampling, tokens = [], [], []
+
+    def now():
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            ends.append(now())
+
+    class Timed(GRPOTrainer):
+        def _generate_and_score_completions(self, inputs):
+            started, batch = now(), super()._generate_and_score_completions(inputs)
+            sampling.append(now() - started)
+            tokens.append(int(batch["completion_mask"].sum()))
+            return batch
+
+    in_our_order = [PromptStream(prompts, SEED)[position][1] for position in range(len(prompts))]
+    with tempfile.TemporaryDirectory() as folder:
+        config = GRPOConfig(
+            folder,
+            max_steps=steps,
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=PROMPTS * SAMPLES // micro_batch,
+            num_generations=SAMPLES,
+            max_completion_length=NEW_TOKENS,
+            loss_type="dapo",
+            scale_rewards="none",
+            shuffle_dataset=False,
+            model_init_kwargs={"dtype": "float32"},
+            bf16=False,
+            gradient_checkpointing=False,
+            optim="adamw_torch_fused",
+            use_cpu=not torch.cuda.is_available(),
+            save_strategy="no",
+            report_to="none",
+        )
+        data = datasets.Dataset.from_dict({"prompt": in_our_order})
+        Timed(MODEL, workloads.alternating, config, data, callbacks=[Clock()]).train()
+    step = (ends[-1] - ends[0]) / (steps - 1)
+    return {
+        "step": step,
+        "sampling": fmean(sampling[1:]),
+        "training": step - fmean(sampling[1:]),
+        "tokens": fmean(tokens[1:]),
+    }
+
+
+def measure_product_rate():
+    """The best float32 FLOP/s that either library reaches on one of the model's matrices."""
+    import torch
+
+    from open_rl.device import default_device
+    from open_rl.model.products import product
+
+    rows, weight = (torch.randn(size, 576, device=default_device()) for size in (600, 1536))
+    rates = []
+    for multiply in (product, torch.nn.functional.linear) * 5:
+        started = time.perf_counter()
+        for _ in range(50):
+            result = multiply(rows, weight)
+        result.sum().item()
+        rates.append(50 * 2 * 600 * weight.numel() / (time.perf_counter() - started))
+    return {"rate": max(rates)}
+
+
+def least_flop(ours):
+    """A forward pass to sample, and a forward and a backward pass to train: 8 FLOP a weight for each distinct token."""
+    blocks, head = 106_168_320, 49_152 * 576
+    return 8 * (blocks * ours["packed"] + head * ours["tokens"])
+
+
+def compare(options, workload):
+    def run(name):
+        micro_batch = options.micro_batch or MICRO_BATCH[workload]
+        flags = ["--only", name, "--workloads", workload, "--steps", options.steps, "--micro_batch", micro_batch]
+        return workloads.in_new_process("benchmarks.against_trl", options.data, *flags)
+
+    found = {name: run(name) for name in ("open_rl", "TRL")}
+    print(f"\n{workload:10}{'ms/token':>10}{'s/step':>10}{'sampling':>10}{'training':>10}{'peak GiB':>10}")
+    for name, each in found.items():
+        each["token"] = 1000 * each["step"] / each["tokens"]
+        print(f"{name:10}" + "".join(f"{each[key]:10.2f}" for key in ("token", "step", "sampling", "training", "peak")))
+    ours, rate = found["open_rl"], run("rate")["rate"]
+    print(f"open_rl is {found['TRL']['token'] / ours['token']:.1f} times as fast.", end=" ")
+    print(f"Its {least_flop(ours) / 1e12:.2f} TFLOP a step at {rate / 1e9:.0f} GFLOP/s are", end=" ")
+    print(f"{least_flop(ours) / rate / ours['step']:.0%} of its time.", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("--workloads", nargs="+", default=list(workloads.FILES), choices=workloads.FILES)
+    parser.add_argument("--steps", type=int, default=3, help="The first is left out.")
+    parser.add_argument("--micro_batch", type=int, help="TRL's.")
+    parser.add_argument("--only", choices=("open_rl", "TRL", "rate"), help="Measure one side here, and print JSON.")
+    options = parser.parse_args()
+    for workload in options.workloads:
+        if options.only:
+            prompts = workloads.conversations(options.data, workload, PROMPTS * options.steps)
+            measure = {
+                "open_rl": functools.partial(measure_open_rl, prompts, options.steps),
+                "TRL": functools.partial(
+                    measure_trl, prompts, options.steps, options.micro_batch or MICRO_BATCH[workload]
+                ),
+                "rate": measure_product_rate,
+            }[options.only]
+            print(json.dumps({**measure(), "peak": workloads.peak_gib()}))
+        else:
+            compare(options, workload)

@@ -1,0 +1,73 @@
+"""OLMo-core's norm and feed-forward with fewer passes over memory, and less kept for the backward pass.
+
+They apply where `products` does. Elsewhere, such as on a GPU where the compiler does this, OLMo-core's own run.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from olmo_core.nn.feed_forward import FeedForward
+from olmo_core.nn.layer_norm import RMSNorm
+from torch import Tensor
+
+from open_rl.model.products import is_plain_cpu, product
+
+
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        scale = _inverse_rms(x, eps)
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight, scale = ctx.saved_tensors
+        normed = x * scale
+        both = grad * normed
+        along = (both @ weight).unsqueeze(-1) / x.shape[-1]
+        return normed.mul_(-along).addcmul_(grad, weight).mul_(scale), both.flatten(0, -2).sum(0), None
+
+
+class LeanNorm(RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        if not is_plain_cpu(x, weight):
+            return super().forward(x)
+        if torch.is_grad_enabled():
+            return _Norm.apply(x, weight, self.eps)
+        return (x * _inverse_rms(x, self.eps)).mul_(weight)
+
+
+class _GatedOutput(torch.autograd.Function):
+    """`silu(gate) * up` is cheap to compute again, so only its inputs are kept."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        return product(F.silu(gate).mul_(up), weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        gate, up, weight = ctx.saved_tensors
+        grad = grad.contiguous()
+        activated, grad_inner = F.silu(gate), product(grad, weight.T)
+        grad_weight = product(grad.T, (activated * up).T)
+        grad_up = activated.mul_(grad_inner)
+        return torch.ops.aten.silu_backward(grad_inner.mul_(up), gate), grad_up, grad_weight
+
+
+class LeanFeedForward(FeedForward):
+    """For SiLU without biases."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.w2.weight
+        if not is_plain_cpu(x, weight):
+            return super().forward(x)
+        rows = x.flatten(0, -2)
+        return _GatedOutput.apply(self.w1(rows), self.w3(rows), weight).view_as(x)
