@@ -20,6 +20,7 @@ from open_rl.callbacks.settings import (
 from open_rl.config_file import read_config_file
 from open_rl.data.settings import DataSettings
 from open_rl.errors import InputError, suggest
+from open_rl.foreign_settings import advice_for
 from open_rl.lookup import reference_to
 from open_rl.model.settings import LearnerSettings, ModelSettings
 from open_rl.rewards.settings import RewardSettings
@@ -183,6 +184,8 @@ def canonical_name(name: str) -> str:
     canonical = name.replace("-", "_")
     canonical = _ALIASES.get(canonical, canonical)
     if canonical not in SETTINGS:
+        if advice := advice_for(canonical.removeprefix("no_")):
+            raise InputError(f"{name} has no meaning here. {advice}")
         hint = suggest(canonical, SETTINGS) or " `open-rl train --help` lists the settings."
         raise InputError(f"Unknown setting {name}.{hint}")
     return canonical

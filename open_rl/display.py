@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from logging.handlers import MemoryHandler
@@ -17,41 +18,58 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 _OURS = logging.getLogger("open_rl")
 _PLAIN_REPORT_SECONDS = 30
 _live: Progress | None = None
+_plain_tasks: list["Task"] = []
 
 
 class Task:
     """A long wait: a bar on a terminal, and elsewhere a plain line every half minute."""
 
     def __init__(self, description: str, total: int | None, quiet: bool = False) -> None:
-        self._description, self._total, self._quiet = description, total, quiet
-        self.done = 0
-        self._reported = time.monotonic()
+        self.description, self.total, self.done, self.note = description, total, 0, ""
+        self.reported = time.monotonic()
         self._live = _live
         if self._live:
             self._id = self._live.add_task(description, total=total, note="")
+        elif not quiet:
+            _plain_tasks.append(self)
 
     @property
     def is_live(self) -> bool:
         return self._live is not None
 
     def advance(self, count: int = 1, note: str = "") -> None:
-        self.done += count
-        if self._live:
-            self._live.update(self._id, completed=self.done, note=note)
-        elif not self._quiet and time.monotonic() - self._reported > _PLAIN_REPORT_SECONDS:
-            self._reported = time.monotonic()
-            log.info("%s: %s", self._description, f"{self.done} of {self._total}" if self._total else "still going")
+        self.done, self.note = self.done + count, note
+        if live := self._live:
+            with contextlib.suppress(KeyError):  # Another thread has just closed it.
+                live.update(self._id, completed=self.done, total=self.total, note=note)
 
     def close(self) -> None:
-        if self._live:
-            self._live.remove_task(self._id)
-            self._live = None
+        live, self._live = self._live, None
+        if live:
+            live.remove_task(self._id)
+        elif self in _plain_tasks:
+            _plain_tasks.remove(self)
 
     def __enter__(self) -> "Task":
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def _report_plainly(leaving: threading.Event) -> None:
+    while not leaving.wait(_PLAIN_REPORT_SECONDS / 10):
+        for task in _plain_tasks[-1:]:
+            if time.monotonic() - task.reported > _PLAIN_REPORT_SECONDS:
+                task.reported = time.monotonic()
+                count = (
+                    f"{task.done:,} of {task.total:,}"
+                    if task.total
+                    else f"{task.done:,} so far"
+                    if task.done
+                    else "still going"
+                )
+                log.info("%s: %s", task.description, task.note or count)
 
 
 class _ConsoleHandler(logging.Handler):
@@ -108,6 +126,10 @@ def reporting(show: bool = True) -> Iterator[RunLog]:
             description, note = (TextColumn(f"{{task.{key}}}", markup=False) for key in ("description", "fields[note]"))
             columns = (description, BarColumn(16), TaskProgressColumn(), TimeElapsedColumn(), note)
             _live = stack.enter_context(Progress(*columns, console=console, transient=True, refresh_per_second=2))
+        elif show:
+            leaving = threading.Event()
+            threading.Thread(target=_report_plainly, args=(leaving,), daemon=True).start()
+            stack.callback(leaving.set)
         try:
             yield run_log
         finally:

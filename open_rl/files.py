@@ -39,7 +39,7 @@ def write_file(path: Path, content: str | bytes) -> None:
 
 
 def write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    write_file(path, "".join(json.dumps(row) + "\n" for row in rows))
+    write_file(path, "".join(json.dumps(row, default=str) + "\n" for row in rows))
 
 
 def read_jsonl(path: Path) -> list[dict[str, Any]]:

@@ -19,6 +19,7 @@ from open_rl.errors import Stopped
 from open_rl.halt import Halt
 from open_rl.learners import build_train_module
 from open_rl.model.export import write_model_files
+from open_rl.out_of_memory import explaining_out_of_memory
 from open_rl.placement import sharing_cores
 from open_rl.plan import Plan, make_plan
 from open_rl.remote_engines import hosting_engines
@@ -37,7 +38,12 @@ def fit(config: Config) -> Result:
     halt, folder = Halt(), RunFolder(config.run.folder)
     checkpoint_dir = folder.checkpoints(config.checkpoint.checkpoint_state_dir)
     is_leader = os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ
-    with reporting(show=is_leader) as run_log, halt.catching_signals(), ExitStack() as stack:
+    with (
+        reporting(show=is_leader) as run_log,
+        halt.catching_signals(),
+        explaining_out_of_memory(),
+        ExitStack() as stack,
+    ):
         node = join_learners(config)
         check_machine(config)
         stack.enter_context(sharing_cores(config, node))

@@ -70,6 +70,8 @@ class RunFolder:
         self.model_steps = path / "hf_steps"
         self.traces = path / "traces"
         self.evals = path / "evals"
+        self.samples = path / "samples"
+        self.report = path / "report.html"
 
     def engine_log(self, number: int) -> Path:
         return self.path / "engines" / f"engine{number}.log"
@@ -94,14 +96,21 @@ class RunFolder:
                 raise
             except (OSError, ValueError) as error:
                 raise InputError(f"Cannot read {self.record} ({error}). Choose another output_dir.") from error
-        for path in (self.metrics, self.model, self.model_steps, self.traces, self.evals):
+        for path in (
+            self.metrics,
+            self.model,
+            self.model_steps,
+            self.traces,
+            self.evals,
+            *numbered(self.samples).values(),
+        ):
             if path.exists():
                 raise InputError(f"{path} is not from an open_rl run and would be lost. Choose another output_dir.")
         return None
 
     def forget_after(self, step: int) -> None:
         """Removes what an earlier attempt wrote for steps that will be trained again."""
-        for folder in (self.traces, self.evals, self.model_steps):
+        for folder in (self.traces, self.evals, self.samples, self.model_steps):
             for later_step, path in numbered(folder).items():
                 if later_step > step:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -13,10 +13,14 @@ from open_rl.callbacks.beaker import BeakerProgress
 from open_rl.callbacks.checkpointer import PruningCheckpointer
 from open_rl.callbacks.eval import EvalCallback
 from open_rl.callbacks.gap_guard import GapGuardCallback
+from open_rl.callbacks.health import HealthCallback
 from open_rl.callbacks.hf_export import HFExportCallback
 from open_rl.callbacks.metrics import MetricsCallback
 from open_rl.callbacks.progress import ProgressCallback
 from open_rl.callbacks.reference import ReferenceCallback
+from open_rl.callbacks.report import ReportCallback
+from open_rl.callbacks.slack import SlackAlerts
+from open_rl.callbacks.tensorboard import TensorBoardTracker
 from open_rl.callbacks.timing import TimingCallback
 from open_rl.callbacks.traces import TracesCallback
 from open_rl.callbacks.wandb import WandBTracker
@@ -57,8 +61,14 @@ def built_ins(config: "Config") -> dict[str, BuiltIn]:
         ),
         "metrics": BuiltIn(MetricsCallback),
         "wandb": BuiltIn(WandBTracker, wandb, None if tracking.with_tracking else "with_tracking"),
+        "tensorboard": BuiltIn(TensorBoardTracker, needs=None if tracking.with_tensorboard else "with_tensorboard"),
+        "slack": BuiltIn(
+            SlackAlerts, {"name": config.run.name}, None if tracking.send_slack_alerts else "send_slack_alerts"
+        ),
         "beaker": BuiltIn(BeakerProgress, {"description": config.run.name}, None if is_on_beaker else "a Beaker job"),
+        "report": BuiltIn(ReportCallback),
         "progress": BuiltIn(ProgressCallback),
+        "health": BuiltIn(HealthCallback),
         "timing": BuiltIn(TimingCallback),
     }
 

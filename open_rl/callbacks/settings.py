@@ -4,18 +4,8 @@ from open_rl.errors import InputError
 from open_rl.settings import Settings, setting
 
 BUILT_IN_CALLBACKS = (
-    "weight_sync",
-    "gap_guard",
-    "eval",
-    "reference",
-    "hf_export",
-    "traces",
-    "checkpointer",
-    "metrics",
-    "wandb",
-    "beaker",
-    "progress",
-    "timing",
+    *("weight_sync", "gap_guard", "eval", "reference", "hf_export", "traces", "checkpointer", "metrics"),
+    *("wandb", "tensorboard", "slack", "beaker", "report", "progress", "health", "timing"),
 )
 
 

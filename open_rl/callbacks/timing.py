@@ -2,9 +2,13 @@ import time
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
+from olmo_core.distributed.utils import get_world_size
+
 from open_rl.callbacks.base import RunCallback
 
 PARTS = ("trainer_waiting_for_data", "rewards", "training", "weight_sync", "eval", "saving")
+_PEAK_FLOPS = {"A100": 312e12, "H100": 989e12, "H200": 989e12, "B200": 2250e12}  # Dense, in bfloat16.
 
 
 @dataclass
@@ -36,7 +40,17 @@ class TimingCallback(RunCallback):
         metrics = self._measure(self.rl.stopwatch.lap())
         self._last_end += metrics["time/total"]
         self._is_mid_step = False
-        self.record(metrics)
+        self.record(metrics | self._utilisation(metrics["time/training"]))
+
+    def _utilisation(self, seconds: float) -> dict[str, float]:
+        """In percent, counting 6 FLOP a weight for each token that the policy computed."""
+        gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else ""
+        peak = next((rate for name, rate in _PEAK_FLOPS.items() if name in gpu), None)
+        if peak is None or not seconds:
+            return {}
+        weights = sum(value.numel() for value in self.rl.train_module.policy.parameters.values())
+        tokens = float(self.trainer.get_metric("batch/packed_tokens") or 0)
+        return {"learner_mfu": 100 * 6 * weights * tokens / (seconds * peak * get_world_size())}
 
     def _measure(self, seconds: dict[str, float]) -> dict[str, float]:
         total = time.perf_counter() - self._last_end

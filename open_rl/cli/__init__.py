@@ -17,6 +17,7 @@ COMMANDS = {
         "FILE [--verifier NAME | --reward_fn F]",
         "Score the completions in a file, and print them with rewards.",
     ),
+    "report": ("RUN_DIR ...", "Write report.html, with curves and samples."),
     "launch": ("[--dry_run] [Beaker options] -- COMMAND", "Submit a command to Beaker."),
 }
 

@@ -34,12 +34,13 @@ def run(arguments: list[str]) -> None:
     from open_rl.learners import build_model
     from open_rl.model.export import write_model_files
     from open_rl.model.parallel import Parallelism
+    from open_rl.out_of_memory import explaining_out_of_memory
     from open_rl.plan import make_plan
     from open_rl.rollout.evaluation import eval_metrics, eval_rows, evaluate
     from open_rl.rollout.sampler import Sampler
 
     halt = Halt()
-    with reporting(), halt.catching_signals(), ExitStack() as stack:
+    with reporting(), halt.catching_signals(), explaining_out_of_memory(), ExitStack() as stack:
         plan = make_plan(config, for_training=False)
         settings = plan.callbacks.get("eval")
         if not isinstance(settings, EvalCallback):

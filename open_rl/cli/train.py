@@ -34,6 +34,8 @@ def summary(result: Result) -> str:
             for label, sample in zip(labels, versions, strict=True):
                 lines.append(f"  {label} ({'right' if sample['correct'] else 'wrong'}): {_brief(sample['completion'])}")
         lines.append("")
+    if folder.report.exists():
+        lines.append(f"Curves and samples are in {folder.report}")
     lines.append(f"The model is in {result.model_dir}" if result.model_dir else f"The run is in {folder.path}")
     return "\n".join(lines)
 

@@ -1,6 +1,7 @@
 """The Hugging Face model that a run starts from: everything about it that can be known without its weights."""
 
 import dataclasses
+import io
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,10 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError
+from tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
+from open_rl.display import Task
 from open_rl.errors import InputError, first_line
 from open_rl.model.architecture import check_config, check_family
 from open_rl.model.settings import ModelSettings
@@ -118,8 +121,21 @@ def _load_tokenizer(settings: ModelSettings, model_name: str) -> PreTrainedToken
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    class Bar(tqdm):
+        """The hub reports through tqdm. This passes its count of bytes on, and prints nothing."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            super().__init__(*args, **{**options, "disable": False, "file": io.StringIO()})
+
+        def display(self, *args: Any, **options: Any) -> None:
+            if self.unit == "B" and self.total:
+                task.total = int(self.total)
+                task.advance(int(self.n) - task.done, f"{self.n / 1e6:,.0f} of {self.total / 1e6:,.0f} MB")
+
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        with Task(f"Downloading {name}", None) as task:
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=Bar))
     except (HfHubHTTPError, OSError, ValueError) as error:
         raise InputError(
             f"Cannot find the model {name}: it is no local folder, and the hub gave no such model "

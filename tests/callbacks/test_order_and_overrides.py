@@ -48,7 +48,7 @@ def test_the_order_of_hooks_in_a_real_run(fit, eval_data):
         num_training_steps=2,
         callbacks={"mine": Recorder()},
     )
-    order = ["eval", "hf_export", "traces", "checkpointer", "mine", "metrics", "progress", "timing"]
+    order = ["eval", "hf_export", "traces", "checkpointer", "mine", "metrics", "report", "progress", "health", "timing"]
     steps = [moment for n in (1, 2) for moment in [(n - 1, "pre_load_batch"), *((n, hook) for hook in HOOKS[2:-1])]]
     moments = [(0, "pre_train"), (0, "log_metrics"), *steps, (2, "post_train")]
     assert calls == [(step, hook, name) for step, hook in moments for name in order]

@@ -1,0 +1,89 @@
+import logging
+from collections import deque
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, ClassVar
+
+from open_rl.callbacks.base import RunCallback
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class HealthCallback(RunCallback):
+    """Warns, once for each, of the usual ways in which a run wastes its time."""
+
+    priority: ClassVar[int] = -21
+
+    window: int = 5
+    """Steps over which a sign must hold."""
+
+    _recent: deque[dict[str, float]] = field(default_factory=deque)
+    _all_zero: bool = False
+    _first_entropy: float | None = None
+    _given: set[str] = field(default_factory=set)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"first_entropy": self._first_entropy, "given": self._given}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._first_entropy, self._given = state_dict["first_entropy"], state_dict["given"]
+
+    def pre_step(self, batch: dict[str, Any]) -> None:
+        self._all_zero = not any(sample.score.reward for group in batch["groups"] for sample in group.samples)
+
+    def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        if "sampler/entropy" not in metrics:
+            return
+        self._first_entropy = self._first_entropy or metrics["sampler/entropy"]
+        self._recent = deque([*self._recent, {**metrics, "all_zero": self._all_zero}], max(1, self.window))
+        # A short run gets its warnings at its end.
+        if len(self._recent) >= min(self.window, self.trainer.max_steps or 0):
+            for name, (is_true, warning) in self._signs().items():
+                if is_true and name not in self._given:
+                    self._given.add(name)
+                    log.warning(warning)
+
+    def _mean(self, name: str, per: str | None = None) -> float:
+        mean = fmean(row.get(name, 0.0) for row in self._recent)
+        return mean / (self._mean(per) or 1.0) if per else mean
+
+    def _signs(self) -> dict[str, tuple[bool, str]]:
+        all_zero, filtered = self._mean("all_zero") == 1, self._mean("batch/filtered_prompts", "batch/sampled_prompts")
+        cut_off, entropy = 1 - self._mean("val/stop_rate"), self._mean("sampler/entropy")
+        sampling, scoring = (
+            self._mean(f"time/{part}", "time/total") for part in ("trainer_waiting_for_data", "rewards")
+        )
+        config = self.rl.plan.config
+        faster = (
+            "Raise async_steps or vllm_num_engines."
+            if config.engine.uses_vllm
+            else "With GPUs to spare, try vllm_num_engines and async_steps."
+        )
+        harder = "Use prompts nearer the model's level, or raise num_samples_per_prompt_rollout"
+        return {
+            "zero": (
+                all_zero,
+                "Every reward is zero, so nothing is learned. Look at the samples in report.html, try the verifier or "
+                "reward_fn with `open-rl score`, or raise response_length.",
+            ),
+            "filtered": (
+                filtered > 0.75 and not all_zero,
+                f"Most groups ({filtered:.0%}) are filtered, because all their rewards are equal. "
+                f"{harder}{'' if config.rollout.active_sampling else ', or turn active_sampling on'}.",
+            ),
+            "cut off": (cut_off > 0.75, f"Most answers ({cut_off:.0%}) are cut off. Raise response_length."),
+            "entropy": (
+                entropy < 0.1 * (self._first_entropy or 0),
+                f"Entropy is collapsing: from {self._first_entropy:.2g} to {entropy:.2g}, so samples hardly differ. "
+                "Lower learning_rate, or raise entropy_coef.",
+            ),
+            "sampling": (
+                sampling > (0.5 if config.engine.uses_vllm else 0.75),
+                f"The trainer mostly ({sampling:.0%}) waits for samples. {faster}",
+            ),
+            "scoring": (
+                scoring > 0.5,
+                f"The trainer mostly ({scoring:.0%}) waits for rewards. Try reward_batch_size 1.",
+            ),
+        }

@@ -1,0 +1,37 @@
+"""open-instruct's flags that have no meaning here, each with what to do instead."""
+
+import re
+
+_NOT_YET = "not supported yet"
+ADVICE = {
+    r"deepspeed_offload_\w+": "There is no offloading. Save memory with more learners or gradient_checkpointing.",
+    r"deepspeed\w*": "Learners use FSDP, not DeepSpeed. Remove it, or see fsdp_shard_degree and fsdp_num_replicas.",
+    r"sequence_parallel_size": "For long rows, use tensor_parallel_degree or activation_memory_budget.",
+    r"gather_whole_model|vllm_sync_backend": "Weights always stream in buckets, over NCCL or gloo. Remove it.",
+    r"tools?|tool_\w+|max_steps|max_tool_calls|mask_tool_use|only_reward_good_outputs": (
+        f"Tool use is {_NOT_YET}. Remove it; the length of a run is num_training_steps."
+    ),
+    r"code_\w+": f"Code rewards are {_NOT_YET}. Call your own sandbox from a reward_fn.",
+    r"use_peft|lora_\w+": f"LoRA is {_NOT_YET}. Remove it to train all weights.",
+    r"attn_implementation|use_flash_attn|fused_optimizer": "The device picks the kernels. Remove it.",
+    r"dataset_(local_cache_dir|cache_mode|skip_cache|config\w*hash)": "Remove it; see $OPEN_RL_CACHE.",
+    r"dataset_transform_fn|shuffle_eval_dataset": "Remove it; `open-rl data` shows how rows are read.",
+    r"max_token_length": "Use max_prompt_token_length and response_length.",
+    r"num_evals": "Use local_eval_every.",
+    r"warm_?up_steps": "Use warmup_ratio.",
+    r"lam": "Use gae_lambda.",
+    r"stop_token(_id)?": "Stop ids come from the model's generation_config.json. Add others with stop_strings.",
+    r"masked_mean_\w+": "Use loss_denominator.",
+    r"truncated_importance_sampling_ratio_cap": "Use rho_clamp_upper_bound.",
+    r"wandb_project_name": "Use wandb_project.",
+    r"hf_(entity|repo_revision|repo_url)": "Use hf_repo_id, as OWNER/NAME.",
+    r"try_\w*beaker\w*|oe_eval_\w+|eval_(priority|workspace)|gs_\w+": (
+        "No further jobs are launched, and nothing is copied. Use save_freq, and evaluate the folders in hf_steps/."
+    ),
+    r"verbose": "The full log is always in the run's train.log. Remove it.",
+    r"backend_timeout": "Dead learners are noticed at once; for engines, use vllm_timeout.",
+}
+
+
+def advice_for(name: str) -> str | None:
+    return next((advice for pattern, advice in ADVICE.items() if re.fullmatch(pattern, name)), None)

@@ -1,0 +1,114 @@
+"use strict";
+
+const { runs, charts, settings } = JSON.parse(document.getElementById("data").textContent);
+const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b7280"];
+const OPTIONS = { responsive: true, displayModeBar: false };
+const colour = (index) => COLOURS[index % COLOURS.length];
+// Plotly reads some HTML in labels.
+const label = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
+
+function add(parent, tag, text = "", className = "") {
+  const element = Object.assign(document.createElement(tag), { textContent: text, className });
+  return (typeof parent === "string" ? document.getElementById(parent) : parent).appendChild(element);
+}
+
+function traces(run, index, title) {
+  const curve = run.curves[title];
+  if (!curve) return [];
+  const line = {
+    x: curve.x,
+    y: curve.y,
+    name: label(run.name),
+    mode: curve.x.length < 40 ? "lines+markers" : "lines",
+    line: { color: colour(index), width: 1.6 },
+    marker: { size: 4 },
+    error_y: { array: curve.error, visible: Boolean(curve.error), thickness: 1, width: 3 },
+  };
+  if (!curve.low) return [line];
+  const edge = { x: curve.x, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
+  return [{ ...edge, y: curve.low }, { ...edge, y: curve.high, fill: "tonexty", fillcolor: colour(index) + "30" }, line];
+}
+
+function drawCurves() {
+  const cards = charts.map(() => add("charts", "div", "", "card"));
+  charts.forEach((title, n) => {
+    const metrics = new Set(runs.map((run) => run.curves[title]?.metric).filter(Boolean));
+    add(add(cards[n], "h3", title + " "), "small", [...metrics].join(", "));
+    const layout = {
+      height: 220,
+      margin: { l: 50, r: 10, t: 8, b: 26 },
+      showlegend: false,
+      hovermode: "x unified",
+      yaxis: { exponentformat: "e", zeroline: false },
+      xaxis: { zeroline: false },
+    };
+    Plotly.newPlot(add(cards[n], "div"), runs.flatMap((run, index) => traces(run, index, title)), layout, OPTIONS);
+  });
+}
+
+function drawTime() {
+  const parts = [...new Set(runs.flatMap((run) => Object.keys(run.seconds)))];
+  const bars = parts.map((part, index) => ({
+    type: "bar",
+    orientation: "h",
+    name: label(part),
+    y: runs.map((run) => label(run.name)),
+    x: runs.map((run) => run.seconds[part] ?? 0),
+    marker: { color: colour(index) },
+  }));
+  const layout = {
+    barmode: "stack",
+    height: 80 + 36 * runs.length,
+    margin: { l: 10, r: 10, t: 30, b: 26 },
+    yaxis: { automargin: true, type: "category", autorange: "reversed" },
+    legend: { orientation: "h", traceorder: "normal", yanchor: "bottom", y: 1 },
+  };
+  Plotly.newPlot("time", bars, layout, OPTIONS);
+}
+
+function drawGroup(parent, group) {
+  add(parent, "div", group.prompt, "text prompt");
+  if (group.truth) add(parent, "div", "Ground truth: " + group.truth, "text note");
+  const table = add(parent, "table");
+  const rewards = group.samples.map((sample) => sample.reward).filter((reward) => reward !== null);
+  for (const sample of group.samples) {
+    const isBest = sample.reward === rewards[0] && rewards[0] > rewards.at(-1);
+    const row = add(table, "tr", "", isBest ? "best" : "");
+    add(row, "td", sample.reward === null ? "unscored" : String(Number(sample.reward.toPrecision(3))), "reward");
+    const text = add(add(row, "td"), "div", sample.text, "text");
+    if (sample.cut) add(text, "small", " [cut off]");
+  }
+}
+
+function drawSamples(run, position) {
+  const card = add("samples", "div", "", "card");
+  const choice = add(add(card, "h3", run.name + " "), "select");
+  const body = add(card, "div");
+  run.samples.forEach((entry) => add(choice, "option", "step " + entry.step));
+  choice.onchange = () => {
+    body.replaceChildren();
+    run.samples[choice.selectedIndex].groups.forEach((group) => drawGroup(body, group));
+  };
+  choice.selectedIndex = position;
+  choice.onchange();
+}
+
+function drawSettings() {
+  document.getElementById("settings-title").textContent = runs.length > 1 ? "Settings that differ" : "Settings";
+  document.getElementById("settings").open = runs.length > 1;
+  const table = add("settings", "table");
+  const header = add(table, "tr");
+  ["", ...runs.map((run) => run.name)].forEach((name) => add(header, "th", name));
+  for (const [name, values] of Object.entries(settings)) {
+    const row = add(table, "tr");
+    [name, ...values].forEach((text) => add(row, "td", text));
+  }
+}
+
+runs.forEach((run, index) => {
+  add("runs", "span", `\u25a0 ${run.name}: ${run.steps.toLocaleString("en")} steps`).style.color = colour(index);
+  if (run.samples.length) [0, run.samples.length - 1].forEach((position) => drawSamples(run, position));
+});
+drawCurves();
+drawTime();
+drawSettings();

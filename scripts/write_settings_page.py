@@ -1,0 +1,41 @@
+"""Writes docs/settings.md from the settings' declarations."""
+
+from pathlib import Path
+
+from open_rl.cluster.beaker_job import BeakerSettings
+from open_rl.config import PARTS
+from open_rl.settings import declared, default_of
+
+PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
+INTRODUCTION = """# Settings
+
+<!-- Written by scripts/write_settings_page.py. -->
+
+A setting has one name: in a YAML file, as a flag, and as a keyword of `fit()`. Flags win over the file, and the last
+flag wins. They take `--a 1`, `--a=1`, a bare `--a` for true, `--no_a`, `null` for unset, and lists separated by spaces.
+Paths start from the working folder. A setting that could have no effect is refused.
+"""
+
+
+def page():
+    lines = [INTRODUCTION]
+    for part in (*PARTS.values(), BeakerSettings):
+        title = "Options of `open-rl launch`" if part is BeakerSettings else part.__doc__
+        lines += [f"## {title}", "", "| Setting | Default | Meaning |", "|---|---|---|"]
+        for field in declared(part):
+            default, choices = default_of(field), field.metadata["choices"]
+            shown = (
+                ""
+                if default in (None, [], {})
+                else f"`{str(default).lower() if isinstance(default, bool) else default}`"
+            )
+            meaning = field.metadata["help"].replace("<", "&lt;") + (
+                f" One of {', '.join(choices)}." if choices else ""
+            )
+            lines.append(f"| `{field.name}` | {shown} | {meaning} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
