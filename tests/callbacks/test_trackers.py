@@ -2,7 +2,9 @@ import json
 
 import pytest
 
-from tests.support import metrics_of
+from open_rl import RunError
+from tests.servers import json_server
+from tests.support import Hook, metrics_of
 
 
 def wandb_history(file):
@@ -39,3 +41,40 @@ def test_a_failure_of_wandb_does_not_stop_training(fit, monkeypatch, caplog, fai
     monkeypatch.setattr(failing, lambda *_, **__: 1 / 0)
     assert fit(with_tracking=True).metrics["step"] == 3
     assert caplog.text.count("Weights & Biases failed (") == 1
+
+
+def test_tensorboard_shows_each_step_once_across_a_resume(fit, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    settings = {
+        "with_tensorboard": True,
+        "output_dir": tmp_path / "run",
+        "checkpoint_state_freq": 2,
+        "num_training_steps": 4,
+    }
+    with pytest.raises(ZeroDivisionError):
+        fit(**settings, callbacks={"crash": Hook("pre_step", lambda _: 1 / 0, at=4)})
+    rows = metrics_of(fit(**settings).output_dir)
+    events = EventAccumulator(str(tmp_path / "run" / "tensorboard")).Reload().Scalars("scores")
+    assert [(event.step, event.value) for event in events] == [
+        (row["step"], pytest.approx(row["scores"])) for row in rows
+    ]
+
+
+def test_slack_hears_of_the_end_and_of_a_failure(fit, monkeypatch):
+    messages = []
+    with json_server(lambda request: messages.append(json.loads(request.body)["text"]) or (200, {})) as url:
+        monkeypatch.setenv("SLACK_WEBHOOK_URL", url)
+        fit(send_slack_alerts=True, run_name="mine")
+        with pytest.raises(RunError):
+            fit(send_slack_alerts=True, reward_fn=lambda completions: 1 / 0)
+    assert len(messages) == 2 and "`mine` completed successfully" in messages[0] and "Scoring failed" in messages[1]
+
+
+@pytest.mark.parametrize(
+    ("url", "warning"), [("", "is not set"), ("http://127.0.0.1:9/hook-secret", "Slack alert failed")]
+)
+def test_a_missing_or_dead_webhook_stops_nothing_and_stays_secret(fit, monkeypatch, url, warning):
+    monkeypatch.setenv("SLACK_WEBHOOK_URL", url)
+    log = (fit(send_slack_alerts=True).output_dir / "train.log").read_text()
+    assert warning in log and "hook-secret" not in log

@@ -1,0 +1,70 @@
+"""The manual's commands and snippets. They run as written, but on a tiny model and for two steps.
+
+A fenced block under `<!-- file: NAME -->` is saved under that name, and one under `<!-- run -->` is run, in order.
+Every other `open-rl train` command must at least have valid settings.
+"""
+
+import re
+import shlex
+
+import pytest
+
+from open_rl.cli.flags import config_from
+from open_rl.config import SETTINGS, Config
+from scripts import write_settings_page
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(?:<!-- (run|file: \S+) -->\n)?```(\w*)\n(.*?)```", re.DOTALL)
+
+
+def commands(block):
+    lines = (shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines())
+    return [words[1:] for words in lines if words and words[0].endswith("open-rl")]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_pages_examples_work(page, cli, tiny_model, tmp_path, monkeypatch):
+    def shrink(config):
+        if str(config.model.model_name_or_path).startswith("HuggingFaceTB/"):
+            config.model.model_name_or_path = str(tiny_model())
+            config.run.num_training_steps = (config.run.num_training_steps or 0) // 10 + 1
+            config.rollout.response_length = config.rollout.num_unique_prompts_rollout = 4
+        check(config)
+
+    check = Config.__post_init__
+    monkeypatch.chdir(tmp_path)
+    for mark, language, block in BLOCK.findall(page.read_text()):
+        if mark.startswith("file: "):
+            (tmp_path / mark.removeprefix("file: ")).write_text(block)
+        elif mark == "run":
+            with monkeypatch.context() as patch:
+                patch.setattr(Config, "__post_init__", shrink)
+                if language == "python":
+                    exec(block, {"__name__": "__main__"})
+                for command in commands(block) if language == "bash" else ():
+                    status, _, errors = cli(*command)
+                    assert status == 0, (command, errors)
+        elif language == "bash":
+            for command in commands(block):
+                if command[0] == "train":
+                    config_from(command[1:]).check_training()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_flags_exist(page):
+    text = page.read_text()
+    for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!https?:)([^)]+)\)", text)):
+        headings = re.findall(r"^#+ (.*)", (page.parent / target if target else page).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+        ]
+    families = ("vllm_", "eval_", "reward_", "rho_", "critic_", "llm_judge_", "checkpoint_", "num_", "fsdp_")
+    assert {name for name in re.findall(r"`(\w+)`", text) if name.startswith(families)} <= {
+        *SETTINGS,
+        "num_steps_off_policy",
+    }
+
+
+def test_the_settings_page_is_current():
+    assert write_settings_page.PAGE.read_text() == write_settings_page.page(), "run scripts/write_settings_page.py"
