@@ -13,8 +13,8 @@ from statistics import fmean
 from benchmarks import workloads
 from benchmarks.workloads import MODEL, NEW_TOKENS, PROMPTS, SAMPLES, SEED
 
-# On a CPU, TRL is fastest with these micro-batches, without gradient checkpointing and without continuous batching.
-MICRO_BATCH = {"ordinary": 4, "few-shot": 1}
+# On a CPU, TRL is faster with small micro-batches, and without gradient checkpointing or continuous batching.
+MICRO_BATCH = {"ordinary": 2, "few-shot": 1}
 
 
 def measure_open_rl(prompts, steps):

@@ -14,7 +14,7 @@ from open_rl.config import Config
 from open_rl.data.chat import PromptEncoder
 from open_rl.data.mixer import parse_mixer
 from open_rl.data.prompts import PromptSet
-from open_rl.device import default_dtype_name
+from open_rl.device import default_device, default_dtype_name
 from open_rl.display import Task
 from open_rl.errors import InputError
 from open_rl.model.architecture import head_dim
@@ -26,7 +26,8 @@ from open_rl.run_folder import RunFolder, check_writable
 
 log = logging.getLogger(__name__)
 
-_SMALLEST_DEFAULT_ROW = 1024
+# Tokens beside the prompt from which a row keeps the device busy.
+_BUSY_ROW = {"cpu": 512, "cuda": 4096}
 
 
 @dataclass
@@ -129,7 +130,9 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
         heads = source.config.num_attention_heads
         raise InputError(f"vllm_tensor_parallel_size must divide the model's {heads} attention heads. Change it.")
     if config.learner.pack_length is None:
-        config.learner.pack_length = prompts.longest + max(config.rollout.response_length, _SMALLEST_DEFAULT_ROW)
+        # Each row computes its prompts anew, so long prompts call for long rows.
+        room = max(config.rollout.response_length, 2 * prompts.longest, _BUSY_ROW[default_device().type])
+        config.learner.pack_length = prompts.longest + room
     plan = Plan(config, source, prompts, eval_prompts, verifiers, callbacks)
     _check_lengths(plan)
     if for_training and config.algorithm.advantage_estimator == "gae":
