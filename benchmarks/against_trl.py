@@ -85,8 +85,8 @@ def measure_product_rate():
     """The best float32 FLOP/s that either library reaches on one of the model's matrices."""
     import torch
 
-    from open_rl.device import default_device
     from open_rl.model.products import product
+    from open_rl.support.device import default_device
 
     rows, weight = (torch.randn(size, 576, device=default_device()) for size in (600, 1536))
     rates = []

@@ -8,13 +8,13 @@ import argparse
 import torch
 from transformers import AutoModelForCausalLM
 
-from open_rl.device import default_device
 from open_rl.model.rows import Row
 from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
 from open_rl.model.weights import load_model
 from open_rl.rollout.embedded import EmbeddedEngine
 from open_rl.rollout.engine import Request, Sampling
+from open_rl.support.device import default_device
 
 TEMPERATURE = 0.7
 QUESTIONS = ["Why is the sky blue?", "Why is the sea salty?", "What is 17 times 23? Show your steps."]

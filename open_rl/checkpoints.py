@@ -23,8 +23,8 @@ from olmo_core.distributed.utils import all_gather_object, broadcast_object, get
 from olmo_core.train.checkpoint import Checkpointer, CheckpointMetadata
 
 from open_rl.errors import InputError
-from open_rl.files import write_file
 from open_rl.run_folder import RunRecord, numbered
+from open_rl.support.files import write_file
 
 log = logging.getLogger(__name__)
 

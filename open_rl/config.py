@@ -21,11 +21,11 @@ from open_rl.config_file import read_config_file
 from open_rl.data.settings import DataSettings
 from open_rl.errors import InputError, suggest
 from open_rl.foreign_settings import advice_for
-from open_rl.lookup import reference_to
 from open_rl.model.settings import LearnerSettings, ModelSettings
 from open_rl.rewards.settings import RewardSettings
 from open_rl.rollout.settings import EngineSettings, RolloutSettings
 from open_rl.settings import Settings, declared, setting
+from open_rl.support.lookup import reference_to
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import yaml
 
 from open_rl.errors import InputError
-from open_rl.lookup import find_file, shipped
+from open_rl.support.lookup import find_file, shipped
 
 
 class _TextLoader(yaml.SafeLoader):

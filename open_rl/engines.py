@@ -9,7 +9,6 @@ from olmo_core.distributed.utils import get_rank
 
 from open_rl.config import Config
 from open_rl.errors import InputError
-from open_rl.halt import Halt
 from open_rl.model.transformer import TreeTransformer
 from open_rl.placement import engine_places
 from open_rl.plan import Plan
@@ -22,6 +21,7 @@ from open_rl.rollout.vllm.process import EngineHost, EngineProcess, serve_argume
 from open_rl.rollout.vllm.server import Needs, Server
 from open_rl.rollout.vllm.sync import WeightSender
 from open_rl.run_folder import RunFolder
+from open_rl.support.halt import Halt
 
 
 def check_machine(config: Config) -> None:

@@ -4,21 +4,21 @@ import dataclasses
 
 import torch
 
-from open_rl.critic import Critic
-from open_rl.device import default_device
-from open_rl.display import Task
-from open_rl.halt import Halt
-from open_rl.micro_batches import Dealer
 from open_rl.model.parallel import Parallelism
 from open_rl.model.source import ModelSource
 from open_rl.model.transformer import TreeTransformer
 from open_rl.model.weights import load_model
-from open_rl.objective import Objective
-from open_rl.optimizer import ModelOptimizer
 from open_rl.plan import Plan
 from open_rl.schedulers import build_scheduler
-from open_rl.stopwatch import Stopwatch
+from open_rl.support.device import default_device
+from open_rl.support.display import Task
+from open_rl.support.halt import Halt
+from open_rl.support.stopwatch import Stopwatch
 from open_rl.train_module import GRPOTrainModule
+from open_rl.update.critic import Critic
+from open_rl.update.micro_batches import Dealer
+from open_rl.update.objective import Objective
+from open_rl.update.optimizer import ModelOptimizer
 
 
 def build_model(plan: Plan, parallelism: Parallelism, source: ModelSource, as_critic: bool = False) -> TreeTransformer:

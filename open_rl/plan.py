@@ -14,8 +14,6 @@ from open_rl.config import Config
 from open_rl.data.chat import PromptEncoder
 from open_rl.data.mixer import parse_mixer
 from open_rl.data.prompts import PromptSet
-from open_rl.device import default_device, default_dtype_name
-from open_rl.display import Task
 from open_rl.errors import InputError
 from open_rl.model.architecture import head_dim
 from open_rl.model.source import ModelSource, open_critic, open_model
@@ -23,6 +21,8 @@ from open_rl.rewards.scorer import Scorer
 from open_rl.rewards.selection import VerifierChoice
 from open_rl.rollout.engine import Sampling
 from open_rl.run_folder import RunFolder, check_writable
+from open_rl.support.device import default_device, default_dtype_name
+from open_rl.support.display import Task
 
 log = logging.getLogger(__name__)
 

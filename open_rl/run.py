@@ -11,15 +11,11 @@ from olmo_core.utils import seed_all
 
 from open_rl.checkpoints import RunCheckpointer
 from open_rl.config import Config
-from open_rl.device import reusing_memory
-from open_rl.display import Task, reporting
 from open_rl.distributed import join_learners
 from open_rl.engines import build_engine, check_machine
 from open_rl.errors import Stopped
-from open_rl.halt import Halt
 from open_rl.learners import build_train_module
 from open_rl.model.export import write_model_files
-from open_rl.out_of_memory import explaining_out_of_memory
 from open_rl.placement import sharing_cores
 from open_rl.plan import Plan, make_plan
 from open_rl.remote_engines import hosting_engines
@@ -27,6 +23,10 @@ from open_rl.resume import Start, find_start, write_config
 from open_rl.rollout.loader import RolloutLoader
 from open_rl.rollout.sampler import Sampler
 from open_rl.run_folder import Result, RunFolder, locked
+from open_rl.support.device import reusing_memory
+from open_rl.support.display import Task, reporting
+from open_rl.support.halt import Halt
+from open_rl.support.out_of_memory import explaining_out_of_memory
 from open_rl.train_module import GRPOTrainModule
 from open_rl.trainer import RLTrainer
 

@@ -16,18 +16,18 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.utils._pytree import tree_map
 
-from open_rl.critic import Critic
 from open_rl.errors import InputError, RunError
-from open_rl.halt import Halt
-from open_rl.micro_batches import Dealer
 from open_rl.model.parallel import reshard
 from open_rl.model.rows import Pair, Row
 from open_rl.model.transformer import TreeTransformer
 from open_rl.model.weights import named_parameters
-from open_rl.objective import Objective
-from open_rl.optimizer import ModelOptimizer
 from open_rl.rollout.batch import Episode
-from open_rl.stopwatch import Stopwatch
+from open_rl.support.halt import Halt
+from open_rl.support.stopwatch import Stopwatch
+from open_rl.update.critic import Critic
+from open_rl.update.micro_batches import Dealer
+from open_rl.update.objective import Objective
+from open_rl.update.optimizer import ModelOptimizer
 
 log = logging.getLogger(__name__)
 

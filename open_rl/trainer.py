@@ -14,13 +14,13 @@ from olmo_core.train import Trainer
 from olmo_core.train.callbacks import Callback
 
 from open_rl.checkpoints import RunCheckpointer
-from open_rl.display import Task
-from open_rl.halt import Halt
 from open_rl.model.export import write_model
 from open_rl.model.weights import hf_tensors
 from open_rl.rollout.loader import RolloutLoader
 from open_rl.run_folder import RunFolder
-from open_rl.stopwatch import Stopwatch
+from open_rl.support.display import Task
+from open_rl.support.halt import Halt
+from open_rl.support.stopwatch import Stopwatch
 from open_rl.train_module import GRPOTrainModule
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from torch.distributed.checkpoint import CheckpointException
 from open_rl.callbacks.base import RunCallback
 from open_rl.checkpoints import CheckpointFolder, owner, set_aside
 from open_rl.errors import InputError, RunError
-from open_rl.files import write_failure
 from open_rl.run_folder import numbered
+from open_rl.support.files import write_failure
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ from typing import Any, ClassVar
 
 from open_rl.callbacks.base import RunCallback
 from open_rl.callbacks.settings import EvalSettings
-from open_rl.files import write_jsonl
-from open_rl.halt import Interrupted
 from open_rl.rollout.engine import Sampling
 from open_rl.rollout.evaluation import eval_metrics, eval_rows, evaluate
+from open_rl.support.files import write_jsonl
+from open_rl.support.halt import Interrupted
 
 
 @dataclass

@@ -26,8 +26,8 @@ from open_rl.callbacks.traces import TracesCallback
 from open_rl.callbacks.wandb import WandBTracker
 from open_rl.callbacks.weight_sync import WeightSyncCallback
 from open_rl.errors import InputError, suggest
-from open_rl.lookup import load_object
 from open_rl.settings import convert
+from open_rl.support.lookup import load_object
 
 if TYPE_CHECKING:
     from open_rl.config import Config

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from open_rl.callbacks.base import RunCallback
-from open_rl.files import write_jsonl
+from open_rl.support.files import write_jsonl
 
 
 @dataclass

@@ -14,8 +14,8 @@ describe_options = describe_settings
 def run(arguments: list[str]) -> None:
     config = config_from(arguments)
 
-    from open_rl.display import reporting
     from open_rl.plan import make_plan
+    from open_rl.support.display import reporting
 
     with reporting():
         plan = make_plan(config)

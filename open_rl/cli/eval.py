@@ -8,9 +8,9 @@ from pathlib import Path
 from open_rl.cli.flags import config_from, describe_settings, take_path
 from open_rl.config import PARTS
 from open_rl.errors import InputError
-from open_rl.files import write_jsonl
 from open_rl.model.settings import LearnerSettings
 from open_rl.run_folder import RunFolder, check_writable
+from open_rl.support.files import write_jsonl
 
 
 def describe_options() -> str:
@@ -28,16 +28,16 @@ def run(arguments: list[str]) -> None:
             raise InputError(f"--samples takes a file's name, but {samples_file} is a folder.")
 
     from open_rl.callbacks.eval import EvalCallback
-    from open_rl.display import reporting
     from open_rl.engines import build_engine, check_machine
-    from open_rl.halt import Halt, Interrupted
     from open_rl.learners import build_model
     from open_rl.model.export import write_model_files
     from open_rl.model.parallel import Parallelism
-    from open_rl.out_of_memory import explaining_out_of_memory
     from open_rl.plan import make_plan
     from open_rl.rollout.evaluation import eval_metrics, eval_rows, evaluate
     from open_rl.rollout.sampler import Sampler
+    from open_rl.support.display import reporting
+    from open_rl.support.halt import Halt, Interrupted
+    from open_rl.support.out_of_memory import explaining_out_of_memory
 
     halt = Halt()
     with reporting(), halt.catching_signals(), explaining_out_of_memory(), ExitStack() as stack:

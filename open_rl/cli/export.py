@@ -27,9 +27,9 @@ def run(arguments: list[str]) -> None:
         raise InputError(f"{target} is not empty, and its content would be lost. Give a new folder.")
 
     from open_rl.checkpoints import CheckpointFolder, damage, read_weights
-    from open_rl.display import Task, reporting
     from open_rl.model.export import write_model
     from open_rl.model.weights import hf_tensors
+    from open_rl.support.display import Task, reporting
 
     checkpoints = CheckpointFolder(folder.recorded_checkpoints(record), record.run_id).complete()
     step = max(checkpoints, default=None) if step is None else step

@@ -29,9 +29,9 @@ def run(arguments: list[str]) -> None:
     config, path = load_config(None, settings), Path(files[0]).expanduser()
     config.reward.refuse_unused(["non_stop_penalty", "overlong_buffer_length"], "here, where samples have no tokens")
 
-    from open_rl.display import reporting
     from open_rl.rewards.scorer import Scorer
     from open_rl.rewards.selection import VerifierChoice
+    from open_rl.support.display import reporting
 
     choice, first = VerifierChoice(config.reward), None
     for place, _, example, _ in _rows(path, config):

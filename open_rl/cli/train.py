@@ -4,8 +4,8 @@ import os
 
 from open_rl import cluster
 from open_rl.cli.flags import config_from, describe_settings
-from open_rl.files import read_jsonl
 from open_rl.run_folder import Result, RunFolder
+from open_rl.support.files import read_jsonl
 
 describe_options = describe_settings
 

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 from filelock import FileLock
 
-from open_rl.files import write_failure
+from open_rl.support.files import write_failure
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from open_rl.data.files import MAX_ROW_SIZE, check_depth, too_large
 from open_rl.data.mixer import Ingredient
 from open_rl.data.settings import DataSettings
 from open_rl.data.sources import Source, open_source
-from open_rl.display import Task
 from open_rl.errors import InputError
+from open_rl.support.display import Task
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from open_rl.errors import InputError, first_line
-from open_rl.files import replacing_folder, write_failure
 from open_rl.model.source import ModelSource
+from open_rl.support.files import replacing_folder, write_failure
 
 _SHARD_BYTES = 4 * 2**30
 

@@ -12,10 +12,10 @@ from huggingface_hub.errors import HfHubHTTPError
 from tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
-from open_rl.display import Task
 from open_rl.errors import InputError, first_line
 from open_rl.model.architecture import check_config, check_family
 from open_rl.model.settings import ModelSettings
+from open_rl.support.display import Task
 
 _WEIGHT_FORMATS = (
     ("model.safetensors", "model-*.safetensors"),

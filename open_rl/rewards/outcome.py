@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-CAUSES = ("timeout", "crash", "exception", "not_finite", "unreadable")
 
 
 @dataclass
@@ -13,7 +12,7 @@ class Outcome:
     value: float | None = None
     extras: dict[str, float] = field(default_factory=dict)
     failure: str | None = None
-    """One of `CAUSES`."""
+    """timeout, crash, exception, not_finite or unreadable."""
     detail: str = ""
 
     @classmethod

@@ -8,11 +8,11 @@ from statistics import fmean, stdev
 from typing import Any
 
 from open_rl.data.prompts import PromptSet
-from open_rl.display import Task
 from open_rl.rollout.batch import sample_metrics
 from open_rl.rollout.engine import Sampling
 from open_rl.rollout.sampler import Group, Sampler
-from open_rl.stopwatch import Stopwatch
+from open_rl.support.display import Task
+from open_rl.support.stopwatch import Stopwatch
 
 # No training epoch has this number, and every round uses it, so rounds differ by their weights alone.
 _EVAL_EPOCH = -1

@@ -17,14 +17,14 @@ from olmo_core.distributed.utils import get_rank, get_world_size
 from open_rl.algorithms.advantages import has_signal
 from open_rl.algorithms.settings import AlgorithmSettings
 from open_rl.data.prompts import Prompt, PromptSet
-from open_rl.display import Task
-from open_rl.halt import Interrupted
 from open_rl.rewards.length import penalise_length
 from open_rl.rollout.batch import Batch, make_batch, rewards_of
 from open_rl.rollout.engine import Sampling
 from open_rl.rollout.sampler import Group, PendingGroup, Sampler
 from open_rl.rollout.settings import RolloutSettings
-from open_rl.stopwatch import Stopwatch
+from open_rl.support.display import Task
+from open_rl.support.halt import Interrupted
+from open_rl.support.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ from olmo_core.distributed.utils import all_gather_object, get_rank
 from transformers import PreTrainedTokenizerBase
 
 from open_rl.data.prompts import Prompt
-from open_rl.display import Task
 from open_rl.errors import InputError, RunError
-from open_rl.halt import Halt, Interrupted
 from open_rl.rewards.outcome import Score
 from open_rl.rewards.scorer import Scorer
 from open_rl.rollout.engine import Completion, Engine, Request, Sampling
-from open_rl.stopwatch import Stopwatch
+from open_rl.support.display import Task
+from open_rl.support.halt import Halt, Interrupted
+from open_rl.support.stopwatch import Stopwatch
 
 _POLL_SECONDS = 0.2
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from open_rl import InputError, RunError
 from open_rl.algorithms.advantages import gae, group_advantages, leave_one_out
 from open_rl.algorithms.settings import AlgorithmSettings
-from open_rl.micro_batches import Dealer
 from open_rl.model.transformer import TreeTransformer
-from open_rl.objective import Objective
 from open_rl.rollout.batch import Episode
+from open_rl.update.micro_batches import Dealer
+from open_rl.update.objective import Objective
 from tests.support import (
     REWARDS,
     Gradients,

@@ -3,7 +3,7 @@ import os
 import pty
 import subprocess
 
-from open_rl import display
+from open_rl.support import display
 from tests.support import OPEN_RL, as_flags, wait_until
 
 

@@ -10,9 +10,7 @@ from collections import deque
 from olmo_core.distributed.utils import broadcast_object
 from transformers import PreTrainedTokenizerBase
 
-from open_rl.display import Task
 from open_rl.errors import RunError
-from open_rl.halt import Halt
 from open_rl.model.source import ModelSource
 from open_rl.model.transformer import TreeTransformer
 from open_rl.model.weights import hf_tensors, named_parameters
@@ -20,6 +18,8 @@ from open_rl.rollout.engine import Completion, Request, Sampling
 from open_rl.rollout.vllm.pool import ServerPool
 from open_rl.rollout.vllm.server import ServerLost, version_of_step
 from open_rl.rollout.vllm.sync import WeightSender
+from open_rl.support.display import Task
+from open_rl.support.halt import Halt
 
 
 class VLLMEngine:

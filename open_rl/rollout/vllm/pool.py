@@ -11,10 +11,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from open_rl.errors import InputError, RunError
-from open_rl.event_loop import EventLoop
 from open_rl.rollout.engine import Completion, Request, Sampling
 from open_rl.rollout.settings import EngineSettings
 from open_rl.rollout.vllm.server import Needs, Server, ServerLost, ServerRefusal
+from open_rl.support.event_loop import EventLoop
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from typing import Protocol
 import torch
 
 import open_rl
-from open_rl.keeper import KeptProcess
 from open_rl.rollout.settings import EngineSettings
 from open_rl.rollout.vllm.auth import TOKEN_VARIABLE
 from open_rl.rollout.vllm.transfer import BACKEND
+from open_rl.support.keeper import KeptProcess
 
 LOOPBACK = "127.0.0.1"
 EXTENSION = "open_rl.rollout.vllm.worker.Extension"

@@ -6,8 +6,8 @@ from torch import Tensor
 from open_rl.algorithms.losses import kl_estimate, load_loss
 from open_rl.algorithms.off_policy import rho_weights
 from open_rl.algorithms.settings import AlgorithmSettings
-from open_rl.micro_batches import MicroBatch, Terms
 from open_rl.model.transformer import TreeTransformer
+from open_rl.update.micro_batches import MicroBatch, Terms
 
 
 class Objective:

@@ -5,10 +5,10 @@ import torch
 from open_rl.algorithms.advantages import gae, whiten
 from open_rl.algorithms.losses import explained_variance, value_loss
 from open_rl.algorithms.settings import CriticSettings
-from open_rl.micro_batches import Dealer, MicroBatch, Terms
 from open_rl.model.transformer import TreeTransformer
-from open_rl.optimizer import ModelOptimizer
 from open_rl.rollout.batch import Episode
+from open_rl.update.micro_batches import Dealer, MicroBatch, Terms
+from open_rl.update.optimizer import ModelOptimizer
 
 
 class Critic:

@@ -11,7 +11,7 @@ from typing import Any
 
 from open_rl.errors import InputError, suggest
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 _UNNAMED = "<given from Python"
 
 
