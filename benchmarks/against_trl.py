@@ -14,24 +14,42 @@ from benchmarks import workloads
 from benchmarks.workloads import MODEL, NEW_TOKENS, PROMPTS, SAMPLES, SEED
 
 # On a CPU, TRL is faster with small micro-batches, and without gradient checkpointing or continuous batching.
-MICRO_BATCH = {"ordinary": 2, "few-shot": 1}
+MICRO_BATCH = {"cpu": {"ordinary": 2, "few-shot": 1}, "cuda": {"ordinary": 32, "few-shot": 8}}
+STEPS = {"ordinary": 3, "few-shot": 2}
 
 
 def measure_open_rl(prompts, steps):
-    rows = workloads.train(**workloads.workload_settings(prompts, steps))[1:]
+    from olmo_core.train.callbacks import Callback
+
+    from open_rl.model.tree import build_tree
+
+    batches = []
+
+    class Keeper(Callback):
+        def pre_step(self, batch):
+            batches.append([episode.prompt + episode.completion[:-1] for episode in batch["episodes"]])
+
+    # Like TRL, it scores in its own process, so that the peak memory holds everything.
+    rows = workloads.train(
+        **workloads.workload_settings(prompts, steps), reward_workers=0, callbacks={"keeper": Keeper()}
+    )[1:]
     names = {"step": "time/total", "sampling": "time/trainer_waiting_for_data", "training": "time/training"}
-    names |= {"tokens": "batch/sampled_tokens", "packed": "batch/packed_tokens"}
-    return {label: fmean(row[name] for row in rows) for label, name in names.items()}
+    found = {
+        label: fmean(row[name] for row in rows) for label, name in {**names, "tokens": "batch/sampled_tokens"}.items()
+    }
+    return {**found, "distinct": fmean(len(build_tree(batch)) for batch in batches[1:])}
 
 
-def measure_trl(prompts, steps, micro_batch):
+def measure_trl(prompts, steps, workload, micro_batch):
     import datasets
     import torch
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
     from open_rl.rollout.loader import PromptStream
+    from open_rl.support.device import default_device, reusing_memory
 
+    micro_batch = micro_batch or MICRO_BATCH[default_device().type][workload]
     ends, sampling, tokens = [], [], []
 
     def now():
@@ -51,7 +69,7 @@ def measure_trl(prompts, steps, micro_batch):
             return batch
 
     in_our_order = [PromptStream(prompts, SEED)[position][1] for position in range(len(prompts))]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, reusing_memory():  # TRL gets our allocator settings too.
         config = GRPOConfig(
             folder,
             max_steps=steps,
@@ -88,27 +106,36 @@ def measure_product_rate():
     from open_rl.model.products import product
     from open_rl.support.device import default_device
 
-    rows, weight = (torch.randn(size, 576, device=default_device()) for size in (600, 1536))
+    count = 16_384 if torch.cuda.is_available() else 600
+    rows, weight = (torch.randn(size, 576, device=default_device()) for size in (count, 1536))
     rates = []
     for multiply in (product, torch.nn.functional.linear) * 5:
         started = time.perf_counter()
         for _ in range(50):
             result = multiply(rows, weight)
         result.sum().item()
-        rates.append(50 * 2 * 600 * weight.numel() / (time.perf_counter() - started))
+        rates.append(50 * 2 * count * weight.numel() / (time.perf_counter() - started))
     return {"rate": max(rates)}
 
 
 def least_flop(ours):
     """A forward pass to sample, and a forward and a backward pass to train: 8 FLOP a weight for each distinct token."""
     blocks, head = 106_168_320, 49_152 * 576
-    return 8 * (blocks * ours["packed"] + head * ours["tokens"])
+    return 8 * (blocks * ours["distinct"] + head * ours["tokens"])
 
 
 def compare(options, workload):
     def run(name):
-        micro_batch = options.micro_batch or MICRO_BATCH[workload]
-        flags = ["--only", name, "--workloads", workload, "--steps", options.steps, "--micro_batch", micro_batch]
+        flags = [
+            "--only",
+            name,
+            "--workloads",
+            workload,
+            "--steps",
+            options.steps,
+            "--micro_batch",
+            options.micro_batch,
+        ]
         return workloads.in_new_process("benchmarks.against_trl", options.data, *flags)
 
     found = {name: run(name) for name in ("open_rl", "TRL")}
@@ -126,18 +153,17 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("--workloads", nargs="+", default=list(workloads.FILES), choices=workloads.FILES)
-    parser.add_argument("--steps", type=int, default=3, help="The first is left out.")
-    parser.add_argument("--micro_batch", type=int, help="TRL's.")
+    parser.add_argument("--steps", type=int, default=0, help="The first is left out.")
+    parser.add_argument("--micro_batch", type=int, default=0, help="TRL's.")
     parser.add_argument("--only", choices=("open_rl", "TRL", "rate"), help="Measure one side here, and print JSON.")
     options = parser.parse_args()
     for workload in options.workloads:
         if options.only:
-            prompts = workloads.conversations(options.data, workload, PROMPTS * options.steps)
+            steps = options.steps or STEPS[workload]
+            prompts = workloads.conversations(options.data, workload, PROMPTS * steps)
             measure = {
-                "open_rl": functools.partial(measure_open_rl, prompts, options.steps),
-                "TRL": functools.partial(
-                    measure_trl, prompts, options.steps, options.micro_batch or MICRO_BATCH[workload]
-                ),
+                "open_rl": functools.partial(measure_open_rl, prompts, steps),
+                "TRL": functools.partial(measure_trl, prompts, steps, workload, options.micro_batch),
                 "rate": measure_product_rate,
             }[options.only]
             print(json.dumps({**measure(), "peak": workloads.peak_gib()}))

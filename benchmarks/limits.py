@@ -34,15 +34,17 @@ def tenfold_batch(data):
     prompts = workloads.conversations(data, "ordinary", 10 * PROMPTS)
     small = train(**workload_settings(prompts, 3))[1:]
     peak_before, (large,) = peak_gib(), train(**workload_settings(prompts, 1, per_step=10 * PROMPTS))
-    growth = large["time/total"] / fmean(row["time/total"] for row in small)
-    return f"time grows {growth:.1f} times, and peak memory from {peak_before:.2f} to {peak_gib():.2f} GiB"
+    growth = (
+        10 * fmean(row["learner_tokens_per_second_step"] for row in small) / large["learner_tokens_per_second_step"]
+    )
+    return f"for ten times the tokens, time grows {growth:.1f} times, and peak memory from {peak_before:.2f} to {peak_gib():.2f} GiB"
 
 
 def callbacks(data):
-    """The time in all hooks, as a share of steps without eval or saving."""
+    """The time in the default callbacks' hooks, as a share of two steps without eval or saving."""
     from olmo_core.train.callbacks import Callback
 
-    spent = []
+    spent, totals = [], []
 
     def timed(method):
         def call(*arguments):
@@ -53,14 +55,20 @@ def callbacks(data):
         return call
 
     class Timer(Callback):
+        priority = 999
+
+        def pre_step(self, batch):
+            if self.step == 3:  # The last step saves.
+                totals.append(sum(spent))
+
         def post_attach(self):
             for callback in self.trainer.callbacks.values():
                 for hook in HOOKS:
                     setattr(callback, hook, timed(getattr(callback, hook)))
 
     prompts = workloads.conversations(data, "ordinary", 2 * PROMPTS)
-    rows = train(**workload_settings(prompts, 2), callbacks={"timer": Timer()})
-    return f"{sum(spent) / sum(row['time/total'] for row in rows):.2%} of a step"
+    rows = train(**workload_settings(prompts, 3), callbacks={"timer": Timer(), "checkpointer": {}, "hf_export": {}})[:2]
+    return f"{totals[0] / sum(row['time/total'] for row in rows):.2%} of a step"
 
 
 def help_time(_):

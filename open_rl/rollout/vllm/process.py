@@ -9,7 +9,6 @@ from typing import Protocol
 
 import torch
 
-import open_rl
 from open_rl.rollout.settings import EngineSettings
 from open_rl.rollout.vllm.auth import TOKEN_VARIABLE
 from open_rl.rollout.vllm.transfer import BACKEND
@@ -90,9 +89,7 @@ class EngineProcess:
         env = {name: value for name, value in os.environ.items() if not name.startswith(_LEARNER_VARIABLES)}
         env |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_SERVER_DEV_MODE": "1"}
         env |= {"VLLM_ALLOW_INSECURE_SERIALIZATION": "0", "VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo"}
-        env["PYTHONPATH"] = os.pathsep.join(
-            filter(None, [env.get("PYTHONPATH"), str(Path(open_rl.__file__).parents[1])])
-        )
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(Path(__file__).parents[3])]))
         if self._token:
             env[TOKEN_VARIABLE] = self._token
         if not torch.cuda.is_available():
