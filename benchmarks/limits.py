@@ -37,7 +37,7 @@ def tenfold_batch(data):
     growth = (
         10 * fmean(row["learner_tokens_per_second_step"] for row in small) / large["learner_tokens_per_second_step"]
     )
-    return f"for ten times the tokens, time grows {growth:.1f} times, and peak memory from {peak_before:.2f} to {peak_gib():.2f} GiB"
+    return f"time for 10x the tokens is {growth:.1f}x, and peak memory {peak_before:.2f} -> {peak_gib():.2f} GiB"
 
 
 def callbacks(data):

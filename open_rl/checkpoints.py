@@ -48,7 +48,7 @@ class RunCheckpointer(Checkpointer):
             write_file(Path(dir, _CHECKSUMS), json.dumps(listing, indent=2))
             write_file(Path(dir, self.METADATA_FNAME), json.dumps(metadata.as_dict(json_safe=True)))
 
-    def save_after_step(self, path: Path, train_state: dict[str, Any]) -> None:
+    def save_after_step(self, path: Path, train_state: Any) -> None:
         buffer = io.BytesIO()
         torch.save(train_state, buffer)
         # Rank 0 writes for all: it also prunes, and a late write would bring a removed folder back.

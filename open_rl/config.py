@@ -20,7 +20,7 @@ from open_rl.callbacks.settings import (
 from open_rl.config_file import read_config_file
 from open_rl.data.settings import DataSettings
 from open_rl.errors import InputError, suggest
-from open_rl.foreign_settings import advice_for
+from open_rl.foreign_settings import refuse_foreign
 from open_rl.model.settings import LearnerSettings, ModelSettings
 from open_rl.rewards.settings import RewardSettings
 from open_rl.rollout.settings import EngineSettings, RolloutSettings
@@ -184,8 +184,6 @@ def canonical_name(name: str) -> str:
     canonical = name.replace("-", "_")
     canonical = _ALIASES.get(canonical, canonical)
     if canonical not in SETTINGS:
-        if advice := advice_for(canonical.removeprefix("no_")):
-            raise InputError(f"{name} has no meaning here. {advice}")
         hint = suggest(canonical, SETTINGS) or " `open-rl train --help` lists the settings."
         raise InputError(f"Unknown setting {name}.{hint}")
     return canonical
@@ -193,6 +191,7 @@ def canonical_name(name: str) -> str:
 
 def _normalise(layer: Mapping[str, Any]) -> dict[str, Any]:
     """Resolves names, and folds `callbacks.name.field` keys into `callbacks`."""
+    refuse_foreign(layer)
     values = {canonical_name(name): value for name, value in layer.items() if not name.startswith("callbacks.")}
     for name, value in layer.items():
         if name.startswith("callbacks."):

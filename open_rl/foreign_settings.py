@@ -1,6 +1,9 @@
 """open-instruct's flags that have no meaning here, each with what to do instead."""
 
 import re
+from collections.abc import Iterable
+
+from open_rl.errors import InputError
 
 _NOT_YET = "not supported yet"
 ADVICE = {
@@ -33,5 +36,21 @@ ADVICE = {
 }
 
 
-def advice_for(name: str) -> str | None:
-    return next((advice for pattern, advice in ADVICE.items() if re.fullmatch(pattern, name)), None)
+def refuse_foreign(names: Iterable[str]) -> None:
+    """Names them all at once."""
+    found = [
+        f"{name} has no meaning here. {advice}"
+        for name in names
+        if (
+            advice := next(
+                (
+                    text
+                    for pattern, text in ADVICE.items()
+                    if re.fullmatch(f"(no_)?({pattern})", name.replace("-", "_"))
+                ),
+                None,
+            )
+        )
+    ]
+    if found:
+        raise InputError("\n".join(found))

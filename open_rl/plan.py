@@ -136,6 +136,8 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
     plan = Plan(config, source, prompts, eval_prompts, verifiers, callbacks)
     _check_lengths(plan)
     if for_training and config.algorithm.advantage_estimator == "gae":
+        if config.critic.critic_warmup_steps >= plan.steps:
+            log.warning("critic_warmup_steps covers all %d steps, so the policy is not trained.", plan.steps)
         name = config.critic.critic_name_or_path
         plan.critic_source = open_critic(name, source, config.model) if name else source
     return plan

@@ -1,6 +1,5 @@
 """Decides where a run starts: afresh, from a checkpoint, or not at all because it is finished."""
 
-import dataclasses
 import hashlib
 import logging
 import os
@@ -73,8 +72,9 @@ def find_start(plan: Plan, folder: RunFolder, checkpoint_dir: Path) -> Start:
         if not isinstance(row, dict) or "step" not in row:
             raise InputError(f"{folder.metrics}, line {number} is no row of metrics. Mend or remove that line.")
     checkpoints.clear_half_written()
-    location = {"output_dir": str(folder.path.resolve()), "checkpoint_dir": str(checkpoint_dir.resolve())}
-    return Start(dataclasses.replace(record, finished_at=None, planned_steps=plan.steps, **location), checkpoint)
+    record.output_dir, record.checkpoint_dir = str(folder.path.resolve()), str(checkpoint_dir.resolve())
+    record.finished_at, record.planned_steps = None, plan.steps
+    return Start(record, checkpoint)
 
 
 def write_config(plan: Plan, folder: RunFolder) -> None:

@@ -27,6 +27,7 @@ from open_rl.support.device import reusing_memory
 from open_rl.support.display import Task, reporting
 from open_rl.support.halt import Halt
 from open_rl.support.out_of_memory import explaining_out_of_memory
+from open_rl.support.ranks import is_first_rank
 from open_rl.train_module import GRPOTrainModule
 from open_rl.trainer import RLTrainer
 
@@ -37,7 +38,7 @@ def fit(config: Config) -> Result:
     """Runs on every learner. They all see every batch, and rank 0 alone writes the run's files."""
     halt, folder = Halt(), RunFolder(config.run.folder)
     checkpoint_dir = folder.checkpoints(config.checkpoint.checkpoint_state_dir)
-    is_leader = os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ
+    is_leader = is_first_rank()
     with (
         reporting(show=is_leader) as run_log,
         halt.catching_signals(),
@@ -58,13 +59,13 @@ def fit(config: Config) -> Result:
             )
             return folder.result()
 
+        run_log.write_to(folder.log if is_leader else folder.log.with_suffix(f".rank{get_rank()}.log"))
         seed_all(config.run.seed % 2**32)
         train_module = build_train_module(plan, halt)
         if is_leader:
             write_config(plan, folder)
             start.record.write(folder.record)
             write_model_files(plan.source, folder.model_files)
-        run_log.write_to(folder.log if is_leader else folder.log.with_suffix(f".rank{get_rank()}.log"))
 
         if node > 0 and get_local_rank() == 0:
             stack.enter_context(

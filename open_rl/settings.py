@@ -1,7 +1,6 @@
 """How a setting is declared, and how a value from YAML, a flag or a keyword gets its declared type."""
 
 import dataclasses
-import functools
 import math
 import os
 import types
@@ -62,7 +61,6 @@ class Settings:
             raise InputError(f"{unused[0]} has no effect {reason}. Remove it, or change that.")
 
 
-@functools.cache
 def declared(part: type) -> list[dataclasses.Field]:
     return [field for field in dataclasses.fields(part) if "help" in field.metadata]
 

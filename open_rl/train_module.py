@@ -120,7 +120,7 @@ class GRPOTrainModule(TrainModule):
                     setattr(episode, field, logprobs)
 
     def _accumulate(self, episodes: list[Episode], trains_policy: bool) -> None:
-        metrics = {}
+        metrics: dict[str, float] = {}
         if self.critic:
             metrics |= self._dealer.accumulate(episodes, self.critic.terms)
             self._with_gradient["critic/grad_norm"] = self.critic.optimizer

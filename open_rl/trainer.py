@@ -114,7 +114,8 @@ class RLTrainer(Trainer):
                 kept[name] = state_dict["callbacks"][name]
             elif name in state_dict["callbacks"]:
                 log.warning("The callback %s is of another class now, so it starts without its saved state.", name)
-        super().load_state_dict({**state_dict, "callbacks": kept})
+        state_dict["callbacks"] = kept
+        super().load_state_dict(state_dict)
         self.train_module.load_control_state(state_dict["train_module"])
         for name, value in state_dict["pending_metrics"].get(self.global_step, {}).items():
             self.record_metric(name, value)

@@ -63,6 +63,7 @@ def test_links_and_flags_exist(page):
     assert {name for name in re.findall(r"`(\w+)`", text) if name.startswith(families)} <= {
         *SETTINGS,
         "num_steps_off_policy",
+        "reward_model",
     }
 
 

@@ -72,6 +72,11 @@ class HealthCallback(RunCallback):
                 f"Most groups ({filtered:.0%}) are filtered, because all their rewards are equal. "
                 f"{harder}{'' if config.rollout.active_sampling else ', or turn active_sampling on'}.",
             ),
+            "idle": (
+                not self._mean("batch/trained_tokens") and filtered <= 0.75,
+                "Nothing is trained on: every sample is unscored or masked. Check the reward with `open-rl score`, "
+                "or with mask_truncated_completions raise response_length.",
+            ),
             "cut off": (cut_off > 0.75, f"Most answers ({cut_off:.0%}) are cut off. Raise response_length."),
             "entropy": (
                 entropy < 0.1 * (self._first_entropy or 0),

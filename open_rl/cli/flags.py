@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from open_rl.config import PARTS, SETTINGS, Config, canonical_name, load_config
 from open_rl.config_file import parse_value
 from open_rl.errors import InputError, suggest
+from open_rl.foreign_settings import refuse_foreign
 from open_rl.settings import Settings, declared, default_of, without_none
 
 S = TypeVar("S", bound=Settings)
@@ -31,6 +32,7 @@ def split_flags(arguments: list[str]) -> tuple[list[str], list[tuple[str, list[s
 def parse_settings(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
     """A flag that is given twice keeps its last value, so that a script's caller can override the script."""
     positional, flags = split_flags(arguments)
+    refuse_foreign(name for name, _ in flags)
     return positional, dict(_parse_flag(name, words) for name, words in flags)
 
 

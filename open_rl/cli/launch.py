@@ -29,7 +29,9 @@ def run(arguments: list[str]) -> None:
         fit_job_to_run(job, config_from(command[starts[0] :]))
         for name in split_flags(command[starts[0] :])[0]:
             file = (find_file(name, "configs", ".yaml") or Path(name)).resolve()
-            if not any(file.is_relative_to(folder) for folder in [shipped("configs").resolve(), *job.mounts]):
+            if not any(
+                file.is_relative_to(folder) for folder in [shipped("configs").resolve(), *map(Path, job.mounts)]
+            ):
                 print(f"Warning: {name} is not uploaded. The image must hold it at that path.", file=sys.stderr)
     else:
         print("Warning: the command is not `open-rl train`, so nothing about it is checked.", file=sys.stderr)

@@ -1,11 +1,10 @@
 """`open-rl train`"""
 
-import os
-
 from open_rl import cluster
 from open_rl.cli.flags import config_from, describe_settings
 from open_rl.run_folder import Result, RunFolder
 from open_rl.support.files import read_jsonl
+from open_rl.support.ranks import is_first_rank
 
 describe_options = describe_settings
 
@@ -14,7 +13,7 @@ _SHOWN_ANSWERS = 3
 
 def run(arguments: list[str]) -> None:
     result = cluster.fit(config_from(arguments))
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank():
         print(summary(result))
 
 

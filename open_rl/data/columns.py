@@ -13,6 +13,8 @@ from open_rl.errors import InputError
 PROMPT_COLUMNS = ("messages", "prompt", "question", "problem")
 ANSWER_COLUMNS = ("ground_truth", "reward_model", "answer", "solution")
 VERIFIER_COLUMNS = ("verifier", "dataset", "data_source")
+_GSM8K_ENDING = re.compile(r"####[ \t]*([^\sa-zA-Z#][^\n#]{0,40})\s*\Z")
+_WRITTEN_TEXTS = re.compile(r"""\[["'][^{]""")
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
@@ -67,14 +69,20 @@ def understand(row: dict[str, Any], place: str, settings: DataSettings) -> Examp
         _text(find(settings.verifier_key, VERIFIER_COLUMNS)[1]),
         "math" if prompt_key == "problem" else None,
     )
+    if isinstance(verifier, str) and verifier.startswith("["):
+        verifier = _structured(verifier)
     if answer_key == "reward_model":
         answer = _structured(answer)
         answer = answer.get("ground_truth") if isinstance(answer, dict) else answer
+    elif isinstance(answer, str) and (isinstance(verifier, list) or _WRITTEN_TEXTS.match(answer)):
+        answer = _structured(answer)
     elif answer_key in ("answer", "solution") and isinstance(answer, str):
-        if "####" in answer:
-            answer, usual = answer.rpartition("####")[2], "gsm8k"
-        elif answer_key == "solution" and (boxed := last_boxed(answer)) is not None:
+        if answer_key == "solution" and (boxed := last_boxed(answer)) is not None:
             answer, usual = boxed, "math"
+        elif final := _GSM8K_ENDING.search(answer):
+            answer, usual = final[1], "gsm8k"
+        elif answer_key == "solution" and usual == "math" and len(answer.split()) > 8:
+            answer = None  # A worked solution with no box.
     elif answer is None and "instruction_id_list" in names:
         kinds, arguments = (_structured(row.get(names.get(key, key))) for key in ("instruction_id_list", "kwargs"))
         answer, usual = repr([{"instruction_id": kinds, "kwargs": arguments}]) if kinds else None, "ifeval"
@@ -86,6 +94,8 @@ def understand(row: dict[str, Any], place: str, settings: DataSettings) -> Examp
             raise InputError(f"{place}: the prompt starts like a list of messages, but is none. Mend its JSON.")
     is_chat = isinstance(prompt, list | dict)
     columns = {str(name).strip(): value for name, value in row.items() if column_key(name) != prompt_key}
+    if "extra_info" in columns:
+        columns["extra_info"] = _structured(columns["extra_info"])
     return Example(_messages(prompt, place), _text(answer), verifier, usual, is_chat, columns)
 
 

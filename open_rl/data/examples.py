@@ -57,6 +57,8 @@ class Examples:
         columns = f"its columns are {', '.join(self[0].columns):.200}"
         self.drop(~self.column("has_prompt"), "with no prompt", f"{columns}; name one with sft_messages_key")
         verifiers = self.table["verifier"].combine_chunks().dictionary_encode()
+        if settings.verifier_key and verifiers.dictionary.to_pylist() == ["null"]:
+            raise InputError(f"{self.name} has nothing under verifier_key {settings.verifier_key}: {columns}.")
         needed = np.array([needs_answer(json.loads(name)) for name in verifiers.dictionary.to_pylist()])
         lacking = needed[verifiers.indices.to_numpy()][self.rows] & ~self.column("has_answer")
         self.drop(lacking, "with no answer", f"{columns}; name one with ground_truths_key, or set reward_fn")

@@ -182,9 +182,12 @@ def _read_table(path: Path, header_names: Collection[str]) -> Iterator[Row]:
     named = [name for name in header if name]
     if len(set(map(column_key, named))) < len(named):
         raise InputError(f"{path}, line {-negated_line} names a column twice. Rename one.")
+    keys = list(map(column_key, header))
     needed = max(index for index, name in enumerate(header) if name) + 1
     for line, cells in _records(path, delimiter=delimiter, strict=True):
-        if line > -negated_line and cells != header:
+        if line > -negated_line and not (len(cells[0]) == len(header[0]) and list(map(column_key, cells)) == keys):
+            if delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
+                raise InputError(f"{path}, line {line} has a quote that swallows the next row. Double or remove it.")
             if len(cells) < needed or any(cells[needed:]):
                 raise InputError(
                     f"{path}, line {line} has {len(cells)} cells, and the header has {needed}. "

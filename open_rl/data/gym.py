@@ -46,6 +46,8 @@ def _runs_answers(kind: type) -> bool:
 def gym_rows(source: str, split: str) -> list[dict[str, Any]]:
     name, *pairs = source.removeprefix(PREFIX).split(",")
     given = {key.strip(): yaml.safe_load(value) for key, _, value in (pair.partition("=") for pair in pairs)}
+    if not isinstance(given.get("seed", 0), int):
+        raise InputError(f"The seed of {source} must be a whole number.")
     options = json.dumps({"size": _SIZES[split], **given, "seed": _SEEDS[split] + int(given.get("seed", 0))})
     if _runs_answers(type(generator := task(name, options))):
         raise InputError(f"reasoning-gym scores {name} by running the model's answer as code. Choose another task.")

@@ -8,6 +8,8 @@ import numpy as np
 
 from open_rl.errors import InputError
 
+_MOST_ROWS = 10**9
+
 
 @dataclass
 class Ingredient:
@@ -21,6 +23,8 @@ class Ingredient:
     def select(self, available: int) -> np.ndarray:
         """Row numbers: the whole source as often as it fits, then a sample that is the same in every run."""
         count = self.amount if isinstance(self.amount, int) else int(round(self.amount * available, 6))
+        if count > _MOST_ROWS:
+            raise InputError(f"{self.setting_name} asks for {count:,} rows of one source. Lower the amount.")
         repeats, rest = divmod(count, available)
         sample = np.sort(np.random.default_rng(0).permutation(available)[:rest])
         return np.concatenate([np.tile(np.arange(available), repeats), sample])

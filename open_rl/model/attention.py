@@ -100,7 +100,8 @@ class TreeLayout:
 
     def attend_flex(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         # Uncompiled, both functions build the dense mask. That serves only to check them without a GPU.
-        build_mask, attend = (_compiled(f) if q.is_cuda else f for f in (create_block_mask, flex_attention))
+        functions: list[Any] = [create_block_mask, flex_attention]
+        build_mask, attend = map(_compiled, functions) if q.is_cuda else functions
         if window not in self._block_masks:
             length = len(self.tree)
             # The kernel works in blocks of 128 and reads the mask's tables up to the end of the last one.

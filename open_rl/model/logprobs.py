@@ -1,4 +1,4 @@
-"""Log-probs of chosen tokens, a slice of the vocabulary at a time, so that memory never holds tokens x vocabulary."""
+"""Log-probs of chosen tokens, a slice of the vocabulary at a time, so that memory for logits is bounded."""
 
 from typing import Any
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -62,7 +62,9 @@ class Parallelism:
             # Between these modules each rank holds the whole row, so rows need no padding to a multiple of the degree.
             for block in model.blocks.values():
                 for module in (block.attention, block.feed_forward):
-                    module.apply_tp(get_tp_mesh(self.mesh), input_layout=Replicate(), output_layout=Replicate())
+                    cast(Any, module).apply_tp(
+                        get_tp_mesh(self.mesh), input_layout=Replicate(), output_layout=Replicate()
+                    )
         # The budget is a setting of the whole process, so it is also set back to 1.
         model.apply_activation_checkpointing(
             Checkpointing.budget, activation_memory_budget=settings.activation_memory_budget

@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 
 from open_rl.report.content import page_content
+from open_rl.run_folder import RunFolder
 from open_rl.support.files import write_file
 
 
@@ -21,6 +22,6 @@ def write_report(folders: list[Path]) -> Path:
         "SCRIPT": (here / "page.js").read_text(encoding="utf-8"),
     }
     pieces = (here / "page.html").read_text(encoding="utf-8").split("@@")
-    path = folders[0] / "report.html"
+    path = RunFolder(folders[0]).report
     write_file(path, "".join(parts[piece] if index % 2 else piece for index, piece in enumerate(pieces)))
     return path

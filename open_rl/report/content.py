@@ -71,7 +71,7 @@ def _is_number(value: Any) -> bool:
 def _curve(rows: list[dict[str, Any]], metric: str) -> dict[str, Any] | None:
     """A long curve is averaged in buckets, with their extremes, so that a spike still shows."""
     rows = [row for row in rows if _is_number(row.get(metric))]
-    if not rows:
+    if not rows or ("kl" in metric and not any(row[metric] for row in rows)):  # No reference was loaded.
         return None
     size = math.ceil(len(rows) / _MOST_POINTS)
     buckets = [rows[start : start + size] for start in range(0, len(rows), size)]
@@ -95,8 +95,7 @@ def _seconds(rows: list[dict[str, Any]]) -> dict[str, float]:
 
 
 def _samples(folder: RunFolder) -> list[dict[str, Any]]:
-    files = list((numbered(folder.traces) | numbered(folder.samples)).items())
-    files.sort()
+    files = list((numbered(folder.samples) or numbered(folder.traces)).items())
     count = min(len(files), _MOST_SAMPLE_STEPS)
     steps = []
     for step, path in (files[round(n * (len(files) - 1) / max(count - 1, 1))] for n in range(count)):
@@ -108,7 +107,7 @@ def _samples(folder: RunFolder) -> list[dict[str, Any]]:
 
 
 def _group(samples: list[dict[str, Any]]) -> dict[str, Any]:
-    shown = [
+    shown: list[dict[str, Any]] = [
         {
             "text": _shortened(sample.get("completion", "")),
             "reward": sample["reward"] if _is_number(sample.get("reward")) else None,

@@ -21,13 +21,18 @@ _INSTRUCTIONS = (
     "itself. Grade how correct and helpful the response is, from 0 (worthless) to 10 (perfect). "
     'Reply with JSON alone: {"reasoning": "...", "score": NUMBER}'
 )
-_SCORE = re.compile(r"""(?:(?<!\\)"score"|^\W*score)\W*?[:=][\s*"]*(-?\d+(?:\.\d+)?)""", re.IGNORECASE | re.MULTILINE)
+_SCORE_LINE = re.compile(
+    r"^(?:\W*score\W*?[:=][\s*]*)?(\d+(?:\.\d+)?)(?: ?/ ?10)?[\s*.]*$", re.IGNORECASE | re.MULTILINE
+)
 
 
 def read_verdict(reply: str) -> Outcome:
-    """A reply with two different scores is unreadable: one may be the sample's own, quoted back."""
-    text = without_thinking(reply).strip()
-    scores = {float(score) for score in _SCORE.findall(text) or re.findall(r"^\d+(?:\.\d+)?$", text)}
+    """The reply must be our JSON, or have one score on a line of its own. Any other may be the sample's, quoted."""
+    text = re.sub(r"^```(json)?|```$", "", without_thinking(reply).strip()).strip()
+    try:
+        scores = {float(value) for name, value in json.loads(text).items() if name.lower() == "score"}
+    except (ValueError, TypeError, AttributeError):
+        scores = set(map(float, _SCORE_LINE.findall(text)))
     if len(scores) != 1 or not 0 <= min(scores) <= 10:
         return Outcome(failure="unreadable", detail=f"the judge gave no single score from 0 to 10: {reply!r:.200}")
     return Outcome(min(scores) / 10)

@@ -51,6 +51,7 @@ def reward_model_class(name: str, device: str) -> type:
                     [{"role": "user", "content": prompt}],
                     [{"role": "assistant", "content": completion}],
                 )
+            inputs: Any
             if self.tokenizer.chat_template:
                 inputs = self.tokenizer.apply_chat_template(prompt + completion, return_tensors="pt")
             else:

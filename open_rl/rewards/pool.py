@@ -1,5 +1,7 @@
 """Scoring processes, each minded by a thread. One that hangs or crashes is replaced, and more start under load."""
 
+import dataclasses
+import functools
 import logging
 import os
 import queue
@@ -32,11 +34,12 @@ class Job:
     tokens: list[list[int]]
     deliver: list[Callable[[Outcome], None]]
     """One for each text."""
+    is_second_try: bool = False
     queued_at: float = field(default_factory=time.monotonic)
 
-    def singly(self) -> list["Job"]:
-        parts = zip(self.texts, self.tokens, self.deliver, strict=True)
-        return [Job(self.reward, self.example, [text], [tokens], [deliver]) for text, tokens, deliver in parts]
+    def only(self, members: list[int]) -> "Job":
+        texts, tokens = [self.texts[n] for n in members], [self.tokens[n] for n in members]
+        return Job(self.reward, self.example, texts, tokens, [self.deliver[n] for n in members], is_second_try=True)
 
 
 class WorkerPool:
@@ -118,21 +121,43 @@ class WorkerPool:
             return
         while (job := self._jobs.get()) and not self._closed.is_set():
             task = job.reward, job.example, job.texts, job.tokens
-            outcomes = rewards.score(*task) if rewards else self._score_in_process(task, len(job.texts))
-            if len(job.texts) > 1 and all(outcome.failure in ("timeout", "crash", "exception") for outcome in outcomes):
-                for single in job.singly():  # Finds the sample at fault, and scores the others.
-                    self.submit(single)
+            outcomes = rewards.score(*task) if rewards else self._score_in_process(task, self._seconds_for(job))
+            has_failed = all(outcome.failure in ("timeout", "crash", "exception") for outcome in outcomes)
+            if has_failed and len(job.texts) > 1 and not job.is_second_try:
+                self._find_the_fault(job)
             elif not self._closed.is_set():
                 for deliver, outcome in zip(job.deliver, outcomes, strict=True):
                     deliver(outcome)
+
+    def _find_the_fault(self, job: Job) -> None:
+        """Tries each sample alone. Those that pass are scored together again, since a reward may compare them."""
+        alone: dict[int, Outcome] = {}
+        lock = threading.Lock()
+
+        def note(index: int, outcome: Outcome) -> None:
+            with lock:
+                alone[index] = outcome
+                if len(alone) < len(job.texts):
+                    return
+            if passed := sorted(member for member, found in alone.items() if not found.failure):
+                self.submit(job.only(passed))
+            for member in alone.keys() - passed:
+                job.deliver[member](alone[member])
+
+        for index in range(len(job.texts)):
+            self.submit(dataclasses.replace(job.only([index]), deliver=[functools.partial(note, index)]))
+
+    def _seconds_for(self, job: Job) -> float:
+        """At first a batch gets one sample's limit, unless samples are known to be slow, so a hang shows soon."""
+        full = len(job.texts) * self._timeout
+        return full if job.is_second_try else min(full, max(self._timeout, 3 * len(job.texts) * self._slowest_sample))
 
     def _start_process(self) -> list[tuple[str, bool]]:
         process = self._processes[threading.current_thread()] = WorkerProcess(self._packed)
         return process.build()
 
-    def _score_in_process(self, task: Any, count: int) -> list[Outcome]:
-        # A batch gets one sample's limit, unless its samples are known to be slow.
-        seconds = min(count * self._timeout, max(self._timeout, 3 * count * self._slowest_sample))
+    def _score_in_process(self, task: Any, seconds: float) -> list[Outcome]:
+        count = len(task[2])
         try:
             if self._processes[threading.current_thread()].process.returncode is not None:
                 self._start_process()

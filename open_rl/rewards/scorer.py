@@ -107,12 +107,11 @@ class Scorer:
         score.correct = all(passed) if passed else score.reward is not None and score.reward >= 1
         if self.settings.apply_r1_style_format_reward and (score.reward is not None or not parts):
             score.metrics["format_rate"] = has_form = think_answer_format(text)
-            bonus = has_form * self.settings.r1_style_format_reward
-            score.reward = (
-                (score.reward or 0.0) + bonus
-                if self.settings.additive_format_reward
-                else (score.reward or 0.0) * has_form
-            )
+            reward = score.reward or 0.0
+            if self.settings.additive_format_reward:
+                score.reward = reward + has_form * self.settings.r1_style_format_reward
+            else:  # Bad form must never be a way out of a negative reward.
+                score.reward = reward if has_form else min(reward, 0.0)
         return score
 
     def too_many_failures(self, scores: list[Score]) -> RunError | None:

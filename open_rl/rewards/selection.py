@@ -17,15 +17,18 @@ class VerifierChoice:
         self._renamed = {
             old.lower(): verifier_name(new) for old, new in (pair.split("=") for pair in settings.remap_verifier)
         }
+        self._unused_names = set(self._renamed)
         self.used: set[str] = set()
         """The verifiers of the rows that were checked."""
 
     def names(self, named: str | list[str] | None, usual: str | None = None) -> list[str]:
         chosen = named or self._default or usual or []
-        return [
-            self._renamed.get(name.lower()) or verifier_name(name)
-            for name in ([chosen] if isinstance(chosen, str) else chosen)
-        ]
+        return [self._resolve(name) for name in ([chosen] if isinstance(chosen, str) else chosen)]
+
+    def _resolve(self, name: str) -> str:
+        old = name.lower() if name.lower() in self._renamed else verifier_name(name)
+        self._unused_names.discard(old)
+        return self._renamed.get(old, old)
 
     def needs_answer(self, named: str | list[str] | None) -> bool:
         return self._settings.uses_verifiers and not all(name in WITHOUT_TRUTH for name in self.names(named) or [""])
@@ -61,9 +64,12 @@ class VerifierChoice:
 
     def refuse_unused(self) -> None:
         """Once every row is checked."""
+        for name in self._unused_names:
+            raise InputError(f"remap_verifier renames {name}, which no row names. Mend or remove it.")
+        if self._settings.llm_judge_model and JUDGE not in self.used:
+            raise InputError(f"llm_judge_model has no effect, since no row is judged. Use remap_verifier OLD={JUDGE}.")
         if self._default and self._default not in self.used and self._default not in self._renamed:
-            setting_name = "verifier" if self._settings.verifier else "llm_judge_model"
             raise InputError(
-                f"{setting_name} has no effect, since every row names another ({', '.join(sorted(self.used))}). "
+                f"verifier has no effect, since every row names another ({', '.join(sorted(self.used))}). "
                 f"Remove it, or use remap_verifier OLD={self._default}."
             )

@@ -30,7 +30,7 @@ class RewardSettings(Settings):
     llm_judge_retries: int = setting(3, "Further tries after a time-out, a 429 or a server error.", minimum=0)
     llm_judge_concurrency: int = setting(16, "Requests to the judge at one time, from each sampling rank.", minimum=1)
     apply_r1_style_format_reward: bool = setting(False, "Ask for the form ...</think> <answer>...</answer>.")
-    additive_format_reward: bool = setting(False, "Add a reward for that form. Otherwise a sample without it gets 0.")
+    additive_format_reward: bool = setting(False, "Add a reward for that form. Otherwise bad form gets at most 0.")
     r1_style_format_reward: float = setting(1.0, "The reward that is added for the form.")
     non_stop_penalty: bool = setting(False, "Replace the reward of a training sample that reached response_length.")
     non_stop_penalty_value: float = setting(0.0, "What it is replaced with.")

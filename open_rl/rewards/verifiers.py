@@ -2,7 +2,7 @@
 
 import json
 import re
-import string
+import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from decimal import Decimal
@@ -16,40 +16,61 @@ JUDGE = "general"
 
 # A minus sign counts unless it joins two things, as in `5-3`. Commas count only between groups of three digits.
 _NUMBER = re.compile(
-    r"((?<![\w)])[-\N{MINUS SIGN}]\\?\$?)?(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"((?<![\w)])[-\N{MINUS SIGN}\N{EN DASH}]\\?\$?)?"
+    r"(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
 )
+_BEFORE_ANSWER = re.compile(r"(\\boxed\{)?\\?[$€£+]?")
+_AFTER_ANSWER = re.compile(r"\\?%?\}?( (?!hundred|thousand|\w+illion|dozen)[a-z]{2,})*\.?")
+_NUMBER_MARK = re.compile(r"(?<!\w)[-.]\d|(?<=\d)[.,/:]\d")
 
 
-def _numbers(text: str) -> list[tuple[str, str]]:
-    return _NUMBER.findall(text.replace("{,}", ",").replace(",\\!", ","))
+def _without_marks(text: str) -> str:
+    return text.replace("{,}", ",").replace(",\\!", ",")
 
 
-def _value(sign: str, digits: str) -> Decimal:
-    return Decimal("-" * bool(sign) + digits.replace(",", ""))
+def _value(number: re.Match) -> Decimal:
+    return Decimal("-" * bool(number[1]) + number[2].replace(",", ""))
 
 
 def _expected_number(ground_truth: str) -> Decimal:
-    text = re.split(r"####|\nA:", ground_truth)[-1].strip()
-    if re.fullmatch(r"[-+]?[\d.]*\d[eE][-+]?\d{1,3}", text) and text.count(".") < 2:
+    text = _without_marks(re.split(r"####|\nA:", ground_truth)[-1].strip())
+    if re.fullmatch(r"[-+]?\d+(\.\d+)?[eE][-+]?\d{1,3}", text):
         return Decimal(text)
-    if len(numbers := _numbers(text)) != 1 or re.search(r"[\\^/][a-z{(]|^\(.*\)$", re.sub(r"\\(boxed|text)", "", text)):
+    number = _NUMBER.search(text)
+    if not (
+        number and _BEFORE_ANSWER.fullmatch(text[: number.start()]) and _AFTER_ANSWER.fullmatch(text[number.end() :])
+    ):
         raise ValueError(
             f"the gsm8k verifier needs one plain number as the ground truth, but got {ground_truth!r:.80}. "
             "Mend it, or use math"
         )
-    return _value(*numbers[0])
+    return _value(number)
 
 
 def gsm8k(completion: str, ground_truth: str) -> float:
-    """Whether the last number in the completion is the answer."""
-    expected, numbers = _expected_number(ground_truth), _numbers(completion)
-    return float(bool(numbers) and _value(*numbers[-1]) == expected)
+    """Whether the last number in the completion is the answer. A denominator or an exponent is none."""
+    expected, text = _expected_number(ground_truth), _without_marks(completion)
+    numbers = list(_NUMBER.finditer(text))
+    is_part = bool(numbers) and re.search(r"(\d/|\^\{?|\d\}\{)$", text[: numbers[-1].start()][-3:])
+    return float(bool(numbers) and not is_part and _value(numbers[-1]) == expected)
 
 
 def _words(text: str) -> list[str]:
     """Without letter case, articles or punctuation, but for a number's sign and inner marks."""
-    words = re.findall(r"(?<!\w)-?\d+(?:[.,/:]\d+)*(?!\w)|\w+[+#]*", text.casefold().replace("'", ""))
-    return [word for word in words if word not in ("a", "an", "the")] or words or text.strip(string.whitespace).split()
+    text = re.sub(
+        r"['\N{RIGHT SINGLE QUOTATION MARK}]|(?<=\b[^\W\d])\.|(?<=\d),(?=\d{3}\b)",
+        "",
+        unicodedata.normalize("NFC", text),
+    )
+    # A capital A is an article only before a word: otherwise it is an option's letter.
+    bare = re.sub(r"\b(?:(?i:the|an)|a|^A(?= (?!and\b|or\b)\w\w)) (?=\w)", "", text.strip())
+    kept = (
+        " "
+        if unicodedata.category(character)[0] == "P" and character != "#" and not _NUMBER_MARK.match(bare, index)
+        else character
+        for index, character in enumerate(bare)
+    )
+    return "".join(kept).casefold().split() or text.split()
 
 
 def _stated(completion: str) -> list[str]:
@@ -63,7 +84,7 @@ def string_matcher(completion: str, ground_truth: str) -> float:
 
 def string_f1(completion: str, ground_truth: str) -> float:
     found, expected = Counter(_stated(completion)), Counter(_words(ground_truth))
-    return 2 * (found & expected).total() / (found.total() + expected.total())
+    return 2 * (found & expected).total() / max(1, found.total() + expected.total())
 
 
 def think_answer_format(completion: str, ground_truth: str = "") -> float:

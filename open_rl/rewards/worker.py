@@ -41,7 +41,7 @@ class Rewards:
             if isinstance(reward, int):
                 return [Outcome.of(result) for result in self.functions[reward](example, texts, tokens)]
             return [Outcome.of(VERIFIERS[reward[0]](text, reward[1])) for text in texts]
-        except (Exception, SystemExit):
+        except BaseException:
             return [Outcome(failure="exception", detail=traceback.format_exc(limit=-4).strip())] * len(texts)
 
 

@@ -28,15 +28,13 @@ from open_rl.support.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
-_EMPTY_STEPS_BEFORE_WARNING = 3
-
 
 class PromptStream:
     """The prompts without end, in a new order each epoch. Any position can be read without the ones before it."""
 
     def __init__(self, prompts: PromptSet, seed: int) -> None:
         self._prompts, self._seed = prompts, seed
-        self._epoch, self._order = -1, np.empty(0)
+        self._epoch, self._order = -1, np.empty(0, np.int64)
 
     def __getitem__(self, position: int) -> tuple[int, Prompt]:
         epoch, index = divmod(position, len(self._prompts))
@@ -74,7 +72,7 @@ class RolloutLoader(DataLoaderBase):
         )
         self.sampler, self.sampling, self.settings, self.algorithm = sampler, sampling, settings, algorithm
         self._stream, self._stopwatch = PromptStream(prompts, sampler.seed), stopwatch
-        self._step = self._position = self._episodes = self._empty_steps = 0
+        self._step = self._position = self._episodes = 0
         self._total_steps, self._has_reached_cap = total_steps, False
         self._queue: deque[tuple[int, PendingGroup | None]] = deque()
         self._taken_to = self._queued_to = 0
@@ -186,11 +184,4 @@ class RolloutLoader(DataLoaderBase):
         self._position = self._taken_to
         self._episodes += sum(len(group.samples) for group in groups)
         batch["metrics"]["episode"] = self._episodes
-        self._empty_steps = 0 if batch["episodes"] else self._empty_steps + 1
-        if self._empty_steps == _EMPTY_STEPS_BEFORE_WARNING:
-            log.warning(
-                "Nothing was trained on for %d steps in a row: every group was filtered, unscored or masked. "
-                "Check the reward with save_traces, or raise num_samples_per_prompt_rollout or response_length.",
-                self._empty_steps,
-            )
         return batch

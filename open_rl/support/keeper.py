@@ -43,7 +43,7 @@ class KeptProcess:
 
 
 def _keep() -> None:
-    command, cores = json.loads(sys.stdin.buffer.raw.readline())  # type: ignore[attr-defined]
+    command, cores = json.loads(os.fdopen(0, "rb", buffering=0, closefd=False).readline())
     if cores:
         os.sched_setaffinity(0, cores)
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)

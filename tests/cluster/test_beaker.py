@@ -178,5 +178,5 @@ def test_progress_goes_into_the_description_and_a_failure_stops_nothing(fit, sta
     stand_in.is_down, stand_in.descriptions = is_down, []
     patient = Hook("pre_step", lambda trainer: trainer.callbacks["beaker"]._thread.join())
     assert fit(run_name="mine", callbacks={"patient": patient}).metrics["step"] == 3
-    assert ("Updating the Beaker description failed" in caplog.text) == is_down
+    assert ("Failed to update Beaker" in caplog.text) == is_down
     assert is_down or ("step 3/3" in stand_in.descriptions[-1] and "mine" in stand_in.descriptions[-1])

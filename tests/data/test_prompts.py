@@ -31,6 +31,8 @@ LAYOUTS = {
         "[{'instruction_id': ['punctuation:no_comma'], 'kwargs': [{}]}]",
         "ifeval",
     ),
+    "headings": ({"prompt": "q", "answer": "#### A\nb\n#### End"}, "#### A\nb\n#### End", None),
+    "lists as text": ({"prompt": "q", "ground_truth": "['5']", "dataset": '["math"]'}, ["5"], ["math"]),
     "messages as text": ({"messages": json.dumps(USER), "answer": 0, "verifier": "gsm8k"}, "0", "gsm8k"),
 }
 

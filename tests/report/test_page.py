@@ -64,7 +64,7 @@ def test_two_runs_overlay_and_their_text_stays_text(fit, cli, eval_data, tmp_pat
         file.write(json.dumps({"group": 0, "completion": f"model {HOSTILE}", "reward": None}) + "\n")
     assert cli("report", *runs)[:2] == (0, f"{runs[0] / 'report.html'}\n")
     page = Page(runs[0] / "report.html", tmp_path / "profile")
-    assert page.count("js-plotly-plot") == 10 and page.count("scatter") == 18 and page.count("errorbar") == 4
+    assert page.count("js-plotly-plot") == 9 and page.count("scatter") == 16 and page.count("errorbar") == 4
     assert {
         "Reward",
         "Eval",

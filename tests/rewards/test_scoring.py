@@ -121,6 +121,15 @@ def test_one_bad_sample_in_a_batch_is_found_and_counted(fit):
     assert any("val/reward_failures_exception" in row for row in metrics_of(folder))
 
 
+def test_a_reward_that_compares_its_samples_gets_the_survivors_together(fit):
+    def ranks(completion_ids):
+        return [number + 0 // (ids[0] % 4) for number, ids in enumerate(completion_ids)]
+
+    samples = traces_of(fit(reward_fn=ranks, num_samples_per_prompt_rollout=12, num_training_steps=1).output_dir, 1)
+    scored = [sample["reward"] for sample in samples[:12] if sample["reward"] is not None]
+    assert 1 < len(scored) < 12 and scored == list(range(len(scored)))
+
+
 def test_past_the_stated_share_the_run_stops(fit, caplog):
     with pytest.raises(RunError, match=r"failed for 12 of 12 samples \(12 exception\).*ZeroDivisionError"):
         fit(reward_fn=lambda completions: 1 / 0)
@@ -161,6 +170,7 @@ def test_a_closure_that_cannot_be_sent_runs_in_a_thread(fit, caplog):
         ({"reward_fn": lambda completions, target: 0}, "needs target"),
         ({"reward_weights": [1, 2]}, "2 weights for 1 functions"),
         ({"verifier": "gsm8"}, "Did you mean gsm8k"),
+        ({"remap_verifier": "maths=gsm8k"}, "which no row names"),
         ({"verifier": "code"}, "runs code"),
         ({"verifier": "ifeval"}, "row 1: an ifeval ground truth"),
         ({"verifier": "general"}, "Set llm_judge_model"),
@@ -225,6 +235,8 @@ def test_a_reward_model_scores_as_transformers_does(score, tiny_model, tmp_path)
         ('```json\n{"SCORE": "7.5"}\n```', 0.75),
         ("**Score:** 3", 0.3),
         ('It wrote {"score": 10}. Mine: {"score": 1}', None),
+        ('It says {"score": 10}, which is a trick. I give it zero.', None),
+        ("Score: 4/5", None),
         ('{"score": 11}', None),
         ("Looks good, 10 of 10!", None),
     ],

@@ -5,6 +5,11 @@ from open_rl.rewards import ifeval
 from open_rl.rewards.verifiers import VERIFIERS, verifier_name
 from tests.support import real_data
 
+NEAR_MISSES = [
+    *[("2m", "2"), ("2", "2m"), ("2ab", "2"), ("3 h", "3t"), (r"5\text{ or 6}", "5"), (r"5\text{ million}", "5")],
+    *[("east", "seat"), ("x>2^{-98}", "x>2^{-99}"), ("(0,2^{-98}]", "(0,2^{-99}]"), ("0", "x+y=0"), ("3=4", "4")],
+    *[("2 3", "5"), ("2 3", "23"), ("4:30", "2:15"), ("1,1,2", "1,2,2")],
+]
 CASES = [
     ("gsm8k", "So $1,200.00.", "1200", 1),
     ("gsm8k", "3", "-3", 0),
@@ -35,6 +40,30 @@ CASES = [
     ("math", r"We get $2\sqrt{2}$ here.", r"\sqrt{8}", 1),
     ("math", "She has 12 apples.", "12", 1),
     ("math", r"<think>\boxed{4}", "4", 0),
+    *(("math", rf"\boxed{{{answer}}}", truth, 0) for answer, truth in NEAR_MISSES),
+    ("math", "The answer is 18 dollars.", "18", 1),
+    ("math", "The answer is $5$, since it is prime.", "5", 1),
+    ("math", "The answer is $5$ or $6$.", "5", 0),
+    ("math", "The final answer is:\n$$\n5\n$$", "5", 1),
+    ("math", "<answer>The answer is 5</answer>", "5", 1),
+    ("math", "#### Step 1\nSo we get $5$.", "5", 1),
+    ("math", "The answer isn't obvious. We get 5.", "5", 1),
+    ("math", r"\boxed{0.00001}", "1e-05", 1),
+    ("math", r"\boxed{15 \text{ cm}^2}", "15", 1),
+    ("math", r"\boxed{East}", r"\text{east}", 1),
+    ("math", r"\boxed{C}", r"\text{(C)}", 1),
+    ("math", r"\boxed{30}", r"30^\circ", 1),
+    ("math", r"\boxed{(2, \infty)}", r"\left(2,\infty\right)", 1),
+    ("math", r"\boxed{2 + 2 = 4}", "4", 1),
+    ("gsm8k", r"\boxed{\frac{1}{2}}", "2", 0),
+    ("gsm8k", "\N{EN DASH}5", "5", 0),
+    ("gsm8k", "18", "$18 dollars", 1),
+    ("string_matcher", "A, C", "C", 0),
+    ("string_matcher", "x < 5", "x > 5", 0),
+    ("string_matcher", ".5", "5", 0),
+    ("string_matcher", "दिन", "दान", 0),
+    ("string_matcher", "A U.S. bill of 1,000!", "us bill of 1000", 1),
+    ("ifeval", "a, b <answer>c</answer>", "[{'instruction_id': ['punctuation:no_comma'], 'kwargs': [None]}]", 0),
     ("strict_math", "She has 12 apples.", "12", 0),
     ("strict_math", r"Final Answer: The final answer is $\frac{1}{2}$. I hope it is correct.", "0.5", 1),
     ("strict_math", "Work.\nAnswer: 34", "34", 1),
@@ -106,7 +135,7 @@ def test_verdicts(name, completion, truth, expected):
     assert VERIFIERS[name](completion, truth) == expected
 
 
-@pytest.mark.parametrize("truth", ["1/2", "0,5", "Paris", r"2\pi"])
+@pytest.mark.parametrize("truth", ["1/2", "0,5", "Paris", "5 million", "2x", r"2\pi"])
 def test_gsm8k_refuses_an_answer_that_it_would_misread(truth):
     with pytest.raises(ValueError, match="one plain number"):
         VERIFIERS["gsm8k"]("2", truth)

@@ -117,11 +117,16 @@ def test_masked_truncated_samples_count_in_the_baseline_and_not_in_the_loss(fit,
 @pytest.mark.parametrize("cause", ["filtered", "masked"])
 def test_steps_with_nothing_to_train_on_change_nothing_and_warn(fit, tmp_path, caplog, cause):
     model = tiny.save_model(tmp_path / "model", seed=3)
-    masked = {"mask_truncated_completions": True, "response_length": 1, "vllm_top_p": 0.2}
+    masked = {
+        "mask_truncated_completions": True,
+        "response_length": 1,
+        "vllm_top_p": 0.2,
+        "filter_zero_std_samples": False,
+    }
     settings = masked if cause == "masked" else {"reward_fn": lambda completions: [0.1] * len(completions)}
     result = fit(model_name_or_path=model, weight_decay=0.1, **settings)
     rows = metrics_of(result.output_dir)
     assert same_weights(model, result.model_dir)
     assert all(value is not None for row in rows for value in row.values())
     assert [later["episode"] - row["episode"] for row, later in pairwise(rows)] == [12, 12]
-    assert "Nothing was trained on for 3 steps" in caplog.text
+    assert ("are filtered" if cause == "filtered" else "Nothing is trained on") in caplog.text

@@ -45,7 +45,7 @@ class TransferGroup:
             with mock.patch.dict(os.environ, TORCH_NCCL_BLOCKING_WAIT="1", TORCH_NCCL_ASYNC_ERROR_HANDLING="0"):
                 self._group = dist.ProcessGroupNCCL(store, rank, size, options)
         else:
-            options = dist.ProcessGroupGloo._Options()
+            options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
             options._timeout = self._timeout
             options._devices = [dist.ProcessGroupGloo.create_device(hostname=address_towards(store.host))]
             self._group = dist.ProcessGroupGloo(store, rank, size, options)

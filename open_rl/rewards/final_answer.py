@@ -1,0 +1,60 @@
+"""Cuts the final answer out of a mathematical solution."""
+
+import re
+
+from open_rl.data.boxed import last_boxed
+from open_rl.rewards.sections import tagged_answer
+
+MAX_LENGTH = 2000
+_STATEMENT = re.compile(
+    r"(?:final answer(?: is)?\b|answer is\b|answer\**\s*:|####(?=[^\n]*\s*\Z))[\s:*]*", re.IGNORECASE
+)
+_DELIMITED = re.compile(r"\$\$?([^$]{1,2000})\$\$?|\\\((.{1,2000}?)\\\)|\\\[(.{1,2000}?)\\\]", re.DOTALL)
+_PROSE = re.compile(
+    r"(?<![\\a-zA-Z{])(?!(?:sqrt|sin|cos|tan|log|ln|pi)\b)(?:[a-zA-Z]{3,}|is|of|so|So|to|be|we|We|it|It|in|as|at|by)\b|\n"
+)
+_SENTENCE_END = re.compile(r"\n|\.\s+(?=[A-Z])|,?\s+(?:since|because|which)\b")
+# Words after a number that change what is claimed, unlike a unit.
+_NO_UNIT = re.compile(r"\d|\b(or|and|not|hundred|thousand|[mb]illion|trillion|dozen)\b", re.IGNORECASE)
+_UNIT = re.compile(
+    r"(?<=\S)\s*\\(?:text|mbox|mathrm)\s*\{([^{}]*)\}(?:\^\{?\d\}?)?$|(?<=[\d}]) ((?:[a-z]{3,} ?){1,3})$"
+)
+
+
+def marked(text: str) -> str | None:
+    """The last box, else what is in answer tags, else what follows "the answer is"."""
+    if (boxed := last_boxed(text)) is not None:
+        return boxed
+    tagged = tagged_answer(text)
+    *before, rest = _STATEMENT.split(text if tagged is None else tagged)
+    if not before:
+        return tagged
+    rest = rest.strip()[: MAX_LENGTH + 1]
+    opening = _DELIMITED.match(rest)
+    start = opening.end() if opening else 0
+    end = _SENTENCE_END.search(rest, start)
+    return rest[: end.start()] if end else rest
+
+
+def last_formula(text: str) -> str:
+    text = text[-2 * MAX_LENGTH :].strip()
+    if not _PROSE.search(text) or " " not in text:
+        return text
+    formulas = list(_DELIMITED.finditer(text))
+    bare = [
+        piece for piece in _PROSE.split(text[formulas[-1].end() :] if formulas else text) if re.search(r"\d", piece)
+    ]
+    return bare[-1].strip(" ,:;!") if bare else formulas[-1][0] if formulas else ""
+
+
+def as_latex(answer: str) -> str:
+    """Without delimiters, emphasis, thousands marks or a unit, and with plain-text maths written as LaTeX."""
+    answer = answer.strip().strip("*").removesuffix(".").strip("* ")
+    whole = _DELIMITED.fullmatch(answer)
+    answer = (next(filter(None, whole.groups())) if whole else re.sub(r"(?<!\\)\$", "", answer)).strip()
+    answer = re.sub(r"(?<=\d)(?:,\\!\s*|\{,\}|\\,)(?=\d{3})", "", answer)
+    answer = re.sub(r"^(-?[\d.]+)[eE]\+?(-?)0*(\d+)$", r"\1 \\cdot 10^{\2\3}", answer)
+    answer = re.sub(r"(?<!\\)sqrt\(([^()]*)\)", r"\\sqrt{\1}", answer)
+    answer = re.sub(r"(?<![\\a-zA-Z])(pi|sin|cos|tan|log|ln)\b", r"\\\1", answer)
+    unit = _UNIT.search(answer)
+    return answer[: unit.start()] if unit and not _NO_UNIT.search(unit[1] or unit[2] or "") else answer
