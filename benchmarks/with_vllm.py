@@ -20,14 +20,15 @@ def mean(rows, name):
 
 def overlap(data):
     """Trainer and engine get half the cores each. Steps that fill or drain the queue are left out."""
-    prompts = workloads.conversations(data, "ordinary", 2 * 6)
-    in_turn = train(**workload_settings(prompts, 3, per_step=2), vllm_num_engines=1)[1:]
-    ahead = train(**workload_settings(prompts, 6, per_step=2), vllm_num_engines=1, async_steps=1)[2:-1]
-    sampling, training = mean(in_turn, WAITING), mean(in_turn, "time/training")
-    print(f"sampling {sampling:.1f} s, training {training:.1f} s, sync {mean(in_turn, 'time/weight_sync'):.1f} s")
-    print(f"synchronous step {mean(in_turn, 'time/total'):.1f} s")
-    step = mean(ahead, "time/total")
-    print(f"asynchronous step {step:.1f} s, {step / max(sampling, training):.2f} times the slower part", flush=True)
+    prompts = workloads.conversations(data, "ordinary", 5 * PROMPTS)
+    in_turn = train(**workload_settings(prompts, 2), vllm_num_engines=1)[1:]
+    ahead = train(**workload_settings(prompts, 5), vllm_num_engines=1, async_steps=1)[1:-1]
+    for name, rows in {"synchronous": in_turn, "asynchronous": ahead}.items():
+        parts = {"waiting": WAITING, "training": "time/training", "sync": "time/weight_sync"}
+        split = ", ".join(f"{label} {mean(rows, metric):.1f}" for label, metric in parts.items())
+        print(f"{name} step {mean(rows, 'time/total'):.1f} s: {split}")
+    slower = max(mean(in_turn, WAITING), mean(ahead, "time/training"))
+    print(f"An asynchronous step takes {mean(ahead, 'time/total') / slower:.2f} times the slower part.", flush=True)
 
 
 def sampling(data):
