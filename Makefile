@@ -15,7 +15,7 @@ quickstart: install
 	$(BIN)/open-rl train configs/quickstart.yaml $(ARGS)
 
 test: install
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
