@@ -34,12 +34,15 @@ function drawCurves() {
   charts.forEach((title, n) => {
     const metrics = new Set(runs.map((run) => run.curves[title]?.metric).filter(Boolean));
     add(add(cards[n], "h3", title + " "), "small", [...metrics].join(", "));
+    // Plotly would draw a constant 1e-6 as a line at 0, on an axis from -1 to 1.
+    const [value, ...others] = new Set(runs.flatMap((run) => run.curves[title]?.y ?? []));
+    const range = value > 0 && !others.length ? [0, 2 * value] : undefined;
     const layout = {
       height: 220,
       margin: { l: 50, r: 10, t: 8, b: 26 },
       showlegend: false,
       hovermode: "x unified",
-      yaxis: { exponentformat: "e", zeroline: false },
+      yaxis: { exponentformat: "e", zeroline: false, range },
       xaxis: { zeroline: false },
     };
     Plotly.newPlot(add(cards[n], "div"), runs.flatMap((run, index) => traces(run, index, title)), layout, OPTIONS);
