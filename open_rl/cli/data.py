@@ -52,7 +52,7 @@ def run(arguments: list[str]) -> None:
                 for place, task in part.distinct_tasks():
                     choice.check(task, place)
         except InputError as error:
-            log.warning("Training on this needs a change. %s", error)
+            log.warning("Without a reward_fn, training would stop at this: %s", error)
     system = read_system_prompt(data)
     for part in parts:
         for example in (part[row] for row in part.rows[part.kept]):

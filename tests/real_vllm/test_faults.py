@@ -6,6 +6,8 @@ import psutil
 import pytest
 
 from open_rl import RunError
+from open_rl.rollout.engine import Request, Sampling
+from open_rl.rollout.vllm.server import ServerLost
 from tests.support import Hook, are_gone, metrics_of, start, steps_in, traces_of, wait_until
 
 pytestmark = pytest.mark.vllm
@@ -19,7 +21,7 @@ def processes_of(trainer, number):
     return [server, *server.children(recursive=True)]
 
 
-def test_no_step_is_lost_to_a_killed_a_stopped_or_a_stuck_engine(fit, model, tmp_path, caplog):
+def test_no_step_is_lost_to_a_killed_a_stopped_or_a_stuck_engine(fit, model, tmp_path):
     seen = []
 
     def harm(trainer):
@@ -43,6 +45,9 @@ def test_no_step_is_lost_to_a_killed_a_stopped_or_a_stuck_engine(fit, model, tmp
             seen.extend(processes_of(trainer, 0) + processes_of(trainer, 1))
             for process in processes_of(trainer, 0)[1:]:
                 process.send_signal(signal.SIGSTOP)
+            # Waiting on it here keeps the next sync from being the first to notice.
+            with pytest.raises(ServerLost, match="computed nothing"):
+                pool.run(pool.generate(pool.servers[0], Request([3], 0), Sampling(2))).result(120)
         if step == 9:
             processes_of(trainer, 1)[0].kill()
 
@@ -60,7 +65,6 @@ def test_no_step_is_lost_to_a_killed_a_stopped_or_a_stuck_engine(fit, model, tmp
     assert [row["step"] for row in rows] in ([*range(1, 10)], [*range(1, 11)])
     assert all(len(traces_of(tmp_path / "run", row["step"])) == 12 for row in rows)
     assert steps_in(tmp_path / "run" / "checkpoints") == [f"step{rows[-1]['step']}"]
-    assert "engine 0 is lost: it computed nothing" in caplog.text
     wait_until(lambda: are_gone(seen), seconds=20)
 
 
