@@ -144,6 +144,12 @@ def test_stop_strings_and_top_p(served, name, caplog):
         assert len(sample["logprobs"]) == len(sample["completion_tokens"])
 
 
+def test_more_prompt_tokens_than_one_engine_step_takes(served, tmp_path):
+    data = tiny.write_rows(tmp_path / "d.jsonl", [{"question": f"{n} " + "x" * 100} for n in range(64)])
+    result = served(dataset_mixer_list=data, num_unique_prompts_rollout=64, num_training_steps=1, response_length=2)
+    assert result.metrics["sampler/logprob_diff_max"] < 1e-3
+
+
 def test_a_server_that_does_not_fit_is_refused(served, model):
     with pytest.raises(InputError, match="serves another model"):
         served(model_name_or_path=model("qwen3"))

@@ -49,6 +49,8 @@ def serve_arguments(
     if torch.cuda.is_available():
         share = settings.vllm_gpu_memory_utilization or (0.3 if settings.single_gpu_mode else 0.9)
         return [*arguments, f"--gpu-memory-utilization={share}"]
+    # On a CPU, vLLM crashes when it splits the prefill of a request that has a seed.
+    arguments += ["--no-enable-chunked-prefill"]
     return [*arguments, f"--kv-cache-memory-bytes={int(settings.kv_cache_gib * 2**30)}", "--block-size=32"]
 
 
