@@ -23,4 +23,4 @@ def fit(config: str | Path | None = None, **settings: Any) -> Result:
     from open_rl import cluster
     from open_rl.config import load_config
 
-    return cluster.fit(load_config(config, settings))
+    return cluster.start(load_config(config, settings))

@@ -11,7 +11,6 @@ import yaml
 
 from open_rl.algorithms.settings import AlgorithmSettings, CriticSettings, OptimizerSettings
 from open_rl.callbacks.settings import (
-    BUILT_IN_CALLBACKS,
     CheckpointSettings,
     EvalSettings,
     ExportSettings,
@@ -100,8 +99,7 @@ class Config:
 
     def check_training(self) -> None:
         """What matters only to training, and needs neither the model nor the data."""
-        if not self.model.model_name_or_path:
-            raise InputError("No model is given. Set model_name_or_path to a Hugging Face hub id or a local folder.")
+        self.model.require_name()
         if not self.data.dataset_mixer_list:
             raise InputError("There is no training data. Set dataset_mixer_list to a file or a hub id.")
         if self.rollout.num_samples_per_prompt_rollout < 2 and (
@@ -117,32 +115,6 @@ class Config:
             )
         if "LOCAL_RANK" not in os.environ:
             _ = self.learner.replicas_and_shards
-
-    def engine_gpus(self, gpus: int) -> list[tuple[int, list[int]]]:
-        """Each engine's node and GPUs. Learners take a node's first GPUs, and engines fill the rest, node by node."""
-        engines, width, learners = (
-            self.engine.vllm_num_engines,
-            self.engine.vllm_tensor_parallel_size,
-            self.learner.learners_by_node,
-        )
-        free = (
-            [(0, [0])]
-            if self.engine.single_gpu_mode
-            else [
-                (node, list(range(first, first + width)))
-                for node, taken in enumerate(learners)
-                for first in range(taken, gpus - width + 1, width)
-            ]
-        )
-        if max(learners) > gpus or len(free) < engines:
-            raise InputError(
-                f"{sum(learners)} learners and {engines} engines of {width} GPUs do not fit {len(learners)} nodes of "
-                f"{gpus} GPUs. Lower num_learners_per_node or vllm_num_engines, or use single_gpu_mode."
-            )
-        for node in set(range(len(learners))) - {node for node, _ in free[:engines]}:
-            if not learners[node]:
-                raise InputError(f"Node {node} would have no learner and no engine. Lower num_nodes, or give it work.")
-        return free[:engines]
 
     def values(self) -> dict[str, Any]:
         """Every setting by its flat name, as plain data."""
@@ -211,14 +183,9 @@ def _merge_callbacks(base: Any, overrides: Any) -> dict[str, Any]:
         if isinstance(earlier, Mapping) and isinstance(override, Mapping):
             same_class = "class" not in override or override["class"] == earlier.get("class")
             override = {**earlier, **override} if same_class else override
+        elif override is None and earlier is not None and (not isinstance(earlier, Mapping) or "class" in earlier):
+            override = {"class": None}  # A plain null would be taken for a misspelt name of a built-in one.
         merged[name] = override
-        if (
-            override is None
-            and earlier is not None
-            and (not isinstance(earlier, Mapping) or "class" in earlier)
-            and name not in BUILT_IN_CALLBACKS
-        ):
-            del merged[name]  # A callback that was added is switched off again.
     return merged
 
 

@@ -36,21 +36,12 @@ ADVICE = {
 }
 
 
+def _advice_for(name: str) -> str | None:
+    name = name.replace("-", "_")
+    return next((text for pattern, text in ADVICE.items() if re.fullmatch(f"(no_)?({pattern})", name)), None)
+
+
 def refuse_foreign(names: Iterable[str]) -> None:
     """Names them all at once."""
-    found = [
-        f"{name} has no meaning here. {advice}"
-        for name in names
-        if (
-            advice := next(
-                (
-                    text
-                    for pattern, text in ADVICE.items()
-                    if re.fullmatch(f"(no_)?({pattern})", name.replace("-", "_"))
-                ),
-                None,
-            )
-        )
-    ]
-    if found:
+    if found := [f"{name} has no meaning here. {advice}" for name in names if (advice := _advice_for(name))]:
         raise InputError("\n".join(found))

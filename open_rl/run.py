@@ -11,19 +11,20 @@ from olmo_core.utils import seed_all
 
 from open_rl.checkpoints import RunCheckpointer
 from open_rl.config import Config
-from open_rl.distributed import join_learners
-from open_rl.engines import build_engine, check_machine
 from open_rl.errors import Stopped
-from open_rl.learners import build_train_module
 from open_rl.model.export import write_model_files
-from open_rl.placement import sharing_cores
-from open_rl.plan import Plan, make_plan
-from open_rl.remote_engines import hosting_engines
-from open_rl.resume import Start, find_start, write_config
 from open_rl.rollout.loader import RolloutLoader
 from open_rl.rollout.sampler import Sampler
 from open_rl.run_folder import Result, RunFolder, locked
-from open_rl.support.device import reusing_memory
+from open_rl.startup.distributed import join_learners
+from open_rl.startup.engines import build_engine
+from open_rl.startup.learners import build_train_module
+from open_rl.startup.machine import check_machine
+from open_rl.startup.placement import learner_cores
+from open_rl.startup.plan import Plan, make_plan
+from open_rl.startup.remote_engines import hosting_engines
+from open_rl.startup.resume import Start, find_start, write_config
+from open_rl.support.device import limiting_threads, reusing_memory
 from open_rl.support.display import Task, reporting
 from open_rl.support.halt import Halt
 from open_rl.support.out_of_memory import explaining_out_of_memory
@@ -47,7 +48,7 @@ def fit(config: Config) -> Result:
     ):
         node = join_learners(config)
         check_machine(config)
-        stack.enter_context(sharing_cores(config, node))
+        stack.enter_context(limiting_threads(learner_cores(config, node)))
         plan = make_plan(config)
         # With vLLM, rank 0 alone samples and scores.
         scorer = stack.enter_context(closing(plan.start_scorer(load_model=is_leader or not config.engine.uses_vllm)))

@@ -56,7 +56,7 @@ class Settings:
         ]
 
     def refuse_unused(self, names: Sequence[str], reason: str) -> None:
-        """Refuses any of `names` that is set although it can have no effect."""
+        """Refuses any of `names` (if empty, of all settings) that is set although it can have no effect."""
         if unused := self.changed(*names):
             raise InputError(f"{unused[0]} has no effect {reason}. Remove it, or change that.")
 

@@ -23,6 +23,7 @@ from open_rl.model.transformer import TreeTransformer
 from open_rl.model.weights import named_parameters
 from open_rl.rollout.batch import Episode
 from open_rl.support.halt import Halt
+from open_rl.support.out_of_memory import needing_memory
 from open_rl.support.stopwatch import Stopwatch
 from open_rl.update.critic import Critic
 from open_rl.update.micro_batches import Dealer
@@ -82,6 +83,7 @@ class GRPOTrainModule(TrainModule):
         # The callbacks' `pre_train` has run: pass on what it measured, and what a checkpoint held of its last step.
         self.trainer._log_metrics()
 
+    @needing_memory("training", "Lower pack_length or per_device_train_batch_size, or turn gradient_checkpointing on.")
     def train_batch(self, batch: dict[str, Any], dry_run: bool = False) -> None:
         self._apply_lr()
         episodes, settings = batch["episodes"], self.objective.settings
@@ -110,10 +112,8 @@ class GRPOTrainModule(TrainModule):
             self.record_metric(name, value)
 
     def _add_fixed_logprobs(self, episodes: list[Episode], needs_old: bool) -> None:
-        for field, model in {
-            "old_logprobs": self.model if needs_old else None,
-            "reference_logprobs": self.reference,
-        }.items():
+        models = {"old_logprobs": self.model if needs_old else None, "reference_logprobs": self.reference}
+        for field, model in models.items():
             if model is not None:
                 read = functools.partial(Row.logprobs, model=model, temperature=self.objective.temperature)
                 for episode, logprobs in zip(episodes, self._dealer.compute(episodes, model, read), strict=True):

@@ -24,7 +24,7 @@ from open_rl.support.stopwatch import Stopwatch
 from open_rl.train_module import GRPOTrainModule
 
 if TYPE_CHECKING:
-    from open_rl.plan import Plan
+    from open_rl.startup.plan import Plan
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import inspect
 import os
 import typing
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from olmo_core.train.callbacks import Callback
 
@@ -83,14 +83,13 @@ def build_callbacks(config: "Config") -> dict[str, Callback]:
             raise InputError(f"callbacks.{name}: {error}") from error
         if callback is not None:
             callbacks[name] = callback
-    if config.checkpoint.checkpoint_state_dir and not getattr(
-        callbacks.get("checkpointer"), "enabled", "checkpointer" in callbacks
-    ):
+    saves = "checkpointer" in callbacks and getattr(callbacks["checkpointer"], "enabled", True)
+    if config.checkpoint.checkpoint_state_dir and not saves:
         raise InputError("checkpoint_state_dir is given, but the checkpointer is switched off. Remove one of the two.")
     if "hf_export" not in callbacks:
         config.export.refuse_unused(["push_to_hub"], "while hf_export is switched off")
-    if isinstance(callbacks.get("eval"), EvalCallback) and not config.data.dataset_mixer_eval_list:
-        cast(EvalCallback, callbacks["eval"]).refuse_without_data()
+    if isinstance(evals := callbacks.get("eval"), EvalCallback) and not config.data.dataset_mixer_eval_list:
+        evals.refuse_without_data()
     return callbacks
 
 
@@ -108,6 +107,8 @@ def _build(name: str, known: dict[str, BuiltIn], override: Any) -> Callback | No
         override = {"class": override}
     if not isinstance(override, Mapping):
         raise InputError(f"give null, a mapping of fields, or an OLMo-core Callback, but got {override!r:.80}.")
+    if override == {"class": None}:
+        return None
     fields = dict(override)
     kind = fields.pop("class", None)
     if kind is None:

@@ -3,11 +3,6 @@ from dataclasses import dataclass
 from open_rl.errors import InputError
 from open_rl.settings import Settings, setting
 
-BUILT_IN_CALLBACKS = (
-    *("weight_sync", "gap_guard", "eval", "reference", "hf_export", "traces", "checkpointer", "metrics"),
-    *("wandb", "tensorboard", "slack", "beaker", "report", "progress", "health", "timing"),
-)
-
 
 @dataclass
 class EvalSettings(Settings):

@@ -7,7 +7,7 @@ from olmo_core.distributed.utils import get_world_size
 
 from open_rl.callbacks.base import RunCallback
 
-PARTS = ("trainer_waiting_for_data", "rewards", "training", "weight_sync", "eval", "saving")
+_PARTS = ("trainer_waiting_for_data", "rewards", "training", "weight_sync", "eval", "saving")
 _PEAK_FLOPS = {"A100": 312e12, "H100": 989e12, "H200": 989e12, "B200": 2250e12}  # Dense, in bfloat16.
 
 
@@ -57,6 +57,6 @@ class TimingCallback(RunCallback):
         tokens = self.rl.data_loader.batch["metrics"]["batch/sampled_tokens"]
         return {
             "time/total": total,
-            **{f"time/{part}": seconds.get(part, 0.0) for part in PARTS},
+            **{f"time/{part}": seconds.get(part, 0.0) for part in _PARTS},
             "learner_tokens_per_second_step": tokens / total,
         }

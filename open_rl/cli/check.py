@@ -6,7 +6,7 @@ from open_rl.cli.flags import config_from, describe_settings
 from open_rl.config import Config
 
 if TYPE_CHECKING:
-    from open_rl.plan import Plan
+    from open_rl.startup.plan import Plan
 
 describe_options = describe_settings
 
@@ -14,7 +14,7 @@ describe_options = describe_settings
 def run(arguments: list[str]) -> None:
     config = config_from(arguments)
 
-    from open_rl.plan import make_plan
+    from open_rl.startup.plan import make_plan
     from open_rl.support.display import reporting
 
     with reporting():
@@ -24,7 +24,7 @@ def run(arguments: list[str]) -> None:
 
 
 def describe(plan: "Plan") -> str:
-    from open_rl.model.memory import estimate_memory
+    from open_rl.model.memory import STATE, estimate_memory
 
     config, rollout = plan.config, plan.config.rollout
     passes = plan.steps * rollout.num_unique_prompts_rollout / len(plan.prompts)
@@ -33,11 +33,9 @@ def describe(plan: "Plan") -> str:
         rollout.num_unique_prompts_rollout * plan.prompts.longest + rollout.samples_per_step * rollout.response_length
     )
     if config.algorithm.beta:
-        memory["reference"] = memory["weights, gradients and Adam"] / 4
+        memory["reference"] = memory[STATE] / 4
     if plan.critic_source:
-        memory["critic"] = estimate_memory(plan.critic_source.config, 0, config.learner)[1][
-            "weights, gradients and Adam"
-        ]
+        memory["critic"] = estimate_memory(plan.critic_source.config, 0, config.learner)[1][STATE]
     if not config.engine.uses_vllm:
         memory["KV cache"] = min(plan.kv_cache_tokens, tokens_at_once) * plan.kv_bytes_per_token
     by_priority = sorted(plan.callbacks.items(), key=lambda item: -item[1].priority)

@@ -28,13 +28,14 @@ def run(arguments: list[str]) -> None:
             raise InputError(f"--samples takes a file's name, but {samples_file} is a folder.")
 
     from open_rl.callbacks.eval import EvalCallback
-    from open_rl.engines import build_engine, check_machine
-    from open_rl.learners import build_model
     from open_rl.model.export import write_model_files
     from open_rl.model.parallel import Parallelism
-    from open_rl.plan import make_plan
     from open_rl.rollout.evaluation import eval_metrics, eval_rows, evaluate
     from open_rl.rollout.sampler import Sampler
+    from open_rl.startup.engines import build_engine
+    from open_rl.startup.learners import build_model
+    from open_rl.startup.machine import check_machine
+    from open_rl.startup.plan import make_plan
     from open_rl.support.display import reporting
     from open_rl.support.halt import Halt, Interrupted
     from open_rl.support.out_of_memory import explaining_out_of_memory

@@ -12,7 +12,7 @@ _SHOWN_ANSWERS = 3
 
 
 def run(arguments: list[str]) -> None:
-    result = cluster.fit(config_from(arguments))
+    result = cluster.start(config_from(arguments))
     if is_first_rank():
         print(summary(result))
 

@@ -6,7 +6,7 @@ from open_rl.config import Config
 from open_rl.run_folder import Result
 
 
-def fit(config: Config) -> Result:
+def start(config: Config) -> Result:
     """Trains in this process if it is the only learner, or one that torchrun started. Otherwise starts the learners."""
     config.check_training()
     if "LOCAL_RANK" not in os.environ:

@@ -11,6 +11,7 @@ from typing import Any
 from open_rl.config import Config
 from open_rl.errors import InputError, RunError, first_line
 from open_rl.settings import Settings, setting
+from open_rl.startup.placement import engine_places
 
 _SECRET_NAME = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD|WEBHOOK_URL)$", re.IGNORECASE)
 
@@ -72,11 +73,12 @@ def fit_job_to_run(job: BeakerSettings, config: Config) -> None:
         )
     learner.num_nodes = job.num_nodes
     if job.gpus:
-        config.engine_gpus(job.gpus)
+        engine_places(config, job.gpus)
+    has_checkpointer = True
     if config.run.callbacks:
         from open_rl.callbacks.registry import build_callbacks
 
-        build_callbacks(config)
+        has_checkpointer = "checkpointer" in build_callbacks(config)
     if job.preemptible or job.num_nodes > 1:
         for name, folder in {
             "output_dir": config.run.folder,
@@ -85,9 +87,7 @@ def fit_job_to_run(job: BeakerSettings, config: Config) -> None:
             if folder and not any(PurePosixPath(os.path.normpath(folder)).is_relative_to(path) for path in job.mounts):
                 loss = "a preemption would lose it" if job.preemptible else "the nodes could not share it"
                 raise InputError(f"{name} is {folder}, which is on no mount, so {loss}. Put it under a --weka mount.")
-    if job.preemptible and (
-        config.checkpoint.checkpoint_state_freq <= 0 or config.run.callbacks.get("checkpointer", {}) is None
-    ):
+    if job.preemptible and (config.checkpoint.checkpoint_state_freq <= 0 or not has_checkpointer):
         raise InputError(
             "A preemptible job needs checkpoints. Set checkpoint_state_freq above 0, or use --no_preemptible."
         )

@@ -4,7 +4,6 @@ import contextlib
 import os
 import pickle
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,12 +15,13 @@ import cloudpickle
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.subprocess_handler import get_subprocess_handler
 
-import open_rl
 from open_rl.cluster.node import Node
 from open_rl.cluster.watch import Watch
 from open_rl.config import Config
 from open_rl.errors import InputError, RunError, first_line
 from open_rl.run_folder import Result, RunFolder
+from open_rl.support.lookup import child_python_path
+from open_rl.support.network import LOOPBACK, open_store
 
 _JOIN_TIMEOUT = timedelta(minutes=30)
 
@@ -29,13 +29,13 @@ _JOIN_TIMEOUT = timedelta(minutes=30)
 def supervise(config: Config, node: Node) -> Result:
     signals: list[int] = []
     with contextlib.ExitStack() as stack:
-        store = _open_store(node, len(config.learner.learners_by_node))
+        store = _meet(node)
         for number in (signal.SIGINT, signal.SIGTERM):
             stack.callback(signal.signal, number, signal.signal(number, lambda caught, _: signals.append(caught)))
         exchange = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         learners = stack.enter_context(_running_learners(config, node, store.port, exchange))
         if not learners:
-            from open_rl.remote_engines import hosting_engines
+            from open_rl.startup.remote_engines import hosting_engines
 
             stack.enter_context(hosting_engines(config, node.number, node.leader, store.port))
         failure = Watch(config, node, store, learners, exchange, signals).until_the_end()
@@ -44,16 +44,13 @@ def supervise(config: Config, node: Node) -> Result:
     return RunFolder(config.run.folder).result()
 
 
-def _open_store(node: Node, nodes: int) -> dist.TCPStore:
+def _meet(node: Node) -> dist.TCPStore:
     try:
         if node.number > 0:
             print(f"Node {node.number} is joining {node.leader}:{node.port}.", file=sys.stderr)
             return dist.TCPStore(node.leader, node.port, timeout=_JOIN_TIMEOUT)
-        listener = socket.create_server(("" if nodes > 1 and not _is_local(node) else "127.0.0.1", node.port))
-        port, descriptor = listener.getsockname()[1], listener.detach()
-        return dist.TCPStore(
-            node.leader, port, None, True, _JOIN_TIMEOUT, wait_for_workers=False, master_listen_fd=descriptor
-        )
+        interface = LOOPBACK if _is_local(node) else ""
+        return open_store(node.leader, (interface, node.port), _JOIN_TIMEOUT)
     except (OSError, dist.DistError) as error:
         raise RunError(
             f"The nodes cannot meet at {node.leader}:{node.port} ({first_line(error)}). Check MASTER_PORT."
@@ -61,7 +58,7 @@ def _open_store(node: Node, nodes: int) -> dist.TCPStore:
 
 
 def _is_local(node: Node) -> bool:
-    return node.leader in ("127.0.0.1", "localhost")
+    return node.leader in (LOOPBACK, "localhost")
 
 
 @contextlib.contextmanager
@@ -82,9 +79,7 @@ def _running_learners(config: Config, node: Node, port: int, exchange: Path) -> 
         "MASTER_ADDR": node.leader,
         "MASTER_PORT": port,
         "TORCHELASTIC_USE_AGENT_STORE": True,
-        "PYTHONPATH": os.pathsep.join(
-            filter(None, [os.environ.get("PYTHONPATH"), str(Path(open_rl.__file__).parents[1])])
-        ),
+        "PYTHONPATH": child_python_path(),
         **({"GLOO_SOCKET_IFNAME": "lo"} if _is_local(node) and sys.platform == "linux" else {}),
     }
     try:

@@ -65,10 +65,8 @@ def understand(row: dict[str, Any], place: str, settings: DataSettings) -> Examp
     # Where an answer column is blank, a worked solution beside it is no stand-in.
     has_answer_column = any(key in names for key in ANSWER_COLUMNS[:-1])
     answer_key, answer = find(settings.ground_truths_key, ANSWER_COLUMNS[:-1] if has_answer_column else ANSWER_COLUMNS)
-    verifier, usual = (
-        _text(find(settings.verifier_key, VERIFIER_COLUMNS)[1]),
-        "math" if prompt_key == "problem" else None,
-    )
+    verifier = _text(find(settings.verifier_key, VERIFIER_COLUMNS)[1])
+    usual = "math" if prompt_key == "problem" else None
     if isinstance(verifier, str) and verifier.startswith("["):
         verifier = _structured(verifier)
     if answer_key == "reward_model":

@@ -157,9 +157,8 @@ def build_transformer(config: PreTrainedConfig, compute_dtype: torch.dtype, as_c
     # OLMo-core's configs take no module class. These subclasses change only `forward`.
     model.lm_head.__class__ = ReadoutHead
     faster: dict[type, type] = {torch.nn.Linear: FastLinear, RMSNorm: LeanNorm}
-    if _ACTIVATIONS[getattr(config, _activation_field(config))] == ActivationFunction.silu and not getattr(
-        config, "mlp_bias", False
-    ):
+    is_silu = _ACTIVATIONS[getattr(config, _activation_field(config))] == ActivationFunction.silu
+    if is_silu and not getattr(config, "mlp_bias", False):
         faster[FeedForward] = LeanFeedForward
     for module in model.modules():
         module.__class__ = faster.get(type(module), type(module))

@@ -68,10 +68,8 @@ class _SlicedLogprobs(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, position, targets, lse, entropy = ctx.saved_tensors
         grad_hidden, grad_weight = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
-        grad_by_position, hidden_by_column = (
-            grad.new_zeros(len(hidden)).index_add_(0, position, grad),
-            hidden.T.contiguous(),
-        )
+        grad_by_position = grad.new_zeros(len(hidden)).index_add_(0, position, grad)
+        hidden_by_column = hidden.T.contiguous()
         for words in _slices(hidden, weight):
             logits = ctx.kept.pop(words.start) if words.start in ctx.kept else product(hidden, weight[words]).float()
             # By the logits, a log-prob's derivative is one-hot minus p, and the entropy's is -p (log p + entropy).

@@ -6,6 +6,8 @@ from transformers import PreTrainedConfig
 from open_rl.model.architecture import build_transformer
 from open_rl.model.settings import LearnerSettings
 
+STATE = "weights, gradients and Adam"
+
 
 def estimate_memory(
     config: PreTrainedConfig, row_tokens: int, settings: LearnerSettings
@@ -19,4 +21,4 @@ def estimate_memory(
     kept = 0 if settings.gradient_checkpointing and kept == 1 else kept
     per_token = 4 * (max(1, layers * kept) * block + layers * config.hidden_size)
     state = 16 * parameters / (settings.replicas_and_shards[1] * split)
-    return parameters, {"weights, gradients and Adam": state, "activations": per_token * row_tokens}
+    return parameters, {STATE: state, "activations": per_token * row_tokens}

@@ -21,6 +21,11 @@ class ModelSettings(Settings):
         choices=("float32", "bfloat16"),
     )
 
+    def require_name(self) -> str:
+        if not self.model_name_or_path:
+            raise InputError("No model is given. Set model_name_or_path to a Hugging Face hub id or a local folder.")
+        return self.model_name_or_path
+
 
 @dataclass
 class LearnerSettings(Settings):

@@ -79,9 +79,7 @@ def open_critic(name: str, policy: ModelSource, settings: ModelSettings) -> Mode
 def open_model(
     settings: ModelSettings, as_critic: bool = False, tokenizer: PreTrainedTokenizerBase | None = None
 ) -> ModelSource:
-    name, revision = settings.model_name_or_path, settings.model_revision
-    if not name:
-        raise InputError("No model is given. Set model_name_or_path to a Hugging Face hub id or a local folder.")
+    name, revision = settings.require_name(), settings.model_revision
     folder = Path(name).expanduser()
     if folder.is_dir():
         settings.refuse_unused(["model_revision"], f"because {name} is a local folder")

@@ -47,10 +47,8 @@ def reward_model_class(name: str, device: str) -> type:
 
         def score(self, prompt: Any, completion: Any) -> float:
             if isinstance(prompt, str):
-                prompt, completion = (
-                    [{"role": "user", "content": prompt}],
-                    [{"role": "assistant", "content": completion}],
-                )
+                prompt = [{"role": "user", "content": prompt}]
+                completion = [{"role": "assistant", "content": completion}]
             inputs: Any
             if self.tokenizer.chat_template:
                 inputs = self.tokenizer.apply_chat_template(prompt + completion, return_tensors="pt")

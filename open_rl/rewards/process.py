@@ -1,38 +1,32 @@
 """The trainer's end of one scoring process."""
 
 import contextlib
-import importlib.machinery
 import inspect
 import multiprocessing
 import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
+from importlib.machinery import PathFinder
 from typing import Any
 
 import cloudpickle
 
 from open_rl.errors import InputError
+from open_rl.support.lookup import child_python_path
 
 _BUILD_SECONDS = 1800  # Building a reward may download a model.
 
 
 def pack(functions: list[Any], *rest: Any) -> bytes:
     """Functions from a module that a new process could not import, such as a notebook's, travel as their code."""
-    modules = {module for function in functions if (module := inspect.getmodule(getattr(function, "func", function)))}
-    modules = {
-        module for module in modules if not importlib.machinery.PathFinder.find_spec(module.__name__.split(".")[0])
-    }
-    modules = {
-        module
-        for module in modules
-        if module.__name__ not in ("__main__", "builtins", *cloudpickle.list_registry_pickle_by_value())
-    }
+    modules = {inspect.getmodule(getattr(function, "func", function)) for function in functions}
+    handled = ("__main__", "builtins", *cloudpickle.list_registry_pickle_by_value())
     with contextlib.ExitStack() as stack:
-        for module in modules:
-            cloudpickle.register_pickle_by_value(module)
-            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        for module in filter(None, modules):
+            if module.__name__ not in handled and not PathFinder.find_spec(module.__name__.split(".")[0]):
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
         return cloudpickle.dumps((functions, *rest))
 
 
@@ -41,14 +35,13 @@ class WorkerProcess:
 
     def __init__(self, packed: bytes) -> None:
         self._connection, theirs = multiprocessing.Pipe()
-        path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "open_rl.rewards.worker", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # What a reward prints must not mix with a command's result.
-                env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": path},
+                env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": child_python_path()},
                 start_new_session=True,
             )
         self._packed = packed

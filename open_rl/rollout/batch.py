@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from statistics import fmean
-from typing import TypedDict, cast
+from typing import TypedDict
 
 import torch
 from torch import Tensor
@@ -53,37 +53,44 @@ def _against_the_group(rewards: Tensor, settings: AlgorithmSettings) -> Tensor:
     return group_advantages(rewards, settings.advantage_normalization_type)
 
 
+def _episode(group: Group, sample: Sample, advantage: float, settings: AlgorithmSettings) -> Episode | None:
+    """None for a sample that is left out of the loss."""
+    completion, reward = sample.completion, sample.score.reward
+    if reward is None or (settings.mask_truncated_completions and completion.finish_reason == "length"):
+        return None
+    logprobs = torch.tensor(completion.logprobs)
+    mask = torch.ones_like(logprobs, dtype=torch.bool)
+    return Episode(group.prompt.tokens, completion.tokens, mask, logprobs, torch.full_like(logprobs, advantage), reward)
+
+
+def _whiten_rewards(episodes: list[Episode]) -> None:
+    masks = [episode.loss_mask for episode in episodes]
+    returns = [torch.full(episode.loss_mask.shape, episode.reward, dtype=torch.float64) for episode in episodes]
+    for episode, whitened in zip(episodes, whiten(returns, masks), strict=True):
+        episode.advantages = whitened
+
+
 def make_batch(groups: list[Group], settings: AlgorithmSettings, filter_equal: bool) -> Batch:
     advantages: list[list[Episode | float]] = []
     filtered = []
     for group in groups:
         rewards = rewards_of(group)
-        advantages.append(_against_the_group(rewards, settings).tolist())
+        numbers = _against_the_group(rewards, settings).tolist()
         if filter_equal and not has_signal(rewards):
             filtered.append(group)
-            continue
-        for index, sample in enumerate(group.samples):
-            completion, reward = sample.completion, sample.score.reward
-            if reward is not None and not (
-                settings.mask_truncated_completions and completion.finish_reason == "length"
-            ):
-                logprobs = torch.tensor(completion.logprobs)
-                mask, per_token = (
-                    torch.ones_like(logprobs, dtype=torch.bool),
-                    torch.full_like(logprobs, cast(float, advantages[-1][index])),
-                )
-                advantages[-1][index] = Episode(
-                    group.prompt.tokens, completion.tokens, mask, logprobs, per_token, reward
-                )
+            advantages.append(numbers)
+        else:
+            pairs = zip(group.samples, numbers, strict=True)
+            advantages.append([_episode(group, sample, number, settings) or number for sample, number in pairs])
     episodes = [entry for entries in advantages for entry in entries if isinstance(entry, Episode)]
     if episodes and settings.advantage_estimator == "reinforce_pp":
-        returns = [torch.full(episode.loss_mask.shape, episode.reward, dtype=torch.float64) for episode in episodes]
-        for episode, whitened in zip(
-            episodes, whiten(returns, [episode.loss_mask for episode in episodes]), strict=True
-        ):
-            episode.advantages = whitened.float()
+        _whiten_rewards(episodes)
+    return Batch(episodes=episodes, groups=groups, advantages=advantages, metrics=_batch_metrics(groups, filtered))
+
+
+def _batch_metrics(groups: list[Group], filtered: list[Group]) -> dict[str, float]:
     samples = [sample for group in groups for sample in group.samples]
-    metrics = {
+    return {
         **sample_metrics(samples, reward_prefix="", prefix="val/"),
         # The mean surprise at its own tokens estimates the sampler's entropy, at no cost.
         "sampler/entropy": -fmean(logprob for sample in samples for logprob in sample.completion.logprobs),
@@ -93,7 +100,6 @@ def make_batch(groups: list[Group], settings: AlgorithmSettings, filter_equal: b
         "batch/sampled_prompts": len(groups),
         "batch/sampled_tokens": sum(len(sample.completion.tokens) for sample in samples),
     }
-    return Batch(episodes=episodes, groups=groups, advantages=advantages, metrics=metrics)
 
 
 def sample_metrics(samples: list[Sample], reward_prefix: str, prefix: str) -> dict[str, float]:

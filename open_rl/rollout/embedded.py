@@ -15,6 +15,7 @@ from open_rl.model.tree import build_tree
 from open_rl.rollout.engine import Completion, Request, Sampling
 from open_rl.rollout.kv_cache import DecodeLayout, PromptCache, SampleCache
 from open_rl.rollout.next_token import draw_tokens
+from open_rl.support.out_of_memory import needing_memory
 
 _TILE_TOKENS = 512
 _MAX_RUNNING = 256  # Bounds the logits, which the KV budget does not count.
@@ -47,6 +48,7 @@ class EmbeddedEngine:
         """It always holds the current weights."""
 
     @torch.no_grad()
+    @needing_memory("sampling", "Lower kv_cache_gib.")
     def submit(self, requests: list[Request], sampling: Sampling) -> None:
         """Returns when every sample is finished, or as soon as `should_stop` says so."""
         with unsharded(self.model) as model:

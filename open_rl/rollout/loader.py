@@ -115,9 +115,8 @@ class RolloutLoader(DataLoaderBase):
             if torch.cuda.is_available():
                 torch.cuda.set_sync_debug_mode(0)  # The Trainer would have each sampled token warn of its sync.
             try:
-                with Task(
-                    "Sampling", self.settings.samples_per_step // self.sampler.engine.sampling_ranks
-                ) as self.sampler.task:
+                own_samples = self.settings.samples_per_step // self.sampler.engine.sampling_ranks
+                with Task("Sampling", own_samples) as self.sampler.task:
                     groups = self._sample_groups()
                 self.sampler.refuse_failures(groups)
             except Interrupted:
@@ -156,10 +155,8 @@ class RolloutLoader(DataLoaderBase):
             upcoming = (position for position in upcoming if self._stream[position][1].row not in self._solved)
         positions = list(itertools.islice(upcoming, max(0, missing)))
         if positions:
-            prompts, size = (
-                [self._stream[position] for position in positions],
-                self.settings.num_samples_per_prompt_rollout,
-            )
+            prompts = [self._stream[position] for position in positions]
+            size = self.settings.num_samples_per_prompt_rollout
             with self._stopwatch.measure("trainer_waiting_for_data"):
                 self._queue += zip(positions, self.sampler.start(prompts, size, self.sampling, self._step), strict=True)
             self._queued_to = positions[-1] + 1

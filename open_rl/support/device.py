@@ -1,4 +1,4 @@
-"""What depends on the device: where to compute, in which precision, and how memory is reused."""
+"""What depends on the device: where to compute, in which precision, and how cores and memory are used."""
 
 import contextlib
 import ctypes
@@ -16,6 +16,20 @@ def default_device() -> torch.device:
 
 def default_dtype_name() -> str:
     return "bfloat16" if torch.cuda.is_available() else "float32"
+
+
+@contextlib.contextmanager
+def limiting_threads(count: int | None) -> Iterator[None]:
+    """Busy processes that have more threads than cores between them slow down tenfold."""
+    if count is None:
+        yield
+        return
+    before = torch.get_num_threads()
+    torch.set_num_threads(min(before, count))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @contextlib.contextmanager

@@ -37,6 +37,12 @@ class Task:
     def is_live(self) -> bool:
         return self._live is not None
 
+    @property
+    def summary(self) -> str:
+        if self.note or self.total:
+            return self.note or f"{self.done:,} of {self.total:,}"
+        return f"{self.done:,} so far" if self.done else "still going"
+
     def advance(self, count: int = 1, note: str = "") -> None:
         self.done, self.note = self.done + count, note
         if live := self._live:
@@ -62,14 +68,7 @@ def _report_plainly(leaving: threading.Event) -> None:
         for task in _plain_tasks[-1:]:
             if time.monotonic() - task.reported > _PLAIN_REPORT_SECONDS:
                 task.reported = time.monotonic()
-                count = (
-                    f"{task.done:,} of {task.total:,}"
-                    if task.total
-                    else f"{task.done:,} so far"
-                    if task.done
-                    else "still going"
-                )
-                log.info("%s: %s", task.description, task.note or count)
+                log.info("%s: %s", task.description, task.summary)
 
 
 class _ConsoleHandler(logging.Handler):

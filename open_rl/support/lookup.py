@@ -2,8 +2,8 @@
 
 import hashlib
 import importlib
-import importlib.util
 import inspect
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -19,6 +19,11 @@ def shipped(folder: str) -> Path:
     """The repository's `configs` or `callbacks` folder; an installed package has a copy inside it."""
     installed = _PACKAGE / "shipped" / folder
     return installed if installed.is_dir() else _PACKAGE.parent / folder
+
+
+def child_python_path() -> str:
+    """A PYTHONPATH with which a child process finds this package, also from a checkout that is not installed."""
+    return os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_PACKAGE.parent)]))
 
 
 def find_file(name: str, folder: str, suffix: str) -> Path | None:

@@ -17,10 +17,8 @@ class Critic:
 
     def assign_advantages(self, episodes: list[Episode], dealer: Dealer) -> dict[str, float]:
         """Fills in each episode's values, returns and advantages, and returns the metrics."""
-        values, masks = (
-            dealer.compute(episodes, self.model, lambda row: row.values(self.model)),
-            [e.loss_mask for e in episodes],
-        )
+        values = dealer.compute(episodes, self.model, lambda row: row.values(self.model))
+        masks = [e.loss_mask for e in episodes]
         advantages = [
             gae(own, episode.reward, self.settings.gamma, self.settings.gae_lambda)
             for own, episode in zip(values, episodes, strict=True)

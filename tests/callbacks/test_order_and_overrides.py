@@ -7,7 +7,6 @@ from olmo_core.train.callbacks import Callback
 
 from open_rl import InputError
 from open_rl.callbacks.registry import build_callbacks, built_ins
-from open_rl.callbacks.settings import BUILT_IN_CALLBACKS
 from open_rl.cli.flags import config_from
 from open_rl.config import load_config
 from tests.support import ROOT, Hook, metrics_of, steps_in
@@ -57,7 +56,6 @@ def test_the_order_of_hooks_in_a_real_run(fit, eval_data):
 def test_the_docs_table_gives_each_built_in_callbacks_priority_and_hooks():
     lines = (ROOT / "docs" / "callbacks.md").read_text().splitlines()
     known = built_ins(load_config())
-    assert set(known) == set(BUILT_IN_CALLBACKS)
     for name, built_in in known.items():
         (row,) = [line for line in lines if line.startswith(f"| `{name}` |")]
         used = {hook for hook in HOOKS if getattr(built_in.kind, hook) is not getattr(Callback, hook)}

@@ -8,6 +8,7 @@ import yaml
 
 from open_rl import InputError, RunError
 from open_rl.config import load_config
+from open_rl.startup.placement import Place, engine_places
 from tests.support import Hook, as_flags, metrics_of, steps_in, traces_of, wait_until
 
 
@@ -43,7 +44,7 @@ def test_engines_fill_the_gpus_of_later_nodes():
     config = load_config(
         None, {"num_learners_per_node": 6, "num_nodes": 2, "vllm_num_engines": 3, "vllm_tensor_parallel_size": 2}
     )
-    assert config.engine_gpus(8) == [(0, [6, 7]), (1, [0, 1]), (1, [2, 3])]
+    assert engine_places(config, 8) == [Place(0, [6, 7]), Place(1, [0, 1]), Place(1, [2, 3])]
 
 
 def test_two_nodes_from_a_dry_runs_spec_are_preempted_and_resume(cli, fit, base_settings, start_nodes, tmp_path):

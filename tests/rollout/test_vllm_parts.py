@@ -9,6 +9,7 @@ from open_rl import InputError
 from open_rl.config import load_config
 from open_rl.rollout.vllm.sync import _buckets, mismatches
 from open_rl.rollout.vllm.transfer import checksum
+from open_rl.startup.placement import engine_places
 from tests.servers import json_server
 from tests.support import metrics_of, traces_of
 
@@ -36,9 +37,9 @@ def test_weights_are_gathered_only_as_their_bucket_needs_them(monkeypatch):
 
 def test_engines_get_the_gpus_that_learners_leave():
     config = load_config(None, {"vllm_num_engines": 3, "vllm_tensor_parallel_size": 2})
-    assert [gpus for _, gpus in config.engine_gpus(8)] == [[1, 2], [3, 4], [5, 6]]
+    assert [place.devices for place in engine_places(config, 8)] == [[1, 2], [3, 4], [5, 6]]
     with pytest.raises(InputError, match="do not fit"):
-        config.engine_gpus(6)
+        engine_places(config, 6)
 
 
 @pytest.mark.parametrize(

@@ -92,12 +92,11 @@ class ServerPool:
                 server.load -= 1
 
         while requests := [request for request in requests if not request.result.done()]:
+            server = min(self.having("live"), key=lambda live: live.load, default=None)
             if self.failure:
                 for request in requests:
                     request.result.set_exception(self.failure)
-            elif (
-                server := min(self.having("live"), key=lambda live: live.load, default=None)
-            ) and server.load < self._max_load:
+            elif server is not None and server.load < self._max_load:
                 server.load += len(requests)
                 await asyncio.gather(*(sample_on(server, request) for request in requests))
                 self._announce()

@@ -13,8 +13,9 @@ from open_rl.rollout.settings import EngineSettings
 from open_rl.rollout.vllm.auth import TOKEN_VARIABLE
 from open_rl.rollout.vllm.transfer import BACKEND
 from open_rl.support.keeper import KeptProcess
+from open_rl.support.lookup import child_python_path
+from open_rl.support.network import LOOPBACK
 
-LOOPBACK = "127.0.0.1"
 EXTENSION = "open_rl.rollout.vllm.worker.Extension"
 _LEARNER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "VLLM_API_KEY")
 
@@ -91,7 +92,7 @@ class EngineProcess:
         env = {name: value for name, value in os.environ.items() if not name.startswith(_LEARNER_VARIABLES)}
         env |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_SERVER_DEV_MODE": "1"}
         env |= {"VLLM_ALLOW_INSECURE_SERIALIZATION": "0", "VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo"}
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(Path(__file__).parents[3])]))
+        env["PYTHONPATH"] = child_python_path()
         if self._token:
             env[TOKEN_VARIABLE] = self._token
         if not torch.cuda.is_available():

@@ -121,10 +121,8 @@ class Server:
         ):
             raise InputError(f"{self.name} gives {model['logprobs_mode']}, which ignore temperature. {_HOW_TO_SERVE}")
         self.dtype, self.has_tokenizer = model["dtype"].removeprefix("torch."), not model["skip_tokenizer_init"]
-        self.workers, self.has_gpu = (
-            config["parallel_config"]["tensor_parallel_size"],
-            str(config["device_config"]["device"]).startswith("cuda"),
-        )
+        self.workers = config["parallel_config"]["tensor_parallel_size"]
+        self.has_gpu = str(config["device_config"]["device"]).startswith("cuda")
         is_ours = (config["weight_transfer_config"] or {}).get("backend") == BACKEND
         self.has_extension = is_ours and config["parallel_config"]["worker_extension_cls"] == EXTENSION
         try:

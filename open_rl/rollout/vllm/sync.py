@@ -7,6 +7,7 @@ import shutil
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,7 +20,8 @@ from open_rl.errors import RunError, first_line
 from open_rl.model.export import write_model
 from open_rl.rollout.vllm.pool import ServerPool
 from open_rl.rollout.vllm.server import Server, ServerLost, ServerRefusal, version_of_step
-from open_rl.rollout.vllm.transfer import TransferGroup, address_towards, checksum, open_store
+from open_rl.rollout.vllm.transfer import TransferGroup, checksum
+from open_rl.support.network import address_towards, open_store
 
 Tensors = Iterable[tuple[str, Tensor]]
 
@@ -83,9 +85,8 @@ class WeightSender:
 
     def _release(self, server: Server) -> None:
         """A user's server that we have given up on may still be alive, and must not stay paused."""
-        for route, body in (("/collective_rpc", {"method": "open_rl_reset"}), ("/resume", None))[
-            not server.has_extension :
-        ]:
+        reset = [("/collective_rpc", {"method": "open_rl_reset"})] if server.has_extension else []
+        for route, body in [*reset, ("/resume", None)]:
             with contextlib.suppress(ServerLost, ServerRefusal):
                 self._pool.run(server.call(route, body, seconds=5)).result()
 
@@ -94,7 +95,8 @@ class WeightSender:
             server.group.close()
         self._pool.run(server.call("/collective_rpc", {"method": "open_rl_reset"})).result()
         device = self._device if server.has_gpu else torch.device("cpu")
-        store = open_store(address_towards(str(urlsplit(server.url).hostname)), server.timeout)
+        address = address_towards(str(urlsplit(server.url).hostname))
+        store = open_store(address, (address, 0), timedelta(seconds=server.timeout))
         meeting = {
             "address": store.host,
             "port": store.port,

@@ -4,7 +4,6 @@ Each engine has a group of its own, so that its death breaks no other's.
 """
 
 import os
-import socket
 import threading
 from datetime import timedelta
 from typing import Any
@@ -14,22 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from open_rl.support.network import address_towards
+
 BACKEND = "open_rl"
-
-
-def address_towards(host: str) -> str:
-    """This machine's address on the route to `host`. No packet is sent."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((host, 1))
-        return probe.getsockname()[0]
-
-
-def open_store(address: str, seconds: float) -> dist.TCPStore:
-    """The trainer's side of the meeting. Left to itself, the store would listen on every interface."""
-    listener = socket.create_server((address, 0))
-    port = listener.getsockname()[1]
-    timeout = timedelta(seconds=seconds)
-    return dist.TCPStore(address, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 class TransferGroup:

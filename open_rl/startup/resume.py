@@ -12,8 +12,8 @@ import yaml
 from open_rl.checkpoints import CheckpointFolder, damage, is_complete, owner, set_aside, step_of
 from open_rl.data.prompts import PromptSet
 from open_rl.errors import InputError
-from open_rl.plan import Plan
 from open_rl.run_folder import RunFolder, RunRecord, numbered
+from open_rl.startup.plan import Plan
 from open_rl.support.files import read_jsonl, write_file
 
 log = logging.getLogger(__name__)

@@ -1,18 +1,12 @@
 """Builds the engine that the settings ask for, and ends what it started."""
 
-import importlib.util
 import os
 from contextlib import ExitStack
 
 import torch
 from olmo_core.distributed.utils import get_rank
 
-from open_rl.config import Config
-from open_rl.errors import InputError
 from open_rl.model.transformer import TreeTransformer
-from open_rl.placement import engine_places
-from open_rl.plan import Plan
-from open_rl.remote_engines import RemoteEngine, granting_access
 from open_rl.rollout.embedded import EmbeddedEngine
 from open_rl.rollout.engine import Engine
 from open_rl.rollout.vllm.engine import VLLMEngine
@@ -21,25 +15,10 @@ from open_rl.rollout.vllm.process import EngineHost, EngineProcess, serve_argume
 from open_rl.rollout.vllm.server import Needs, Server
 from open_rl.rollout.vllm.sync import WeightSender
 from open_rl.run_folder import RunFolder
+from open_rl.startup.placement import engine_places
+from open_rl.startup.plan import Plan
+from open_rl.startup.remote_engines import RemoteEngine, granting_access
 from open_rl.support.halt import Halt
-
-
-def check_machine(config: Config) -> None:
-    """Refuses what this machine cannot run. `open-rl check` leaves it out, since a job may run on another."""
-    if config.engine.vllm_num_engines and importlib.util.find_spec("vllm") is None:
-        raise InputError(
-            "vllm_num_engines needs vLLM, which is not installed. Install open-rl's vllm extra, or without a GPU "
-            "run `make vllm-cpu` and use .venv-vllm."
-        )
-    for is_wanted, library in (
-        (config.tracking.with_tracking, "wandb"),
-        (config.tracking.with_tensorboard, "tensorboard"),
-    ):
-        if is_wanted and importlib.util.find_spec(library) is None:
-            raise InputError(f"Tracking needs {library}, which is not installed. Install open-rl's {library} extra.")
-    if not torch.cuda.is_available():
-        config.engine.refuse_unused(["vllm_gpu_memory_utilization"], "without a GPU (see kv_cache_gib)")
-    engine_places(config)
 
 
 def build_engine(plan: Plan, model: TreeTransformer, folder: RunFolder, halt: Halt, stack: ExitStack) -> Engine:
@@ -67,7 +46,7 @@ def _start_servers(plan: Plan, folder: RunFolder, stack: ExitStack) -> list[Serv
     config, servers = plan.config, []
     dtype, detokenize = str(config.model.model_dtype), bool(config.rollout.stop_strings)
     arguments = serve_arguments(config.engine, folder.model_files, dtype, plan.context, detokenize)
-    places = engine_places(config)
+    places = engine_places(config, torch.cuda.device_count())
     token = stack.enter_context(granting_access(folder, arguments)) if any(place.node for place in places) else None
     for number, place in enumerate(places):
         log = folder.engine_log(number)

@@ -8,11 +8,12 @@ from open_rl.model.parallel import Parallelism
 from open_rl.model.source import ModelSource
 from open_rl.model.transformer import TreeTransformer
 from open_rl.model.weights import load_model
-from open_rl.plan import Plan
 from open_rl.schedulers import build_scheduler
+from open_rl.startup.plan import Plan
 from open_rl.support.device import default_device
 from open_rl.support.display import Task
 from open_rl.support.halt import Halt
+from open_rl.support.out_of_memory import needing_memory
 from open_rl.support.stopwatch import Stopwatch
 from open_rl.train_module import GRPOTrainModule
 from open_rl.update.critic import Critic
@@ -20,13 +21,19 @@ from open_rl.update.micro_batches import Dealer
 from open_rl.update.objective import Objective
 from open_rl.update.optimizer import ModelOptimizer
 
+_needing_memory = needing_memory(
+    "loading the models", "Raise num_learners_per_node and fsdp_shard_degree, or use a smaller model."
+)
 
+
+@_needing_memory
 def build_model(plan: Plan, parallelism: Parallelism, source: ModelSource, as_critic: bool = False) -> TreeTransformer:
     with Task(f"Loading {source.name}", None):
         dtype = getattr(torch, str(plan.config.model.model_dtype))
         return load_model(source, default_device(), dtype, parallelism.apply, as_critic)
 
 
+@_needing_memory
 def build_train_module(plan: Plan, halt: Halt) -> GRPOTrainModule:
     config, parallelism = plan.config, Parallelism.build(plan.config.learner)
     settings = config.optimizer

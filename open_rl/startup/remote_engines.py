@@ -12,14 +12,15 @@ from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from open_rl.config import Config
 from open_rl.errors import RunError
-from open_rl.placement import engine_places
 from open_rl.rollout.vllm.process import EngineProcess
-from open_rl.rollout.vllm.transfer import address_towards
 from open_rl.run_folder import RunFolder
+from open_rl.startup.placement import engine_places
+from open_rl.support.network import address_towards
 
 
 def _connect(host: str, port: int) -> dist.Store:
@@ -75,7 +76,8 @@ class RemoteEngine:
 @contextlib.contextmanager
 def hosting_engines(config: Config, node: int, host: str, port: int) -> Iterator[None]:
     """While this is open, the node starts and stops its engines as rank 0 asks."""
-    places = {number: place for number, place in enumerate(engine_places(config)) if place.node == node}
+    everywhere = engine_places(config, torch.cuda.device_count())
+    places = {number: place for number, place in enumerate(everywhere) if place.node == node}
     folder, leaving = RunFolder(config.run.folder), threading.Event()
     processes: dict[int, EngineProcess] = {}
 
