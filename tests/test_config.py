@@ -94,3 +94,8 @@ def test_a_runs_config_file_holds_every_setting_and_repeats_the_run(fit, tmp_pat
     second = open_rl.fit(first.output_dir / "config.yaml", output_dir=tmp_path / "again")
     assert first.metrics["step"] == 2 and same_weights(first.model_dir, second.model_dir)
     assert without_times(metrics_of(first.output_dir)) == without_times(metrics_of(second.output_dir))
+
+
+def test_the_folder_is_named_for_the_run_or_else_the_experiment():
+    assert str(load_config(None, {"exp_name": "e"}).run.folder) == "runs/e"
+    assert str(load_config(None, {"exp_name": "e", "run_name": "r"}).run.folder) == "runs/r"

@@ -91,6 +91,19 @@ def test_a_run_with_a_critic_resumes_exactly_and_cannot_drop_it(fit, tmp_path):
         fit(output_dir=tmp_path / "run", num_training_steps=4)
 
 
+def test_without_whitening_the_advantage_is_the_reward_minus_the_value(fit):
+    """A new critic's values are 0."""
+    result = fit(advantage_estimator="gae", gae_lambda=1, whiten_advantages=False, num_training_steps=1)
+    samples = traces_of(result.output_dir, 1)
+    assert [sample["advantage"] for sample in samples] == pytest.approx([sample["reward"] for sample in samples])
+
+
+def test_value_clip_acts_from_a_batchs_second_update_on(fit):
+    settings = {"advantage_estimator": "gae", "num_epochs": 2, "num_training_steps": 1}
+    tight, off = (fit(**settings, value_clip=clip).metrics["critic/clipfrac_avg"] for clip in (1e-9, None))
+    assert off == 0 < tight <= 0.5
+
+
 def test_the_value_loss_stops_pulling_beyond_the_clip():
     values = torch.tensor([0.1, 0.5, -0.5], requires_grad=True)
     losses, clipped = value_loss(values, torch.zeros(3), torch.ones(3), 0.2)

@@ -139,10 +139,12 @@ def test_a_gradient_that_is_not_finite_skips_its_update_and_is_counted(fit):
     assert [row["optim/skipped_updates"] for row in metrics_of(result.output_dir)] == [0, 1, 1]
 
 
-def test_several_such_gradients_in_a_row_stop_the_run_after_saving(fit, tmp_path):
-    with pytest.raises(RunError, match="not finite 3 times in a row"):
-        fit(output_dir=tmp_path / "run", num_training_steps=9, callbacks={"poison": Hook("pre_optim_step", poison)})
-    assert steps_in(tmp_path / "run" / "checkpoints") == ["step3"]
+@pytest.mark.parametrize(("settings", "limit"), [({}, 3), ({"max_skipped_updates": 1}, 1)])
+def test_several_such_gradients_in_a_row_stop_the_run_after_saving(fit, tmp_path, settings, limit):
+    hooks = {"poison": Hook("pre_optim_step", poison)}
+    with pytest.raises(RunError, match=f"not finite {limit} times in a row"):
+        fit(**settings, output_dir=tmp_path / "run", num_training_steps=9, callbacks=hooks)
+    assert steps_in(tmp_path / "run" / "checkpoints") == [f"step{limit}"]
 
 
 @pytest.mark.parametrize("saving", [{"gradient_checkpointing": True}, {"activation_memory_budget": 0.5}], ids=str)

@@ -48,15 +48,25 @@ class ModelSource:
     def weight_files(self) -> list[Path]:
         """Downloads the weights if need be."""
         for single, shards in _WEIGHT_FORMATS:
-            index = self.folder / f"{single}.index.json"
             if not self.is_local:
-                # A snapshot's folder is named for its commit, so weights and config come from the same one.
-                _download(self.name, self.folder.name, [single, shards, index.name])
-            if (self.folder / single).is_file():
-                return [self.folder / single]
-            if index.is_file():
-                return [self.folder / name for name in sorted(set(_read_json(index)["weight_map"].values()))]
+                try:
+                    # A snapshot's folder is named for its commit, so weights and config come from the same one.
+                    _download(self.name, self.folder.name, [single, shards, f"{single}.index.json"])
+                except InputError:
+                    # Offline, the hub's client refuses a snapshot that it did not list itself, however whole.
+                    cached = [file for name, _ in _WEIGHT_FORMATS for file in self._listed_weights(name)]
+                    if not cached or not all(file.is_file() for file in cached):
+                        raise
+            if files := self._listed_weights(single):
+                return files
         raise InputError(f"{self.name} holds no weights. It needs model.safetensors or pytorch_model.bin.")
+
+    def _listed_weights(self, single: str) -> list[Path]:
+        if (self.folder / single).is_file():
+            return [self.folder / single]
+        if (index := self.folder / f"{single}.index.json").is_file():
+            return [self.folder / name for name in sorted(set(_read_json(index)["weight_map"].values()))]
+        return []
 
 
 def open_critic(name: str, policy: ModelSource, settings: ModelSettings) -> ModelSource:
@@ -111,6 +121,10 @@ def _load_tokenizer(settings: ModelSettings, model_name: str) -> PreTrainedToken
             trust_remote_code=settings.trust_remote_code,
         )
     except Exception as error:
+        if "trust_remote_code" in str(error) and not settings.trust_remote_code:
+            raise InputError(
+                f"The tokenizer of {name} has code of its own. Read it, and set trust_remote_code."
+            ) from error
         raise InputError(f"Cannot load a tokenizer from {name} ({first_line(error)}). {fix}") from error
     # Without tokenizer files, transformers builds an empty tokenizer of the model's family.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:

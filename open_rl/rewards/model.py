@@ -40,7 +40,12 @@ def reward_model_class(name: str, device: str) -> type:
                 raise InputError(
                     f"The reward model {name} lacks {min(loading['missing_keys'])}, so it would score at random."
                 )
-            self.model.to(device).requires_grad_(False)
+            try:
+                self.model.to(device).requires_grad_(False)
+            except (AssertionError, RuntimeError) as error:  # torch without CUDA raises the former.
+                raise InputError(
+                    f"The reward model cannot run on {device} ({first_line(error)}). Change reward_model_device."
+                ) from None
 
         def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
             return [self.score(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]

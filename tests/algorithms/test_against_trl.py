@@ -13,6 +13,7 @@ from tests.support import Gradients, Hook, assert_same_gradient, load_reference,
 
 CLIP = {"clip_lower": 0.1, "clip_higher": 0.15}
 EPSILON = {"epsilon": 0.1, "epsilon_high": 0.15}
+GATES = {"sapo_temperature_pos": 2.0, "sapo_temperature_neg": 5.0}
 PAIRS = {
     "dapo": (CLIP, {"loss_type": "dapo", **EPSILON}),
     "grpo": ({**CLIP, "loss_denominator": "sequence"}, {"loss_type": "grpo", **EPSILON}),
@@ -23,7 +24,7 @@ PAIRS = {
         {"loss_fn": "gspo", "loss_denominator": "sequence", **CLIP},
         {"loss_type": "grpo", "importance_sampling_level": "sequence", **EPSILON},
     ),
-    "sapo": ({"loss_fn": "sapo", "loss_denominator": "sequence"}, {"loss_type": "sapo"}),
+    "sapo": ({"loss_fn": "sapo", "loss_denominator": "sequence", **GATES}, {"loss_type": "sapo", **GATES}),
     "entropy bonus": ({**CLIP, "entropy_coef": 0.3}, {"loss_type": "dapo", "entropy_coef": 0.3, **EPSILON}),
 }
 

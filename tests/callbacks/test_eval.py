@@ -76,3 +76,14 @@ def test_metrics_by_data_set_and_pooled(fit, eval_data, tmp_path):
 def test_pass_at_k_is_the_mean_over_all_subsets():
     outcomes = [1, 1, 0, 0, 0, 0, 0]
     assert pass_at_k(7, 2, 3) == pytest.approx(statistics.mean(map(max, itertools.combinations(outcomes, 3))))
+
+
+def test_the_eval_split_is_test_unless_another_is_named(fit, tmp_path):
+    (tmp_path / "sets").mkdir()
+    for split, count in {"test": 2, "validation": 3}.items():
+        tiny.write_rows(tmp_path / "sets" / f"{split}.jsonl", tiny.questions(range(20, 20 + count)))
+    for splits, count in (([], 2), (["validation"], 3)):
+        result = fit(
+            dataset_mixer_eval_list=tmp_path / "sets", dataset_mixer_eval_list_splits=splits, num_training_steps=1
+        )
+        assert len(rows_of(result.output_dir / "evals" / "step1.jsonl")) == count

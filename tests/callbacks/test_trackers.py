@@ -7,7 +7,7 @@ from tests.servers import json_server
 from tests.support import Hook, metrics_of
 
 
-def wandb_history(file):
+def wandb_records(file, kind_of_record):
     from wandb.proto import wandb_internal_pb2
 
     content, position, pending, rows = file.read_bytes(), 7, b"", []
@@ -18,18 +18,26 @@ def wandb_history(file):
         if kind not in (1, 4):
             continue
         record, pending = wandb_internal_pb2.Record.FromString(pending), b""
-        if record.HasField("history"):
-            rows.append(
-                {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in record.history.item}
-            )
+        if record.HasField(kind_of_record):
+            rows.append(getattr(record, kind_of_record))
     return rows
 
 
+def wandb_history(file):
+    return [
+        {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in row.item}
+        for row in wandb_records(file, "history")
+    ]
+
+
 def test_wandb_gets_one_run_across_restarts_with_a_table_of_samples(fit, tmp_path):
+    names = {"wandb_project": "p", "wandb_entity": "team", "exp_name": "e", "run_name": "r"}
     for steps in (2, 3):
-        folder = fit(with_tracking=True, output_dir=tmp_path / "run", num_training_steps=steps).output_dir
+        folder = fit(with_tracking=True, **names, output_dir=tmp_path / "run", num_training_steps=steps).output_dir
     files = sorted(folder.glob("wandb/offline-run-*/*.wandb"))
     assert len(files) == 2 and files[0].name == files[1].name
+    run = wandb_records(files[0], "run")[0]
+    assert (run.project, run.entity, run.run_group, run.display_name) == ("p", "team", "e", "r")
     logged = [(row["_step"], row["scores"]) for file in files for row in wandb_history(file)]
     assert logged == [(row["step"], row["scores"]) for row in metrics_of(folder)]
     table = json.loads(next(folder.glob("wandb/offline-run-*/files/media/table/*.json")).read_text())

@@ -76,6 +76,7 @@ def test_every_recipe_validates(recipe):
         ([], ["--output_dir", "/weka/bucket/../other/run"], "on no mount"),
         ([], ["--checkpoint_state_dir", "/weka/bucket2"], "on no mount"),
         ([], ["--checkpoint_state_freq", "0"], "needs checkpoints"),
+        ([], ["--callbacks.checkpointer=null"], "needs checkpoints"),
         ([], ["--lerning_rate", "1"], "Did you mean learning_rate"),
         ([], ["--num_learners_per_node", "8", "--vllm_num_engines", "1"], "do not fit"),
         (["--num_nodes", "1"], ["--num_learners_per_node", "8", "8"], "call for 2 nodes"),
@@ -86,6 +87,10 @@ def test_every_recipe_validates(recipe):
 def test_a_job_that_would_fail_or_lose_work_is_refused(cli, options, settings, message):
     status, spec, errors = cli(*JOB, "--dry_run", *options, *TRAIN, *settings)
     assert (status, spec) == (2, "") and message in errors and "hunter2" not in errors
+
+
+def test_retries_reach_the_spec(cli):
+    assert yaml.safe_load(cli(*JOB, "--dry_run", "--max_retries", 2, *TRAIN)[1])["retry"] == {"allowedTaskRetries": 2}
 
 
 def certificate():

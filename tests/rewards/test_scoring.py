@@ -85,6 +85,12 @@ def test_none_leaves_a_term_out_and_alone_leaves_the_sample_unscored(score, func
     assert rewards(score(["a", "b"], "--reward_fn", f"{functions}:abstains", f"{functions}:trl")) == [2, 3]
 
 
+def test_apply_verifiable_reward_adds_the_rows_verifier_to_a_function(score, functions):
+    flags = ["--reward_fn", f"{functions}:trl"]
+    assert rewards(score(["a"], *flags, verifier="string_matcher")) == [2]
+    assert rewards(score(["a"], *flags, "--apply_verifiable_reward", verifier="string_matcher")) == [3]
+
+
 def test_each_failure_costs_its_own_sample_and_is_named(score, functions):
     texts = ["hang", "ok", "crash", "ok", "raise", "raise", "nan", "none", "text", "ok"]
     result = score(texts, "--reward_fn", f"{functions}:moody", "--reward_timeout", 2, "--max_reward_failure_share", 0.9)
@@ -225,6 +231,8 @@ def test_a_reward_model_scores_as_transformers_does(score, tiny_model, tmp_path)
     assert rewards(score(["so", "no 12"], "--reward_model_path", folder, prompt="why?")) == pytest.approx(
         expected, abs=1e-5
     )
+    status, _, errors = score(["so"], "--reward_model_path", folder, "--reward_model_device", "cuda:99")
+    assert status == 2 and "reward_model_device" in errors
     assert "no sequence classifier" in score(["so"], "--reward_model_path", tiny_model())[2]
 
 
@@ -246,7 +254,8 @@ def test_verdicts(reply, value):
 
 
 def test_a_judge_with_retries_a_time_limit_a_concurrency_limit_and_a_secret(score, fit, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "secret-key")
+    monkeypatch.setenv("OPENAI_API_KEY", "another-key")
+    monkeypatch.setenv("MY_KEY", "secret-key")
     seen, running, lock = [], [0, 0], threading.Lock()
 
     def answer(request):
@@ -270,6 +279,7 @@ def test_a_judge_with_retries_a_time_limit_a_concurrency_limit_and_a_secret(scor
         settings = {
             "llm_judge_model": "m",
             "llm_judge_url": f"{url}/v1",
+            "llm_judge_key_variable": "MY_KEY",
             "llm_judge_timeout": 1,
             "llm_judge_retries": 1,
             "llm_judge_concurrency": 2,

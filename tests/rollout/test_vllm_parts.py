@@ -7,9 +7,11 @@ import torch
 
 from open_rl import InputError
 from open_rl.config import load_config
+from open_rl.rollout.settings import EngineSettings
+from open_rl.rollout.vllm.process import serve_arguments
 from open_rl.rollout.vllm.sync import _buckets, mismatches
 from open_rl.rollout.vllm.transfer import checksum
-from open_rl.startup.placement import engine_places
+from open_rl.startup.placement import Place, engine_places
 from tests.servers import json_server
 from tests.support import metrics_of, traces_of
 
@@ -40,6 +42,7 @@ def test_engines_get_the_gpus_that_learners_leave():
     assert [place.devices for place in engine_places(config, 8)] == [[1, 2], [3, 4], [5, 6]]
     with pytest.raises(InputError, match="do not fit"):
         engine_places(config, 6)
+    assert engine_places(load_config(None, {"vllm_num_engines": 1, "single_gpu_mode": True}), 1) == [Place(0, [0])]
 
 
 @pytest.mark.parametrize(
@@ -56,6 +59,24 @@ def test_engines_get_the_gpus_that_learners_leave():
 def test_wrong_engine_settings_are_refused(fit, settings, message):
     with pytest.raises(InputError, match=message):
         fit(**settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "present", "absent"),
+    [
+        ({}, ["--gpu-memory-utilization=0.9", "--enable-prefix-caching"], "--enforce-eager"),
+        ({"single_gpu_mode": True}, ["--gpu-memory-utilization=0.3"], "--no-enable-chunked-prefill"),
+        (
+            {"vllm_gpu_memory_utilization": 0.5, "vllm_enforce_eager": True, "vllm_enable_prefix_caching": False},
+            ["--gpu-memory-utilization=0.5", "--enforce-eager", "--no-enable-prefix-caching"],
+            "--enable-prefix-caching",
+        ),
+    ],
+)
+def test_the_settings_reach_a_gpu_engines_command_line(settings, present, absent, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    arguments = serve_arguments(EngineSettings(vllm_num_engines=1, **settings), tmp_path, "bfloat16", 99, False)
+    assert set(present) <= set(arguments) and absent not in arguments
 
 
 def test_a_server_of_another_version_is_refused(fit):
