@@ -20,15 +20,21 @@ def mean(rows, name):
 
 def overlap(data):
     """Trainer and engine get half the cores each. Steps that fill or drain the queue are left out."""
-    prompts = workloads.conversations(data, "ordinary", 5 * PROMPTS)
-    in_turn = train(**workload_settings(prompts, 2), vllm_num_engines=1)[1:]
-    ahead = train(**workload_settings(prompts, 5), vllm_num_engines=1, async_steps=1)[1:-1]
-    for name, rows in {"synchronous": in_turn, "asynchronous": ahead}.items():
+
+    def measure(ahead, count):
+        steps = 1 + ahead + count + ahead
+        settings = workload_settings(workloads.conversations(data, "ordinary", steps * PROMPTS), steps)
+        rows = train(**settings, vllm_num_engines=1, async_steps=ahead)[1 + ahead :][:count]
         parts = {"waiting": WAITING, "training": "time/training", "sync": "time/weight_sync"}
         split = ", ".join(f"{label} {mean(rows, metric):.1f}" for label, metric in parts.items())
-        print(f"{name} step {mean(rows, 'time/total'):.1f} s: {split}")
-    slower = max(mean(in_turn, WAITING), mean(ahead, "time/training"))
-    print(f"An asynchronous step takes {mean(ahead, 'time/total') / slower:.2f} times the slower part.", flush=True)
+        each = " ".join(f"{row['time/total']:.1f}" for row in rows)
+        print(f"async_steps {ahead}: {mean(rows, 'time/total'):.1f} s a step ({each}): {split}", flush=True)
+        return rows
+
+    in_turn = measure(0, 3)
+    slower = max(mean(in_turn, WAITING), mean(in_turn, "time/training"))
+    for ahead in (1, 2):
+        print(f"  That is {mean(measure(ahead, 6), 'time/total') / slower:.2f} times the slower part.", flush=True)
 
 
 def sampling(data):

@@ -31,12 +31,10 @@ def noting_values(values):
 @pytest.mark.parametrize("pack_length", [30, 999])
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_values_and_gradients_match_transformers(fit, tiny_model, tmp_path, family, pack_length):
-    folder, values, of_critic, of_policy = (
-        save_critic(tmp_path / "critic", family),
-        [],
-        Gradients(of_critic=True),
-        Gradients(),
-    )
+    folder = save_critic(tmp_path / "critic", family)
+    values = []
+    of_critic = Gradients(of_critic=True)
+    of_policy = Gradients()
     hooks = {"values": noting_values(values), "critic": of_critic, "policy": of_policy}
     result = fit(**PPO, critic_name_or_path=folder, pack_length=pack_length, stop_strings=list("12"), callbacks=hooks)
     samples = traces_of(result.output_dir, 1)
@@ -55,10 +53,8 @@ def test_values_and_gradients_match_transformers(fit, tiny_model, tmp_path, fami
 
 
 def test_a_reward_model_starts_the_critic(fit, tmp_path):
-    folder, values = (
-        tiny.save_model(tmp_path / "rm", "olmo2", kind=AutoModelForSequenceClassification, num_labels=1),
-        [],
-    )
+    folder = tiny.save_model(tmp_path / "rm", "olmo2", kind=AutoModelForSequenceClassification, num_labels=1)
+    values = []
     sample = traces_of(
         fit(**PPO, critic_name_or_path=folder, callbacks={"values": noting_values(values)}).output_dir, 1
     )[0]

@@ -114,10 +114,8 @@ def test_a_finished_run_without_checkpoints_is_not_overwritten(fit, tmp_path):
 
 
 def test_a_changed_model_or_data_set_is_refused_with_the_difference_and_a_moved_one_is_not(fit, tiny_model, tmp_path):
-    data, model = (
-        tiny.write_rows(tmp_path / "d.jsonl", tiny.questions(range(9))),
-        shutil.copytree(tiny_model(), tmp_path / "m"),
-    )
+    data = tiny.write_rows(tmp_path / "d.jsonl", tiny.questions(range(9)))
+    model = shutil.copytree(tiny_model(), tmp_path / "m")
     settings = {"output_dir": tmp_path / "run", "dataset_mixer_list": data, "model_name_or_path": model}
     fit(**settings)
     assert fit(**{**settings, "model_name_or_path": tiny_model()}, num_training_steps=4).metrics["step"] == 4

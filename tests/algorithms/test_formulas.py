@@ -161,11 +161,9 @@ def test_reinforce_pp_whitens_over_the_batchs_tokens_and_needs_no_group(fit):
 
 
 def test_the_entropy_metric_is_the_policys(fit, tiny_model):
-    result, model, entropies = (
-        fit(record_entropy=True, temperature=0.5, num_training_steps=1),
-        load_reference(tiny_model()),
-        [],
-    )
+    result = fit(record_entropy=True, temperature=0.5, num_training_steps=1)
+    model = load_reference(tiny_model())
+    entropies = []
     for sample in traces_of(result.output_dir, 1):
         logits = model(torch.tensor([sample["prompt_tokens"] + sample["completion_tokens"]])).logits[0]
         entropies += (

@@ -45,10 +45,8 @@ def test_the_result_under_step_n_is_from_the_weights_after_n_steps(fit, tiny_mod
 
 
 def test_eval_leaves_training_as_it_is(fit, eval_data):
-    plain, evaluated = (
-        fit(),
-        fit(dataset_mixer_eval_list=eval_data, local_eval_every=1, eval_on_step_0=True, eval_top_p=0.5),
-    )
+    plain = fit()
+    evaluated = fit(dataset_mixer_eval_list=eval_data, local_eval_every=1, eval_on_step_0=True, eval_top_p=0.5)
     assert same_weights(plain.model_dir, evaluated.model_dir)
     assert traces_of(plain.output_dir, 3) == traces_of(evaluated.output_dir, 3)
 

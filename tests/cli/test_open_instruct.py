@@ -31,10 +31,8 @@ def test_their_settings_have_the_same_names_here():
 
 
 def test_the_reference_flags_are_accepted_as_they_stand_and_are_our_recipe():
-    theirs, ours = (
-        config_from(real_data("../notes/qwen3_4b_dapo_math_flags.txt").read_text().split()),
-        load_config("qwen3_4b_dapo_math"),
-    )
+    theirs = config_from(real_data("../notes/qwen3_4b_dapo_math_flags.txt").read_text().split())
+    ours = load_config("qwen3_4b_dapo_math")
     theirs.check_training()
     differing = {name for name, value in theirs.values().items() if value != ours.values()[name]}
     spelled_out = {"apply_verifiable_reward", "load_ref_policy", "run_name"}

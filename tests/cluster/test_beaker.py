@@ -98,11 +98,9 @@ def certificate():
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
 
-    key, name, now = (
-        ec.generate_private_key(ec.SECP256R1()),
-        x509.Name.from_rfc4514_string("CN=test"),
-        datetime.datetime.now(datetime.UTC),
-    )
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name.from_rfc4514_string("CN=test")
+    now = datetime.datetime.now(datetime.UTC)
     day, pem = datetime.timedelta(days=1), serialization.Encoding.PEM
     builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
     builder = builder.add_extension(

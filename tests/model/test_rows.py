@@ -79,19 +79,13 @@ def test_the_gpu_kernels_mask_is_the_trees(window):
 
 def test_entropy_and_its_gradient_across_slices(monkeypatch):
     monkeypatch.setitem(logprobs._SLICE_LOGITS, "cpu", 1)
-    hidden, weight, index = (
-        torch.randn(5, 4, requires_grad=True),
-        torch.randn(70, 4, requires_grad=True),
-        torch.tensor([0, 0, 3, 4]),
-    )
-    targets, policy = (
-        torch.tensor([0, 69, 16, 15]),
-        torch.distributions.Categorical(logits=hidden[index] @ weight.T / 0.7),
-    )
-    found, expected = (
-        logprobs.token_logprobs(hidden, weight, index, targets, 0.7, True),
-        (policy.log_prob(targets), policy.entropy()),
-    )
+    hidden = torch.randn(5, 4, requires_grad=True)
+    weight = torch.randn(70, 4, requires_grad=True)
+    index = torch.tensor([0, 0, 3, 4])
+    targets = torch.tensor([0, 69, 16, 15])
+    policy = torch.distributions.Categorical(logits=hidden[index] @ weight.T / 0.7)
+    found = logprobs.token_logprobs(hidden, weight, index, targets, 0.7, True)
+    expected = (policy.log_prob(targets), policy.entropy())
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
         *(torch.autograd.grad(each[0] @ each[1], (hidden, weight)) for each in (found, expected)), atol=1e-4, rtol=1e-4

@@ -35,7 +35,13 @@ def server(model, tmp_path_factory):
     for number, name in enumerate(["llama", "stock", "qwen3", "olmo3"]):
         arguments = serve_arguments(ours, model("llama" if name == "stock" else name), "float32", 128, name == "qwen3")
         if name == "stock":
-            left_out = ("--worker-extension", "--weight-transfer", "--load-format", "--logprobs-mode")
+            left_out = (
+                "--worker-extension",
+                "--weight-transfer",
+                "--scheduler-cls",
+                "--load-format",
+                "--logprobs-mode",
+            )
             arguments = [argument for argument in arguments if not argument.startswith(left_out)]
         cores = sorted(os.sched_getaffinity(0))
         processes[name] = EngineProcess(

@@ -83,3 +83,8 @@ def test_kill_9_leaves_no_process_behind(base_settings, model, tmp_path):
         trainer.kill()
     assert len(children) >= 3
     wait_until(lambda: are_gone(children), seconds=20)
+
+
+def test_an_engine_that_is_not_up_in_time_stops_the_run(fit, model):
+    with pytest.raises(RunError, match="not up within vllm_startup_timeout"):
+        fit(model_name_or_path=model(), vllm_num_engines=1, kv_cache_gib=0.05, vllm_startup_timeout=0.1)

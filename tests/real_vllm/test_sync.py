@@ -76,6 +76,11 @@ def test_without_the_sync_the_gap_stops_the_run_before_it_trains_on_it(served, c
     assert same_weights(tmp_path / "run" / "hf_steps" / "step1", tmp_path / "run" / "hf_steps" / "step2")
 
 
+def test_max_logprob_gap_sets_the_limit(served):
+    result = served(callbacks={"weight_sync": None}, max_logprob_gap=50)
+    assert result.metrics["step"] == 3 and result.metrics["sampler/logprob_diff_mean"] > 0.005
+
+
 def test_a_failed_transfer_leaves_the_server_unpaused_and_usable(served, server, monkeypatch):
     send = sync.WeightSender._send_bucket
     with monkeypatch.context() as patch, pytest.raises(RunError, match="sync of step 0 failed"):
@@ -193,8 +198,6 @@ def test_the_eval_command_samples_its_own_model_on_the_server(cli, base_settings
         "dataset_mixer_eval_list": eval_data,
         "eval_temperature": 0,
     }
-    embedded, served = (
-        cli("eval", *as_flags(settings)),
-        cli("eval", *as_flags(settings), "--vllm_server_urls", server()),
-    )
+    embedded = cli("eval", *as_flags(settings))
+    served = cli("eval", *as_flags(settings), "--vllm_server_urls", server())
     assert embedded[0] == served[0] == 0 and json.loads(embedded[1]) == json.loads(served[1])

@@ -1,1 +1,1 @@
-"""Sampling with `vllm serve` processes. Only `worker`, which runs inside them, imports vLLM."""
+"""Sampling with `vllm serve` processes. Only `worker` and `scheduler`, which run inside them, import vLLM."""

@@ -49,7 +49,6 @@ class WeightSender:
         for server in servers:
             server.is_syncing = True
         try:
-            # Clearing the cache also makes running requests compute their past again, with the new weights.
             self._each(
                 lambda server: server.call(f"/pause?mode={'keep' if server.version else 'abort'}&clear_cache=true")
             )
