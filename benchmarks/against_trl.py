@@ -138,13 +138,17 @@ def compare(options, workload):
         ]
         return workloads.in_new_process("benchmarks.against_trl", options.data, *flags)
 
-    found = {name: run(name) for name in ("open_rl", "TRL")}
+    # A shared machine's speed drifts, so our shorter run goes both before and after TRL's.
+    before, theirs, after = run("open_rl"), run("TRL"), run("open_rl")
+    found = {"open_rl": {key: fmean([before[key], after[key]]) for key in before}, "TRL": theirs}
+    found["open_rl"]["peak"] = max(before["peak"], after["peak"])
     print(f"\n{workload:10}{'ms/token':>10}{'s/step':>10}{'sampling':>10}{'training':>10}{'peak GiB':>10}")
     for name, each in found.items():
         each["token"] = 1000 * each["step"] / each["tokens"]
         print(f"{name:10}" + "".join(f"{each[key]:10.2f}" for key in ("token", "step", "sampling", "training", "peak")))
     ours, rate = found["open_rl"], run("rate")["rate"]
-    print(f"open_rl is {found['TRL']['token'] / ours['token']:.1f} times as fast.", end=" ")
+    print(f"open_rl is {theirs['token'] / ours['token']:.1f} times as fast", end=" ")
+    print(f"({before['step']:.1f} s a step before TRL's run, and {after['step']:.1f} s after).")
     print(f"Its {least_flop(ours) / 1e12:.2f} TFLOP a step at {rate / 1e9:.0f} GFLOP/s are", end=" ")
     print(f"{least_flop(ours) / rate / ours['step']:.0%} of its time.", flush=True)
 

@@ -31,10 +31,13 @@ def overlap(data):
         print(f"async_steps {ahead}: {mean(rows, 'time/total'):.1f} s a step ({each}): {split}", flush=True)
         return rows
 
-    in_turn = measure(0, 3)
-    slower = max(mean(in_turn, WAITING), mean(in_turn, "time/training"))
-    for ahead in (1, 2):
-        print(f"  That is {mean(measure(ahead, 6), 'time/total') / slower:.2f} times the slower part.", flush=True)
+    # A shared machine's speed drifts, so the synchronous steps are measured both before and after the others.
+    before, overlapped, after = measure(0, 2), {ahead: measure(ahead, 4) for ahead in (1, 2)}, measure(0, 2)
+    slower = max(mean(before + after, WAITING), mean(before + after, "time/training"))
+    for ahead, rows in overlapped.items():
+        step = mean(rows, "time/total")
+        print(f"async_steps {ahead}: {step / slower:.2f} times the slower part of a synchronous step,", end=" ")
+        print(f"and {step / mean(rows, 'time/training'):.2f} times its own training.")
 
 
 def sampling(data):

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from open_rl.errors import InputError
-from open_rl.model.lean_layers import LeanFeedForward, LeanNorm
+from open_rl.model.lean_layers import LeanEmbedding, LeanFeedForward, LeanNorm
 from open_rl.model.products import FastLinear
 from open_rl.model.transformer import LayoutAttention, ReadoutHead, TreeTransformer
 
@@ -156,7 +156,7 @@ def build_transformer(config: PreTrainedConfig, compute_dtype: torch.dtype, as_c
     model.rope_frequencies = {kind: _rope_frequencies(config, kind) for kind in sorted(set(model.layer_types))}
     # OLMo-core's configs take no module class. These subclasses change only `forward`.
     model.lm_head.__class__ = ReadoutHead
-    faster: dict[type, type] = {torch.nn.Linear: FastLinear, RMSNorm: LeanNorm}
+    faster: dict[type, type] = {torch.nn.Linear: FastLinear, torch.nn.Embedding: LeanEmbedding, RMSNorm: LeanNorm}
     is_silu = _ACTIVATIONS[getattr(config, _activation_field(config))] == ActivationFunction.silu
     if is_silu and not getattr(config, "mlp_bias", False):
         faster[FeedForward] = LeanFeedForward

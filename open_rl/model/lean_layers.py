@@ -1,4 +1,4 @@
-"""OLMo-core's norm and feed-forward with fewer passes over memory, and less kept for the backward pass.
+"""OLMo-core's embedding, norm and feed-forward with fewer passes over memory, and less kept for the backward pass.
 
 They apply where `products` does. Elsewhere, such as on a GPU where the compiler does this, OLMo-core's own run.
 """
@@ -9,9 +9,31 @@ import torch
 import torch.nn.functional as F
 from olmo_core.nn.feed_forward import FeedForward
 from olmo_core.nn.layer_norm import RMSNorm
-from torch import Tensor
+from torch import Tensor, nn
 
-from open_rl.model.products import is_plain_cpu, product
+from open_rl.model.products import in_whole_vectors, is_plain_cpu, product, running_gradient, weight_gradient
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(tokens, weight)
+        return F.embedding(tokens, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None]:
+        tokens, weight = ctx.saved_tensors
+        running = running_gradient(weight)
+        total = torch.zeros_like(weight) if running is None else running
+        total.index_add_(0, tokens.flatten(), grad.flatten(0, -2))
+        return None, total if running is None else None
+
+
+class LeanEmbedding(nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        if not is_plain_cpu(self.weight.detach(), self.weight):
+            return super().forward(input)
+        return _Lookup.apply(input, self.weight)
 
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:
@@ -50,14 +72,14 @@ class _GatedOutput(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
-        return product(F.silu(gate).mul_(up), weight)
+        return product(F.silu(gate).mul_(up), weight).contiguous()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         gate, up, weight = ctx.saved_tensors
         grad = grad.contiguous()
         activated, grad_inner = F.silu(gate), product(grad, weight.T)
-        grad_weight = product(grad.T, (activated * up).T)
+        grad_weight = weight_gradient(weight, activated * up, grad)
         grad_up = activated.mul_(grad_inner)
         return torch.ops.aten.silu_backward(grad_inner.mul_(up), gate), grad_up, grad_weight
 
@@ -70,4 +92,8 @@ class LeanFeedForward(FeedForward):
         if not is_plain_cpu(x, weight):
             return super().forward(x)
         rows = x.flatten(0, -2)
-        return _GatedOutput.apply(self.w1(rows), self.w3(rows), weight).view_as(x)
+        if torch.is_grad_enabled():
+            return _GatedOutput.apply(self.w1(rows), self.w3(rows), weight).view_as(x)
+        padded = in_whole_vectors(rows)
+        inner = F.silu(product(padded, self.w1.weight), inplace=True).mul_(product(padded, self.w3.weight))
+        return product(inner, weight)[: len(rows)].contiguous().view_as(x)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from open_rl.model.products import product
+from open_rl.model.products import add_product_, product, running_gradient
 
 # Logits in a slice: on a CPU few enough to stay in its cache, and on a GPU enough to keep it busy.
 _SLICE_LOGITS = {"cpu": 2**21, "cuda": 2**26}
@@ -35,6 +35,10 @@ def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
     return [slice(start, min(start + size, len(weight))) for start in range(0, len(weight), size)]
 
 
+def _logits(hidden: Tensor, weight: Tensor) -> Tensor:
+    return product(hidden, weight).contiguous().float()
+
+
 def _locate(words: slice, position: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Whether each target is in the slice, and if so where in the slice's flattened logits."""
     width, column = words.stop - words.start, targets - words.start
@@ -51,7 +55,7 @@ class _SlicedLogprobs(torch.autograd.Function):
         ctx.kept = {}
         ctx.set_materialize_grads(False)
         for words in _slices(hidden, weight):
-            logits = product(hidden, weight[words]).float()
+            logits = _logits(hidden, weight[words])
             is_inside, place = _locate(words, position, targets)
             chosen = torch.where(is_inside, logits.view(-1)[place], chosen)
             own_lse = logits.logsumexp(-1)
@@ -67,11 +71,11 @@ class _SlicedLogprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, position, targets, lse, entropy = ctx.saved_tensors
-        grad_hidden, grad_weight = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
+        grad_hidden, running = torch.zeros_like(hidden, dtype=torch.float32), running_gradient(weight)
+        grad_weight = torch.zeros_like(weight) if running is None else running
         grad_by_position = grad.new_zeros(len(hidden)).index_add_(0, position, grad)
-        hidden_by_column = hidden.T.contiguous()
         for words in _slices(hidden, weight):
-            logits = ctx.kept.pop(words.start) if words.start in ctx.kept else product(hidden, weight[words]).float()
+            logits = ctx.kept.pop(words.start) if words.start in ctx.kept else _logits(hidden, weight[words])
             # By the logits, a log-prob's derivative is one-hot minus p, and the entropy's is -p (log p + entropy).
             logprobs, factor = logits.sub_(lse[:, None]), -grad_by_position[:, None]
             if grad_entropy is not None:
@@ -80,6 +84,6 @@ class _SlicedLogprobs(torch.autograd.Function):
             is_inside, place = _locate(words, position, targets)
             grad_logits.view(-1).index_add_(0, place, grad * is_inside)
             grad_logits = grad_logits.to(weight.dtype)
-            grad_hidden += product(grad_logits, weight[words].T)
-            grad_weight[words] = product(hidden_by_column, grad_logits.T).T
-        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None, None
+            add_product_(grad_hidden, grad_logits, weight[words].T)
+            add_product_(grad_weight[words], grad_logits.T, hidden.T)
+        return grad_hidden.to(hidden.dtype), grad_weight if running is None else None, None, None, None, None

@@ -1,16 +1,26 @@
-"""Matrix products in float32 on a CPU, through oneDNN. On AMD processors that is twice as fast as torch's default.
+"""Matrix products in float32 on a CPU, each through the library that is fastest for it, and their gradients.
 
-The choice depends on shapes alone and never on timing, so a resumed run computes the same bits.
+The choice depends on the processor and on shapes, never on timing, so a resumed run computes the same bits.
 """
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 _FEW_ROWS = 96
+_VECTOR = 8  # Floats in an AVX2 register.
 _SMALL_WEIGHT = 2**15  # Below this, oneDNN's overhead for each call and each new shape outweighs its speed.
+_TALL_WEIGHT = 4096  # With few rows against this many outputs, oneDNN wins on any processor.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
+# MKL, torch's default, leaves AMD's AVX-512 unused, so oneDNN is twice as fast there. With AVX2, MKL is the faster.
+_PREFERS_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+_in_place = ContextVar("in_place", default=False)
 
 
 def is_plain_cpu(rows: Tensor, weight: Tensor) -> bool:
@@ -25,27 +35,73 @@ def is_plain_cpu(rows: Tensor, weight: Tensor) -> bool:
     )
 
 
+def _multiply(left: Tensor, right: Tensor, prefers_onednn: bool) -> Tensor:
+    if prefers_onednn and _HAS_ONEDNN:
+        return torch.ops.mkldnn._linear_pointwise.default(left, right, None, "none", [], "")
+    return left @ right.T
+
+
+def in_whole_vectors(rows: Tensor) -> Tensor:
+    """With rows of zeros added. While decoding, MKL takes half as long again for 31 rows as for 32."""
+    missing = -len(rows) % _VECTOR
+    return F.pad(rows, (0, 0, 0, missing)) if missing and len(rows) > _VECTOR else rows
+
+
 def product(rows: Tensor, weight: Tensor) -> Tensor:
-    """`rows @ weight.T`, without autograd."""
-    if not (_HAS_ONEDNN and weight.numel() >= _SMALL_WEIGHT and is_plain_cpu(rows, weight)):
+    """`rows @ weight.T`, without autograd. For few rows, the result lies in memory column by column."""
+    if weight.numel() < _SMALL_WEIGHT or not is_plain_cpu(rows, weight):
         return rows @ weight.T
-    # oneDNN rearranges its second operand in every call, so while decoding that should be the small one.
+    # Both libraries rearrange the second operand in every call, so while decoding that should be the small one.
     if len(rows) <= _FEW_ROWS and weight.is_contiguous():
-        return torch.ops.mkldnn._linear_pointwise.default(weight, rows, None, "none", [], "").T.contiguous()
-    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], "")
+        prefers_onednn = _PREFERS_ONEDNN or len(rows) <= _VECTOR or len(weight) >= _TALL_WEIGHT
+        return _multiply(weight, in_whole_vectors(rows), prefers_onednn).T[: len(rows)]
+    return _multiply(rows, weight, _PREFERS_ONEDNN)
+
+
+def add_product_(total: Tensor, rows: Tensor, weight: Tensor) -> None:
+    """`total += rows @ weight.T`."""
+    if total.dtype != rows.dtype or (_PREFERS_ONEDNN and total.is_cpu):
+        total += product(rows, weight)
+    else:
+        total.addmm_(rows, weight.T)
+
+
+@contextlib.contextmanager
+def accumulating_in_place() -> Iterator[None]:
+    """Lets `backward()` add straight into the gradients that earlier rows left, without a temporary for each weight."""
+    token = _in_place.set(True)
+    try:
+        yield
+    finally:
+        _in_place.reset(token)
+
+
+def running_gradient(weight: Tensor) -> Tensor | None:
+    """The gradient to add into, or None where autograd must be handed a new one."""
+    if _in_place.get() and type(weight) is nn.Parameter and not weight._backward_hooks:
+        return weight.grad
+    return None
+
+
+def weight_gradient(weight: Tensor, rows: Tensor, grad: Tensor) -> Tensor | None:
+    """What a backward pass returns for `weight`, given the gradient of `rows @ weight.T`."""
+    if (total := running_gradient(weight)) is None:
+        return product(grad.T, rows.T)
+    add_product_(total, grad.T, rows.T)
+    return None
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        return product(rows, weight)
+        return product(rows, weight).contiguous()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
         rows, weight = ctx.saved_tensors
         grad = grad.contiguous()
-        return product(grad, weight.T), product(grad.T, rows.T)
+        return product(grad, weight.T), weight_gradient(weight, rows, grad)
 
 
 class FastLinear(nn.Linear):
@@ -53,5 +109,5 @@ class FastLinear(nn.Linear):
         if not is_plain_cpu(input, self.weight):
             return super().forward(input)
         multiply = _Product.apply if torch.is_grad_enabled() else product
-        output = multiply(input.reshape(-1, input.shape[-1]), self.weight).view(*input.shape[:-1], -1)
+        output = multiply(input.reshape(-1, input.shape[-1]), self.weight).contiguous().view(*input.shape[:-1], -1)
         return output if self.bias is None else output + self.bias

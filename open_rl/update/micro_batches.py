@@ -10,6 +10,7 @@ from olmo_core.distributed.utils import all_gather_object, get_rank, get_world_s
 from torch import Tensor
 
 from open_rl.model.parallel import reshard
+from open_rl.model.products import accumulating_in_place
 from open_rl.model.rows import Row, pack
 from open_rl.model.transformer import TreeTransformer
 from open_rl.rollout.batch import Episode
@@ -73,7 +74,9 @@ class Dealer:
                 divisor = (lengths * len(episodes))[micro.mask]
             else:
                 divisor = torch.tensor(tokens if self.denominator == "token" else float(self.denominator))
-            ((losses[micro.mask] / divisor).sum() * get_world_size(self.group)).backward()  # FSDP averages over ranks.
+            loss = (losses[micro.mask] / divisor).sum() * get_world_size(self.group)  # FSDP averages over ranks.
+            with accumulating_in_place():
+                loss.backward()
             for name, values in like_loss.items():
                 sums[name] += (values.detach()[micro.mask] / divisor).sum().item()
             for name, values in by_token.items():

@@ -30,6 +30,7 @@ def test_random_trees_give_each_sequences_own_logprobs_and_gradient(
     rows = pack(pairs, pack_length + header)
     assert sorted(index for row in rows for index in row) == list(range(len(pairs)))
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(products, "_PREFERS_ONEDNN", pack_length % 2 == 0)
         if small:  # Makes these short rows take the paths of long ones.
             patch.setattr(attention, "_SMALL_BLOCK", 2)
             patch.setattr(attention, "_WINDOW_BLOCK", 4)
@@ -44,7 +45,8 @@ def test_random_trees_give_each_sequences_own_logprobs_and_gradient(
             expected = torch.cat([plain_logprobs(reference, *pairs[index], 0.7) for index in members])
             torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
             weights = torch.linspace(-1, 2, len(found)) / len(found)
-            (found @ weights).backward()
+            with products.accumulating_in_place():
+                (found @ weights).backward()
             (expected @ weights).backward()
     expected = dict(reference.named_parameters())
     for name, parameter in named_parameters(model).items():
