@@ -11,7 +11,7 @@ from olmo_core.nn.feed_forward import FeedForward
 from olmo_core.nn.layer_norm import RMSNorm
 from torch import Tensor, nn
 
-from open_rl.model.products import in_whole_vectors, is_plain_cpu, product, running_gradient, weight_gradient
+from open_rl.model.products import is_plain_cpu, product, running_gradient, weight_gradient
 
 
 class _Lookup(torch.autograd.Function):
@@ -94,6 +94,5 @@ class LeanFeedForward(FeedForward):
         rows = x.flatten(0, -2)
         if torch.is_grad_enabled():
             return _GatedOutput.apply(self.w1(rows), self.w3(rows), weight).view_as(x)
-        padded = in_whole_vectors(rows)
-        inner = F.silu(product(padded, self.w1.weight), inplace=True).mul_(product(padded, self.w3.weight))
-        return product(inner, weight)[: len(rows)].contiguous().view_as(x)
+        inner = F.silu(product(rows, self.w1.weight), inplace=True).mul_(product(rows, self.w3.weight))
+        return product(inner, weight).view_as(x)

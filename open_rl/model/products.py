@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _FEW_ROWS = 96
-_VECTOR = 8  # Floats in an AVX2 register.
+ROWS_AT_ONCE = 8
+"""Floats in an AVX2 register. With few rows, MKL is fastest on multiples: 31 take half as long again as 32."""
 _SMALL_WEIGHT = 2**15  # Below this, oneDNN's overhead for each call and each new shape outweighs its speed.
 _TALL_WEIGHT = 4096  # With few rows against this many outputs, oneDNN wins on any processor.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
@@ -38,13 +39,7 @@ def is_plain_cpu(rows: Tensor, weight: Tensor) -> bool:
 def _multiply(left: Tensor, right: Tensor, prefers_onednn: bool) -> Tensor:
     if prefers_onednn and _HAS_ONEDNN:
         return torch.ops.mkldnn._linear_pointwise.default(left, right, None, "none", [], "")
-    return left @ right.T
-
-
-def in_whole_vectors(rows: Tensor) -> Tensor:
-    """With rows of zeros added. While decoding, MKL takes half as long again for 31 rows as for 32."""
-    missing = -len(rows) % _VECTOR
-    return F.pad(rows, (0, 0, 0, missing)) if missing and len(rows) > _VECTOR else rows
+    return F.linear(left, right)
 
 
 def product(rows: Tensor, weight: Tensor) -> Tensor:
@@ -53,8 +48,8 @@ def product(rows: Tensor, weight: Tensor) -> Tensor:
         return rows @ weight.T
     # Both libraries rearrange the second operand in every call, so while decoding that should be the small one.
     if len(rows) <= _FEW_ROWS and weight.is_contiguous():
-        prefers_onednn = _PREFERS_ONEDNN or len(rows) <= _VECTOR or len(weight) >= _TALL_WEIGHT
-        return _multiply(weight, in_whole_vectors(rows), prefers_onednn).T[: len(rows)]
+        prefers_onednn = _PREFERS_ONEDNN or len(rows) <= ROWS_AT_ONCE or len(weight) >= _TALL_WEIGHT
+        return _multiply(weight, rows, prefers_onednn).T
     return _multiply(rows, weight, _PREFERS_ONEDNN)
 
 

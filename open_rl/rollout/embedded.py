@@ -105,7 +105,7 @@ class EmbeddedEngine:
             leaves=[sample.leaf for sample in running],
             lengths=[len(sample.tokens) for sample in running],
         )
-        logits = model(layout, lambda hidden, output_layer: output_layer(hidden))
+        logits = model(layout, lambda hidden, output_layer: output_layer(hidden))[: len(running)]
         uniforms = torch.tensor([sample.rng.random() for sample in running], device=logits.device)
         tokens, logprobs = draw_tokens(logits, uniforms, sampling.temperature, sampling.top_p)
         for sample, token, logprob in zip(running, tokens.tolist(), logprobs.tolist(), strict=True):

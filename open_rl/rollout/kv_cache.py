@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from open_rl.model.attention import as_bias, merge_
+from open_rl.model.products import ROWS_AT_ONCE
 from open_rl.model.tree import PrefixTree, visible
 
 
@@ -152,7 +154,10 @@ class SampleCache:
 
 
 class DecodeLayout:
-    """One new token for each running sample. `lengths` counts the tokens already in its slot."""
+    """One new token for each running sample. `lengths` counts the tokens already in its slot.
+
+    Filler tokens follow, to make a count that the matrix products are fast for. They attend to nothing.
+    """
 
     def __init__(
         self,
@@ -163,21 +168,26 @@ class DecodeLayout:
         leaves: list[int],
         lengths: list[int],
     ) -> None:
-        self.tokens, self.positions, self._lengths = torch.tensor([tokens, positions, lengths], device=prompts.device)
-        self._slots = torch.arange(len(tokens), device=prompts.device)
+        self._count = len(tokens)
+        self._filler = -self._count % ROWS_AT_ONCE if self._count > ROWS_AT_ONCE else 0
+        columns = torch.tensor([tokens, positions, lengths], device=prompts.device)
+        self.tokens, self.positions = F.pad(columns[:2], (0, self._filler))
+        self._slots, self._lengths = torch.arange(self._count, device=prompts.device), columns[2]
         self._distance = self._lengths.view(-1, 1, 1, 1) - torch.arange(max(lengths) + 1, device=prompts.device)
         self._samples = samples
-        self._reader = _PromptReader(prompts, np.array(leaves), self.positions)
+        self._reader = _PromptReader(prompts, np.array(leaves), columns[1])
         self._biases: dict[int | None, Tensor] = {}
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         if window not in self._biases:
             in_window = self._distance < window if window is not None else True
             self._biases[window] = as_bias((self._distance >= 0) & in_window, q.dtype)
-        keys, values = self._samples.layer(layer, k)[:, : len(q), :, : self._distance.shape[-1]]
+        if self._filler:
+            q, k, v = q[: self._count], k[: self._count], v[: self._count]
+        keys, values = self._samples.layer(layer, k)[:, : self._count, :, : self._distance.shape[-1]]
         keys[self._slots, :, self._lengths], values[self._slots, :, self._lengths] = k, v
         # Heads that share a key head go in as several queries of it, so that its keys are read once.
         out, lse = attend_partially(q.unflatten(1, (k.shape[1], -1)), keys, values, self._biases[window], scale)
         out, lse = out.flatten(1, 2), lse.flatten(1, 2)
         self._reader.merge_into(out, lse, layer, q, scale, window)
-        return out
+        return F.pad(out, (0, 0, 0, 0, 0, self._filler)) if self._filler else out
