@@ -37,7 +37,8 @@ def measure_open_rl(prompts, steps):
     found = {
         label: fmean(row[name] for row in rows) for label, name in {**names, "tokens": "batch/sampled_tokens"}.items()
     }
-    return {**found, "distinct": fmean(len(build_tree(batch)) for batch in batches[1:])}
+    distinct = fmean(len(build_tree(batch)) for batch in batches[1:])
+    return {**found, "distinct": distinct, "rate": measure_product_rate()}
 
 
 def measure_trl(prompts, steps, workload, micro_batch):
@@ -82,6 +83,7 @@ def measure_trl(prompts, steps, workload, micro_batch):
             shuffle_dataset=False,
             model_init_kwargs={"dtype": "float32"},
             bf16=False,
+            pad_to_multiple_of=None,  # On some GPUs its default would double these short rows.
             gradient_checkpointing=False,
             optim="adamw_torch_fused",
             use_cpu=not torch.cuda.is_available(),
@@ -115,7 +117,7 @@ def measure_product_rate():
             result = multiply(rows, weight)
         result.sum().item()
         rates.append(50 * 2 * count * weight.numel() / (time.perf_counter() - started))
-    return {"rate": max(rates)}
+    return max(rates)
 
 
 def least_flop(ours):
@@ -146,7 +148,7 @@ def compare(options, workload):
     for name, each in found.items():
         each["token"] = 1000 * each["step"] / each["tokens"]
         print(f"{name:10}" + "".join(f"{each[key]:10.2f}" for key in ("token", "step", "sampling", "training", "peak")))
-    ours, rate = found["open_rl"], run("rate")["rate"]
+    ours, rate = found["open_rl"], found["open_rl"]["rate"]
     print(f"open_rl is {theirs['token'] / ours['token']:.1f} times as fast", end=" ")
     print(f"({before['step']:.1f} s a step before TRL's run, and {after['step']:.1f} s after).")
     print(f"Its {least_flop(ours) / 1e12:.2f} TFLOP a step at {rate / 1e9:.0f} GFLOP/s are", end=" ")
@@ -159,7 +161,7 @@ if __name__ == "__main__":
     parser.add_argument("--workloads", nargs="+", default=list(workloads.FILES), choices=workloads.FILES)
     parser.add_argument("--steps", type=int, default=0, help="The first is left out.")
     parser.add_argument("--micro_batch", type=int, default=0, help="TRL's.")
-    parser.add_argument("--only", choices=("open_rl", "TRL", "rate"), help="Measure one side here, and print JSON.")
+    parser.add_argument("--only", choices=("open_rl", "TRL"), help="Measure one side here, and print JSON.")
     options = parser.parse_args()
     for workload in options.workloads:
         if options.only:
@@ -168,7 +170,6 @@ if __name__ == "__main__":
             measure = {
                 "open_rl": functools.partial(measure_open_rl, prompts, steps),
                 "TRL": functools.partial(measure_trl, prompts, steps, workload, options.micro_batch),
-                "rate": measure_product_rate,
             }[options.only]
             print(json.dumps({**measure(), "peak": workloads.peak_gib()}))
         else:

@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import fmean
+from unittest import mock
 
 from benchmarks import workloads
 from benchmarks.workloads import PROMPTS, peak_gib, train, workload_settings
@@ -23,14 +24,16 @@ def long_answers(_):
     from tests import tiny
 
     with tempfile.TemporaryDirectory() as folder:
-        model = tiny.save_model(Path(folder), vocab_size=150_000, max_position_embeddings=16_384, spread=0)
+        # FlexAttention, on a GPU, needs heads of at least 16.
+        model = tiny.save_model(Path(folder), vocab_size=150_000, max_position_embeddings=16_384, head_dim=16, spread=0)
         settings = {**workload_settings(["why?"], 1, per_step=1), "model_name_or_path": model, "response_length": 8192}
-        (row,) = train(**settings)
+        with mock.patch("open_rl.rollout.embedded.EmbeddedEngine._has_stopped", return_value=False):
+            (row,) = train(**settings)
     return f"{row['batch/trained_tokens']:.0f} tokens trained with a peak of {peak_gib():.2f} GiB"
 
 
 def tenfold_batch(data):
-    """One step of 40 prompts, against steps of 4."""
+    """One step of 40 prompts, against steps of 4. The peak includes the sampler's cache, which grows to its budget."""
     prompts = workloads.conversations(data, "ordinary", 10 * PROMPTS)
     small = train(**workload_settings(prompts, 3))[1:]
     peak_before, (large,) = peak_gib(), train(**workload_settings(prompts, 1, per_step=10 * PROMPTS))

@@ -71,6 +71,8 @@ def peak_gib():
 def in_new_process(module, *arguments):
     """Runs a measurement alone, so that its peak memory is its own. It prints its result as a last line of JSON."""
     env = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}
+    # TRL would spread its model over every GPU that it sees.
+    env["CUDA_VISIBLE_DEVICES"] = env.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     done = subprocess.run([sys.executable, "-m", module, *map(str, arguments)], env=env, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)

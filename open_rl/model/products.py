@@ -73,7 +73,7 @@ def accumulating_in_place() -> Iterator[None]:
 
 def running_gradient(weight: Tensor) -> Tensor | None:
     """The gradient to add into, or None where autograd must be handed a new one."""
-    if _in_place.get() and type(weight) is nn.Parameter and not weight._backward_hooks:
+    if _in_place.get() and type(weight) is nn.Parameter and weight.requires_grad and not weight._backward_hooks:
         return weight.grad
     return None
 

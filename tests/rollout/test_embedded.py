@@ -53,7 +53,8 @@ def test_a_sample_depends_on_its_seed_and_not_on_the_batch_or_the_budget(sample,
         assert completion.finish_reason == ("stop" if completion.tokens[-1] in STOPPING.stop_ids else "length")
 
 
-def test_a_shared_prefix_is_computed_once_and_finished_samples_leave(sample):
+def test_a_shared_prefix_is_computed_once_and_finished_samples_leave(sample, monkeypatch):
+    monkeypatch.setattr(kv_cache, "ROWS_AT_ONCE", 1)  # No filler tokens in the count.
     computed = []
     with sample.model.embeddings.register_forward_hook(lambda _, inputs, __: computed.append(inputs[0].numel())):
         completions = sample(REQUESTS, STOPPING)
