@@ -20,19 +20,30 @@ def mean(rows, name):
 
 def overlap(data):
     """Trainer and engine get half the cores each. Steps that fill or drain the queue are left out."""
+    from olmo_core.train.callbacks import Callback
 
     def measure(ahead, count):
         steps = 1 + ahead + count + ahead
         settings = workload_settings(workloads.conversations(data, "ordinary", steps * PROMPTS), steps)
-        rows = train(**settings, vllm_num_engines=1, async_steps=ahead)[1 + ahead :][:count]
+        cores = sorted(os.sched_getaffinity(0))
+
+        class Pinner(Callback):
+            def pre_train(self):  # The engine has the last cores. This process's other threads are mostly idle.
+                os.sched_setaffinity(0, cores[: len(cores) // 2])
+
+        rows = train(**settings, vllm_num_engines=1, async_steps=ahead, callbacks={"pinner": Pinner()})
+        os.sched_setaffinity(0, cores)
+        rows = rows[1 + ahead :][:count]
         parts = {"waiting": WAITING, "training": "time/training", "sync": "time/weight_sync"}
         split = ", ".join(f"{label} {mean(rows, metric):.1f}" for label, metric in parts.items())
         each = " ".join(f"{row['time/total']:.1f}" for row in rows)
-        print(f"async_steps {ahead}: {mean(rows, 'time/total'):.1f} s a step ({each}): {split}", flush=True)
+        print(f"async_steps {ahead}: {mean(rows, 'batch/sampled_tokens'):.0f} tokens", end=" ")
+        print(f"and {mean(rows, 'time/total'):.1f} s a step ({each}): {split}", flush=True)
         return rows
 
+    # Batches in flight may finish together, so the count is a multiple of 2 and of 3.
     # A shared machine's speed drifts, so the synchronous steps are measured both before and after the others.
-    before, overlapped, after = measure(0, 2), {ahead: measure(ahead, 4) for ahead in (1, 2)}, measure(0, 2)
+    before, overlapped, after = measure(0, 2), {ahead: measure(ahead, 6) for ahead in (1, 2)}, measure(0, 2)
     slower = max(mean(before + after, WAITING), mean(before + after, "time/training"))
     for ahead, rows in overlapped.items():
         step = mean(rows, "time/total")

@@ -38,7 +38,7 @@ def server(model, tmp_path_factory):
             left_out = (
                 "--worker-extension",
                 "--weight-transfer",
-                "--scheduler-cls",
+                "--schedul",
                 "--load-format",
                 "--logprobs-mode",
             )

@@ -7,6 +7,7 @@ import pytest
 
 from open_rl import RunError
 from open_rl.rollout.engine import Request, Sampling
+from open_rl.rollout.vllm import sync
 from open_rl.rollout.vllm.server import ServerLost
 from tests.support import Hook, are_gone, metrics_of, start, steps_in, traces_of, wait_until
 
@@ -66,6 +67,25 @@ def test_no_step_is_lost_to_a_killed_a_stopped_or_a_stuck_engine(fit, model, tmp
     assert all(len(traces_of(tmp_path / "run", row["step"])) == 12 for row in rows)
     assert steps_in(tmp_path / "run" / "checkpoints") == [f"step{rows[-1]['step']}"]
     wait_until(lambda: are_gone(seen), seconds=20)
+
+
+def test_an_engine_that_hangs_in_a_transfer_takes_no_other_with_it(fit, model, monkeypatch):
+    send, trainers, states = sync.WeightSender._send_bucket, [], []
+
+    def hang_the_first(sender, bucket, servers):
+        if trainers and trainers[0].global_step == 2:
+            for process in processes_of(trainers[0], 0):
+                process.send_signal(signal.SIGSTOP)
+        send(sender, bucket, servers)
+
+    def watch(trainer):
+        trainers.append(trainer)
+        states.append([server.state == "live" for server in trainer.data_loader.sampler.engine.pool.servers])
+
+    monkeypatch.setattr(sync.WeightSender, "_send_bucket", hang_the_first)
+    settings = {"vllm_num_engines": 2, "kv_cache_gib": 0.05, "vllm_timeout": 8, "vllm_max_restarts": 0}
+    result = fit(**settings, model_name_or_path=model(), callbacks={"watch": Hook("pre_step", watch)})
+    assert result.metrics["step"] == 3 and states == [[True, True], [True, True], [False, True]]
 
 
 def test_kill_9_leaves_no_process_behind(base_settings, model, tmp_path):

@@ -54,10 +54,10 @@ class ServerPool:
         future.add_done_callback(self.unfinished.discard)
 
     async def generate(self, server: Server, request: Request, sampling: Sampling) -> Completion:
-        """One sample from this very server."""
+        """One sample from this very server, ahead of the requests that wait there."""
         server.load += 1
         try:
-            return await server.generate(request, sampling)
+            return await server.generate(request, sampling, is_urgent=True)
         finally:
             server.load -= 1
 

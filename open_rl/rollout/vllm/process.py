@@ -42,7 +42,7 @@ def serve_arguments(
     arguments = [str(model_files.resolve()), "--load-format=dummy", f"--dtype={dtype}", f"--max-model-len={context}"]
     arguments += ["--enable-scale-out", "--generation-config=vllm", "--logprobs-mode=processed_logprobs"]
     arguments += [f"--worker-extension-cls={EXTENSION}", f"--weight-transfer-config={json.dumps({'backend': BACKEND})}"]
-    arguments += [f"--scheduler-cls={_SCHEDULER}"]
+    arguments += [f"--scheduler-cls={_SCHEDULER}", "--scheduling-policy=priority"]
     arguments += [f"--tensor-parallel-size={settings.vllm_tensor_parallel_size}", "--disable-uvicorn-access-log"]
     arguments += ["--enable-prefix-caching" if settings.vllm_enable_prefix_caching else "--no-enable-prefix-caching"]
     if not detokenize:

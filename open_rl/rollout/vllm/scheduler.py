@@ -27,6 +27,10 @@ class SaltingScheduler(Scheduler):
                 self._salt(request)
         return True
 
+    def _preempt_request(self, request: Request, *arguments: Any, **options: Any) -> None:
+        super()._preempt_request(request, *arguments, **options)
+        self._salt(request)
+
     def _salt(self, request: Request) -> None:
         request.cache_salt = f"weights {self._resets}"
         request.block_hashes.clear()

@@ -63,7 +63,8 @@ class Server:
         self.group: TransferGroup | None = None
         self.version: str | None = None
         self.probed_at: int | None = None
-        self.dtype, self.workers, self.has_extension, self.has_tokenizer, self.has_gpu = "", 1, False, False, False
+        self.dtype, self.workers = "", 1
+        self.has_extension = self.has_tokenizer = self.has_gpu = self.has_priorities = False
 
     async def call(self, route: str, body: Any = None, *, get: bool = False, seconds: float | None = 0) -> Any:
         """`seconds` is by default the server's time limit, and None waits until the server is given up."""
@@ -121,7 +122,14 @@ class Server:
         ):
             raise InputError(f"{self.name} gives {model['logprobs_mode']}, which ignore temperature. {_HOW_TO_SERVE}")
         self.dtype, self.has_tokenizer = model["dtype"].removeprefix("torch."), not model["skip_tokenizer_init"]
+        for kind in ("data", "pipeline"):
+            if config["parallel_config"][f"{kind}_parallel_size"] > 1:
+                raise InputError(
+                    f"{self.name} uses {kind} parallelism, which the weight sync does not cover. "
+                    "Start several servers instead, or use --tensor-parallel-size."
+                )
         self.workers = config["parallel_config"]["tensor_parallel_size"]
+        self.has_priorities = config["scheduler_config"]["policy"] == "priority"
         self.has_gpu = str(config["device_config"]["device"]).startswith("cuda")
         is_ours = (config["weight_transfer_config"] or {}).get("backend") == BACKEND
         self.has_extension = is_ours and config["parallel_config"]["worker_extension_cls"] == EXTENSION
@@ -145,7 +153,7 @@ class Server:
                     f"not {getattr(wanted, field, None)}. Start it with the model of model_name_or_path."
                 )
 
-    async def generate(self, request: Request, sampling: Sampling) -> Completion:
+    async def generate(self, request: Request, sampling: Sampling, is_urgent: bool = False) -> Completion:
         parameters = {
             "max_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
@@ -159,7 +167,8 @@ class Server:
             "skip_special_tokens": False,
         }
         try:
-            body = {"token_ids": request.prompt, "sampling_params": parameters}
+            priority = -1 if is_urgent and self.has_priorities else 0
+            body = {"token_ids": request.prompt, "sampling_params": parameters, "priority": priority}
             (choice,) = (await self.call("/inference/v1/generate", body, seconds=None))["choices"]
         except ServerRefusal as refusal:
             if refusal.status < 500:

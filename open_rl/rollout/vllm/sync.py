@@ -140,10 +140,15 @@ class WeightSender:
             server: self._pool.run(server.call("/update_weights", body, seconds=server.timeout * (1 + len(servers))))
             for server in servers
         }
+        # All start before any is waited for. Otherwise those behind a hung engine would run out of time with it.
+        waits = {}
         for server in servers:
             with self._surviving(server):
                 assert server.group is not None
-                server.group.broadcast(flat.to(server.group.device))
+                waits[server] = server.group.start_broadcast(flat.to(server.group.device))
+        for server, wait in waits.items():
+            with self._surviving(server):
+                wait()
         self._gather(loading)
 
     def _reload(self, tensors: Tensors, version: str) -> None:

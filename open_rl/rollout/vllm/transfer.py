@@ -3,8 +3,10 @@
 Each engine has a group of its own, so that its death breaks no other's.
 """
 
+import functools
 import os
 import threading
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 from unittest import mock
@@ -53,7 +55,11 @@ class TransferGroup:
             raise RuntimeError("the transfer group did not connect in time")
 
     def broadcast(self, bucket: Tensor) -> None:
-        self._group.broadcast([bucket]).wait(self._timeout)
+        self.start_broadcast(bucket)()
+
+    def start_broadcast(self, bucket: Tensor) -> Callable[[], object]:
+        """Returns the function that waits for its end."""
+        return functools.partial(self._group.broadcast([bucket]).wait, self._timeout)
 
     def close(self) -> None:
         self._group.abort()
