@@ -16,7 +16,7 @@ class KeepBest(MetricWatcher):
 
     @property
     def _note(self) -> Path:
-        return self.rl.folder.path / "best" / "best.json"
+        return self.trainer.work_dir / "best" / "best.json"
 
     def pre_train(self) -> None:
         if self._note.parent.exists() and not self._note.exists():

@@ -92,7 +92,8 @@ class Config:
             raise InputError("single_gpu_mode has room for one learner. Set num_learners_per_node to 1.")
         if not self.engine.uses_vllm:
             self.rollout.refuse_unused(
-                ["async_steps"], "with the embedded engine, which takes turns with training (see vllm_num_engines)"
+                ["async_steps", "inflight_updates"],
+                "with the embedded engine, which takes turns with training (see vllm_num_engines)",
             )
         if not self.data.dataset_mixer_eval_list:
             self.eval.refuse_without_data()

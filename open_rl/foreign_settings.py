@@ -31,6 +31,16 @@ ADVICE = {
     r"try_\w*beaker\w*|oe_eval_\w+|eval_(priority|workspace)|gs_\w+": (
         "No further jobs are launched, and nothing is copied. Use save_freq, and evaluate the folders in hf_steps/."
     ),
+    r"llm_judge_(max_tokens|max_context_length|temperature)": (
+        "The judge is asked at temperature 0, within its server's own limits. Set those there."
+    ),
+    r"max_length_verifier_\w+": "To penalise length, use overlong_buffer_length or a reward_fn.",
+    r"tis_mask_\w+": "Use rho_mask_lower_bound and rho_mask_upper_bound.",
+    r"(dppo|tvpo)_\w+": "That loss is not built in. loss_fn also takes file.py:function.",
+    r"(use_)?liger_\w+|lm_head_fp32": "Log-probs always come from slices of the logits, in model_dtype. Remove it.",
+    r"set_weight_decay_on_bias_and_norm": "weight_decay applies to every parameter. Remove it.",
+    r"(enable_)?queue_dashboard\w*": "Remove it; report.html shows where the time goes.",
+    r"cache_dataset_only": "Use `open-rl check`, which reads and caches the data.",
     r"verbose": "The full log is always in the run's train.log. Remove it.",
     r"backend_timeout": "Dead learners are noticed at once; for engines, use vllm_timeout.",
 }

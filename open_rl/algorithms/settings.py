@@ -37,7 +37,9 @@ class AlgorithmSettings(Settings):
     entropy_coef: float = setting(0.0, "This times the entropy is taken off the loss.", minimum=0)
     beta: float = setting(0.0, "This times the KL to the reference policy is added to the loss.", minimum=0)
     kl_estimator: int = setting(2, "0: d. 1: d^2 / 2. 2: exp(-d) - 1 + d. 3: ratio x d.", minimum=0, maximum=3)
-    load_ref_policy: bool | None = setting(None, "Unset, a reference is loaded exactly when beta is above 0.")
+    load_ref_policy: bool | None = setting(
+        None, "Unset, it is on when beta is above 0. With beta 0, it only logs the KL."
+    )
     ref_policy_update_freq: int | None = setting(None, "Steps between moves of the reference. Unset, never.", minimum=1)
     alpha: float = setting(0.6, "The policy's share in such a move.", above=0, maximum=1)
     use_vllm_logprobs: bool = setting(False, "Take the ratio against the sampler's log-probs, not the trainer's.")
@@ -77,13 +79,14 @@ class AlgorithmSettings(Settings):
         self._check_reference()
         self._check_rho()
 
+    @property
+    def uses_reference(self) -> bool:
+        return bool(self.beta or self.load_ref_policy)
+
     def _check_reference(self) -> None:
-        if self.load_ref_policy not in (None, self.beta > 0):
-            raise InputError(
-                f"load_ref_policy is {self.load_ref_policy} and beta is {self.beta:g}, but the reference is loaded "
-                "exactly when beta is above 0. Remove load_ref_policy, or change beta."
-            )
-        if not self.beta:
+        if self.beta and self.load_ref_policy is False:
+            raise InputError(f"beta is {self.beta:g}, which needs a reference. Remove load_ref_policy, or set beta 0.")
+        if not self.uses_reference:
             self.refuse_unused(["kl_estimator", "ref_policy_update_freq"], "while beta is 0")
         if not self.ref_policy_update_freq:
             self.refuse_unused(["alpha"], "without ref_policy_update_freq")

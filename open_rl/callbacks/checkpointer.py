@@ -13,6 +13,7 @@ from open_rl.callbacks.base import RunCallback
 from open_rl.checkpoints import CheckpointFolder, owner, set_aside
 from open_rl.errors import InputError, RunError
 from open_rl.run_folder import numbered
+from open_rl.support.display import Task
 from open_rl.support.files import write_failure
 
 log = logging.getLogger(__name__)
@@ -97,7 +98,7 @@ class PruningCheckpointer(CheckpointerCallback, RunCallback):
         if self.is_leader and path.exists():
             log.warning("%s is not this run's. It is now %s.", path, set_aside(path, "other"))
         barrier()
-        with self._writing(path):
+        with self._writing(path), Task("Saving the checkpoint", None):
             self._save_checkpoint(save_async=bool(save_async))
         self._prune()
 

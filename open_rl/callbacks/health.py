@@ -16,7 +16,7 @@ class HealthCallback(RunCallback):
     priority: ClassVar[int] = -21
 
     window: int = 5
-    """Steps over which a sign must hold."""
+    """Steps over which a sign is averaged."""
 
     _recent: deque[dict[str, float]] = field(default_factory=deque)
     _all_zero: bool = False
@@ -30,7 +30,7 @@ class HealthCallback(RunCallback):
         self._first_entropy, self._given = state_dict["first_entropy"], state_dict["given"]
 
     def pre_step(self, batch: dict[str, Any]) -> None:
-        self._all_zero = not any(sample.score.reward for group in batch["groups"] for sample in group.samples)
+        self._all_zero = {sample.score.reward for group in batch["groups"] for sample in group.samples} - {None} == {0}
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
         if "sampler/entropy" not in metrics:
@@ -50,6 +50,7 @@ class HealthCallback(RunCallback):
 
     def _signs(self) -> dict[str, tuple[bool, str]]:
         all_zero, filtered = self._mean("all_zero") == 1, self._mean("batch/filtered_prompts", "batch/sampled_prompts")
+        all_unscored = self._mean("val/unscored_rate") == 1
         cut_off, entropy = 1 - self._mean("val/stop_rate"), self._mean("sampler/entropy")
         sampling, scoring = (
             self._mean(f"time/{part}", "time/total") for part in ("trainer_waiting_for_data", "rewards")
@@ -68,12 +69,12 @@ class HealthCallback(RunCallback):
                 "reward_fn with `open-rl score`, or raise response_length.",
             ),
             "filtered": (
-                filtered > 0.75 and not all_zero,
+                filtered > 0.75 and not (all_zero or all_unscored),
                 f"Most groups ({filtered:.0%}) are filtered, because all their rewards are equal. "
                 f"{harder}{'' if config.rollout.active_sampling else ', or turn active_sampling on'}.",
             ),
             "idle": (
-                not self._mean("batch/trained_tokens") and filtered <= 0.75,
+                not self._mean("batch/trained_tokens") and (all_unscored or filtered <= 0.75),
                 "Nothing is trained on: every sample is unscored or masked. Check the reward with `open-rl score`, "
                 "or with mask_truncated_completions raise response_length.",
             ),

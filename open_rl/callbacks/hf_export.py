@@ -11,6 +11,7 @@ from open_rl.callbacks.base import RunCallback
 from open_rl.callbacks.settings import ExportSettings
 from open_rl.errors import InputError, RunError, first_line
 from open_rl.run_folder import check_writable
+from open_rl.support.display import Task
 
 log = logging.getLogger(__name__)
 
@@ -63,9 +64,10 @@ class HFExportCallback(ExportSettings, RunCallback):
         self.rl.export_model(folder)
         if self.push_to_hub and self.is_leader:
             try:
-                HfApi().upload_folder(
-                    repo_id=str(self.hf_repo_id), folder_path=folder, commit_message=f"Step {self.step}"
-                )
+                with Task("Uploading", None):
+                    HfApi().upload_folder(
+                        repo_id=str(self.hf_repo_id), folder_path=folder, commit_message=f"Step {self.step}"
+                    )
                 log.info("Uploaded the model to %s.", self.hf_repo_id)
             except Exception as error:
                 # Raising here would keep the checkpointer from its last save.

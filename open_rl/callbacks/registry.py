@@ -52,7 +52,7 @@ def built_ins(config: "Config") -> dict[str, BuiltIn]:
         "weight_sync": BuiltIn(WeightSyncCallback, needs=needs_vllm),
         "gap_guard": BuiltIn(GapGuardCallback, needs=needs_vllm),
         "eval": BuiltIn(EvalCallback, dataclasses.asdict(config.eval)),
-        "reference": BuiltIn(ReferenceCallback, moving, None if config.algorithm.beta else "beta above 0"),
+        "reference": BuiltIn(ReferenceCallback, moving, None if config.algorithm.uses_reference else "beta above 0"),
         "hf_export": BuiltIn(HFExportCallback, dataclasses.asdict(config.export)),
         "traces": BuiltIn(TracesCallback, needs=None if config.run.save_traces else "save_traces"),
         "checkpointer": BuiltIn(

@@ -71,3 +71,7 @@ class TrackingSettings(Settings):
     wandb_entity: str | None = setting(None, "Unset, it is your default one.")
     with_tensorboard: bool = setting(False, "Log to TensorBoard, in OUTPUT_DIR/tensorboard.")
     send_slack_alerts: bool = setting(False, "Tell $SLACK_WEBHOOK_URL when the run ends or fails.")
+
+    def check(self) -> None:
+        if not self.with_tracking:
+            self.refuse_unused(["wandb_project", "wandb_entity"], "while with_tracking is off")

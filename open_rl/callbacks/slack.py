@@ -1,8 +1,10 @@
+import json
 import logging
 import os
-import threading
+import urllib.request
 from dataclasses import dataclass
 from typing import ClassVar
+from urllib.error import HTTPError
 
 from olmo_core.train.callbacks import SlackNotifierCallback, slack_notifier
 
@@ -21,8 +23,12 @@ class SlackAlerts(SlackNotifierCallback, Tracker):
     label: ClassVar[str] = "The Slack alert"
     priority: ClassVar[int] = -13
 
+    @property
+    def _url(self) -> str:
+        return self.webhook_url or os.environ.get(slack_notifier.SLACK_WEBHOOK_URL_ENV_VAR, "")
+
     def post_attach(self) -> None:
-        if not (self.webhook_url or os.environ.get(slack_notifier.SLACK_WEBHOOK_URL_ENV_VAR)):
+        if not self._url:
             log.warning("send_slack_alerts is on, but SLACK_WEBHOOK_URL is not set, so no alert will be sent.")
             self.enabled = False
 
@@ -34,17 +40,14 @@ class SlackAlerts(SlackNotifierCallback, Tracker):
             self.on_error(cause)
 
     def _post_message(self, msg: str) -> None:
-        errors: list[str] = []
-
-        def withhold(record: logging.LogRecord) -> bool:
-            """The notifier logs a failure with the URL in it, which is a secret."""
-            errors.append(type(record.exc_info[1]).__name__ if record.exc_info else "an error")
-            return False
-
-        thread = threading.Thread(target=super()._post_message, args=(msg,), daemon=True)
-        slack_notifier.log.filters = [withhold]
-        thread.start()
-        thread.join(_SECONDS)
+        """The notifier's own has no time limit, overlooks a refusal, and logs the URL, which is a secret."""
+        text = f"Run `{self.name or self.rl.plan.config.run.name}` {msg}\nIt is at step {self.step:,}."
+        if job := os.environ.get(slack_notifier.BEAKER_JOB_ID_ENV_VAR):
+            text += f" Its Beaker job is {job}."
+        body, headers = json.dumps({"text": text}).encode(), {"Content-Type": "application/json"}
         with self.failing_softly():
-            if errors or thread.is_alive():
-                raise ConnectionError(errors[0] if errors else f"no answer in {_SECONDS} s")
+            try:
+                urllib.request.urlopen(urllib.request.Request(self._url, body, headers), timeout=_SECONDS).close()
+            except Exception as error:
+                problem = f"status {error.code}" if isinstance(error, HTTPError) else type(error).__name__
+                raise ConnectionError(f"{problem}; check SLACK_WEBHOOK_URL") from None

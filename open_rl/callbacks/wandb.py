@@ -8,8 +8,11 @@ from urllib.parse import urlsplit
 from olmo_core.train.callbacks import WandBCallback
 
 from open_rl.callbacks.tracker import Tracker
+from open_rl.errors import Stopped
 
 log = logging.getLogger(__name__)
+
+_KILLED = 255  # The exit code that W&B itself reports for an interrupt.
 
 
 @dataclass
@@ -26,7 +29,7 @@ class WandBTracker(WandBCallback, Tracker):
     _run: Any = None
 
     def pre_train(self) -> None:
-        self._run, self._finalized = None, False
+        self._run = None
         if not (self.enabled and self.is_leader):
             return
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -69,7 +72,8 @@ class WandBTracker(WandBCallback, Tracker):
         self.finalize(exit_code=1)
 
     def close(self) -> None:
-        self.finalize()
+        cause = self.rl.halt.cause
+        self.finalize(0 if cause is None else _KILLED if isinstance(cause, Stopped) else 1)
 
     def finalize(self, exit_code: int = 0) -> None:
         run, self._run = self._run, None

@@ -32,7 +32,7 @@ def describe(plan: "Plan") -> str:
     tokens_at_once = (
         rollout.num_unique_prompts_rollout * plan.prompts.longest + rollout.samples_per_step * rollout.response_length
     )
-    if config.algorithm.beta:
+    if config.algorithm.uses_reference:
         memory["reference"] = memory[STATE] / 4
     if plan.critic_source:
         memory["critic"] = estimate_memory(plan.critic_source.config, 0, config.learner)[1][STATE]

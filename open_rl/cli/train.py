@@ -12,31 +12,39 @@ _SHOWN_ANSWERS = 3
 
 
 def run(arguments: list[str]) -> None:
-    result = cluster.start(config_from(arguments))
+    config = config_from(arguments)
+    result = cluster.start(config)
     if is_first_rank():
-        print(summary(result))
+        print(summary(result, config.reward.uses_verifiers))
 
 
-def summary(result: Result) -> str:
+def summary(result: Result, has_verifiers: bool) -> str:
+    """Only verifiers say what is right. Without them, this shows rewards."""
     folder, lines = RunFolder(result.output_dir), []
     evals = [row for row in read_jsonl(folder.metrics) if "eval/pass_at_1" in row]
     if evals:
         ends = evals[:1] + evals[1:][-1:]
         labels = ["before" if row["step"] == 0 else "after" if row is evals[-1] else "first eval" for row in ends]
-        lines.append("Held-out accuracy")
+        lines.append("Eval accuracy" if has_verifiers else "Eval reward")
         for label, row in zip(labels, ends, strict=True):
-            lines.append(f"  {label} (step {row['step']}): {row['eval/pass_at_1']:.1%}")
+            value = f"{row['eval/pass_at_1']:.1%}" if has_verifiers else _reward(row.get("eval/scores"))
+            lines.append(f"  {label} (step {row['step']}): {value}")
         rounds = [read_jsonl(folder.evals / f"step{row['step']}.jsonl") for row in ends]
         samples = list(zip(*rounds, strict=False))
         for versions in samples[:: max(1, len(samples) // _SHOWN_ANSWERS)][:_SHOWN_ANSWERS]:
             lines.append(f"\n{_brief(versions[0]['messages'][-1]['content'])}")
             for label, sample in zip(labels, versions, strict=True):
-                lines.append(f"  {label} ({'right' if sample['correct'] else 'wrong'}): {_brief(sample['completion'])}")
+                verdict = ("right" if sample["correct"] else "wrong") if has_verifiers else _reward(sample["reward"])
+                lines.append(f"  {label} ({verdict}): {_brief(sample['completion'])}")
         lines.append("")
     if folder.report.exists():
         lines.append(f"Curves and samples are in {folder.report}")
     lines.append(f"The model is in {result.model_dir}" if result.model_dir else f"The run is in {folder.path}")
     return "\n".join(lines)
+
+
+def _reward(value: float | None) -> str:
+    return "unscored" if value is None else f"{value:.3f}"
 
 
 def _brief(text: str) -> str:

@@ -16,6 +16,7 @@ from open_rl.data.files import FORMATS, Row, arrow_rows, format_of, read_file
 from open_rl.data.mixer import Ingredient
 from open_rl.data.settings import DataSettings
 from open_rl.errors import InputError, first_line
+from open_rl.support.display import Task
 from open_rl.support.lookup import refuse_placeholder
 
 
@@ -116,10 +117,12 @@ def _load(source: str, ingredient: Ingredient) -> datasets.Dataset:
     if looks_local and not path.is_dir():
         raise InputError(f"There is no data file {source}. Check the path; it starts from the working folder.")
     try:
-        if path.is_dir() and not config:
-            loaded = datasets.load_from_disk(path)
-        else:
-            loaded = datasets.load_dataset(str(path) if path.is_dir() else name, config or None, split=ingredient.split)
+        with Task(f"Loading {source}", None):
+            if path.is_dir() and not config:
+                loaded = datasets.load_from_disk(path)
+            else:
+                where = str(path) if path.is_dir() else name
+                loaded = datasets.load_dataset(where, config or None, split=ingredient.split)
     except Exception as error:
         raise InputError(
             f"Cannot load the data set {source}: it is no file, and `datasets` says: {first_line(error)} "

@@ -17,7 +17,8 @@ CHARTS = {
     "Reward": ["scores"],
     "Eval": ["eval/scores"],
     "Answer length": ["val/sequence_lengths"],
-    "Entropy": ["policy/entropy_avg", "sampler/entropy"],
+    "Entropy": ["sampler/entropy"],
+    "Exact entropy of trained samples": ["policy/entropy_avg"],
     "KL to the reference": ["objective/kl_avg", "loss/kl_avg"],
     "Gradient norm": ["optim/grad_norm"],
     "Sampler-trainer gap": ["sampler/logprob_diff_mean"],
@@ -25,6 +26,7 @@ CHARTS = {
     "Share of answers that stop": ["val/stop_rate"],
     "Critic's explained variance": ["critic/explained_variance"],
 }
+_ONLY_WITH_UPDATE = ("optim/grad_norm", "loss/kl_avg")  # A step that trains on nothing logs these as 0.
 _TIMES = {"trainer_waiting_for_data": "sampling", "weight_sync": "weight sync"}
 _MOST_POINTS, _MOST_SAMPLE_STEPS, _MOST_GROUPS, _LONGEST_TEXT = 1000, 12, 3, 4000
 
@@ -71,6 +73,8 @@ def _is_number(value: Any) -> bool:
 def _curve(rows: list[dict[str, Any]], metric: str) -> dict[str, Any] | None:
     """A long curve is averaged in buckets, with their extremes, so that a spike still shows."""
     rows = [row for row in rows if _is_number(row.get(metric))]
+    if metric in _ONLY_WITH_UPDATE:
+        rows = [row for row in rows if row.get("batch/trained_tokens") != 0]
     if not rows or ("kl" in metric and not any(row[metric] for row in rows)):  # No reference was loaded.
         return None
     size = math.ceil(len(rows) / _MOST_POINTS)

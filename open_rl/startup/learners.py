@@ -39,7 +39,7 @@ def build_train_module(plan: Plan, halt: Halt) -> GRPOTrainModule:
     settings = config.optimizer
     scheduler = build_scheduler(settings.lr_scheduler_type, total_steps=plan.steps, warmup_ratio=settings.warmup_ratio)
     model, reference, critic = build_model(plan, parallelism, plan.source), None, None
-    if config.algorithm.beta:
+    if config.algorithm.uses_reference:
         reference = build_model(plan, parallelism, plan.source).requires_grad_(False)
     if plan.critic_source:
         values = build_model(plan, parallelism, plan.critic_source, as_critic=True)

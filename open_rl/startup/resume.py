@@ -6,6 +6,7 @@ import os
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -46,6 +47,11 @@ def find_start(plan: Plan, folder: RunFolder, checkpoint_dir: Path) -> Start:
             )
         # A run that a callback ended early stays finished too, until it is asked for more than it had planned.
         if record.finished_at is not None and plan.steps <= (record.planned_steps or 0):
+            if changed := [name for name in _changes(plan, folder) if name != "output_dir"]:
+                log.warning(
+                    "Nothing is trained with the changed %s. For a new run, choose another output_dir.",
+                    ", ".join(changed),
+                )
             return Start(record, is_finished=True)
     else:
         record = RunRecord(checkpoints.run_id, identity, os.environ.get("WANDB_RUN_ID") or checkpoints.run_id[:16])
@@ -86,15 +92,19 @@ def write_config(plan: Plan, folder: RunFolder) -> None:
             folder.config,
             set_aside(folder.config, "given"),
         )
-    elif folder.config.exists():
-        try:
-            before = yaml.safe_load(folder.config.read_bytes())
-        except yaml.YAMLError:
-            before = None
-        for name, value in plan.config.values().items() if isinstance(before, dict) else ():
-            if before.get(name, value) != value:
-                log.info("%s changes from %s to %s.", name, before[name], value)
+    else:
+        for name, (before, now) in _changes(plan, folder).items():
+            log.info("%s changes from %s to %s.", name, before, now)
     write_file(folder.config, text)
+
+
+def _changes(plan: Plan, folder: RunFolder) -> dict[str, tuple[Any, Any]]:
+    try:
+        before = yaml.safe_load(folder.config.read_bytes()) if folder.config.exists() else None
+    except yaml.YAMLError:
+        before = None
+    now = plan.config.values() if isinstance(before, dict) else {}
+    return {name: (before[name], value) for name, value in now.items() if before.get(name, value) != value}
 
 
 def _record_in_checkpoints(folder: RunFolder, checkpoint_dir: Path) -> RunRecord | None:

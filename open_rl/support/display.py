@@ -5,12 +5,15 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from logging.handlers import MemoryHandler
 from pathlib import Path
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from open_rl.errors import InputError, RunError, Stopped
 
 log = logging.getLogger(__name__)
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -61,6 +64,13 @@ class Task:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+class _Bars(Progress):
+    def get_renderables(self) -> Iterable[RenderableType]:
+        """Notes go on lines of their own: beside the bars, they would leave those no room in 80 columns."""
+        yield self.make_tasks_table(self.tasks)
+        yield from (Text(task.fields["note"]) for task in self.tasks if task.fields["note"])
 
 
 def _report_plainly(leaving: threading.Event) -> None:
@@ -122,15 +132,21 @@ def reporting(show: bool = True) -> Iterator[RunLog]:
         stack.callback(logging.captureWarnings, False)
         _send_libraries_to_the_log(stack)
         if show and console.is_terminal:
-            description, note = (TextColumn(f"{{task.{key}}}", markup=False) for key in ("description", "fields[note]"))
-            columns = (description, BarColumn(16), TaskProgressColumn(), TimeElapsedColumn(), note)
-            _live = stack.enter_context(Progress(*columns, console=console, transient=True, refresh_per_second=2))
+            description = TextColumn("{task.description}", markup=False)
+            columns = (description, BarColumn(24), TaskProgressColumn(), TimeElapsedColumn())
+            _live = stack.enter_context(_Bars(*columns, console=console, transient=True, refresh_per_second=2))
         elif show:
             leaving = threading.Event()
             threading.Thread(target=_report_plainly, args=(leaving,), daemon=True).start()
             stack.callback(leaving.set)
         try:
             yield run_log
+        except (Exception, Stopped) as error:
+            # The caller shows it. The log would otherwise end with the Trainer's "Training complete".
+            cause = f"it got {error.signal.name}" if isinstance(error, Stopped) else error
+            is_explained = isinstance(error, InputError | RunError | Stopped)
+            log.error("The run ends early: %s", cause, exc_info=not is_explained, extra={"is_on_screen": True})
+            raise
         finally:
             _live = None
 

@@ -38,7 +38,7 @@ class Objective:
             policy = policy * rho[0]
         kl = (
             kl_estimate(logprobs, micro["reference_logprobs"], ratio, settings.kl_estimator)
-            if settings.beta
+            if settings.uses_reference
             else torch.zeros_like(policy)
         )
         total = policy + settings.beta * kl

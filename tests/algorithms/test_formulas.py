@@ -227,6 +227,12 @@ def test_the_reference_starts_as_the_policy_moves_by_alpha_and_survives_a_resume
     assert same_weights(fit(**settings, output_dir=tmp_path / "resumed").model_dir, folder / "hf")
 
 
+def test_a_reference_without_beta_shows_the_kl_and_changes_nothing(fit):
+    watched, plain = fit(load_ref_policy=True), fit()
+    assert watched.metrics["objective/kl_avg"] > 0 == plain.metrics["objective/kl_avg"]
+    assert same_weights(watched.model_dir, plain.model_dir)
+
+
 def test_a_users_own_loss(fit, tiny_model, tmp_path):
     (tmp_path / "mine.py").write_text(
         "def doubled(logprobs, advantages):\n    return -2 * advantages * logprobs\n"

@@ -14,6 +14,7 @@ def sharpen(trainer):
 SIGNS = {
     "Every reward is zero": {"reward_fn": lambda completions: [0] * len(completions)},
     "Most groups (100%) are filtered": {"reward_fn": lambda completions: [1] * len(completions)},
+    "every sample is unscored": {"reward_fn": lambda completions: [None] * len(completions)},
     "are cut off. Raise response_length": {"stop_strings": [], "response_length": 1},
     "Entropy is collapsing": {"callbacks": {"sharpen": Hook("post_step", sharpen, at=1)}},
 }
@@ -39,6 +40,10 @@ def warnings(fit, caplog):
 @pytest.mark.parametrize("sign", SIGNS)
 def test_each_warning_is_given_once(warnings, sign):
     assert sum(sign in message for message in warnings(**SIGNS[sign])) == 1
+
+
+def test_unscored_samples_are_not_taken_for_zeros_or_for_equal_rewards(warnings):
+    assert not [text for text in warnings(**SIGNS["every sample is unscored"]) if "zero" in text or "filtered" in text]
 
 
 def test_a_healthy_run_gets_none_of_them(warnings):

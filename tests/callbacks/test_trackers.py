@@ -44,6 +44,13 @@ def test_wandb_gets_one_run_across_restarts_with_a_table_of_samples(fit, tmp_pat
     assert table["columns"] == ["step", "prompt", "completion", "reward"] and len(table["data"]) == 8
 
 
+def test_wandb_hears_of_a_failure(fit, tmp_path):
+    with pytest.raises(RunError):
+        fit(with_tracking=True, reward_fn=lambda completions: 1 / 0, output_dir=tmp_path / "run")
+    (file,) = (tmp_path / "run").glob("wandb/offline-run-*/*.wandb")
+    assert [record.exit_code for record in wandb_records(file, "exit")] == [1]
+
+
 @pytest.mark.parametrize("failing", ["wandb.init", "wandb.Run.log"])
 def test_a_failure_of_wandb_does_not_stop_training(fit, monkeypatch, caplog, failing):
     monkeypatch.setattr(failing, lambda *_, **__: 1 / 0)
@@ -86,3 +93,10 @@ def test_a_missing_or_dead_webhook_stops_nothing_and_stays_secret(fit, monkeypat
     monkeypatch.setenv("SLACK_WEBHOOK_URL", url)
     log = (fit(send_slack_alerts=True).output_dir / "train.log").read_text()
     assert warning in log and "hook-secret" not in log
+
+
+def test_a_webhook_that_refuses_is_reported(fit, monkeypatch, caplog):
+    with json_server(lambda request: (404, {})) as url:
+        monkeypatch.setenv("SLACK_WEBHOOK_URL", url)
+        fit(send_slack_alerts=True)
+    assert "Slack alert failed (status 404" in caplog.text

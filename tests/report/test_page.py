@@ -104,3 +104,12 @@ def test_the_page_is_there_during_the_run_and_current_at_its_end(fit):
 def test_a_folder_without_a_run_is_refused(cli, tmp_path):
     status, _, errors = cli("report", tmp_path)
     assert status == 2 and "no metrics.jsonl" in errors
+
+
+def test_a_step_without_an_update_has_no_gradient_norm(tmp_path):
+    rows = [
+        {"step": step, "optim/grad_norm": norm, "batch/trained_tokens": 5 * norm} for step, norm in enumerate([2, 0, 3])
+    ]
+    tiny.write_rows(tmp_path / "metrics.jsonl", rows)
+    curve = page_content([tmp_path])["runs"][0]["curves"]["Gradient norm"]
+    assert (curve["x"], curve["y"]) == ([0, 2], [2, 3])
