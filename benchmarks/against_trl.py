@@ -70,6 +70,8 @@ def measure_trl(prompts, steps, workload, micro_batch):
             return batch
 
     in_our_order = [PromptStream(prompts, SEED)[position][1] for position in range(len(prompts))]
+    if workload == "few-shot":  # Its first step is left out, and would take ten minutes.
+        in_our_order[:PROMPTS] = [[{"role": "user", "content": "Name a colour."}]] * PROMPTS
     with tempfile.TemporaryDirectory() as folder, reusing_memory():  # TRL gets our allocator settings too.
         config = GRPOConfig(
             folder,
