@@ -103,7 +103,9 @@ def _changes(plan: Plan, folder: RunFolder) -> dict[str, tuple[Any, Any]]:
         before = yaml.safe_load(folder.config.read_bytes()) if folder.config.exists() else None
     except yaml.YAMLError:
         before = None
-    now = plan.config.values() if isinstance(before, dict) else {}
+    if not isinstance(before, dict):
+        return {}
+    now = plan.config.values()
     return {name: (before[name], value) for name, value in now.items() if before.get(name, value) != value}
 
 
