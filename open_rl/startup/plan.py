@@ -130,8 +130,8 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
         heads = source.config.num_attention_heads
         raise InputError(f"vllm_tensor_parallel_size must divide the model's {heads} attention heads. Change it.")
     if config.learner.pack_length is None:
-        # Each row computes its prompts anew, so long prompts call for long rows.
-        room = max(config.rollout.response_length, 2 * prompts.longest, _BUSY_ROW[default_device().type])
+        # Each row computes its prompt anew. This keeps that to a quarter of the row.
+        room = max(config.rollout.response_length, 3 * prompts.longest, _BUSY_ROW[default_device().type])
         config.learner.pack_length = prompts.longest + room
     plan = Plan(config, source, prompts, eval_prompts, verifiers, callbacks)
     _check_lengths(plan)
