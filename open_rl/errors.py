@@ -32,6 +32,10 @@ class Stopped(SystemExit):
         return Stopped, (self.signal.value,)
 
 
+Failure = InputError | RunError | Stopped
+"""An early end that explains itself, without a traceback."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to `name`, or nothing if none is near."""
     nearest = difflib.get_close_matches(name.lower(), list(known), n=1)

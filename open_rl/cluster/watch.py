@@ -13,9 +13,8 @@ import torch.distributed as dist
 from open_rl.cluster.learner import outcome_file
 from open_rl.cluster.node import Node
 from open_rl.config import Config
-from open_rl.errors import InputError, RankCrashed, RankDied, RunError, Stopped
+from open_rl.errors import Failure, InputError, RankCrashed, RankDied, RunError, Stopped
 
-Failure = InputError | RunError | Stopped
 _SILENT_SECONDS = 120
 # How long the other ranks get to end by themselves: after a crash, and after an orderly end.
 _GRACE_SECONDS = {True: 2, False: 20}

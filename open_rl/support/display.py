@@ -13,7 +13,7 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from open_rl.errors import InputError, RunError, Stopped
+from open_rl.errors import Failure, Stopped
 
 log = logging.getLogger(__name__)
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -144,7 +144,7 @@ def reporting(show: bool = True) -> Iterator[RunLog]:
         except (Exception, Stopped) as error:
             # The caller shows it. The log would otherwise end with the Trainer's "Training complete".
             cause = f"it got {error.signal.name}" if isinstance(error, Stopped) else error
-            is_explained = isinstance(error, InputError | RunError | Stopped)
+            is_explained = isinstance(error, Failure)
             log.error("The run ends early: %s", cause, exc_info=not is_explained, extra={"is_on_screen": True})
             raise
         finally:

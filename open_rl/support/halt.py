@@ -8,7 +8,7 @@ from types import FrameType
 
 from olmo_core.distributed.utils import all_gather_object
 
-from open_rl.errors import InputError, RunError, Stopped
+from open_rl.errors import Failure, InputError, Stopped
 
 
 class Interrupted(Exception):
@@ -17,12 +17,12 @@ class Interrupted(Exception):
 
 class Halt:
     def __init__(self) -> None:
-        self.cause: Stopped | RunError | InputError | None = None
+        self.cause: Failure | None = None
         self.agreed = False
         """Whether every rank knows of the halt. Only then may they leave the loop."""
         self.has_state_to_save = False
 
-    def request(self, cause: Stopped | RunError | InputError) -> None:
+    def request(self, cause: Failure) -> None:
         self.cause = self.cause or cause
 
     def agree(self) -> bool:
