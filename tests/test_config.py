@@ -70,6 +70,8 @@ def test_emptying_a_recipes_eval_data_drops_its_eval_settings():
         ({"checkpoint_state_freq": 0, "checkpoint_state_dir": "x"}, "turns saving off"),
         ({"keep_last_n_checkpoints": 0}, "-1 for all"),
         ({"push_to_hub": True}, "hf_repo_id"),
+        ({"wandb_project": "p"}, "wandb_project.*with_tracking is off"),
+        ({"inflight_updates": False}, "inflight_updates.*embedded engine"),
     ],
 )
 def test_a_wrong_setting_is_named_with_its_fix(settings, message):
