@@ -1,5 +1,5 @@
-# The image for Beaker jobs. CUDA comes with torch's and vLLM's wheels, and the driver with the host.
-FROM python:3.12-bookworm
+# The image for Beaker jobs. CUDA 13 comes with torch's and vLLM's wheels. The host needs driver 580 or newer.
+FROM python:3.12.11-bookworm
 
 # InfiniBand, for NCCL between nodes.
 RUN apt-get update \
@@ -7,9 +7,10 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /open_rl
-RUN pip install --no-cache-dir vllm==0.32.0
+COPY requirements-image.txt .
+RUN pip install --no-cache-dir --no-deps --requirement requirements-image.txt
 COPY . .
-RUN pip install --no-cache-dir '.[vllm,beaker,wandb,tensorboard]'
+RUN pip install --no-cache-dir --no-deps --no-build-isolation .
 
 ENV VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1 WANDB_ERROR_REPORTING=false PYTHONUNBUFFERED=1
 CMD ["open-rl", "--help"]

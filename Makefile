@@ -2,7 +2,7 @@ PYTHON ?= python3
 DATA ?= ../shared/data
 BIN := .venv/bin
 
-.PHONY: install quickstart test lint bench vllm-cpu test-vllm
+.PHONY: install quickstart test lint bench vllm-cpu test-vllm test-gpu-emulated
 
 install: .venv/installed
 
@@ -16,6 +16,23 @@ quickstart: install
 
 test: install
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile $(ARGS)
+
+# Triton stays off the usual path, since the CPU build of torch is tested without it.
+.venv/triton/installed: .venv/installed
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/triton triton==3.7.1
+	touch $@
+
+# Each file patches torch in its own way, so each gets a process.
+EMULATED := $(addprefix emulated-,recipes attention meshes h100 pretend_device)
+emulated-recipes emulated-attention: export TRITON_INTERPRET := 1
+emulated-%: .venv/triton/installed
+	PYTHONPATH=.venv/triton $(BIN)/pytest -q tests/emulated/test_$*.py $(ARGS)
+
+# Then what a GPU host runs, at toy size.
+test-gpu-emulated: .venv/triton/installed
+	$(MAKE) --jobs 2 --output-sync --keep-going $(EMULATED)
+	CUDA_VISIBLE_DEVICES= HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q -m gpu
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m benchmarks.gpu --toy
 
 lint: install
 	$(BIN)/ruff check .

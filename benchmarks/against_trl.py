@@ -4,103 +4,30 @@ python -m benchmarks.against_trl DATA_FOLDER
 """
 
 import argparse
-import functools
 import json
-import tempfile
 import time
 from statistics import fmean
 
-from benchmarks import workloads
-from benchmarks.workloads import MODEL, NEW_TOKENS, PROMPTS, SAMPLES, SEED
+from benchmarks import sides, workloads
+from benchmarks.workloads import PROMPTS, SEED
 
 # On a CPU, TRL is faster with small micro-batches, and without gradient checkpointing or continuous batching.
 MICRO_BATCH = {"cpu": {"ordinary": 2, "few-shot": 1}, "cuda": {"ordinary": 32, "few-shot": 8}}
 STEPS = {"ordinary": 3, "few-shot": 2}
 
 
-def measure_open_rl(prompts, steps):
-    from olmo_core.train.callbacks import Callback
-
-    from open_rl.model.tree import build_tree
-
-    batches = []
-
-    class Keeper(Callback):
-        def pre_step(self, batch):
-            batches.append([episode.prompt + episode.completion[:-1] for episode in batch["episodes"]])
-
-    # Like TRL, it scores in its own process, so that the peak memory holds everything.
-    rows = workloads.train(
-        **workloads.workload_settings(prompts, steps), reward_workers=0, callbacks={"keeper": Keeper()}
-    )[1:]
-    names = {"step": "time/total", "sampling": "time/trainer_waiting_for_data", "training": "time/training"}
-    found = {
-        label: fmean(row[name] for row in rows) for label, name in {**names, "tokens": "batch/sampled_tokens"}.items()
-    }
-    distinct = fmean(len(build_tree(batch)) for batch in batches[1:])
-    return {**found, "distinct": distinct, "rate": measure_product_rate()}
-
-
-def measure_trl(prompts, steps, workload, micro_batch):
-    import datasets
-    import torch
-    from transformers import TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
-
+def measure(side, options, workload):
     from open_rl.rollout.loader import PromptStream
-    from open_rl.support.device import default_device, reusing_memory
+    from open_rl.support.device import default_device
 
-    micro_batch = micro_batch or MICRO_BATCH[default_device().type][workload]
-    ends, sampling, tokens = [], [], []
-
-    def now():
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
-    class Clock(TrainerCallback):
-        def on_step_end(self, *_, **__):
-            ends.append(now())
-
-    class Timed(GRPOTrainer):
-        def _generate_and_score_completions(self, inputs):
-            started, batch = now(), super()._generate_and_score_completions(inputs)
-            sampling.append(now() - started)
-            tokens.append(int(batch["completion_mask"].sum()))
-            return batch
-
-    in_our_order = [PromptStream(prompts, SEED)[position][1] for position in range(len(prompts))]
+    prompts = workloads.conversations(options.data, workload, PROMPTS * (options.steps or STEPS[workload]))
+    job = sides.Job(prompts, options.micro_batch or MICRO_BATCH[default_device().type][workload])
+    if side == "open_rl":
+        return {**sides.measure_open_rl(job), "rate": measure_product_rate()}
+    job.conversations = [PromptStream(prompts, SEED)[position][1] for position in range(len(prompts))]
     if workload == "few-shot":  # Its first step is left out, and would take ten minutes.
-        in_our_order[:PROMPTS] = [[{"role": "user", "content": "Name a colour."}]] * PROMPTS
-    with tempfile.TemporaryDirectory() as folder, reusing_memory():  # TRL gets our allocator settings too.
-        config = GRPOConfig(
-            folder,
-            max_steps=steps,
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=PROMPTS * SAMPLES // micro_batch,
-            num_generations=SAMPLES,
-            max_completion_length=NEW_TOKENS,
-            loss_type="dapo",
-            scale_rewards="none",
-            shuffle_dataset=False,
-            model_init_kwargs={"dtype": "float32"},
-            bf16=False,
-            pad_to_multiple_of=None,  # On some GPUs its default would double these short rows.
-            gradient_checkpointing=False,
-            optim="adamw_torch_fused",
-            use_cpu=not torch.cuda.is_available(),
-            save_strategy="no",
-            report_to="none",
-        )
-        data = datasets.Dataset.from_dict({"prompt": in_our_order})
-        Timed(MODEL, workloads.alternating, config, data, callbacks=[Clock()]).train()
-    step = (ends[-1] - ends[0]) / (steps - 1)
-    return {
-        "step": step,
-        "sampling": fmean(sampling[1:]),
-        "training": step - fmean(sampling[1:]),
-        "tokens": fmean(tokens[1:]),
-    }
+        job.conversations[:PROMPTS] = [[{"role": "user", "content": "Name a colour."}]] * PROMPTS
+    return sides.measure_trl(job)
 
 
 def measure_product_rate():
@@ -167,12 +94,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     for workload in options.workloads:
         if options.only:
-            steps = options.steps or STEPS[workload]
-            prompts = workloads.conversations(options.data, workload, PROMPTS * steps)
-            measure = {
-                "open_rl": functools.partial(measure_open_rl, prompts, steps),
-                "TRL": functools.partial(measure_trl, prompts, steps, workload, options.micro_batch),
-            }[options.only]
-            print(json.dumps({**measure(), "peak": workloads.peak_gib()}))
+            print(json.dumps({**measure(options.only, options, workload), "peak": workloads.peak_gib()}))
         else:
             compare(options, workload)

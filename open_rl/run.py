@@ -16,7 +16,7 @@ from open_rl.model.export import write_model_files
 from open_rl.rollout.loader import RolloutLoader
 from open_rl.rollout.sampler import Sampler
 from open_rl.run_folder import Result, RunFolder, locked
-from open_rl.startup.distributed import join_learners
+from open_rl.startup.distributed import count_learners, join_learners
 from open_rl.startup.engines import build_engine
 from open_rl.startup.learners import build_train_module
 from open_rl.startup.machine import check_machine
@@ -46,8 +46,9 @@ def fit(config: Config) -> Result:
         explaining_out_of_memory(),
         ExitStack() as stack,
     ):
-        node = join_learners(config)
+        count_learners(config)
         check_machine(config)
+        node = join_learners()
         stack.enter_context(limiting_threads(learner_cores(config, node)))
         plan = make_plan(config)
         # With vLLM, rank 0 alone samples and scores.

@@ -122,10 +122,10 @@ class GRPOTrainModule(TrainModule):
     def _accumulate(self, episodes: list[Episode], trains_policy: bool) -> None:
         metrics: dict[str, float] = {}
         if self.critic:
-            metrics |= self._dealer.accumulate(episodes, self.critic.terms)
+            metrics |= self._dealer.accumulate(episodes, self.critic.terms, self.critic.model)
             self._with_gradient["critic/grad_norm"] = self.critic.optimizer
         if trains_policy:
-            metrics |= self._dealer.accumulate(episodes, self.objective.terms)
+            metrics |= self._dealer.accumulate(episodes, self.objective.terms, self.model)
             self._with_gradient["optim/grad_norm"] = self.policy
         for name, value in metrics.items():
             self._by_update[name].append(value)

@@ -20,16 +20,31 @@ QUIET = {
 }
 os.environ.update(QUIET)
 
-import datasets
 import pytest
 
 import open_rl
-from tests import tiny
-from tests.support import REWARDS, ROOT
+
+TESTS = Path(__file__).parent
+
+
+def pytest_configure(config):
+    """Hides the GPUs from all tests but theirs. Nothing above may import torch, which reads this once."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` reads its own folder alone, since a GPU host may lack what other tests import."""
+    if config.option.markexpr == "gpu":
+        return not collection_path.is_relative_to(TESTS / "gpu") and collection_path != TESTS
+    # Each of these files needs a process of its own, which `make test-gpu-emulated` gives it.
+    return True if collection_path == TESTS / "emulated" else None
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
+    import datasets
+
     gc.freeze()  # The Trainer collects garbage after each run, and need not go through the libraries each time.
     datasets.config.HF_DATASETS_CACHE = tmp_path_factory.mktemp("datasets")
     os.environ["OPEN_RL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
@@ -37,16 +52,20 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
+    from tests import tiny
+
     return functools.cache(lambda family="llama": tiny.save_model(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture(scope="session")
 def base_settings(tiny_model, tmp_path_factory):
+    from tests import tiny
+
     data = tmp_path_factory.mktemp("data")
     return {
         "model_name_or_path": tiny_model(),
         "dataset_mixer_list": [tiny.write_rows(data / "train.jsonl", tiny.questions(range(10)))],
-        "reward_fn": f"{REWARDS}:varied",
+        "reward_fn": f"{TESTS}/toy_rewards.py:varied",
         "num_training_steps": 3,
         "num_unique_prompts_rollout": 3,
         "num_samples_per_prompt_rollout": 4,
@@ -58,6 +77,8 @@ def base_settings(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def eval_data(tmp_path_factory):
+    from tests import tiny
+
     return [tiny.write_rows(tmp_path_factory.mktemp("data") / "held_out.jsonl", tiny.questions(range(20, 25)))]
 
 
@@ -93,7 +114,8 @@ def start_nodes(tmp_path):
             home = tmp_path / f"machine{len(started)}"
             home.mkdir()
             env = {name: os.environ[name] for name in QUIET} | {"HOME": str(home), "HF_HUB_OFFLINE": "1"}
-            env |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+            env["CUDA_VISIBLE_DEVICES"] = ""
+            env |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": str(TESTS.parent)}
             env |= {variable["name"]: variable["value"] for variable in task["envVars"]}
             env |= {"BEAKER_REPLICA_RANK": str(rank), "BEAKER_REPLICA_COUNT": str(task["replicas"])}
             env["BEAKER_LEADER_REPLICA_HOSTNAME"] = "127.0.0.1"

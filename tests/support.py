@@ -83,6 +83,14 @@ def start(settings, *arguments, env=None, **options):
     return subprocess.Popen(command, env={**os.environ, **(env or {})}, **{**pipes, **options})
 
 
+def run_ranks(count, module, *arguments):
+    """Runs a module under torchrun, on loopback."""
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", *meeting, "-m", module]
+    done = subprocess.run([*command, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr[-6000:]
+
+
 def wait_until(condition, process=None, seconds=240):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -165,6 +173,10 @@ def plain_gradient(model, samples, temperature=1.0, denominator=None):
         logprobs = plain_logprobs(model, sample["prompt_tokens"], sample["completion_tokens"], temperature)
         (-sample["advantage"] * logprobs.sum() / denominator).backward()
     return {name: value.grad.clone() for name, value in model.named_parameters()}
+
+
+def relative_error(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
 
 
 def assert_same_gradient(found, expected, tolerance=1e-5):

@@ -164,7 +164,6 @@ def test_saving_activation_memory_keeps_less_and_changes_no_gradient(fit, tiny_m
         compile_model="activation_memory_budget" in saving,
         callbacks={"kept": Hook("post_step", kept_bytes)},
     )
-    torch.compiler.reset()
     result = fit(**saving, num_training_steps=1, callbacks={"g": gradients, "kept": Hook("post_step", kept_bytes)})
     assert_same_gradient(gradients[1], plain_gradient(load_reference(tiny_model()), traces_of(result.output_dir, 1)))
     assert kept[1] < 0.9 * kept[0]

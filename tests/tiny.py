@@ -41,7 +41,7 @@ def make_tokenizer(**options):
     tokenizer = Tokenizer(models.BPE(VOCAB, [("a", "b")], unk_token="<unk>"))
     tokenizer.decoder = decoders.Fuse()
     special = {"eos_token": "<eos>", "bos_token": "<bos>", "unk_token": "<unk>", "chat_template": TEMPLATE}
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **{**special, **options})
+    return PreTrainedTokenizerFast(**{"tokenizer_object": tokenizer, **special, **options})
 
 
 def save_model(folder, family="llama", seed=0, kind=AutoModelForCausalLM, spread=0.1, **overrides):

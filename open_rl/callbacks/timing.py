@@ -11,6 +11,12 @@ _PARTS = ("trainer_waiting_for_data", "rewards", "training", "weight_sync", "eva
 _PEAK_FLOPS = {"A100": 312e12, "H100": 989e12, "H200": 989e12, "B200": 2250e12}  # Dense, in bfloat16.
 
 
+def peak_flops() -> float | None:
+    """Returns the GPU's peak rate, if it is a known one."""
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else ""
+    return next((rate for name, rate in _PEAK_FLOPS.items() if name in gpu), None)
+
+
 @dataclass
 class TimingCallback(RunCallback):
     """Runs last, and measures from one step's end to the next, so that the totals add up to the wall clock."""
@@ -44,8 +50,7 @@ class TimingCallback(RunCallback):
 
     def _utilisation(self, seconds: float) -> dict[str, float]:
         """In percent, counting 6 FLOP a weight for each token that the policy computed."""
-        gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else ""
-        peak = next((rate for name, rate in _PEAK_FLOPS.items() if name in gpu), None)
+        peak = peak_flops()
         if peak is None or not seconds:
             return {}
         weights = sum(value.numel() for value in self.rl.train_module.policy.parameters.values())

@@ -37,7 +37,7 @@ def describe(plan: "Plan") -> str:
     if plan.critic_source:
         memory["critic"] = estimate_memory(plan.critic_source.config, 0, config.learner)[1][STATE]
     if not config.engine.uses_vllm:
-        memory["KV cache"] = min(plan.kv_cache_tokens, tokens_at_once) * plan.kv_bytes_per_token
+        memory["KV cache"] = min(plan.kv_cache_tokens or tokens_at_once, tokens_at_once) * plan.kv_bytes_per_token
     by_priority = sorted(plan.callbacks.items(), key=lambda item: -item[1].priority)
     rows = {
         "Model": f"{plan.source.name}: {plan.source.config.model_type}, {parameters:,} parameters, "

@@ -35,8 +35,10 @@ def supervise(config: Config, node: Node) -> Result:
         exchange = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         learners = stack.enter_context(_running_learners(config, node, store.port, exchange))
         if not learners:
+            from open_rl.startup.gpus import refuse_unusable_gpus
             from open_rl.startup.remote_engines import hosting_engines
 
+            refuse_unusable_gpus()
             stack.enter_context(hosting_engines(config, node.number, node.leader, store.port))
         failure = Watch(config, node, store, learners, exchange, signals).until_the_end()
     if failure:

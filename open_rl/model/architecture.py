@@ -13,9 +13,10 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from open_rl.errors import InputError
+from open_rl.model.blocks import BLOCKS, LayoutAttention
 from open_rl.model.lean_layers import LeanEmbedding, LeanFeedForward, LeanNorm
 from open_rl.model.products import FastLinear
-from open_rl.model.transformer import LayoutAttention, ReadoutHead, TreeTransformer
+from open_rl.model.transformer import ReadoutHead, TreeTransformer
 
 _OLMO = {"block_name": TransformerBlockType.reordered_norm, "qk_norm": True}
 _HEAD_NORM = {"qk_norm": True, "use_head_qk_norm": True}
@@ -163,6 +164,7 @@ def build_transformer(config: PreTrainedConfig, compute_dtype: torch.dtype, as_c
     for module in model.modules():
         module.__class__ = faster.get(type(module), type(module))
     for layer, (block, kind) in enumerate(zip(model.blocks.values(), model.layer_types, strict=True)):
+        block.__class__ = BLOCKS[type(block)]
         attention = cast(LayoutAttention, block.attention)
         attention.__class__ = LayoutAttention
         attention.layer = layer

@@ -1,18 +1,15 @@
-"""Attention over a prefix tree, for training. Memory grows with the row's length, never with its square.
+"""Attention over a prefix tree on a CPU. Memory grows with the row's length, never with its square.
 
-On a GPU this is FlexAttention with a block mask. On a CPU, each run of keys meets all the queries below it in
-one call of torch's fused kernel, and the partial results are merged by their log-sum-exps.
+Each run of keys meets all the queries below it in one call of torch's fused kernel, and the partial results are merged
+by their log-sum-exps.
 """
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from open_rl.model.tree import PrefixTree, visible
 
@@ -75,11 +72,6 @@ class _BlockAttention(torch.autograd.Function):
         return grad_q, grad_k, grad_v, None, None
 
 
-@functools.cache
-def _compiled(function: Callable) -> Callable:
-    return torch.compile(function, dynamic=True)
-
-
 class TreeLayout:
     """One training row. It keeps the masks that it builds, for every layer and for the backward pass."""
 
@@ -90,30 +82,11 @@ class TreeLayout:
         self._subtree_end = torch.from_numpy(tree.subtree_end).to(device)
         self._depth = int(tree.positions.max()) + 1
         self._blocks: dict[int | None, list[_Block]] = {}
-        self._block_masks: dict[int | None, BlockMask] = {}
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         window = window if window is not None and window < self._depth else None
-        kernel = self.attend_flex if q.is_cuda else self._attend_blocks
         q, k, v = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (q, k, v))
-        return kernel(q, k, v, scale, window).squeeze(0).transpose(0, 1)
-
-    def attend_flex(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        # Uncompiled, both functions build the dense mask. That serves only to check them without a GPU.
-        functions: list[Any] = [create_block_mask, flex_attention]
-        build_mask, attend = map(_compiled, functions) if q.is_cuda else functions
-        if window not in self._block_masks:
-            length = len(self.tree)
-            # The kernel works in blocks of 128 and reads the mask's tables up to the end of the last one.
-            ends, positions = (
-                torch.nn.functional.pad(table, (0, -length % 128)) for table in (self._subtree_end, self.positions)
-            )
-
-            def mask(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-                return visible(query, key, ends[key], positions[query] - positions[key], window)
-
-            self._block_masks[window] = build_mask(mask, None, None, length, length, device=q.device)
-        return attend(q, k, v, block_mask=self._block_masks[window], scale=scale, enable_gqa=True)
+        return self._attend_blocks(q, k, v, scale, window).squeeze(0).transpose(0, 1)
 
     def _attend_blocks(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         if window not in self._blocks:

@@ -31,7 +31,7 @@ def token_logprobs(
 
 
 def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
-    size = max(16, _SLICE_LOGITS[hidden.device.type] // len(hidden) // 16 * 16)
+    size = max(16, _SLICE_LOGITS["cpu" if hidden.is_cpu else "cuda"] // len(hidden) // 16 * 16)
     return [slice(start, min(start + size, len(weight))) for start in range(0, len(weight), size)]
 
 

@@ -1,12 +1,16 @@
-"""A rough estimate of a learner's memory, for `open-rl check`."""
+"""Estimates of the memory that a learner and its KV cache need."""
 
 import torch
 from transformers import PreTrainedConfig
 
-from open_rl.model.architecture import build_transformer
+from open_rl.model.architecture import build_transformer, head_dim
 from open_rl.model.settings import LearnerSettings
 
 STATE = "weights, gradients and Adam"
+
+
+def kv_bytes_per_token(config: PreTrainedConfig, dtype: torch.dtype) -> int:
+    return 2 * config.num_hidden_layers * config.num_key_value_heads * head_dim(config) * dtype.itemsize
 
 
 def estimate_memory(

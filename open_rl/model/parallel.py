@@ -7,26 +7,20 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from olmo_core.distributed.parallel import (
-    DataParallelConfig,
-    DataParallelType,
-    TensorParallelConfig,
-    build_world_mesh,
-    get_dp_model_mesh,
-    get_dp_process_group,
-    get_tp_mesh,
-    get_world_mesh,
-)
+from olmo_core.distributed.parallel import MeshDimName, get_dp_model_mesh, get_dp_process_group, get_tp_mesh
 from olmo_core.distributed.utils import get_full_tensor, get_world_size
 from olmo_core.nn.transformer import TransformerActivationCheckpointingMode as Checkpointing
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import Replicate
+from torch.distributed.tensor import DTensor, Replicate
 
 from open_rl.model.architecture import build_transformer
+from open_rl.model.blocks import PreNormBlock
 from open_rl.model.settings import LearnerSettings
 from open_rl.model.transformer import TreeTransformer
 from open_rl.model.weights import named_parameters
+from open_rl.support.device import default_device
 
 
 @dataclass
@@ -40,23 +34,22 @@ class Parallelism:
         if get_world_size() == 1:
             return cls(settings)
         replicas, shards = settings.replicas_and_shards
-        dp = DataParallelConfig(name=DataParallelType.fsdp)
+        sizes = {MeshDimName.dp: shards}
         if replicas > 1:
-            dp = DataParallelConfig(name=DataParallelType.hsdp, num_replicas=replicas, shard_degree=shards)
-        tp = (
-            TensorParallelConfig(degree=settings.tensor_parallel_degree)
-            if settings.tensor_parallel_degree > 1
-            else None
+            sizes = {MeshDimName.dp_replicate: replicas, MeshDimName.dp_shard: shards}
+        if settings.tensor_parallel_degree > 1:
+            sizes[MeshDimName.tp] = settings.tensor_parallel_degree
+        # OLMo-core's builder allows one mesh a process, and each `fit` under torchrun needs its own.
+        return cls(
+            settings, init_device_mesh(default_device().type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         )
-        # A process can build only one mesh, so a second `fit` under torchrun uses the first one's.
-        return cls(settings, get_world_mesh() or build_world_mesh(dp=dp, tp=tp))
 
     @property
     def dp_group(self) -> dist.ProcessGroup | None:
         return None if self.mesh is None else get_dp_process_group(self.mesh)
 
     def apply(self, model: TreeTransformer) -> None:
-        """To a model on the meta device."""
+        """Splits, compiles, checkpoints and shards a model that is still on the meta device."""
         settings = self.settings
         if settings.tensor_parallel_degree > 1:
             # Between these modules each rank holds the whole row, so rows need no padding to a multiple of the degree.
@@ -65,6 +58,8 @@ class Parallelism:
                     cast(Any, module).apply_tp(
                         get_tp_mesh(self.mesh), input_layout=Replicate(), output_layout=Replicate()
                     )
+        for block in model.blocks.values():
+            cast(PreNormBlock, block).is_compiled = bool(settings.compile_model)
         # The budget is a setting of the whole process, so it is also set back to 1.
         model.apply_activation_checkpointing(
             Checkpointing.budget, activation_memory_budget=settings.activation_memory_budget
@@ -72,9 +67,6 @@ class Parallelism:
         recomputes = settings.gradient_checkpointing and settings.activation_memory_budget == 1
         if recomputes:
             model.apply_activation_checkpointing(Checkpointing.full)
-        if settings.compile_model:
-            for block in model.blocks.values():
-                block.compile(dynamic=True)  # Rows differ in length.
         if self.mesh is not None:
             model.apply_fsdp(get_dp_model_mesh(self.mesh), param_dtype=model.compute_dtype)
         model.is_plain = self.mesh is None and not recomputes and not settings.compile_model
@@ -85,6 +77,12 @@ def reshard(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+def reduce_across_replicas(model: nn.Module | None, enabled: bool) -> None:
+    """Whether HSDP's next backward pass all-reduces. Until one does, each replica adds up its own gradients."""
+    if isinstance(model, FSDPModule):
+        model.set_requires_all_reduce(enabled)
 
 
 @contextlib.contextmanager
@@ -99,8 +97,11 @@ def unsharded(model: TreeTransformer) -> Iterator[TreeTransformer]:
     whole = build_transformer(model.hf_config, model.compute_dtype)
     for name, value in named_parameters(model).items():
         owner, _, kind = name.rpartition(".")
-        tensor = value.detach().to(model.compute_dtype if "norm" not in name else torch.float32)
-        setattr(whole.get_submodule(owner), kind, nn.Parameter(get_full_tensor(tensor), requires_grad=False))
+        tensor = value.detach()
+        if isinstance(tensor, DTensor):
+            tensor = get_full_tensor(tensor.to(torch.float32 if "norm" in name else model.compute_dtype))
+        # Autocast keeps its cast of a weight only if that requires a gradient.
+        setattr(whole.get_submodule(owner), kind, nn.Parameter(tensor))
     if whole.tie_word_embeddings:
         whole._tie_weights()
     try:

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from open_rl.model.attention import TreeLayout
+from open_rl.model.blocks import Layout
+from open_rl.model.flex_attention import FlexLayout
 from open_rl.model.logprobs import token_logprobs
 from open_rl.model.transformer import TreeTransformer
-from open_rl.model.tree import build_tree, split_into_rows
+from open_rl.model.tree import PrefixTree, build_tree, split_into_rows
 
 Pair = tuple[list[int], list[int]]
 """A prompt and its completion."""
@@ -25,18 +27,23 @@ def pack(pairs: Sequence[Pair], pack_length: int, ranks: int = 1) -> list[list[i
     return split_into_rows(_inputs(pairs), pack_length, ranks)
 
 
+def build_layout(tree: PrefixTree, device: torch.device) -> Layout:
+    return TreeLayout(tree, device) if device.type == "cpu" else FlexLayout(tree, device)
+
+
 class Row:
     """Per-token results hold each completion's tokens in turn, in the order of `pairs`."""
 
     def __init__(self, pairs: Sequence[Pair], device: torch.device) -> None:
         tree = build_tree(_inputs(pairs))
-        self.layout = TreeLayout(tree, device)
+        self.layout = build_layout(tree, device)
+        self._length = len(tree)
         predictors = [path[len(prompt) - 1 :] for path, (prompt, _) in zip(tree.paths, pairs, strict=True)]
         self._predictors = torch.from_numpy(np.concatenate(predictors)).to(device)
         self._targets = torch.tensor([token for _, completion in pairs for token in completion], device=device)
 
     def __len__(self) -> int:
-        return len(self.layout.tokens)
+        return self._length
 
     def logprobs(self, model: TreeTransformer, temperature: float) -> Tensor:
         return model(self.layout, lambda hidden, head: self._read(hidden, head, temperature, False)[0])

@@ -45,7 +45,9 @@ class LearnerSettings(Settings):
         minimum=0,
         maximum=1,
     )
-    compile_model: bool | None = setting(None, "Compile the blocks. Unset, it is on with a GPU.")
+    compile_model: bool | None = setting(
+        None, "Compile the blocks. Unset, it is on with a GPU, unless tensor_parallel_degree is above 1."
+    )
     num_learners_per_node: list[int] = setting(
         [],
         "Learners on each node; a lone number is the first node's. Unset, it is 1, or what torchrun started.",
@@ -73,6 +75,11 @@ class LearnerSettings(Settings):
             )
         return replicas, shards
 
+    def compiles(self, has_gpu: bool) -> bool:
+        if self.compile_model is not None:
+            return self.compile_model
+        return self.activation_memory_budget < 1 or (has_gpu and self.tensor_parallel_degree == 1)
+
     def check(self) -> None:
         if self.learners_by_node[0] == 0:
             raise InputError("The first node needs a learner. Start num_learners_per_node with 1 or more.")
@@ -82,6 +89,12 @@ class LearnerSettings(Settings):
             )
         if self.num_learners_per_node:
             _ = self.replicas_and_shards
+        if self.tensor_parallel_degree > 1 and (self.compile_model or self.activation_memory_budget < 1):
+            name = "activation_memory_budget" if self.activation_memory_budget < 1 else "compile_model"
+            raise InputError(
+                f"{name} does not work with tensor_parallel_degree above 1: torch cannot compile split layers for rows "
+                "of varying length. Remove one of the two. gradient_checkpointing works with both."
+            )
         if self.activation_memory_budget < 1 and self.compile_model is False:
             raise InputError(
                 "activation_memory_budget works through the compiler. Remove it, or turn compile_model on."

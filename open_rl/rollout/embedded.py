@@ -1,7 +1,8 @@
 """Samples with the trainer's own model. Finished samples leave the batch and waiting ones join it."""
 
+import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,16 +10,20 @@ import torch
 from olmo_core.distributed.utils import get_world_size
 from transformers import PreTrainedTokenizerBase
 
+from open_rl.model.memory import kv_bytes_per_token
 from open_rl.model.parallel import unsharded
 from open_rl.model.transformer import TreeTransformer
 from open_rl.model.tree import build_tree
 from open_rl.rollout.engine import Completion, Request, Sampling
 from open_rl.rollout.kv_cache import DecodeLayout, PromptCache, SampleCache
 from open_rl.rollout.next_token import draw_tokens
+from open_rl.support.device import borrowing_free_memory
 from open_rl.support.out_of_memory import needing_memory
 
 _TILE_TOKENS = 512
 _MAX_RUNNING = 256  # Bounds the logits, which the KV budget does not count.
+_LOGIT_COPIES = 8  # Drawing from a nucleus holds about this many tensors of their size.
+_CACHE_SHARE = 0.8  # Of the free memory. The rest is for attention's temporaries.
 
 
 @dataclass
@@ -38,9 +43,10 @@ class EmbeddedEngine:
         self,
         model: TreeTransformer,
         tokenizer: PreTrainedTokenizerBase,
-        cache_tokens: int,
+        cache_tokens: int | None,
         should_stop: Callable[[], bool] = lambda: False,
     ) -> None:
+        """With `cache_tokens` None, each call sizes the cache from the memory that the GPU has free then."""
         self.model, self.tokenizer, self.cache_tokens, self.should_stop = model, tokenizer, cache_tokens, should_stop
         self.sampling_ranks = get_world_size()
 
@@ -48,23 +54,35 @@ class EmbeddedEngine:
         """It always holds the current weights."""
 
     @torch.no_grad()
-    @needing_memory("sampling", "Lower kv_cache_gib.")
+    @needing_memory("sampling", "Lower kv_cache_gib, or set it if it is unset.")
     def submit(self, requests: list[Request], sampling: Sampling) -> None:
         """Returns when every sample is finished, or as soon as `should_stop` says so."""
-        with unsharded(self.model) as model:
+        with unsharded(self.model) as model, self._cache_budget(model) as cache_tokens:
             if requests:
                 # Autocast keeps its cast weights only outside inference mode.
                 with torch.inference_mode(model.compute_dtype == torch.float32), torch.no_grad():
-                    self._sample(model, requests, sampling)
+                    self._sample(model, requests, sampling, cache_tokens)
 
-    def _sample(self, model: TreeTransformer, requests: list[Request], sampling: Sampling) -> None:
+    @contextlib.contextmanager
+    def _cache_budget(self, model: TreeTransformer) -> Iterator[int]:
+        """Yields the tokens that the cache may hold."""
+        if self.cache_tokens is not None:
+            yield self.cache_tokens
+            return
+        with borrowing_free_memory(model.device) as free:
+            dtype = model.compute_dtype
+            casts = sum(weight.numel() * dtype.itemsize for weight in model.parameters() if weight.dtype != dtype)
+            logits = _LOGIT_COPIES * _MAX_RUNNING * model.vocab_size * torch.float32.itemsize
+            yield int(_CACHE_SHARE * max(0, free - casts - logits)) // kv_bytes_per_token(model.hf_config, dtype)
+
+    def _sample(self, model: TreeTransformer, requests: list[Request], sampling: Sampling, cache_tokens: int) -> None:
         tree = build_tree([request.prompt[:-1] for request in requests])
         samples = [
             _Sample(request, int(path[-1]) if len(path) else -1, np.random.default_rng(request.seed))
             for request, path in zip(requests, tree.paths, strict=True)
         ]
         waiting = deque(sorted(samples, key=lambda sample: sample.leaf))
-        slots, prompt_budget = self._divide_cache(requests, len(tree), sampling.max_tokens)
+        slots, prompt_budget = _divide_cache(cache_tokens, requests, len(tree), sampling.max_tokens)
         prompts = PromptCache(tree, max(1, min(_TILE_TOKENS, prompt_budget // 2)), model.device)
         own_tokens = SampleCache(model.n_layers, slots, sampling.max_tokens)
         running: list[_Sample] = []
@@ -81,13 +99,6 @@ class EmbeddedEngine:
                 self._decode(model, running, prompts, own_tokens, sampling)
                 if self._retire(running, own_tokens, sampling):
                     prompts.release([sample.leaf for sample in running], waiting[0].leaf if waiting else None)
-
-    def _divide_cache(self, requests: list[Request], tree_size: int, max_tokens: int) -> tuple[int, int]:
-        """How many samples run at once, and the tokens that this leaves for their prompts."""
-        longest_prompt = max(len(request.prompt) for request in requests)
-        average_cost = max_tokens + tree_size / len(requests)
-        slots = max(1, min(len(requests), _MAX_RUNNING, int((self.cache_tokens - longest_prompt) / average_cost)))
-        return slots, self.cache_tokens - slots * max_tokens
 
     def _decode(
         self,
@@ -136,3 +147,12 @@ class EmbeddedEngine:
         # A token holds at least one byte, so this tail holds any stop string that the last token completes.
         tail = self.tokenizer.decode(tokens[-max(len(stop.encode()) for stop in sampling.stop_strings) - 1 :])
         return any(stop in tail for stop in sampling.stop_strings)
+
+
+def _divide_cache(cache_tokens: int, requests: list[Request], tree_size: int, max_tokens: int) -> tuple[int, int]:
+    """Returns how many samples run at once, and the tokens that this leaves for their prompts."""
+    longest_prompt = max(len(request.prompt) for request in requests)
+    average_cost = max_tokens + tree_size / len(requests)
+    slots = max(1, min(len(requests), _MAX_RUNNING, int((cache_tokens - longest_prompt) / average_cost)))
+    # Where free memory is short of even one sample, it is tried all the same, and may run out of memory.
+    return slots, max(longest_prompt, cache_tokens - slots * max_tokens)

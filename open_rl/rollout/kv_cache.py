@@ -18,7 +18,7 @@ from open_rl.model.tree import PrefixTree, visible
 
 def attend_partially(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """Attention over some of the keys, with its log-sum-exp. Tensors are (batch, heads, tokens, head_dim)."""
-    if q.is_cuda:
+    if not q.is_cpu:
         return attend_with_products(q, k, v, bias, scale)
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
 

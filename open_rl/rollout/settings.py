@@ -47,7 +47,12 @@ class EngineSettings(Settings):
     engine: str | None = setting(
         None, "What samples. Unset, it is vllm when engines or servers are given.", choices=("embedded", "vllm")
     )
-    kv_cache_gib: float = setting(2.0, "KV cache of the embedded engine, and of vLLM on a CPU, in GiB.", above=0)
+    kv_cache_gib: float | None = setting(
+        None,
+        "KV cache of the embedded engine, and of vLLM on a CPU, in GiB. "
+        "Unset, it is 2 on a CPU, and on a GPU follows the free memory.",
+        above=0,
+    )
     vllm_num_engines: int = setting(0, "vLLM servers to start.", minimum=0)
     vllm_server_urls: list[str] = setting([], "vLLM servers that are already running. Their weights are replaced.")
     vllm_tensor_parallel_size: int = setting(1, "GPUs for each engine.", minimum=1)
@@ -66,6 +71,11 @@ class EngineSettings(Settings):
         "Unset, it is 0.005 in float32 and 0.2 in bfloat16.",
         above=0,
     )
+
+    @property
+    def kv_cache_bytes(self) -> int:
+        """The size of a cache that does not follow a GPU's free memory."""
+        return int((self.kv_cache_gib or 2) * 2**30)
 
     @property
     def uses_vllm(self) -> bool:

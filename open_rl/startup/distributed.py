@@ -13,11 +13,11 @@ from open_rl.errors import InputError
 _COLLECTIVE_TIMEOUT = timedelta(hours=3)
 
 
-def join_learners(config: Config) -> int:
-    """Returns this node's number."""
+def count_learners(config: Config) -> None:
+    """Under torchrun, takes the number of learners from it, or checks that the settings agree with it."""
     size, settings = int(os.environ.get("WORLD_SIZE", 1)), config.learner
     if "LOCAL_RANK" not in os.environ:
-        return 0
+        return
     if not settings.num_learners_per_node:
         local = int(os.environ.get("LOCAL_WORLD_SIZE", size))
         settings.num_learners_per_node = [local] * (size // local)
@@ -27,6 +27,12 @@ def join_learners(config: Config) -> int:
             f"torchrun started {size} learners, but num_learners_per_node adds up to {sum(settings.learners_by_node)}. "
             "Remove the setting, or make the two agree."
         )
-    if size > 1 and not is_distributed():
+
+
+def join_learners() -> int:
+    """Returns this node's number."""
+    if "LOCAL_RANK" not in os.environ:
+        return 0
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not is_distributed():
         init_distributed("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", _COLLECTIVE_TIMEOUT)
     return int(os.environ.get("GROUP_RANK", 0))

@@ -4,6 +4,7 @@ import dataclasses
 
 import torch
 
+from open_rl.model.compiler import forget_compiled
 from open_rl.model.parallel import Parallelism
 from open_rl.model.source import ModelSource
 from open_rl.model.transformer import TreeTransformer
@@ -36,6 +37,7 @@ def build_model(plan: Plan, parallelism: Parallelism, source: ModelSource, as_cr
 @_needing_memory
 def build_train_module(plan: Plan, halt: Halt) -> GRPOTrainModule:
     config, parallelism = plan.config, Parallelism.build(plan.config.learner)
+    forget_compiled()
     settings = config.optimizer
     scheduler = build_scheduler(settings.lr_scheduler_type, total_steps=plan.steps, warmup_ratio=settings.warmup_ratio)
     model, reference, critic = build_model(plan, parallelism, plan.source), None, None

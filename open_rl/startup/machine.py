@@ -1,15 +1,20 @@
 """Refuses what this machine cannot run. `open-rl check` leaves this out, since a job may run on another."""
 
+import logging
 from importlib.util import find_spec
 
 import torch
 
 from open_rl.config import Config
 from open_rl.errors import InputError
+from open_rl.startup.gpus import refuse_unusable_gpus
 from open_rl.startup.placement import engine_places
+
+log = logging.getLogger(__name__)
 
 
 def check_machine(config: Config) -> None:
+    refuse_unusable_gpus()
     if config.engine.vllm_num_engines and find_spec("vllm") is None:
         raise InputError(
             "vllm_num_engines needs vLLM, which is not installed. Install open-rl's vllm extra, or without a GPU "
@@ -21,4 +26,9 @@ def check_machine(config: Config) -> None:
             raise InputError(f"Tracking needs {library}, which is not installed. Install open-rl's {library} extra.")
     if not torch.cuda.is_available():
         config.engine.refuse_unused(["vllm_gpu_memory_utilization"], "without a GPU (see kv_cache_gib)")
+    # Not a refusal, since the config.yaml of every run of release 0.1.0 holds this setting.
+    if config.engine.kv_cache_gib and (
+        config.engine.vllm_server_urls or (config.engine.uses_vllm and torch.cuda.is_available())
+    ):
+        log.warning("kv_cache_gib has no effect on these vLLM engines. See vllm_gpu_memory_utilization.")
     engine_places(config, torch.cuda.device_count())

@@ -15,13 +15,13 @@ from open_rl.data.chat import PromptEncoder
 from open_rl.data.mixer import parse_mixer
 from open_rl.data.prompts import PromptSet
 from open_rl.errors import InputError
-from open_rl.model.architecture import head_dim
+from open_rl.model.memory import kv_bytes_per_token
 from open_rl.model.source import ModelSource, open_critic, open_model
 from open_rl.rewards.scorer import Scorer
 from open_rl.rewards.selection import VerifierChoice
 from open_rl.rollout.engine import Sampling
 from open_rl.run_folder import RunFolder, check_writable
-from open_rl.support.device import default_device, default_dtype_name
+from open_rl.support.device import default_dtype_name, has_gpu
 from open_rl.support.display import Task
 
 log = logging.getLogger(__name__)
@@ -61,12 +61,15 @@ class Plan:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        model, width = self.source.config, 2 if self.config.model.model_dtype == "bfloat16" else 4
-        return 2 * model.num_hidden_layers * model.num_key_value_heads * head_dim(model) * width
+        return kv_bytes_per_token(self.source.config, getattr(torch, str(self.config.model.model_dtype)))
 
     @property
-    def kv_cache_tokens(self) -> int:
-        return int(self.config.engine.kv_cache_gib * 2**30 / self.kv_bytes_per_token)
+    def kv_cache_tokens(self) -> int | None:
+        """None where the embedded engine sizes its cache from the GPU's free memory."""
+        engine = self.config.engine
+        if engine.kv_cache_gib is None and has_gpu():
+            return None
+        return engine.kv_cache_bytes // self.kv_bytes_per_token
 
     @property
     def demands(self) -> dict[str, tuple[PromptSet, int]]:
@@ -119,8 +122,7 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
         )
     config.model.model_dtype = config.model.model_dtype or default_dtype_name()
     config.engine.engine = config.engine.engine or ("vllm" if config.engine.uses_vllm else "embedded")
-    if config.learner.compile_model is None:
-        config.learner.compile_model = torch.cuda.is_available() or config.learner.activation_memory_budget < 1
+    config.learner.compile_model = config.learner.compiles(has_gpu())
     if source.config.num_key_value_heads % config.learner.tensor_parallel_degree:
         raise InputError(
             f"tensor_parallel_degree must divide the model's {source.config.num_key_value_heads} key-value heads. "
@@ -131,7 +133,7 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
         raise InputError(f"vllm_tensor_parallel_size must divide the model's {heads} attention heads. Change it.")
     if config.learner.pack_length is None:
         # Each row computes its prompt anew. This keeps that to a quarter of the row.
-        room = max(config.rollout.response_length, 3 * prompts.longest, _BUSY_ROW[default_device().type])
+        room = max(config.rollout.response_length, 3 * prompts.longest, _BUSY_ROW["cuda" if has_gpu() else "cpu"])
         config.learner.pack_length = prompts.longest + room
     plan = Plan(config, source, prompts, eval_prompts, verifiers, callbacks)
     _check_lengths(plan)
@@ -173,7 +175,11 @@ def _check_lengths(plan: Plan) -> None:
                 f"{demand} exceed the context of {name}, {model.max_position_embeddings} tokens. "
                 f"Lower {setting_name} or max_prompt_token_length."
             )
-        if plan.config.engine.engine == "embedded" and needed > plan.kv_cache_tokens:
+        if (
+            plan.config.engine.engine == "embedded"
+            and plan.kv_cache_tokens is not None
+            and needed > plan.kv_cache_tokens
+        ):
             raise InputError(
                 f"{demand} do not fit the KV cache's {plan.kv_cache_tokens} tokens. "
                 f"Raise kv_cache_gib to {math.ceil(needed * plan.kv_bytes_per_token / 2**30 * 1000) / 1000} or more."

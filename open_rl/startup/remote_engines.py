@@ -89,9 +89,13 @@ def hosting_engines(config: Config, node: int, host: str, port: int) -> Iterator
                     if store.check([f"{number} start {starts[number] + 1}"]):
                         starts[number] += 1
                         access, log = json.loads(_access_file(folder).read_bytes()), folder.engine_log(number)
-                        os.environ.update(access["nccl"] | dict(os.environ))
                         fresh = EngineProcess(
-                            access["arguments"], log, place.devices, address_towards(host), access["token"]
+                            access["arguments"],
+                            log,
+                            place.devices,
+                            address_towards(host),
+                            access["token"],
+                            access["nccl"],
                         )
                         store.set(f"{number} url {starts[number]}", processes.setdefault(number, fresh).start())
                     elif store.check([f"{number} stop {starts[number]}"]):

@@ -11,11 +11,25 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def default_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device()) if has_gpu() else torch.device("cpu")
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
 
 
 def default_dtype_name() -> str:
-    return "bfloat16" if torch.cuda.is_available() else "float32"
+    return "bfloat16" if has_gpu() else "float32"
+
+
+@contextlib.contextmanager
+def borrowing_free_memory(device: torch.device) -> Iterator[int]:
+    """Yields a GPU's free bytes. Torch's cache is emptied at both ends, so that a large block is left in no piece."""
+    torch.cuda.empty_cache()
+    try:
+        yield torch.cuda.mem_get_info(device)[0]
+    finally:
+        torch.cuda.empty_cache()
 
 
 @contextlib.contextmanager
@@ -35,7 +49,7 @@ def limiting_threads(count: int | None) -> Iterator[None]:
 @contextlib.contextmanager
 def reusing_memory() -> Iterator[None]:
     """Has glibc keep freed memory, as torch does on a GPU. Otherwise each row pays for fresh, zeroed pages."""
-    if torch.cuda.is_available() or platform.libc_ver()[0] != "glibc":
+    if has_gpu() or platform.libc_ver()[0] != "glibc":
         yield
         return
     libc = ctypes.CDLL(None)

@@ -1,7 +1,7 @@
 """Deals an update's episodes out to the ranks as rows, and adds up what the rows give."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from olmo_core.distributed.utils import all_gather_object, get_rank, get_world_size
 from torch import Tensor
 
-from open_rl.model.parallel import reshard
+from open_rl.model.parallel import reduce_across_replicas, reshard
 from open_rl.model.products import accumulating_in_place
 from open_rl.model.rows import Row, pack
 from open_rl.model.transformer import TreeTransformer
@@ -44,30 +44,38 @@ class Dealer:
     device: torch.device
     denominator: str | float
 
-    def _rows(self, episodes: list[Episode]) -> Iterator[tuple[list[int], MicroBatch]]:
-        """This rank's. Every rank gets equally many."""
+    def _rows(self, episodes: list[Episode]) -> list[list[int]]:
+        """Returns the indices of the episodes in each of this rank's rows. Every rank gets equally many rows."""
         ranks = get_world_size(self.group)
         rows = pack([(episode.prompt, episode.completion) for episode in episodes], self.pack_length, ranks)
         rows += [[]] * (-len(rows) % ranks)
-        for members in rows[get_rank(self.group) :: ranks]:
-            yield members, MicroBatch([episodes[index] for index in members], self.device)
+        return rows[get_rank(self.group) :: ranks]
 
     @torch.no_grad()
     def compute(self, episodes: list[Episode], model: TreeTransformer, read: Callable[[Row], Tensor]) -> list[Tensor]:
         """Each episode's share of what `read` gives for the rows, on every rank."""
         found: dict[int, Tensor] = {}
-        for members, micro in self._rows(episodes):
+        for members in self._rows(episodes):
+            micro = MicroBatch([episodes[index] for index in members], self.device)
             pieces = read(micro.row).cpu().split(micro.lengths or [1])
             found |= {index: piece.clone() for index, piece in zip(members, pieces, strict=False)}
         reshard(model)
         found = {index: piece for share in all_gather_object(found, self.group) for index, piece in share.items()}
         return [found[index] for index in range(len(episodes))]
 
-    def accumulate(self, episodes: list[Episode], terms_of: Callable[[MicroBatch], Terms]) -> dict[str, float]:
-        """Adds the gradient of the episodes' loss, which no split into rows or ranks changes. Returns the metrics."""
+    def accumulate(
+        self, episodes: list[Episode], terms_of: Callable[[MicroBatch], Terms], model: TreeTransformer | None = None
+    ) -> dict[str, float]:
+        """Adds the gradient of the episodes' loss, which no split into rows or ranks changes. Returns the metrics.
+
+        Given the `model` that `terms_of` runs, its replicas all-reduce after the last row only.
+        """
         tokens = sum(int(episode.loss_mask.sum()) for episode in episodes)
         sums: defaultdict[str, float] = defaultdict(float)
-        for _, micro in self._rows(episodes):
+        rows = self._rows(episodes)
+        for number, members in enumerate(rows, 1):
+            micro = MicroBatch([episodes[index] for index in members], self.device)
+            reduce_across_replicas(model, number == len(rows))
             losses, like_loss, by_token = terms_of(micro)
             if self.denominator == "sequence":
                 lengths = torch.bincount(micro.sequence, micro.mask.float())[micro.sequence]

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import torch
-from olmo_core.distributed import parallel
 from olmo_core.distributed.utils import all_gather_object, get_rank
 
 import open_rl
@@ -32,7 +31,6 @@ def note_values(trainer):
 
 
 for settings in json.loads(Path(sys.argv[1]).read_text()):
-    parallel._WORLD_MESH = None  # One process start serves every layout.
     gradients, notes, rows = Gradients(), {}, []
     gradients.of_critic = "critic_name_or_path" in settings
     hooks = {

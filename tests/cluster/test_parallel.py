@@ -1,8 +1,6 @@
-"""Two learners under a user's own torchrun, against transformers on one sequence at a time."""
+"""Several learners under a user's own torchrun, against transformers on one sequence at a time."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -10,11 +8,12 @@ import torch
 import open_rl
 from tests.critic_reference import PPO, assert_critic_matches, save_critic
 from tests.support import (
-    ROOT,
     assert_same_gradient,
     load_reference,
     metrics_of,
     plain_gradient,
+    relative_error,
+    run_ranks,
     traces_of,
     weights_of,
 )
@@ -57,38 +56,21 @@ def runs(base_settings, tiny_model, tmp_path_factory):
         "num_mini_batches": 2,
         "loss_denominator": "sequence",
     }
-    cases["bfloat16"] = {**common, "model_dtype": "bfloat16"}
+    cases["bfloat16"] = {**common, "model_dtype": "bfloat16", "gradient_checkpointing": True}
     cases["from one rank"] = {**common, "num_training_steps": 3}
     open_rl.fit(**common, output_dir=root / "from one rank")
     cases = {name: {**settings, "output_dir": root / name} for name, settings in cases.items()}
     (root / "cases.json").write_text(json.dumps(list(cases.values()), default=str))
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    ]
-    done = subprocess.run(
-        [*torchrun, "-m", "tests.cluster.ranks", root / "cases.json"],
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
-        timeout=500,
-    )
-    assert done.returncode == 0, done.stderr[-6000:]
+    run_ranks(2, "tests.cluster.ranks", root / "cases.json")
     return cases
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_two_ranks_give_the_one_process_gradient(runs, name):
-    folder = runs[name]["output_dir"]
+def assert_steps_match_transformers(settings):
+    """Returns the run's notes."""
+    folder = settings["output_dir"]
     notes = torch.load(folder / "notes.pt")
-    assert notes["layout"] == STRATEGIES[CASES[name][0]][1]
     for row, weights in zip(
-        metrics_of(folder), [runs[name]["model_name_or_path"], folder / "hf_steps" / "step1"], strict=True
+        metrics_of(folder), [settings["model_name_or_path"], folder / "hf_steps" / "step1"], strict=True
     ):
         model, samples = load_reference(weights), traces_of(folder, row["step"])
         expected = plain_gradient(model, samples)
@@ -97,6 +79,13 @@ def test_two_ranks_give_the_one_process_gradient(runs, name):
             torch.nn.utils.get_total_norm(expected.values()).item(), rel=1e-4
         )
         assert row["sampler/logprob_diff_max"] < 1e-4
+    return notes
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_ranks_give_the_one_process_gradient(runs, name):
+    notes = assert_steps_match_transformers(runs[name])
+    assert notes["layout"] == STRATEGIES[CASES[name][0]][1]
     if "idle rank" in name:
         assert set(notes["rows"][1]) == {1}
 
@@ -124,6 +113,31 @@ def test_bfloat16_under_fsdp_keeps_float32_weights(runs):
     folder = runs["bfloat16"]["output_dir"]
     assert metrics_of(folder)[-1]["optim/grad_norm"] > 0 and metrics_of(folder)[-1]["sampler/logprob_diff_max"] < 0.1
     assert all(not torch.equal(value, value.bfloat16().float()) for value in weights_of(folder / "hf").values())
+
+
+def test_bfloat16_under_fsdp_gives_nearly_the_float32_gradient(runs):
+    folder = runs["bfloat16"]["output_dir"]
+    found = torch.load(folder / "notes.pt")["gradients"][1]
+    expected = plain_gradient(load_reference(runs["bfloat16"]["model_name_or_path"]), traces_of(folder, 1))
+    assert 1e-4 < max(relative_error(found[name], expected[name]) for name in expected) < 0.05
+
+
+def test_four_ranks_on_2_x_2_meshes_give_the_one_process_gradient(base_settings, tiny_model, tmp_path):
+    meshes = [
+        ("llama", {"fsdp_num_replicas": 2}, {"dp_replicate": 2, "dp_shard": 2}),
+        ("qwen3", {"tensor_parallel_degree": 2, "gradient_checkpointing": True}, {"dp": 2, "tp": 2}),
+        ("olmo2", {"tensor_parallel_degree": 2, "fsdp_num_replicas": 2}, {"dp_replicate": 2, "dp_shard": 1, "tp": 2}),
+    ]
+    common = {**base_settings, "num_training_steps": 2, "save_freq": 1, "pack_length": 40, "learning_rate": 1e-3}
+    cases = [
+        {**common, **settings, "model_name_or_path": tiny_model(family), "output_dir": tmp_path / family}
+        for family, settings, _ in meshes
+    ]
+    (tmp_path / "cases.json").write_text(json.dumps(cases, default=str))
+    run_ranks(4, "tests.cluster.ranks", tmp_path / "cases.json")
+    for case, (_, _, mesh) in zip(cases, meshes, strict=True):
+        notes = assert_steps_match_transformers(case)
+        assert notes["layout"]["mesh"] == mesh and len(notes["rows"][0]) > 2
 
 
 @pytest.mark.parametrize("name", ["from one rank", "fsdp", "tp", "reference", "critic with fsdp"])

@@ -15,6 +15,7 @@ from tests.support import (
     load_reference,
     plain_gradient,
     plain_logprobs,
+    relative_error,
     traces_of,
     weights_of,
 )
@@ -69,6 +70,15 @@ def test_bfloat16_computation_stays_near_float32_and_keeps_float32_weights(fit):
     expected = plain_logprobs(model, sample["prompt_tokens"], sample["completion_tokens"])
     assert 1e-4 < (torch.tensor(sample["logprobs"]) - expected).abs().max() < 0.1
     assert all(not torch.equal(value, value.bfloat16().float()) for value in weights_of(result.model_dir).values())
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_bfloat16_gradients_are_near_float32_ones(fit, tiny_model, family):
+    gradients = Gradients()
+    settings = {"model_name_or_path": tiny_model(family), "model_dtype": "bfloat16", "num_training_steps": 1}
+    result = fit(**settings, callbacks={"gradients": gradients, "checkpointer": None})
+    expected = plain_gradient(load_reference(tiny_model(family)), traces_of(result.output_dir, 1))
+    assert 1e-4 < max(relative_error(gradients[1][name], expected[name]) for name in expected) < 0.05
 
 
 @pytest.mark.parametrize(

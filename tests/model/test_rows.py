@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from open_rl.model import attention, logprobs, products
+from open_rl.model.flex_attention import FlexLayout
 from open_rl.model.rows import Row, pack
 from open_rl.model.tree import build_tree
 from open_rl.model.weights import hf_name, named_parameters
@@ -62,21 +63,35 @@ def test_a_tree_holds_each_distinct_prefix_once(sequences):
     assert [tree.tokens[path].tolist() for path in tree.paths] == sequences
 
 
-@pytest.mark.parametrize("window", [None, 3])
-def test_the_gpu_kernels_mask_is_the_trees(window):
-    """FlexAttention runs uncompiled here, forward only, which checks the mask and not the kernel."""
-    sequences = [[1, 2, 3, 4, 5, 6], [1, 2, 3, 7, 8], [1, 9, 9, 9, 9], [4, 4]]
-    tree = build_tree(sequences)
-    q, k, v = torch.randn(1, 4, len(tree), 16), torch.randn(1, 2, len(tree), 16), torch.randn(1, 2, len(tree), 16)
-    with pytest.warns(UserWarning), torch.no_grad():
-        torch.nn.attention.flex_attention._WARNINGS_SHOWN.clear()
-        found = attention.TreeLayout(tree, CPU).attend_flex(q, k, v, 0.25, window)
-    for path in tree.paths:
+@settings(max_examples=30, deadline=None, derandomize=True, database=None)
+@given(
+    runs=st.lists(
+        st.lists(st.tuples(st.integers(0, 1), st.integers(1, 300)), min_size=1, max_size=3), min_size=1, max_size=5
+    ),
+    window=st.sampled_from([None, 1, 100, 128, 129, 300]),
+)
+def test_the_gpu_kernel_visits_every_block_that_it_needs_and_masks_those_that_need_it(runs, window):
+    tree = build_tree([[token for token, count in sequence for _ in range(count)] for sequence in runs])
+    layout = FlexLayout(tree, CPU)
+    visible = torch.eye(len(layout.tokens), dtype=torch.bool)
+    for path in map(torch.from_numpy, tree.paths):
         distance = torch.arange(len(path))[:, None] - torch.arange(len(path))
-        mask = (distance >= 0) & (distance < (window or 99))
-        alone = (tensor[:, :, path] for tensor in (q, k, v))
-        expected = torch.nn.functional.scaled_dot_product_attention(*alone, mask, scale=0.25, enable_gqa=True)
-        torch.testing.assert_close(found[:, :, path], expected, atol=1e-5, rtol=0)
+        visible[path[:, None], path] = (distance >= 0) & (distance < (window or 9999))
+    by_block = visible.view(-1, 128, len(visible) // 128, 128).transpose(1, 2).flatten(2)
+    counts_and_indices = layout._mask(window).block_lists
+    partly, fully, partly_by_key, fully_by_key = (
+        torch.tensor(
+            [
+                [block in row[:count] for block in range(len(row))]
+                for count, row in zip(counts[0, 0], indices[0, 0], strict=True)
+            ]
+        )
+        for counts, indices in zip(counts_and_indices[::2], counts_and_indices[1::2], strict=True)
+    )
+    assert torch.equal(fully, by_block.all(2)) and not (partly & fully).any()
+    assert (partly | fully)[by_block.any(2)].all()
+    assert window or torch.equal(partly | fully, by_block.any(2))
+    assert torch.equal(partly_by_key, partly.T) and torch.equal(fully_by_key, fully.T)
 
 
 def test_entropy_and_its_gradient_across_slices(monkeypatch):

@@ -54,17 +54,24 @@ def serve_arguments(
         return [*arguments, f"--gpu-memory-utilization={share}"]
     # On a CPU, vLLM crashes when it splits the prefill of a request that has a seed.
     arguments += ["--no-enable-chunked-prefill"]
-    return [*arguments, f"--kv-cache-memory-bytes={int(settings.kv_cache_gib * 2**30)}", "--block-size=32"]
+    return [*arguments, f"--kv-cache-memory-bytes={settings.kv_cache_bytes}", "--block-size=32"]
 
 
 class EngineProcess:
     def __init__(
-        self, arguments: list[str], log: Path, devices: list[int], address: str = LOOPBACK, token: str | None = None
+        self,
+        arguments: list[str],
+        log: Path,
+        devices: list[int],
+        address: str = LOOPBACK,
+        token: str | None = None,
+        variables: dict[str, str] | None = None,
     ) -> None:
-        """`devices` are GPUs where there are any, and otherwise cores."""
+        """`devices` are GPUs where there are any, and otherwise cores. Our own environment wins over `variables`."""
         assert token or address == LOOPBACK
         self.log = log
         self._arguments, self._devices, self._address, self._token = arguments, devices, address, token
+        self._variables = variables or {}
         self._process: KeptProcess | None = None
 
     @property
@@ -91,7 +98,8 @@ class EngineProcess:
             process.kill()
 
     def _environment(self) -> dict[str, str]:
-        env = {name: value for name, value in os.environ.items() if not name.startswith(_LEARNER_VARIABLES)}
+        inherited = {**self._variables, **os.environ}
+        env = {name: value for name, value in inherited.items() if not name.startswith(_LEARNER_VARIABLES)}
         env |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_SERVER_DEV_MODE": "1"}
         env |= {"VLLM_ALLOW_INSECURE_SERIALIZATION": "0", "VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo"}
         env["PYTHONPATH"] = child_python_path()

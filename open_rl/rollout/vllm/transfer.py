@@ -3,13 +3,13 @@
 Each engine has a group of its own, so that its death breaks no other's.
 """
 
+import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -30,7 +30,7 @@ class TransferGroup:
             options: Any = dist.ProcessGroupNCCL.Options()
             options._timeout = self._timeout
             # By default NCCL's watchdog ends the process when a peer dies. These make `wait` raise instead.
-            with mock.patch.dict(os.environ, TORCH_NCCL_BLOCKING_WAIT="1", TORCH_NCCL_ASYNC_ERROR_HANDLING="0"):
+            with _setting_variables(TORCH_NCCL_BLOCKING_WAIT="1", TORCH_NCCL_ASYNC_ERROR_HANDLING="0"):
                 self._group = dist.ProcessGroupNCCL(store, rank, size, options)
         else:
             options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
@@ -63,6 +63,21 @@ class TransferGroup:
 
     def close(self) -> None:
         self._group.abort()
+
+
+@contextlib.contextmanager
+def _setting_variables(**values: str) -> Iterator[None]:
+    """Sets these environment variables for a while. It touches no others, since other threads are reading them."""
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
 
 
 def checksum(tensor: Tensor) -> int:

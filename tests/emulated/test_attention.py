@@ -1,0 +1,91 @@
+"""The GPU's attention and compiled blocks through Triton's interpreter, against transformers."""
+
+import random
+
+import pytest
+import torch
+
+from open_rl.model.compiler import forget_compiled
+from open_rl.model.parallel import Parallelism
+from open_rl.model.rows import Row
+from open_rl.model.settings import LearnerSettings, ModelSettings
+from open_rl.model.source import open_model
+from open_rl.model.weights import hf_name, load_model, named_parameters
+from tests import tiny
+from tests.emulated import patches
+from tests.support import load_reference, plain_logprobs
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def launches():
+    return patches.interpret_triton()
+
+
+def load(folder, dtype=torch.float32, **settings):
+    forget_compiled()
+    return load_model(
+        open_model(ModelSettings(str(folder))), CPU, dtype, Parallelism(LearnerSettings(**settings)).apply
+    )
+
+
+def words(count, seed):
+    return random.Random(seed).choices(range(3, 60), k=count)
+
+
+# Four blocks of 128: a long prompt with three branches, one of which forks again, and an unrelated sample.
+PROMPT, SHARED = words(260, 0), words(20, 1)
+BRANCHED = [
+    (PROMPT, SHARED + words(30, 2)),
+    (PROMPT, SHARED + words(9, 3)),
+    (PROMPT, words(110, 4)),
+    (words(30, 5), words(25, 6)),
+]
+
+
+def assert_as_transformers(model, reference, pairs):
+    model.zero_grad()
+    reference.zero_grad()
+    found = Row(pairs, CPU).logprobs(model, 1.0)
+    expected = torch.cat([plain_logprobs(reference, *pair) for pair in pairs])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    weights = torch.linspace(-1, 2, len(found)) / len(found)
+    (found @ weights).backward()
+    (expected @ weights).backward()
+    for name, parameter in named_parameters(model).items():
+        wanted = reference.get_parameter(hf_name(name, model.hf_config.model_type)).grad
+        torch.testing.assert_close(parameter.grad, wanted, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "settings"),
+    [
+        ("llama", {"head_dim": 8}, {}),
+        ("olmo3", {"hidden_size": 48, "sliding_window": 150}, {"compile_model": True, "gradient_checkpointing": True}),
+        ("gemma3_text", {"head_dim": 16, "sliding_window": 5}, {"compile_model": True}),
+    ],
+    ids=["heads of 8", "heads of 24, a wide window, compiled and checkpointed", "a narrow window, compiled"],
+)
+def test_logprobs_and_gradients_match_transformers(tmp_path, launches, family, shape, settings):
+    folder = tiny.save_model(tmp_path, family, num_attention_heads=2, num_key_value_heads=1, **shape)
+    launches.clear()
+    assert_as_transformers(load(folder, **settings), load_reference(folder), BRANCHED)
+    assert any("flex_attention_backward" in name or "tem_fused" in name for name in launches)
+
+
+def test_every_length_and_window_runs_on_the_same_few_graphs(tmp_path):
+    """Qwen3-4B's four queries to a key head once had no kernel for rows of 33 to 127 tokens."""
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 40, "use_sliding_window": True}
+    folder = tiny.save_model(tmp_path, "qwen3", num_attention_heads=4, num_key_value_heads=1, **layers)
+    model, reference = load(folder, compile_model=True), load_reference(folder)
+    before = patches.compiled_graphs()
+    for length in (100, 1, 32, 128, 257, 512):
+        pair = words(1, 0), words(length, length)
+        with torch.no_grad():
+            found = Row([pair], CPU).logprobs(model, 1.0)
+        torch.testing.assert_close(found, plain_logprobs(reference, *pair), atol=1e-4, rtol=0)
+    for length in (1, 100, 257):
+        assert_as_transformers(model, reference, [(words(1, 0), words(length, length))])
+    # Attention and the two halves of a block, each with and without gradients.
+    assert patches.compiled_graphs() - before == 6

@@ -1,0 +1,60 @@
+"""The kernels compile for an H100 and fit its shared memory. Nothing is run."""
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from open_rl.model.architecture import build_transformer
+from open_rl.model.compiler import forget_compiled
+from open_rl.model.flex_attention import FlexLayout
+from open_rl.model.parallel import Parallelism
+from open_rl.model.rows import Row
+from open_rl.model.settings import LearnerSettings
+from open_rl.model.tree import build_tree
+from tests.emulated import patches
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    return patches.compile_triton_for_h100()
+
+
+@pytest.fixture(autouse=True)
+def all_fit(kernels):
+    forget_compiled()
+    kernels.clear()
+    yield
+    assert any("flex_attention_backward" in name for name in kernels)
+    assert 0 < max(kernels.values()) <= patches.H100_SHARED_BYTES, kernels
+
+
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "head_dim", "dtype"),
+    [(15, 5, 64, torch.bfloat16), (4, 1, 256, torch.bfloat16), (6, 6, 160, torch.float32), (2, 1, 320, torch.bfloat16)],
+    ids=str,
+)
+def test_attention_compiles_for_odd_heads(heads, key_heads, head_dim, dtype):
+    layout = FlexLayout(build_tree([[1] * 100]), CPU)
+    shapes = [(len(layout.tokens), count, head_dim) for count in (heads, key_heads, key_heads)]
+    q, k, v = (torch.zeros(shape, dtype=dtype, requires_grad=True) for shape in shapes)
+    layout.attend(0, q, k, v, 1.0, None).sum().backward()
+
+
+def test_a_block_of_qwen3_4b_compiles_once_for_the_probe_and_once_for_all_rows():
+    shape = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    config = AutoConfig.for_model(
+        "qwen3", vocab_size=8, hidden_size=16, intermediate_size=16, num_hidden_layers=2, **shape
+    )
+    model = build_transformer(config, torch.bfloat16)
+    Parallelism(LearnerSettings(compile_model=True, gradient_checkpointing=True)).apply(model)
+    model.to_empty(device=CPU)
+    model._device = CPU
+    before = patches.compiled_graphs()
+    for length, is_trained in [(100, False), (1, True), (4096, True), (10_240, True), (700, True), (3000, False)]:
+        with torch.set_grad_enabled(is_trained):
+            logprobs = Row([([1] * length, [1])], CPU).logprobs(model, 1.0)
+        if is_trained:
+            logprobs.sum().backward()
+    assert patches.compiled_graphs() - before == 6

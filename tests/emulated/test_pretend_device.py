@@ -1,0 +1,91 @@
+"""Whole runs on a device that is not the CPU: no tensor is on the wrong one, and the host's waits are counted."""
+
+import pytest
+import torch
+
+from open_rl.model import flex_attention
+from open_rl.model.settings import ModelSettings
+from open_rl.model.source import open_model
+from open_rl.model.weights import load_model
+from open_rl.rollout.embedded import EmbeddedEngine
+from open_rl.rollout.engine import Request, Sampling
+from tests import tiny
+from tests.emulated import patches
+from tests.support import Gradients, Hook, assert_same_gradient, load_reference, plain_gradient, traces_of
+
+
+def plain_attention(q, k, v, block_mask, scale, **_):
+    """FlexAttention runs on no device but those that it knows."""
+    index = torch.arange(q.shape[2], device=q.device)
+    mask = block_mask.mask_mod(None, None, index[:, None], index)
+    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    return (q @ k.mT * scale).masked_fill(~mask, -torch.inf).softmax(-1) @ v
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    with patches.PretendDevice() as gpu:
+        monkeypatch.setattr("open_rl.startup.learners.default_device", lambda: gpu.device)
+        monkeypatch.setattr(flex_attention, "compiled", lambda function: function)
+        monkeypatch.setattr(flex_attention, "flex_attention", plain_attention)
+        yield gpu
+
+
+NO_FILES = {"checkpointer": None, "hf_export": None}
+
+
+def test_it_refuses_mixed_devices_and_counts_waits(gpu):
+    there = torch.ones(3).to(gpu.device)
+    with pytest.raises(RuntimeError, match="one device"):
+        there + torch.ones(3)
+    assert (there * torch.tensor(2.0)).sum().item() == 6 and gpu.syncs == 2
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_step_gives_transformers_gradient(gpu, fit, tiny_model, family):
+    gradients = Gradients()
+    result = fit(model_name_or_path=tiny_model(family), num_training_steps=1, callbacks={**NO_FILES, "g": gradients})
+    assert all(value.device == gpu.device for value in gradients[1].values())
+    expected = plain_gradient(load_reference(tiny_model(family)), traces_of(result.output_dir, 1))
+    assert_same_gradient({name: value.cpu() for name, value in gradients[1].items()}, expected)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_dtype": "bfloat16", "gradient_checkpointing": True, "vllm_top_p": 0.9, "max_grad_norm": 1e-3},
+        {"beta": 0.1, "ref_policy_update_freq": 1, "num_mini_batches": 2, "entropy_coef": 0.01},
+        {"loss_fn": "gspo", "loss_denominator": "sequence", "rho_mask_sequence_level": True},
+        {"advantage_estimator": "gae", "loss_denominator": "constant"},
+    ],
+    ids=lambda settings: " ".join(settings),
+)
+def test_every_part_keeps_its_tensors_on_the_device(gpu, fit, eval_data, settings):
+    result = fit(**settings, num_training_steps=2, dataset_mixer_eval_list=eval_data, callbacks={"checkpointer": None})
+    assert result.metrics["optim/grad_norm"] > 0 and result.metrics["sampler/logprob_diff_mean"] < 0.05
+
+
+def test_the_hosts_waits_in_a_training_row_do_not_grow(gpu, fit):
+    def syncs_in_a_step(pack_length):
+        marks = []
+        hooks = {when: Hook(when, lambda _: marks.append(gpu.syncs)) for when in ("pre_step", "pre_optim_step")}
+        fit(num_training_steps=1, pack_length=pack_length, callbacks={**NO_FILES, **hooks})
+        return marks[1] - marks[0]
+
+    # The 12 samples take one row, or one each.
+    per_row = (syncs_in_a_step(1) - syncs_in_a_step(4096)) / 11
+    print(f"Host syncs in a training row: {per_row}")
+    assert 0 < per_row <= 34
+
+
+def test_the_hosts_waits_for_a_sampled_token_do_not_grow(gpu, tiny_model):
+    def syncs_for(tokens):
+        before = gpu.syncs
+        engine.submit([Request([3, 4, 5], seed) for seed in range(4)], Sampling(tokens))
+        return gpu.syncs - before
+
+    model = load_model(open_model(ModelSettings(str(tiny_model()))), gpu.device, torch.float32)
+    engine = EmbeddedEngine(model, tiny.make_tokenizer(), 1000)
+    per_token = (syncs_for(12) - syncs_for(2)) / 10
+    print(f"Host syncs for a sampled token: {per_token}")
+    assert 0 < per_token <= 8

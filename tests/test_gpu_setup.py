@@ -1,0 +1,135 @@
+"""What a run does about a GPU before it computes anything. Torch's answers about the GPU are stood in for."""
+
+import os
+import re
+import tomllib
+
+import pytest
+import torch
+import torch.distributed as dist
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from open_rl import InputError
+from open_rl.config import load_config
+from open_rl.model.parallel import Parallelism, unsharded
+from open_rl.model.settings import LearnerSettings, ModelSettings
+from open_rl.model.source import open_model
+from open_rl.model.weights import load_model, named_parameters
+from open_rl.rollout.embedded import EmbeddedEngine
+from open_rl.rollout.engine import Request, Sampling
+from open_rl.rollout.vllm.transfer import TransferGroup
+from open_rl.startup.machine import check_machine
+from open_rl.startup.plan import make_plan
+from tests.support import ROOT
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def gpu_with_driver_535(tmp_path, monkeypatch):
+    tool = tmp_path / "nvidia-smi"
+    tool.write_text("#!/bin/sh\necho 535.183.01\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    torch.cuda.is_available()  # CUDA reads the variable once, so a real GPU stays hidden.
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+
+
+@pytest.mark.parametrize(
+    ("cuda", "message"),
+    [
+        ("13.0", r"CUDA 13\.0, which needs NVIDIA driver 580 or newer, and the driver here is 535\.183\.01"),
+        (None, "built without CUDA"),
+    ],
+)
+def test_gpus_that_torch_cannot_use_are_refused(fit, gpu_with_driver_535, monkeypatch, cuda, message):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    with pytest.raises(InputError, match=message):
+        fit()
+
+
+def test_hiding_the_gpus_asks_for_the_cpu(fit, gpu_with_driver_535, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert fit(num_training_steps=1).metrics["step"] == 1
+
+
+def test_a_gpu_that_torch_has_no_kernels_for_is_refused(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "sm_120", "compute_120"])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 0))
+    with pytest.raises(InputError, match=r"capability 7\.0, .* needs 7\.5 or more"):
+        check_machine(load_config())
+
+
+@pytest.mark.parametrize("setting", [{"compile_model": True}, {"activation_memory_budget": 0.5}], ids=str)
+def test_tensor_parallelism_with_compilation_is_refused_at_start(setting):
+    with pytest.raises(InputError, match=f"{next(iter(setting))} does not work with tensor_parallel_degree"):
+        load_config(None, {"num_learners_per_node": 2, "tensor_parallel_degree": 2, **setting})
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_compiled", "cache_tokens"),
+    [
+        ({}, True, None),
+        ({"num_learners_per_node": 2, "tensor_parallel_degree": 2}, False, None),
+        ({"kv_cache_gib": 1, "compile_model": False}, False, 2**30 // (2 * 2 * 2 * 8 * 2)),
+    ],
+)
+def test_a_gpus_defaults(base_settings, monkeypatch, settings, is_compiled, cache_tokens):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    plan = make_plan(load_config(None, {**base_settings, **settings}))
+    assert (plan.config.learner.compile_model, plan.kv_cache_tokens) == (is_compiled, cache_tokens)
+
+
+@pytest.mark.parametrize(("free_mib", "running"), [(0, range(1, 2)), (0.7, range(4, 8)), (2, range(16, 17))])
+def test_the_embedded_engine_runs_as_many_samples_as_free_memory_holds(tiny_model, monkeypatch, free_mib, running):
+    """A sample's keys and values take 25 KiB, and 0.5 MiB are set aside for logits."""
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (int(free_mib * 2**20), 2**40))
+    source = open_model(ModelSettings(str(tiny_model())))
+    model, counts = load_model(source, CPU, torch.float32), []
+    model.lm_head.register_forward_hook(lambda _, __, logits: counts.append(0 if logits is None else len(logits)))
+    requests = [Request([3, 4], seed) for seed in range(16)]
+    EmbeddedEngine(model, source.tokenizer, None).submit(requests, Sampling(100, stop_ids=tuple(range(32))))
+    assert max(counts) in running and all(request.result.done() for request in requests)
+
+
+@pytest.mark.parametrize("settings", [{"compile_model": True}, {"gradient_checkpointing": True}], ids=str)
+def test_the_embedded_engine_shares_the_weights_of_a_wrapped_model(tiny_model, settings):
+    source = open_model(ModelSettings(str(tiny_model())))
+    model = load_model(source, CPU, torch.bfloat16, Parallelism(LearnerSettings(**settings)).apply)
+    with unsharded(model) as plain:
+        shared = {name: value.data_ptr() for name, value in named_parameters(plain).items()}
+    assert shared == {name: value.data_ptr() for name, value in named_parameters(model).items()}
+
+
+def test_opening_an_nccl_group_touches_no_other_variable(monkeypatch):
+    class Group:
+        Options = type("Options", (), {})
+
+        def __init__(self, *_):
+            seen.append(os.environ["TORCH_NCCL_BLOCKING_WAIT"])
+
+    seen, unset = [], []
+    monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "0")
+    monkeypatch.delenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", raising=False)
+    monkeypatch.setattr(dist, "ProcessGroupNCCL", Group, raising=False)
+    monkeypatch.setattr(TransferGroup, "_connect", lambda self: None)
+    before, unsetenv = dict(os.environ), os.unsetenv
+    monkeypatch.setattr(os, "unsetenv", lambda name: unset.append(name) or unsetenv(name))
+    TransferGroup(None, 0, 2, torch.device("cuda"), 1)
+    assert seen == ["1"] and unset == [b"TORCH_NCCL_ASYNC_ERROR_HANDLING"] and dict(os.environ) == before
+
+
+def test_the_image_installs_only_pinned_versions_that_the_project_accepts():
+    installs = re.findall(r"pip install (.*)", (ROOT / "Dockerfile").read_text())
+    assert installs and all("--no-deps" in line for line in installs)
+    lines = (ROOT / "requirements-image.txt").read_text().splitlines()
+    pinned = dict(line.split("==") for line in lines if not line.startswith("#"))
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [
+        line for extra in ("vllm", "beaker", "wandb", "tensorboard") for line in project["optional-dependencies"][extra]
+    ]
+    for requirement in map(Requirement, project["dependencies"] + extras):
+        assert pinned[canonicalize_name(requirement.name)] in requirement.specifier
