@@ -49,6 +49,16 @@ def test_gpus_that_torch_cannot_use_are_refused(fit, gpu_with_driver_535, monkey
         fit()
 
 
+def test_a_broken_driver_is_refused_and_an_image_without_a_gpu_is_not(gpu_with_driver_535, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho Driver/library version mismatch\nexit 18\n")
+    with pytest.raises(InputError, match=r"broken \(Driver/library version mismatch\)"):
+        check_machine(load_config())
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho No devices were found\nexit 6\n")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    check_machine(load_config())
+
+
 def test_hiding_the_gpus_asks_for_the_cpu(fit, gpu_with_driver_535, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert fit(num_training_steps=1).metrics["step"] == 1
@@ -84,7 +94,9 @@ def test_a_gpus_defaults(base_settings, monkeypatch, settings, is_compiled, cach
 
 
 @pytest.mark.parametrize(("free_mib", "running"), [(0, range(1, 2)), (0.7, range(4, 8)), (2, range(16, 17))])
-def test_the_embedded_engine_runs_as_many_samples_as_free_memory_holds(tiny_model, monkeypatch, free_mib, running):
+def test_the_embedded_engine_runs_as_many_samples_as_free_memory_holds(
+    tiny_model, monkeypatch, caplog, free_mib, running
+):
     """A sample's keys and values take 25 KiB, and 0.5 MiB are set aside for logits."""
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (int(free_mib * 2**20), 2**40))
     source = open_model(ModelSettings(str(tiny_model())))
@@ -93,6 +105,7 @@ def test_the_embedded_engine_runs_as_many_samples_as_free_memory_holds(tiny_mode
     requests = [Request([3, 4], seed) for seed in range(16)]
     EmbeddedEngine(model, source.tokenizer, None).submit(requests, Sampling(100, stop_ids=tuple(range(32))))
     assert max(counts) in running and all(request.result.done() for request in requests)
+    assert ("sampling is slow" in caplog.text) == (max(counts) < 8)
 
 
 @pytest.mark.parametrize("settings", [{"compile_model": True}, {"gradient_checkpointing": True}], ids=str)

@@ -7,6 +7,7 @@ graph it raises instead.
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,11 +15,13 @@ from torch import Tensor
 # Torch's 8 is too near the five variants of a run with a reference and a critic: Inductor adds some for huge rows,
 # and on a CPU, where rows are not padded, a row of one token has its own.
 _MOST_VARIANTS = 32
+# On a GPU, this fusion in the norms' backward pass has a variant for each of several ranges of length.
+_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
 @functools.cache
 def compiled(function: Callable) -> Callable:
-    whole = torch.compile(function, fullgraph=True, dynamic=False)
+    whole = torch.compile(function, fullgraph=True, dynamic=False, options=_OPTIONS)
     return torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS)(whole)
 
 

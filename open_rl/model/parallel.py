@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from olmo_core.distributed import parallel
 from olmo_core.distributed.parallel import MeshDimName, get_dp_model_mesh, get_dp_process_group, get_tp_mesh
 from olmo_core.distributed.utils import get_full_tensor, get_world_size
 from olmo_core.nn.transformer import TransformerActivationCheckpointingMode as Checkpointing
@@ -40,9 +41,9 @@ class Parallelism:
         if settings.tensor_parallel_degree > 1:
             sizes[MeshDimName.tp] = settings.tensor_parallel_degree
         # OLMo-core's builder allows one mesh a process, and each `fit` under torchrun needs its own.
-        return cls(
-            settings, init_device_mesh(default_device().type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        )
+        mesh = init_device_mesh(default_device().type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        parallel._WORLD_MESH = mesh  # Where its callbacks look for it.
+        return cls(settings, mesh)
 
     @property
     def dp_group(self) -> dist.ProcessGroup | None:

@@ -1,6 +1,7 @@
 """Samples with the trainer's own model. Finished samples leave the batch and waiting ones join it."""
 
 import contextlib
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -20,7 +21,10 @@ from open_rl.rollout.next_token import draw_tokens
 from open_rl.support.device import borrowing_free_memory
 from open_rl.support.out_of_memory import needing_memory
 
+log = logging.getLogger(__name__)
+
 _TILE_TOKENS = 512
+_FEW_RUNNING = 8
 _MAX_RUNNING = 256  # Bounds the logits, which the KV budget does not count.
 _LOGIT_COPIES = 8  # Drawing from a nucleus holds about this many tensors of their size.
 _CACHE_SHARE = 0.8  # Of the free memory. The rest is for attention's temporaries.
@@ -49,6 +53,7 @@ class EmbeddedEngine:
         """With `cache_tokens` None, each call sizes the cache from the memory that the GPU has free then."""
         self.model, self.tokenizer, self.cache_tokens, self.should_stop = model, tokenizer, cache_tokens, should_stop
         self.sampling_ranks = get_world_size()
+        self._has_warned = False
 
     def revive(self) -> None:
         """It always holds the current weights."""
@@ -83,6 +88,13 @@ class EmbeddedEngine:
         ]
         waiting = deque(sorted(samples, key=lambda sample: sample.leaf))
         slots, prompt_budget = _divide_cache(cache_tokens, requests, len(tree), sampling.max_tokens)
+        if self.cache_tokens is None and slots < min(len(requests), _FEW_RUNNING) and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "The GPU's free memory holds only %d samples at once, so sampling is slow. Lower response_length, "
+                "add learners, or use vllm_num_engines.",
+                slots,
+            )
         prompts = PromptCache(tree, max(1, min(_TILE_TOKENS, prompt_budget // 2)), model.device)
         own_tokens = SampleCache(model.n_layers, slots, sampling.max_tokens)
         running: list[_Sample] = []

@@ -10,6 +10,8 @@ from open_rl.errors import InputError
 
 # By CUDA's major version, from NVIDIA's table of minor-version compatibility.
 _OLDEST_DRIVER = {"11": 450, "12": 525, "13": 580}
+# How nvidia-smi exits where an image has it and the job has no GPU: no device, no driver, no library.
+_WITHOUT_A_GPU = (6, 9, 12)
 _ON_THE_CPU = 'To train on the CPU on purpose, set CUDA_VISIBLE_DEVICES="".'
 
 
@@ -37,12 +39,18 @@ def refuse_unusable_gpus() -> None:
 
 
 def _driver_version() -> str | None:
-    """Returns the driver's version if it lists a GPU."""
+    """Returns the driver's version if it lists a GPU, or what it says if it is broken."""
     if shutil.which("nvidia-smi") is None:
         return None
     command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    answer = subprocess.run(command, capture_output=True, text=True)
-    return next(iter(answer.stdout.split()), None) if answer.returncode == 0 else None
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    except subprocess.TimeoutExpired:
+        return "hung"
+    first_line = next(iter((answer.stdout + answer.stderr).strip().splitlines()), None)
+    if answer.returncode == 0:
+        return first_line
+    return None if answer.returncode in _WITHOUT_A_GPU else f"broken ({first_line})"
 
 
 def _refuse_old_gpu() -> None:

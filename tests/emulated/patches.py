@@ -49,7 +49,7 @@ def _lower_to_triton():
     config.cpu_backend = "triton"
     config.compile_threads = 1
     config.fx_graph_cache = torch._functorch.config.enable_autograd_cache = False
-    scheduler.has_triton = lambda: True
+    scheduler.has_triton = scheduler._is_gpu_triton_backend = lambda *_: True
     triton_helpers.set_driver_to_cpu = triton_helpers.set_driver_to_gpu = lambda: None
     heuristics = choices.InductorChoices.get_config_heuristics
     choices.InductorChoices.get_config_heuristics = lambda self, device_type=None: heuristics(self, "cuda")

@@ -45,14 +45,14 @@ def test_attention_compiles_for_odd_heads(heads, key_heads, head_dim, dtype):
 def test_a_block_of_qwen3_4b_compiles_once_for_the_probe_and_once_for_all_rows():
     shape = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
     config = AutoConfig.for_model(
-        "qwen3", vocab_size=8, hidden_size=16, intermediate_size=16, num_hidden_layers=2, **shape
+        "qwen3", vocab_size=8, hidden_size=2560, intermediate_size=16, num_hidden_layers=2, **shape
     )
     model = build_transformer(config, torch.bfloat16)
     Parallelism(LearnerSettings(compile_model=True, gradient_checkpointing=True)).apply(model)
     model.to_empty(device=CPU)
     model._device = CPU
     before = patches.compiled_graphs()
-    for length, is_trained in [(100, False), (1, True), (4096, True), (10_240, True), (700, True), (3000, False)]:
+    for length, is_trained in [(100, False), (1, True), (3072, True), (10_240, True), (700, True), (3000, False)]:
         with torch.set_grad_enabled(is_trained):
             logprobs = Row([([1] * length, [1])], CPU).logprobs(model, 1.0)
         if is_trained:

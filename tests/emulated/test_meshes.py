@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
+from olmo_core.distributed.parallel import get_world_mesh
 from transformers import AutoConfig
 
 from open_rl.model.architecture import build_transformer
@@ -41,7 +42,8 @@ def fake_group():
 @pytest.fixture(autouse=True)
 def without_kernels(monkeypatch):
     """Tracing and the memory budget are real. No code is generated, which the other files cover."""
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager_decomp_partition"))
+    compile_with = functools.partial(torch.compile, backend="aot_eager_decomp_partition")
+    monkeypatch.setattr(torch, "compile", lambda function, options, **rest: compile_with(function, **rest))
     forget_compiled()
 
 
@@ -67,6 +69,7 @@ def test_each_accepted_combination_trains_on_a_fixed_number_of_graphs(mesh, savi
     family = "olmo2" if "checkpointing" in saving else "qwen3"
     model, parallelism = build(family, **MESHES[mesh][0], **SAVINGS[saving])
     assert dict(zip(parallelism.mesh.mesh_dim_names, parallelism.mesh.shape, strict=True)) == MESHES[mesh][1]
+    assert get_world_mesh() is parallelism.mesh
     before = patches.compiled_graphs()
     for length, is_trained in [(40, False), (32, True), (51, True), (16, True), (77, False)]:
         with torch.set_grad_enabled(is_trained):
