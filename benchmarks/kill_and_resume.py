@@ -1,11 +1,16 @@
 """Kills a run with SIGKILL at random moments, and compares how it ends with the unbroken run.
 
-python -m benchmarks.kill_and_resume --kills 20
+python -m benchmarks.kill_and_resume --kills 100
+python -m benchmarks.kill_and_resume --kills 50 --learners 2
 """
 
 import argparse
+import contextlib
+import functools
+import itertools
 import multiprocessing
 import os
+import pkgutil
 import random
 import signal
 import sys
@@ -13,9 +18,11 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from datetime import timedelta
 from pathlib import Path
 
 import open_rl
+from open_rl.support.network import LOOPBACK, open_store
 from tests import tiny
 from tests.support import REWARDS, metrics_of, same_weights, steps_in, without_times
 
@@ -28,30 +35,68 @@ PHASES = {
     "eval": ("open_rl.callbacks.eval.evaluate", 0.02),
     "export": ("open_rl.trainer.write_model", 0.004),
     "metrics": ("open_rl.callbacks.metrics.MetricsCallback.log_metrics", 0.001),
+    "post_step": ("open_rl.callbacks.eval.EvalCallback.post_step", 0.001),
+    # Here a SIGTERM comes first, and the kill meets the save between two updates, or comes just after it.
+    "stopping": ("open_rl.callbacks.checkpointer.PruningCheckpointer.save_last_state", 0.3),
 }
+_ON_RANK_0 = ("pruning", "export")
 
 
-def train_until_killed(settings, phase, calls, share):
-    """The kill comes a random time after the `calls`-th entry into the phase."""
-    import pkgutil
-
-    target, longest = PHASES[phase]
+def before_call(target, number, action):
+    """Has `action` run before the function's `number`-th call."""
     owner, _, name = target.rpartition(".")
     owner = pkgutil.resolve_name(owner)
-    function, remaining = getattr(owner, name), iter(range(calls, -(10**6), -1))
+    function, calls = getattr(owner, name), itertools.count(1)
 
-    def lighting(*arguments, **keywords):
-        if next(remaining) == 1:
-            threading.Timer(share * longest, os.kill, (os.getpid(), signal.SIGKILL)).start()
+    def counting(*arguments, **keywords):
+        if next(calls) == number:
+            action()
         return function(*arguments, **keywords)
 
-    setattr(owner, name, lighting)
-    sys.setswitchinterval(1e-4)
-    open_rl.fit(**settings)
-    time.sleep(1)
+    setattr(owner, name, counting)
 
 
-def compare(root, kills, seed):
+def learn(settings, variables, kill):
+    """One learner. With `kill`, it dies a random time after a phase's n-th start."""
+    os.environ.update(variables)
+    if kill:
+        phase, number, share = kill
+        target, longest = PHASES[phase]
+        if phase == "stopping":
+            terminate = functools.partial(os.kill, os.getpid(), signal.SIGTERM)
+            before_call("open_rl.update.optimizer.ModelOptimizer.step", 4 + number, terminate)
+            number = 1
+        before_call(target, number, threading.Timer(share * longest, os.kill, (os.getpid(), signal.SIGKILL)).start)
+        sys.setswitchinterval(1e-4)
+    with contextlib.suppress(open_rl.Stopped):
+        open_rl.fit(**settings)
+    if kill:
+        time.sleep(1)
+
+
+def attempt(settings, learners, kill=None, victim=0):
+    """Returns the victim's exit status. The other learners end with it, as they would under a supervisor."""
+    # Each is forked from a server that has only imported the libraries, which saves seconds.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["open_rl.run", "tests.support"])
+    store = open_store(LOOPBACK, (LOOPBACK, 0), timedelta(minutes=5))
+    shared = {"WORLD_SIZE": learners, "LOCAL_WORLD_SIZE": learners, "MASTER_ADDR": LOOPBACK, "MASTER_PORT": store.port}
+    shared |= {"TORCHELASTIC_USE_AGENT_STORE": True, "GLOO_SOCKET_IFNAME": "lo"}
+    processes = []
+    for rank in range(learners):
+        variables = {name: str(value) for name, value in {**shared, "RANK": rank, "LOCAL_RANK": rank}.items()}
+        arguments = settings, variables if learners > 1 else {}, kill if rank == victim else None
+        processes.append(context.Process(target=learn, args=arguments))
+        processes[-1].start()
+    processes[victim].join()
+    for process in processes:
+        if kill:
+            process.kill()
+        process.join()
+    return processes[victim].exitcode
+
+
+def compare(root, kills, seed, learners=1, phases=tuple(PHASES)):
     """Returns the kills by phase, and the names of what differs at the end."""
     root, rng = Path(root), random.Random(seed)
     settings = {
@@ -59,9 +104,11 @@ def compare(root, kills, seed):
         "dataset_mixer_list": [tiny.write_rows(root / "train.jsonl", tiny.questions(range(25)))],
         "dataset_mixer_eval_list": [tiny.write_rows(root / "eval.jsonl", tiny.questions(range(30, 36)))],
         "reward_fn": f"{REWARDS}:varied",
-        "num_training_steps": 6 * kills + 4,
+        "num_training_steps": 4 * kills + 4,
         "num_unique_prompts_rollout": 3,
         "response_length": 10,
+        "num_mini_batches": 2,
+        "num_epochs": 2,
         "learning_rate": 3e-3,
         "lr_scheduler_type": "cosine",
         "warmup_ratio": 0.2,
@@ -74,19 +121,14 @@ def compare(root, kills, seed):
         "callbacks": {"progress": None},
     }
     whole, broken = root / "whole", root / "broken"
-    # Each attempt is forked from a server that has only imported the libraries, which saves seconds.
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["open_rl.run", "tests.support"])
     hits = Counter()
-    for phase in (list(PHASES)[(number + 2) % len(PHASES)] for number in range(kills)):
-        arguments = ({**settings, "output_dir": broken}, phase, rng.randint(1, 2), rng.random())
-        process = processes.Process(target=train_until_killed, args=arguments)
-        process.start()
-        process.join()
-        assert process.exitcode == -signal.SIGKILL, f"the attempt ended with {process.exitcode}"
+    for phase in (phases[(number + 2) % len(phases)] for number in range(kills)):
+        victim = 0 if phase in _ON_RANK_0 else rng.randrange(learners)
+        status = attempt({**settings, "output_dir": broken}, learners, (phase, rng.randint(1, 2), rng.random()), victim)
+        assert status == -signal.SIGKILL, f"the attempt that was to die in {phase} ended with {status}"
         hits[phase] += 1
     for folder in (broken, whole):
-        open_rl.fit(**settings, output_dir=folder)
+        assert attempt({**settings, "output_dir": folder}, learners) == 0
     same = {
         "weights": same_weights(whole / "hf", broken / "hf"),
         "metrics": without_times(metrics_of(whole)) == without_times(metrics_of(broken)),
@@ -105,10 +147,12 @@ def _content(folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--learners", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as folder:
-        hits, differences = compare(folder, options.kills, options.seed)
+        hits, differences = compare(folder, options.kills, options.seed, options.learners)
     print(f"Killed in: {dict(hits)}")
     print(f"Differs from the unbroken run: {', '.join(differences) or 'nothing'}")
     sys.exit(bool(differences))

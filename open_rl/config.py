@@ -24,6 +24,7 @@ from open_rl.model.settings import LearnerSettings, ModelSettings
 from open_rl.rewards.settings import RewardSettings
 from open_rl.rollout.settings import EngineSettings, RolloutSettings
 from open_rl.settings import Settings, declared, setting
+from open_rl.support.files import check_path
 from open_rl.support.lookup import reference_to
 
 
@@ -33,7 +34,7 @@ class RunSettings(Settings):
 
     exp_name: str = setting("open_rl", "Name of the experiment.")
     run_name: str | None = setting(None, "Name of this run. Unset, it is exp_name.")
-    output_dir: str | None = setting(None, "The run's folder, used as given. Unset, it is runs/RUN_NAME.")
+    output_dir: str | None = setting(None, "The run's folder, used as given. Unset, it is runs/RUN_NAME.", is_path=True)
     seed: int = setting(42, "Seeds the order of prompts and every sample.", minimum=0)
     num_training_steps: int | None = setting(
         None, "Batches to train on. With neither this nor total_episodes, one pass over the data.", minimum=1
@@ -51,6 +52,8 @@ class RunSettings(Settings):
         return Path(self.output_dir).expanduser() if self.output_dir else Path("runs", self.name)
 
     def check(self) -> None:
+        if not self.output_dir:
+            check_path(self.folder, "The folder that is named for run_name or exp_name")
         if self.num_training_steps and self.total_episodes:
             raise InputError("num_training_steps and total_episodes both set the run's length. Give one of them.")
 

@@ -9,6 +9,8 @@ import yaml
 from open_rl.errors import InputError
 from open_rl.support.lookup import find_file, shipped
 
+MOST_BYTES, MOST_VALUES, MOST_LEVELS = 2**20, 20_000, 32
+
 
 class _TextLoader(yaml.SafeLoader):
     """Leaves scalars as text, for each setting's own type to read: `1e-6` is a number, and a name `1.10` is not."""
@@ -37,9 +39,55 @@ _TypedLoader.add_implicit_resolver(
 )
 
 
+def check_limits(content: bytes | str, subject: object) -> None:
+    """Refuses YAML that is too large once its anchors are written out. Reading its events does not write them out."""
+
+    def refuse(limit: str) -> InputError:
+        return InputError(
+            f"{subject} has more than {limit}, the limit for a config. Shorten it; data belongs in files."
+        )
+
+    if len(content) > MOST_BYTES:
+        raise refuse("1 MiB")
+    values = size = 0
+    open_collections: list[tuple[str | None, int, int]] = []
+    anchors: dict[str | None, tuple[int, int]] = {}
+    for event in yaml.parse(content, yaml.SafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_collections.append((event.anchor, values, size))
+            anchors[event.anchor] = MOST_VALUES, 0  # Within itself, an alias of it has no end.
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, values_before, size_before = open_collections.pop()
+            anchors[anchor] = values - values_before, size - size_before
+        elif isinstance(event, yaml.ScalarEvent | yaml.AliasEvent):
+            if isinstance(event, yaml.ScalarEvent):
+                anchors[event.anchor] = 1, len(event.value)
+            more_values, more_size = anchors.get(event.anchor, (0, 0))
+            values += more_values
+            size += more_size
+        if len(open_collections) > MOST_LEVELS:
+            raise refuse(f"{MOST_LEVELS} levels of nesting")
+        if values > MOST_VALUES or size > MOST_BYTES:
+            raise refuse(f"{MOST_VALUES:,} values or 1 MiB with its anchors written out")
+
+
+def read_stored_settings(path: Path) -> Any:
+    """Returns what a run's config.yaml holds. Raises `yaml.YAMLError` if it is damaged."""
+    content = _read_start(path)
+    check_limits(content, path)
+    return yaml.safe_load(content)
+
+
+def _read_start(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(MOST_BYTES + 1)
+
+
 def parse_value(text: str) -> Any:
     """A callback's field, as given on the command line."""
     try:
+        check_limits(text, "A callback's field")
         return None if text == "None" else yaml.load(text, _TypedLoader)
     except yaml.YAMLError:
         return text
@@ -52,7 +100,8 @@ def read_config_file(name: str | Path) -> dict[str, Any]:
         recipes = ", ".join(sorted(recipe.stem for recipe in shipped("configs").glob("*.yaml")))
         raise InputError(f"There is no config file {name}. Give a YAML file's path, or a recipe: {recipes}.")
     try:
-        content = path.read_bytes()
+        content = _read_start(path)
+        check_limits(content, path)
         values = yaml.load(content, _TextLoader) or {}
         if not isinstance(values, dict):
             raise InputError(f"{path} must hold one `setting: value` to a line.")

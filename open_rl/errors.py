@@ -21,6 +21,10 @@ class RankDied(RunError):
     """A learner ended without a word."""
 
 
+class LeaderGone(RunError):
+    """The first node has ended without a word."""
+
+
 class Stopped(SystemExit):
     """A signal stopped the run."""
 

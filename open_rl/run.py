@@ -23,11 +23,12 @@ from open_rl.startup.machine import check_machine
 from open_rl.startup.placement import learner_cores
 from open_rl.startup.plan import Plan, make_plan
 from open_rl.startup.remote_engines import hosting_engines
-from open_rl.startup.resume import Start, find_start, write_config
+from open_rl.startup.resume import Start, find_start, refuse_missing_mount, write_config
 from open_rl.support.device import limiting_threads, reusing_memory
 from open_rl.support.display import Task, reporting
 from open_rl.support.halt import Halt
 from open_rl.support.out_of_memory import explaining_out_of_memory
+from open_rl.support.output import outlasting_the_terminal
 from open_rl.support.ranks import is_first_rank
 from open_rl.train_module import GRPOTrainModule
 from open_rl.trainer import RLTrainer
@@ -41,6 +42,7 @@ def fit(config: Config) -> Result:
     checkpoint_dir = folder.checkpoints(config.checkpoint.checkpoint_state_dir)
     is_leader = is_first_rank()
     with (
+        outlasting_the_terminal(),
         reporting(show=is_leader) as run_log,
         halt.catching_signals(),
         explaining_out_of_memory(),
@@ -80,8 +82,8 @@ def fit(config: Config) -> Result:
             with Task("Loading the checkpoint", None):
                 trainer.load_checkpoint(start.checkpoint)
             log.info("Resuming from %s.", start.checkpoint)
-        if is_leader:
-            folder.forget_after(trainer.global_step if start.checkpoint else -1)
+        if is_leader and (moved := folder.forget_after(trainer.global_step if start.checkpoint else -1)):
+            log.warning("What the last attempt left of steps that are now trained again is in %s.", moved)
         if config.engine.uses_vllm and "weight_sync" not in plan.callbacks:
             log.warning("weight_sync is switched off, so the engines keep the weights that they start with.")
             sampler.engine.revive()
@@ -102,6 +104,7 @@ def fit(config: Config) -> Result:
 def _claim_folders(plan: Plan, folder: RunFolder, checkpoint_dir: Path, stack: ExitStack) -> Start:
     stack.enter_context(locked(folder.path, "output_dir"))
     if plan.config.checkpoint.checkpoint_state_dir and checkpoint_dir.resolve() != folder.path.resolve():
+        refuse_missing_mount(folder, checkpoint_dir)
         stack.enter_context(locked(checkpoint_dir, "checkpoint_state_dir"))
     with Task("Finding the weights and checkpoints", None):
         return find_start(plan, folder, checkpoint_dir)

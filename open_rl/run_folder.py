@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from typing import Any
 from open_rl.errors import InputError
 from open_rl.support.files import read_jsonl, write_file
 
+LOCK = ".lock"
 FORMAT_VERSION = 1
 """Of run folders and checkpoints."""
 
@@ -108,12 +110,37 @@ class RunFolder:
                 raise InputError(f"{path} is not from an open_rl run and would be lost. Choose another output_dir.")
         return None
 
-    def forget_after(self, step: int) -> None:
-        """Removes what an earlier attempt wrote for steps that will be trained again."""
-        for folder in (self.traces, self.evals, self.samples, self.model_steps):
-            for later_step, path in numbered(folder).items():
-                if later_step > step:
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    def forget_after(self, step: int) -> Path | None:
+        """Clears the way for the steps after `step` to be trained again; with -1, for a new start.
+
+        Weights are never deleted, and neither is anything of a run that starts anew. Those go into a new folder in
+        `abandoned/`, which is returned.
+        """
+        later = [path for number, path in numbered(self.model_steps).items() if number > step]
+        samples = [
+            path
+            for folder in (self.traces, self.evals, self.samples)
+            for number, path in numbered(folder).items()
+            if number > step
+        ]
+        if step < 0 and (later or self.model.exists() or self.last_logged_step() > 0):
+            later += [*samples, *(path for path in (self.model, self.metrics) if path.exists())]
+        else:
+            for path in samples:
+                path.unlink()
+        if not later:
+            return None
+        attempts = (self.path / "abandoned" / f"attempt{number}" for number in itertools.count(1))
+        attempt = next(path for path in attempts if not path.exists())
+        for path in later:
+            target = attempt / path.relative_to(self.path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, target)
+        return attempt
+
+    def last_logged_step(self) -> int:
+        """Returns -1 if there is none."""
+        return max((row["step"] for row in read_jsonl(self.metrics)), default=-1)
 
     def result(self) -> Result:
         rows: list[dict[str, Any]] = read_jsonl(self.metrics)
@@ -138,7 +165,7 @@ def locked(folder: Path, setting_name: str) -> Iterator[None]:
     """Keeps other runs out of `folder`. The system releases the lock however the process ends."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("a")
+        lock = (folder / LOCK).open("a")
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another {setting_name}.") from error
     with lock:

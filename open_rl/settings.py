@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import re
 import types
 import typing
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from open_rl.errors import InputError
+from open_rl.support.files import check_path
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
@@ -23,9 +25,11 @@ def setting(
     minimum: float | None = None,
     above: float | None = None,
     maximum: float | None = None,
+    is_path: bool = False,
 ) -> Any:
     """Declares a field of a `Settings` dataclass."""
     metadata = {"help": help, "choices": choices, "minimum": minimum, "above": above, "maximum": maximum}
+    metadata["is_path"] = is_path
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -92,7 +96,7 @@ def convert(name: str, value: Any, kind: Any) -> Any:
         return value
     try:
         return _convert_scalar(value, kind)
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, OverflowError):
         got = "nothing" if value is None else f"{value!r:.80}"
         raise InputError(f"{name} must be {_KIND_NAMES[kind]}, but got {got}.") from None
 
@@ -113,7 +117,12 @@ def _convert_scalar(value: Any, kind: type) -> Any:
 
 def _check_limits(field: dataclasses.Field, value: Any) -> None:
     choices, minimum, above, maximum = (field.metadata[key] for key in ("choices", "minimum", "above", "maximum"))
-    if choices and value not in choices:
+    if field.metadata["is_path"]:
+        check_path(value, field.name)
+        return
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+        rule = "UTF-8 text"
+    elif choices and value not in choices:
         rule = f"one of {', '.join(choices)}"
     elif minimum is not None and value < minimum:
         rule = f"at least {minimum}"
@@ -123,4 +132,4 @@ def _check_limits(field: dataclasses.Field, value: Any) -> None:
         rule = f"at most {maximum}"
     else:
         return
-    raise InputError(f"{field.name} must be {rule}, but got {value!r}.")
+    raise InputError(f"{field.name} must be {rule}, but got {value!r:.80}.")

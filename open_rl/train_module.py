@@ -3,18 +3,17 @@
 import functools
 import logging
 import math
-from collections import defaultdict
+from collections.abc import Callable
 from statistics import fmean
 from typing import Any, cast
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from olmo_core.distributed.utils import all_gather_object, get_local_tensor
 from olmo_core.train.train_module import EvalBatchSpec, TrainModule
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from open_rl.errors import InputError, RunError
 from open_rl.model.parallel import reshard
@@ -22,17 +21,21 @@ from open_rl.model.rows import Pair, Row
 from open_rl.model.transformer import TreeTransformer
 from open_rl.model.weights import named_parameters
 from open_rl.rollout.batch import Episode
-from open_rl.support.halt import Halt
+from open_rl.support.halt import Halt, Interrupted
 from open_rl.support.out_of_memory import needing_memory
 from open_rl.support.stopwatch import Stopwatch
 from open_rl.update.critic import Critic
 from open_rl.update.micro_batches import Dealer
 from open_rl.update.objective import Objective
 from open_rl.update.optimizer import ModelOptimizer
+from open_rl.update.progress import StepProgress
 
 log = logging.getLogger(__name__)
 
 _ALWAYS_LOGGED = ("loss/policy_avg", "loss/kl_avg", "loss/total_avg", "optim/grad_norm", "batch/packed_tokens")
+_GAP = "sampler/logprob_diff_mean"
+# No working model has such a weight, and from about here float32 overflows within a block.
+_DIVERGED_WEIGHT = 1e6
 
 
 class GRPOTrainModule(TrainModule):
@@ -56,7 +59,18 @@ class GRPOTrainModule(TrainModule):
         self._skipped = self._skipped_in_a_row = 0
         self._reference_has_moved = False
         self._with_gradient: dict[str, ModelOptimizer] = {}
-        self._by_update: defaultdict[str, list[float]] = defaultdict(list)
+        self._update_metrics: dict[str, float] = {}
+        self.progress = StepProgress([], [])
+        self.finished_steps = 0
+        self.is_mid_update = False
+        """While this holds, the weights are neither one update's nor the next one's."""
+        self.accepts_gap: Callable[[float], bool] = lambda gap: True
+        """Asked before a step's first update. If it refuses, the step changes no weight."""
+
+    @property
+    def updates_done(self) -> int:
+        """How many updates of an unfinished step the weights hold."""
+        return self.progress.done
 
     @property
     def dp_process_group(self) -> dist.ProcessGroup | None:
@@ -86,49 +100,77 @@ class GRPOTrainModule(TrainModule):
     @needing_memory("training", "Lower pack_length or per_device_train_batch_size, or turn gradient_checkpointing on.")
     def train_batch(self, batch: dict[str, Any], dry_run: bool = False) -> None:
         self._apply_lr()
-        episodes, settings = batch["episodes"], self.objective.settings
-        parts = [
-            [episodes[n] for n in part] for part in np.array_split(range(len(episodes)), settings.num_mini_batches)
-        ]
-        updates = [part for part in parts if part] * settings.num_epochs
         trains_policy = not self.critic or self.trainer.global_step > self.critic.settings.critic_warmup_steps
-        metrics = {
-            **batch["metrics"],
-            "batch/trained_tokens": sum(int(episode.loss_mask.sum()) for episode in episodes),
-        }
-        self.objective.largest_gap = 0.0
         with self.stopwatch.measure("training"):
-            if episodes and self.critic:
-                metrics |= self.critic.assign_advantages(episodes, self._dealer)
-            if episodes and trains_policy:
-                self._add_fixed_logprobs(episodes, needs_old=len(updates) > 1)
-            for part in updates:
+            if self.updates_done:
+                self._take_up(batch, trains_policy)
+            else:
+                self._begin(batch, trains_policy)
+            progress = self.progress
+            while progress.done < len(progress.updates):
+                self._accumulate([progress.episodes[n] for n in progress.updates[progress.done]], trains_policy)
+                if progress.done == 0 and trains_policy and not self.accepts_gap(self._gap_before_any_update()):
+                    self.discard_update()
+                    break
+                if progress.done == len(progress.updates) - 1:
+                    break
                 self._update()
-                self._accumulate(part, trains_policy)
-        if gaps := self._by_update.pop("sampler/logprob_diff_mean", None):
-            metrics["sampler/logprob_diff_mean"] = fmean(gaps)
-            metrics["sampler/logprob_diff_max"] = max(all_gather_object(self.objective.largest_gap))
+                # A step of many updates may take longer than a preemption waits.
+                if self._halt.agree():
+                    raise Interrupted
+        metrics = dict(progress.metrics)
+        if _GAP in self._update_metrics:
+            metrics[_GAP] = fmean([*progress.by_update[_GAP], self._update_metrics[_GAP]])
+            metrics["sampler/logprob_diff_max"] = progress.largest_gap
         for name, value in metrics.items():
             self.record_metric(name, value)
 
-    def _add_fixed_logprobs(self, episodes: list[Episode], needs_old: bool) -> None:
-        models = {"old_logprobs": self.model if needs_old else None, "reference_logprobs": self.reference}
-        for field, model in models.items():
-            if model is not None:
-                read = functools.partial(Row.logprobs, model=model, temperature=self.objective.temperature)
-                for episode, logprobs in zip(episodes, self._dealer.compute(episodes, model, read), strict=True):
-                    setattr(episode, field, logprobs)
+    def _begin(self, batch: dict[str, Any], trains_policy: bool) -> None:
+        episodes = batch["episodes"]
+        self.progress = StepProgress.plan(episodes, self.objective.settings)
+        trained_tokens = sum(int(episode.loss_mask.sum()) for episode in episodes)
+        self.progress.metrics = {**batch["metrics"], "batch/trained_tokens": trained_tokens}
+        if episodes and self.critic:
+            self.progress.metrics |= self.critic.assign_advantages(episodes, self._dealer)
+        if episodes and trains_policy and len(self.progress.updates) > 1:
+            self._add_logprobs(episodes, "old_logprobs", self.model)
+        if episodes and trains_policy and self.reference is not None:
+            self._add_logprobs(episodes, "reference_logprobs", self.reference)
+
+    def _take_up(self, batch: dict[str, Any], trains_policy: bool) -> None:
+        """Goes on with a step that a checkpoint holds in part. Its old log-probs and values cannot be had again."""
+        saved = self.progress.episodes
+        if trains_policy and self.reference is not None and saved[0].reference_logprobs is None:
+            self._add_logprobs(saved, "reference_logprobs", self.reference)
+        # The batch is made anew from the same samples. It differs only if the settings that filter it have changed.
+        if len(saved) == len(batch["episodes"]):
+            for episode, saved_episode in zip(batch["episodes"], saved, strict=True):
+                vars(episode).update(vars(saved_episode))
+
+    def _add_logprobs(self, episodes: list[Episode], field: str, model: TreeTransformer) -> None:
+        read = functools.partial(Row.logprobs, model=model, temperature=self.objective.temperature)
+        for episode, logprobs in zip(episodes, self._dealer.compute(episodes, model, read), strict=True):
+            setattr(episode, field, logprobs)
+
+    def _gap_before_any_update(self) -> float:
+        """Returns the mean gap between the sampler's and the trainer's log-probs, over the whole batch."""
+        if len(self.progress.updates) == 1:
+            return self._update_metrics[_GAP]
+        gaps = [
+            (cast(Tensor, each.old_logprobs) - each.sampler_logprobs)[each.loss_mask] for each in self.progress.episodes
+        ]
+        return torch.cat(gaps).abs().mean().item()
 
     def _accumulate(self, episodes: list[Episode], trains_policy: bool) -> None:
-        metrics: dict[str, float] = {}
+        self._update_metrics = {}
         if self.critic:
-            metrics |= self._dealer.accumulate(episodes, self.critic.terms, self.critic.model)
+            self._update_metrics |= self._dealer.accumulate(episodes, self.critic.terms, self.critic.model)
             self._with_gradient["critic/grad_norm"] = self.critic.optimizer
         if trains_policy:
-            metrics |= self._dealer.accumulate(episodes, self.objective.terms, self.model)
+            self.objective.largest_gap = self.progress.largest_gap
+            self._update_metrics |= self._dealer.accumulate(episodes, self.objective.terms, self.model)
             self._with_gradient["optim/grad_norm"] = self.policy
-        for name, value in metrics.items():
-            self._by_update[name].append(value)
+            self.progress.largest_gap = max(all_gather_object(self.objective.largest_gap))
 
     def discard_update(self) -> None:
         """Called before `optim_step`, this leaves the weights as they are."""
@@ -137,26 +179,33 @@ class GRPOTrainModule(TrainModule):
     def optim_step(self) -> None:
         with self.stopwatch.measure("training"):
             self._update()
-        metrics = dict.fromkeys(_ALWAYS_LOGGED, 0.0) | {name: fmean(values) for name, values in self._by_update.items()}
-        metrics["batch/packed_tokens"] = sum(self._by_update["batch/packed_tokens"])
+        by_update = self.progress.by_update
+        self.progress = StepProgress([], [])
+        self.finished_steps = self.trainer.global_step
+        by_update.pop(_GAP, None)
+        metrics = dict.fromkeys(_ALWAYS_LOGGED, 0.0) | {name: fmean(values) for name, values in by_update.items()}
+        metrics["batch/packed_tokens"] = sum(by_update["batch/packed_tokens"])
         metrics |= {"lr": self.get_lr(), "optim/skipped_updates": self._skipped}
         if self.critic:
             metrics["critic/lr"] = self.critic.optimizer.lr
-        self._by_update.clear()
         for name, value in metrics.items():
             self.record_metric(name, value)
 
     def _update(self) -> None:
         norms = {name: optimizer.gradient_norm() for name, optimizer in self._with_gradient.items()}
+        self.is_mid_update = True
         if not all(norm.isfinite() for norm in norms.values()):
             self._skip_update()
         elif norms:
             self._skipped_in_a_row = 0
             for name, optimizer in self._with_gradient.items():
                 optimizer.step(norms[name])
-        for name, norm in norms.items():
-            self._by_update[name].append(norm.item())
+        for name, value in {**self._update_metrics, **{name: norm.item() for name, norm in norms.items()}}.items():
+            self.progress.by_update[name].append(value)
+        self._update_metrics = {}
+        self.progress.done += 1
         self.zero_grads()
+        self.is_mid_update = False
 
     def _skip_update(self) -> None:
         self._skipped += 1
@@ -183,6 +232,23 @@ class GRPOTrainModule(TrainModule):
         self._reference_has_moved = True
         for name, value in named_parameters(self.reference).items():
             get_local_tensor(value).lerp_(get_local_tensor(self.policy.parameters[name]), alpha)
+
+    def refuse_diverged(self, action: str) -> None:
+        """Raises if the state is beyond use, so that it replaces nothing good. Every rank must call this."""
+
+        def largest(state: Any) -> float:
+            pieces = [get_local_tensor(each) for each in tree_leaves(state)]
+            return torch.nn.utils.get_total_norm([each for each in pieces if each.numel()], math.inf).item()
+
+        is_sound = largest(self.state_dict(optim=False)) < _DIVERGED_WEIGHT and math.isfinite(
+            largest(self.state_dict())
+        )
+        if not all(all_gather_object(is_sound)):
+            raise RunError(
+                f"The model has diverged: at step {self.trainer.global_step}, weights are not finite or are beyond "
+                f"{_DIVERGED_WEIGHT:g}. They are not {action}, and earlier checkpoints are kept. "
+                "Lower learning_rate, and run the same command again."
+            )
 
     def state_dict(self, *, optim: bool | None = None) -> dict[str, Any]:
         """The live tensors. A reference that has never moved is the starting model, and is not saved."""
@@ -216,6 +282,14 @@ class GRPOTrainModule(TrainModule):
         self.set_lr(state["held_lr"])
         if self._held_lr is not None:
             log.info("The rate is held at %g, as it was when saved. set_lr(None) releases it.", self._held_lr)
+
+    def unfinished_step(self) -> dict[str, Any]:
+        """What a save between two updates needs, beside the state from before the step."""
+        return {"progress": self.progress.state_dict(), "skipped": [self._skipped, self._skipped_in_a_row]}
+
+    def load_unfinished_step(self, state: dict[str, Any]) -> None:
+        self.progress = StepProgress.from_state_dict(state["progress"])
+        self._skipped, self._skipped_in_a_row = state["skipped"]
 
     @property
     def eval_batch_spec(self) -> EvalBatchSpec:

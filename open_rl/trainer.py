@@ -1,25 +1,32 @@
 """OLMo-core's Trainer, set up for steps that take seconds or minutes. The loop is its own."""
 
 import contextlib
+import copy
 import logging
+import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from olmo_core.distributed.utils import get_rank
+from olmo_core.distributed.utils import broadcast_object, get_rank
 from olmo_core.train import Trainer
-from olmo_core.train.callbacks import Callback
+from olmo_core.train.callbacks import Callback, CheckpointerCallback
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from open_rl.checkpoints import RunCheckpointer
-from open_rl.model.export import write_model
+from open_rl.checkpoints import Position, RunCheckpointer
+from open_rl.errors import InputError, RunError, first_line
+from open_rl.hooks import HookGuard
+from open_rl.model.export import check_export_target, write_model
 from open_rl.model.weights import hf_tensors
 from open_rl.rollout.loader import RolloutLoader
 from open_rl.run_folder import RunFolder
 from open_rl.support.display import Task
-from open_rl.support.halt import Halt
+from open_rl.support.halt import Halt, Interrupted
+from open_rl.support.out_of_memory import is_out_of_memory
 from open_rl.support.stopwatch import Stopwatch
 from open_rl.train_module import GRPOTrainModule
 
@@ -44,6 +51,81 @@ class RLTrainer(Trainer):
     cancel_check_interval: int = 1
     async_bookkeeping: bool | None = False
     _is_saving: bool = False
+    _guard: HookGuard | None = None
+    _between_steps: dict[str, Any] | None = None
+    """The small state as it was before the current step."""
+    _is_rewound: bool = False
+    _of_unknown_reduction: tuple[str, ...] = ()
+    _unfinished_step: dict[str, Any] | None = None
+
+    @property
+    def position(self) -> Position:
+        """How far the weights have got."""
+        return Position(self.train_module.finished_steps, self.train_module.updates_done)
+
+    def fit(self) -> None:
+        """Whatever ends the run, the last consistent state is saved first."""
+        self._guard = HookGuard(self.callbacks, self.halt, lambda: (self.position, self.train_module.is_mid_update))
+        super().fit()
+        self._guard.raise_failure()  # One from `post_train`, in which the checkpointer has had its turn.
+
+    def _iter_callbacks(self) -> Iterable[Callback]:
+        for callback in super()._iter_callbacks():
+            yield self._guard.guarding(callback) if self._guard else callback
+
+    def _iter_batches(self) -> Generator[dict[str, Any], None, None]:
+        self._remember_state()
+        for batch in super()._iter_batches():
+            yield batch
+            self._remember_state()
+        self._rewind()  # A halt has cut the sampling short.
+
+    def _fit_epoch(self) -> None:
+        assert self._guard is not None
+        try:
+            super()._fit_epoch()
+        except Interrupted:
+            self._rewind()
+        except BaseException as error:
+            self._guard.report(error)
+            self._save_before_failing(error)
+            raise
+        if self._guard.failure:
+            self._save_before_failing(self._guard.failure)
+            raise self._guard.failure
+
+    def _remember_state(self) -> None:
+        if isinstance(self.callbacks.get("checkpointer"), CheckpointerCallback):
+            state = self._small_state()
+            # A callback may keep a model's worth of tensors, which is too much to copy at each step.
+            large = {id(each): each for each in tree_leaves(state) if isinstance(each, Tensor) and each.numel() > 2**20}
+            self._between_steps = copy.deepcopy(state, memo=large)
+
+    def _rewind(self) -> None:
+        """Has the next save go back to before a step that will not be finished. Updates that were taken are kept."""
+        if self.global_step > self.position.steps:
+            self._metrics.pop(self.global_step, None)
+            self.global_step = self.position.steps
+            if self.position.updates:
+                self._unfinished_step = {
+                    **self.train_module.unfinished_step(),
+                    "groups": self.data_loader.batch_state(),
+                }
+        self.train_module.zero_grads()
+        self._is_rewound = self._between_steps is not None and self._between_steps["global_step"] == self.global_step
+
+    def _save_before_failing(self, error: BaseException) -> None:
+        assert self._guard is not None
+        save = getattr(self.callbacks.get("checkpointer"), "save_last_state", None)
+        if save is None or not self._guard.can_save or self.train_module.is_mid_update or self.halt.is_abandoned:
+            return
+        if is_out_of_memory(error):
+            traceback.clear_frames(error.__traceback__)  # They hold the activations.
+        self._rewind()
+        try:
+            save()
+        except Exception as second_error:
+            log.warning("The last state is not saved: %s", first_line(second_error))
 
     def has_callback(self, cb_class: type[Callback]) -> bool:
         """While it is being built, the Trainer adds a default for each kind that it finds missing. None suits RL."""
@@ -68,14 +150,24 @@ class RLTrainer(Trainer):
         if not name.startswith("checkpoint/"):
             super().record_metric(name, *args, **kwargs)
 
-    def export_model(self, folder: Path, notes: dict[str, str] | None = None) -> None:
-        """Writes the weights as a Hugging Face folder, with `notes` as further files. Every rank must call this."""
+    def export_model(self, folder: str | Path, notes: dict[str, str] | None = None) -> None:
+        """Writes the weights as a Hugging Face folder, with `notes` as further files. Every rank must call this.
+
+        The folder must be new, empty or an earlier export.
+        """
         with self.stopwatch.measure("saving"), Task("Exporting", None):
+            self.train_module.refuse_diverged("exported")
             tensors = hf_tensors(self.train_module.policy.parameters.items(), self.plan.source.config.model_type)
+            failure = None
             if get_rank() == 0:
-                write_model(self.folder.model_files, tensors, folder, notes)
-            else:
-                deque(tensors, maxlen=0)
+                try:
+                    target = check_export_target(folder, self.folder.path, self.plan.source.folder)
+                    write_model(self.folder.model_files, tensors, target, notes)
+                except (InputError, RunError) as error:
+                    failure = error
+            deque(tensors, maxlen=0)  # Gathering is collective, so every rank goes through all of it.
+            if failure := broadcast_object(failure):
+                raise failure
 
     def save_checkpoint(self, ephemeral: bool = False) -> Any:
         with self._keeping_metrics():
@@ -89,6 +181,7 @@ class RLTrainer(Trainer):
     def _keeping_metrics(self) -> Iterator[None]:
         """A save would pass on half a step's metrics. They go into the checkpoint instead."""
         self._is_saving = True
+        self.checkpointer.updates = self._updates_to_save
         try:
             yield
         finally:
@@ -97,13 +190,26 @@ class RLTrainer(Trainer):
     def _log_metrics(self) -> None:
         if not self._is_saving:
             super()._log_metrics()
+            # Release 0.1.0 did not save how its pending metrics are reduced. A later record of the name may say so.
+            for name in self._of_unknown_reduction:
+                self._metrics_reduce_type.pop(name, None)
+            self._of_unknown_reduction = ()
 
     def state_dict(self) -> Any:
+        state = self._between_steps if self._is_rewound and self._between_steps else self._small_state()
+        return {**state, "unfinished_step": self._unfinished_step} if self._updates_to_save else state
+
+    @property
+    def _updates_to_save(self) -> int:
+        return self.position.updates if self.global_step == self.position.steps else 0
+
+    def _small_state(self) -> dict[str, Any]:
         pending = {step: {name: value.item() for name, value in row.items()} for step, row in self._metrics.items()}
         return {
             **super().state_dict(),
             "train_module": self.train_module.control_state(),
             "pending_metrics": pending,
+            "pending_reductions": {name: self._metrics_reduce_type[name] for row in pending.values() for name in row},
             "callback_classes": {name: type(callback).__name__ for name, callback in self.callbacks.items()},
         }
 
@@ -117,6 +223,15 @@ class RLTrainer(Trainer):
         state_dict["callbacks"] = kept
         super().load_state_dict(state_dict)
         self.train_module.load_control_state(state_dict["train_module"])
-        for name, value in state_dict["pending_metrics"].get(self.global_step, {}).items():
-            self.record_metric(name, value)
-        self._metrics_reduce_type.clear()
+        self.train_module.finished_steps = self.global_step
+        pending, reductions = (
+            state_dict["pending_metrics"].get(self.global_step, {}),
+            state_dict.get("pending_reductions", {}),
+        )
+        for name, value in pending.items():
+            self.record_metric(name, value, reductions.get(name))
+        self._of_unknown_reduction = tuple(pending.keys() - reductions.keys())
+        if unfinished := state_dict.get("unfinished_step"):
+            self._unfinished_step = unfinished
+            self.train_module.load_unfinished_step(unfinished)
+            self.data_loader.replay(unfinished["groups"])

@@ -14,6 +14,8 @@ INTRODUCTION = """# Settings
 A setting has one name: in a YAML file, as a flag, and as a keyword of `fit()`. Flags win over the file, and the last
 flag wins. They take `--a 1`, `--a=1`, a bare `--a` for true, `--no_a`, `null` for unset, and lists separated by spaces.
 Paths start from the working folder. A setting that could have no effect is refused.
+
+A YAML file may have 1 MiB, 20,000 values and 32 levels of nesting, counted with its anchors written out.
 """
 
 

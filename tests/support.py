@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -17,6 +18,7 @@ from olmo_core.train.callbacks import Callback
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from open_rl import Stopped
 from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
 from open_rl.model.weights import hf_name, load_model
@@ -120,6 +122,16 @@ class Hook(Callback):
                 self.action(self.trainer)
 
         setattr(self, self.when, hook)
+
+
+def killed(when, at):
+    """Callbacks that end a run without a save, as SIGKILL would, but leave this process alive."""
+
+    def end(trainer):
+        trainer.halt.is_abandoned = True
+        raise Stopped(signal.SIGINT)
+
+    return {"kill": Hook(when, end, at)}
 
 
 @dataclass

@@ -101,3 +101,28 @@ def test_a_runs_config_file_holds_every_setting_and_repeats_the_run(fit, tmp_pat
 def test_the_folder_is_named_for_the_run_or_else_the_experiment():
     assert str(load_config(None, {"exp_name": "e"}).run.folder) == "runs/e"
     assert str(load_config(None, {"exp_name": "e", "run_name": "r"}).run.folder) == "runs/r"
+
+
+ANCHORS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 10))
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        (ANCHORS, "20,000 values"),
+        ("stop_strings: &a [*a]", "20,000 values"),
+        (f"exp_name: &a {'x' * 10_000}\nstop_strings: [{'*a, ' * 200}]", ".*1 MiB with its anchors"),
+        (f"stop_strings: {'[' * 5000}", "32 levels"),
+        ("#" * 2**21, "1 MiB"),
+    ],
+    ids=["nested anchors", "a loop", "repeated text", "deep", "long"],
+)
+def test_a_config_beyond_the_limits_is_refused(tmp_path, text, limit):
+    (tmp_path / "big.yaml").write_text(text)
+    with pytest.raises(InputError, match=f"big.yaml has more than {limit}"):
+        load_config(tmp_path / "big.yaml")
+
+
+def test_anchors_within_the_limits_work(tmp_path):
+    (tmp_path / "c.yaml").write_text("dataset_mixer_list: &data [a.jsonl, 5]\ndataset_mixer_eval_list: *data\n")
+    assert load_config(tmp_path / "c.yaml").data.dataset_mixer_eval_list == ["a.jsonl", "5"]

@@ -45,3 +45,12 @@ def test_its_report_shows_its_curves_and_samples(cli):
     assert run["curves"]["Reward"]["y"] == [row["scores"] for row in metrics_of("run")[1:]]
     assert run["curves"]["Eval"]["x"] == [0, 2]
     assert [shown["step"] for shown in run["samples"]] == [1, 2]
+
+
+def test_damage_to_its_after_step_file_is_seen_and_costs_no_weights(cli):
+    path = Path("run/checkpoints/step2/after_step.pkl")
+    path.write_bytes(path.read_bytes().replace(b"misses", b"kisses"))
+    status, _, errors = cli("train", "run/config.yaml")
+    assert status == 2 and "after_step.pkl has changed" in errors and "Its weights are" in errors
+    path.unlink()
+    assert cli("train", "run/config.yaml")[0] == 0

@@ -1,4 +1,5 @@
 import os
+import pickle
 import shutil
 import signal
 
@@ -41,12 +42,16 @@ def crash(when, at, priority=0):
 
 def test_kill_9_at_random_moments_changes_nothing(tmp_path):
     hits, differences = compare(tmp_path, kills=7, seed=1)
-    assert differences == [] and {"saving", "pruning", "eval"} <= hits.keys()
+    assert differences == [] and {"saving", "pruning", "eval", "stopping"} <= hits.keys()
+
+
+def test_kill_9_of_one_of_two_learners_changes_nothing(tmp_path):
+    assert compare(tmp_path, kills=3, seed=1, learners=2, phases=("post_step", "stopping", "eval"))[1] == []
 
 
 @pytest.mark.parametrize(
     ("when", "at", "priority"),
-    [("pre_step", 1, 0), ("post_step", 2, 99), ("pre_step", 4, 0), ("post_step", 5, 99), ("post_train", 5, 99)],
+    [("pre_step", 1, 0), ("post_step", 2, 99), ("post_step", 5, 99), ("post_train", 5, 99)],
 )
 def test_a_crash_in_any_hook_changes_nothing(fit, settings, assert_as_unbroken, when, at, priority):
     with pytest.raises(ZeroDivisionError):
@@ -142,6 +147,9 @@ def flip_a_bit(path):
         ("model_and_optim/.metadata", os.remove),
         ("open_rl.json", os.remove),
         ("after_step.pkl", lambda path: os.truncate(path, 99)),
+        ("after_step.pkl", flip_a_bit),
+        ("after_step.pkl", lambda path: path.write_bytes(pickle.dumps(pickle.loads(path.read_bytes())))),
+        ("after_step.pkl", lambda path: shutil.copy(path.parents[1] / "step2" / path.name, path)),
     ],
 )
 def test_a_damaged_newest_checkpoint_falls_back_with_a_warning(

@@ -23,16 +23,20 @@ class AlgorithmSettings(Settings):
     )
     loss_fn: str = setting("dapo", f"One of {', '.join(LOSSES)}, or your own as file.py:function.")
     clip_lower: float = setting(0.2, "The ratio is clipped at 1 minus this.", minimum=0, maximum=1)
-    clip_higher: float = setting(0.272, "The ratio is clipped at 1 plus this.", minimum=0)
-    sapo_temperature_pos: float = setting(1.0, "Sharpness of sapo's gate for positive advantages.", above=0)
-    sapo_temperature_neg: float = setting(1.05, "Sharpness of sapo's gate for negative advantages.", above=0)
+    clip_higher: float = setting(0.272, "The ratio is clipped at 1 plus this.", minimum=0, maximum=1e38)
+    sapo_temperature_pos: float = setting(
+        1.0, "Sharpness of sapo's gate for positive advantages.", above=0, maximum=1e38
+    )
+    sapo_temperature_neg: float = setting(
+        1.05, "Sharpness of sapo's gate for negative advantages.", above=0, maximum=1e38
+    )
     loss_denominator: str = setting(
         "token",
         "How tokens' losses are averaged: token (over all tokens), sequence (within each sample, then over samples), "
         "constant (divided by samples x response_length), or a number to divide by.",
     )
     num_mini_batches: int = setting(1, "Parts of a batch, each with an update of its own.", minimum=1)
-    num_epochs: int = setting(1, "Passes over each batch.", minimum=1)
+    num_epochs: int = setting(1, "Passes over each batch.", minimum=1, maximum=10_000)
     record_entropy: bool = setting(False, "Log the exact entropy of the policy.")
     entropy_coef: float = setting(0.0, "This times the entropy is taken off the loss.", minimum=0)
     beta: float = setting(0.0, "This times the KL to the reference policy is added to the loss.", minimum=0)
@@ -47,7 +51,9 @@ class AlgorithmSettings(Settings):
         None, "Weigh tokens by rho, the trainer's probability over the sampler's. Unset: on, unless use_vllm_logprobs."
     )
     rho_clamp_lower_bound: float = setting(0.0, "Smaller weights are raised to this; 0 is off.", minimum=0)
-    rho_clamp_upper_bound: float = setting(2.0, "Larger weights are lowered to this; 0 is off.", minimum=0)
+    rho_clamp_upper_bound: float = setting(
+        2.0, "Larger weights are lowered to this; 0 is off.", minimum=0, maximum=1e38
+    )
     rho_mask_lower_bound: float = setting(0.0, "Tokens with a smaller rho get no weight; 0 is off.", minimum=0)
     rho_mask_upper_bound: float = setting(0.0, "Tokens with a larger rho get no weight; 0 is off.", minimum=0)
     rho_mask_sequence_level: bool = setting(False, "Take rho as its geometric mean over each response.")
@@ -120,7 +126,9 @@ class CriticSettings(Settings):
     """Critic (advantage_estimator gae)"""
 
     critic_name_or_path: str | None = setting(
-        None, "A classifier, reward model or language model to start from. Unset, it is the policy with a new head."
+        None,
+        "A classifier, reward model or language model to start from. Unset, it is the policy with a new head.",
+        is_path=True,
     )
     critic_learning_rate: float = setting(1e-5, "The critic's peak rate. It follows the policy's schedule.", minimum=0)
     critic_warmup_steps: int = setting(0, "First steps in which only the critic is trained.", minimum=0)

@@ -10,7 +10,7 @@ from olmo_core.train.callbacks import CheckpointerCallback, CheckpointRemovalStr
 from torch.distributed.checkpoint import CheckpointException
 
 from open_rl.callbacks.base import RunCallback
-from open_rl.checkpoints import CheckpointFolder, owner, set_aside
+from open_rl.checkpoints import CheckpointFolder, Position, owner, set_aside
 from open_rl.errors import InputError, RunError
 from open_rl.run_folder import numbered
 from open_rl.support.display import Task
@@ -29,6 +29,8 @@ class PruningCheckpointer(CheckpointerCallback, RunCallback):
     pre_train_checkpoint: bool | None = False
 
     _saved_mid_step: bool = False
+    _saved: Position = Position(0)
+    _has_failed: bool = False
 
     def __post_init__(self) -> None:
         if self.save_interval is not None and self.save_interval <= 0:
@@ -65,10 +67,12 @@ class PruningCheckpointer(CheckpointerCallback, RunCallback):
                     "Choose another checkpoint_state_dir; resume_from_checkpoint continues from another run."
                 )
         super().pre_train()
-        if broadcast_object(self.step == 0 or self.step in self._folder.complete()):
-            self._latest_checkpoint_step = self.step
-            self._latest_checkpoint_path = str(self._folder.path / f"step{self.step}")
-            self._saved_mid_step = self.step > 0
+        position = self.rl.position
+        self._saved, self._has_failed = Position(0), False
+        if broadcast_object(position in self._folder.by_position()):
+            self._saved, self._latest_checkpoint_step = position, self.step
+            self._latest_checkpoint_path = str(self._folder.path / position.folder_name)
+            self._saved_mid_step = not position.updates
         self._prune()
 
     def post_train_batch(self) -> None:
@@ -83,23 +87,32 @@ class PruningCheckpointer(CheckpointerCallback, RunCallback):
             self._save_after_step()
 
     def post_train(self) -> None:
-        if self.enabled:
-            self._finish_background_save(blocking=True)
-            if self.step > self._latest_checkpoint_step:
-                self._save(save_async=False)
-            elif self.step > 0:
-                self._save_after_step()
-            if self.rl.halt.agreed and self.step > 0:
-                log.info("Step %d is saved in %s. The same command resumes.", self.step, self._latest_checkpoint_path)
+        self.save_last_state()
+
+    def save_last_state(self) -> None:
+        """At the end of a run, however it ends. After a failure of its own, there is no second try."""
+        position = self.rl.position
+        if not self.enabled or self._has_failed or position == Position(0):
+            return
+        self._finish_background_save(blocking=True)
+        if position > self._saved:
+            self._save(save_async=False)
+        elif not position.updates:
+            self._save_after_step()
+        if self.rl.halt.agreed:
+            log.info("%s is saved in %s. The same command resumes.", position, self._latest_checkpoint_path)
 
     def _save(self, save_async: bool | None) -> None:
         self._finish_background_save(blocking=True)
-        path = self._folder.path / f"step{self.step}"
+        position = self.rl.position
+        path = self._folder.path / position.folder_name
         if self.is_leader and path.exists():
             log.warning("%s is not this run's. It is now %s.", path, set_aside(path, "other"))
         barrier()
         with self._writing(path), Task("Saving the checkpoint", None):
+            self.rl.train_module.refuse_diverged("saved")
             self._save_checkpoint(save_async=bool(save_async))
+        self._saved = position
         self._prune()
 
     def _save_after_step(self) -> None:
@@ -115,7 +128,7 @@ class PruningCheckpointer(CheckpointerCallback, RunCallback):
             self._prune()
 
     def _prune(self) -> None:
-        if self.is_leader and self.max_checkpoints is not None:
+        if self.is_leader:
             with self.rl.stopwatch.measure("saving"):
                 self._folder.prune(self.max_checkpoints)
 
@@ -125,6 +138,7 @@ class PruningCheckpointer(CheckpointerCallback, RunCallback):
             with self.rl.stopwatch.measure("saving"):
                 yield
         except (OSError, RuntimeError, CheckpointException) as error:
+            self._has_failed = True
             failure = error if isinstance(error, RunError) else write_failure(path, _root_cause(error))
             if self.is_leader:
                 self._folder.clear_half_written()

@@ -32,6 +32,8 @@ class EvalCallback(EvalSettings, RunCallback):
 
     def pre_train(self) -> None:
         # After a resume, this makes up for an eval that the stop cut short.
+        if self.rl.position.updates:
+            return  # The weights are past this step's.
         if (self.step == 0 and self.eval_on_step_0) or self.is_due(self.local_eval_every) or self.is_last_step:
             self._evaluate()
 

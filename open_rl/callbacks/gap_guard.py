@@ -41,15 +41,15 @@ class GapGuardCallback(RunCallback):
                 top_p,
                 top_p,
             )
+        self.rl.train_module.accepts_gap = self._accepts_gap
         self._probe()
 
     def pre_step(self, batch: dict[str, Any]) -> None:
         self._is_on_policy = all(group.policy_step == self.step - 1 for group in batch["groups"])
 
-    def pre_optim_step(self) -> None:
-        gap = self.trainer.get_metric("sampler/logprob_diff_mean")
-        if self._is_on_policy and gap is not None:
-            self._check("the samples", float(gap), self._limit - math.log(self.rl.plan.config.rollout.vllm_top_p))
+    def _accepts_gap(self, gap: float) -> bool:
+        limit = self._limit - math.log(self.rl.plan.config.rollout.vllm_top_p)
+        return not self._is_on_policy or self._check("the samples", gap, limit)
 
     def post_step(self) -> None:
         self._probe()
@@ -74,9 +74,8 @@ class GapGuardCallback(RunCallback):
                 )
         self.rl.halt.agree()
 
-    def _check(self, subject: str, gap: float, limit: float) -> None:
+    def _check(self, subject: str, gap: float, limit: float) -> bool:
         if not gap <= limit:
-            self.rl.train_module.discard_update()
             self.rl.halt.request(
                 RunError(
                     f"The weight sync is broken: at step {self.step}, the sampler's and the trainer's log-probs of "
@@ -84,3 +83,4 @@ class GapGuardCallback(RunCallback):
                     "weights or another model. If this gap is known to be rounding, raise max_logprob_gap."
                 )
             )
+        return gap <= limit

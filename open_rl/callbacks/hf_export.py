@@ -10,10 +10,20 @@ from olmo_core.distributed.utils import broadcast_object
 from open_rl.callbacks.base import RunCallback
 from open_rl.callbacks.settings import ExportSettings
 from open_rl.errors import InputError, RunError, first_line
+from open_rl.model.export import WEIGHT_FILES, check_export_target
 from open_rl.run_folder import check_writable
 from open_rl.support.display import Task
 
 log = logging.getLogger(__name__)
+
+# Left over from an earlier upload, these would be loaded in place of the new files, or beside them.
+_READ_BY_TRANSFORMERS = [
+    *WEIGHT_FILES,
+    *("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"),
+    *("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin", "generation_config.json"),
+    *("chat_template.jinja", "chat_template.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"),
+]
 
 
 @dataclass
@@ -33,6 +43,7 @@ class HFExportCallback(ExportSettings, RunCallback):
         folder = self.rl.folder
         for path in (folder.model, folder.model_steps):
             check_writable(path, "output_dir")
+        check_export_target(folder.model, folder.path, self.rl.plan.source.folder)
         needed = sum(parameter.numel() * 4 for parameter in self.rl.train_module.policy.parameters.values())
         if (free := shutil.disk_usage(folder.path).free) < needed:
             raise InputError(
@@ -50,7 +61,9 @@ class HFExportCallback(ExportSettings, RunCallback):
 
     def pre_train(self) -> None:
         # After a resume, this makes up for an export that a kill cut short.
-        if self.is_due(self.save_freq) and not broadcast_object(self._step_folder.exists()):
+        if self.is_due(self.save_freq) and not (
+            self.rl.position.updates or broadcast_object(self._step_folder.exists())
+        ):
             self.rl.export_model(self._step_folder)
 
     def post_step(self) -> None:
@@ -66,7 +79,10 @@ class HFExportCallback(ExportSettings, RunCallback):
             try:
                 with Task("Uploading", None):
                     HfApi().upload_folder(
-                        repo_id=str(self.hf_repo_id), folder_path=folder, commit_message=f"Step {self.step}"
+                        repo_id=str(self.hf_repo_id),
+                        folder_path=folder,
+                        commit_message=f"Step {self.step}",
+                        delete_patterns=_READ_BY_TRANSFORMERS,
                     )
                 log.info("Uploaded the model to %s.", self.hf_repo_id)
             except Exception as error:

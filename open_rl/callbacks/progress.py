@@ -10,6 +10,8 @@ from open_rl.support.display import Task
 
 log = logging.getLogger(__name__)
 
+_TEN_YEARS = 10 * 365 * 24 * 3600
+
 
 @dataclass
 class ProgressCallback(RunCallback):
@@ -35,7 +37,8 @@ class ProgressCallback(RunCallback):
             ]
             if "time/total" in metrics:
                 self._recent_seconds.append(metrics["time/total"])
-                left = timedelta(seconds=round(fmean(self._recent_seconds) * (self.trainer.max_steps - step)))
+                seconds = round(fmean(self._recent_seconds) * (self.trainer.max_steps - step))
+                left = timedelta(seconds=seconds) if seconds < _TEN_YEARS else "over ten years"
                 parts += [f"{metrics['time/total']:.1f} s/step", f"{left} left"]
             self._task.advance(step - self._task.done, note="  ".join(parts))
             log.info("  ".join(parts), extra={"is_on_screen": self._task.is_live})

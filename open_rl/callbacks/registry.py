@@ -1,5 +1,6 @@
 """Builds a run's callbacks: the built-in ones from the flat settings, then the run's overrides on top."""
 
+import contextlib
 import dataclasses
 import inspect
 import os
@@ -26,6 +27,7 @@ from open_rl.callbacks.traces import TracesCallback
 from open_rl.callbacks.wandb import WandBTracker
 from open_rl.callbacks.weight_sync import WeightSyncCallback
 from open_rl.errors import InputError, suggest
+from open_rl.run_folder import RunFolder
 from open_rl.settings import convert
 from open_rl.support.lookup import load_object
 
@@ -91,6 +93,19 @@ def build_callbacks(config: "Config") -> dict[str, Callback]:
     if isinstance(evals := callbacks.get("eval"), EvalCallback) and not config.data.dataset_mixer_eval_list:
         evals.refuse_without_data()
     return callbacks
+
+
+def announce_failure(config: "Config", error: BaseException) -> None:
+    """Tells Slack, if the run has that callback. This needs no trainer, so it also serves for a failed start."""
+    try:
+        slack = _build("slack", built_ins(config), config.run.callbacks.get("slack", {}))
+    except (TypeError, ValueError):
+        return  # Then this is the failure, and the caller shows it.
+    if isinstance(slack, SlackAlerts):
+        step = 0
+        with contextlib.suppress(InputError, OSError, KeyError, TypeError):  # The failure may be about this file.
+            step = max(0, RunFolder(config.run.folder).last_logged_step())
+        slack.announce_failure(error, config.run.name, step)
 
 
 def _build(name: str, known: dict[str, BuiltIn], override: Any) -> Callback | None:

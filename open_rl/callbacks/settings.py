@@ -10,7 +10,9 @@ class EvalSettings(Settings):
 
     local_eval_every: int = setting(100, "Steps between evals; 0 or less for none. The final weights always get one.")
     eval_on_step_0: bool = setting(False, "Also evaluate the starting model.")
-    eval_pass_at_k: int = setting(1, "Samples of each eval prompt, and the largest k of pass@k.", minimum=1)
+    eval_pass_at_k: int = setting(
+        1, "Samples of each eval prompt, and the largest k of pass@k.", minimum=1, maximum=1_000_000
+    )
     eval_temperature: float | None = setting(None, "0 is greedy. Unset, it is temperature.", minimum=0)
     eval_top_p: float | None = setting(None, "Unset, it is vllm_top_p.", above=0, maximum=1)
     eval_response_length: int | None = setting(None, "Unset, it is response_length.", minimum=1)
@@ -29,10 +31,12 @@ class CheckpointSettings(Settings):
     """Checkpoints"""
 
     checkpoint_state_freq: int = setting(200, "Steps between checkpoints; 0 or less turns saving off.")
-    checkpoint_state_dir: str | None = setting(None, "Where checkpoints go. Unset, it is OUTPUT_DIR/checkpoints.")
+    checkpoint_state_dir: str | None = setting(
+        None, "Where checkpoints go. Unset, it is OUTPUT_DIR/checkpoints.", is_path=True
+    )
     keep_last_n_checkpoints: int = setting(3, "How many of the newest checkpoints to keep; -1 keeps all.", minimum=-1)
     resume_from_checkpoint: str | None = setting(
-        None, "A checkpoint, or a folder of them, to continue from when this run has none of its own yet."
+        None, "A checkpoint, or a folder of them, to continue from when this run has none of its own yet.", is_path=True
     )
 
     def check(self) -> None:

@@ -33,15 +33,24 @@ class SlackAlerts(SlackNotifierCallback, Tracker):
             self.enabled = False
 
     def post_train(self) -> None:
-        cause = self.rl.halt.cause
-        if cause is None or isinstance(cause, Stopped):
+        if self.rl.halt.cause is None or isinstance(self.rl.halt.cause, Stopped):
             super().post_train()
-        else:
-            self.on_error(cause)
+
+    def on_error(self, exc: BaseException) -> None:
+        """Failures are left to `announce_failure`, which also hears of those that no callback lives to see."""
+
+    def announce_failure(self, error: BaseException, run_name: str, step: int) -> None:
+        if self.enabled and self._url and self.notifications != slack_notifier.SlackNotificationSetting.none:
+            lines = str(error).strip().splitlines() or [type(error).__name__]
+            quoted = "\n".join(lines[: slack_notifier.EXC_LINE_LIMIT])
+            self._send(f"failed with error:\n```\n{quoted}\n```", run_name, step)
 
     def _post_message(self, msg: str) -> None:
+        self._send(msg, self.rl.plan.config.run.name, self.step)
+
+    def _send(self, message: str, run_name: str, step: int) -> None:
         """The notifier's own has no time limit, overlooks a refusal, and logs the URL, which is a secret."""
-        text = f"Run `{self.name or self.rl.plan.config.run.name}` {msg}\nIt is at step {self.step:,}."
+        text = f"Run `{self.name or run_name}` {message}\nIt is at step {step:,}."
         if job := os.environ.get(slack_notifier.BEAKER_JOB_ID_ENV_VAR):
             text += f" Its Beaker job is {job}."
         body, headers = json.dumps({"text": text}).encode(), {"Content-Type": "application/json"}

@@ -9,6 +9,7 @@ from olmo_core.train.callbacks import WandBCallback
 
 from open_rl.callbacks.tracker import Tracker
 from open_rl.errors import Stopped
+from open_rl.support.files import read_jsonl
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +38,11 @@ class WandBTracker(WandBCallback, Tracker):
             mode = os.environ.get("WANDB_MODE") or ("online" if _has_key() else "offline")
             if mode == "offline" and not os.environ.get("WANDB_MODE"):
                 log.warning("WANDB_API_KEY is not set, so W&B logs offline. `wandb sync` uploads that later.")
+            run_id = self.rl.checkpointer.record.tracking_id
+            has_begun_offline = mode == "offline" and any(self.trainer.work_dir.glob(f"wandb/offline-run-*-{run_id}"))
             self._run = self.wandb.init(
                 dir=self.trainer.work_dir,
-                id=self.rl.checkpointer.record.tracking_id,
+                id=run_id,
                 resume="allow",
                 mode=mode,
                 config=self.config or self.rl.plan.config.values(),
@@ -47,6 +50,15 @@ class WandBTracker(WandBCallback, Tracker):
                 **{name: getattr(self, name) for name in ("project", "entity", "group", "name", "tags", "notes")},
             )
             self._run_path = self._run.path
+            if not has_begun_offline:
+                self._catch_up()
+
+    def _catch_up(self) -> None:
+        """Sends the steps that W&B lacks: what a kill kept from it, or all that came before a run's new start."""
+        first = self._run.step
+        for row in read_jsonl(self.rl.folder.metrics):
+            if first <= row["step"] <= self.step:
+                self._run.log({name: value for name, value in row.items() if name != "step"}, step=row["step"])
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
         if self._run:
@@ -69,7 +81,7 @@ class WandBTracker(WandBCallback, Tracker):
                 )
 
     def on_error(self, exc: BaseException) -> None:
-        self.finalize(exit_code=1)
+        self.finalize(_KILLED if isinstance(exc, Stopped) else 1)
 
     def close(self) -> None:
         cause = self.rl.halt.cause

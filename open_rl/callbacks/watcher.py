@@ -1,7 +1,13 @@
+import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from open_rl.callbacks.base import RunCallback
 from open_rl.errors import InputError, RunError, suggest
+from open_rl.hooks import is_built_in
+from open_rl.support.files import read_jsonl
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -12,6 +18,7 @@ class MetricWatcher(RunCallback):
     mode: str = "max"
 
     _was_seen: bool = False
+    _has_warned: bool = False
 
     def __post_init__(self) -> None:
         if self.mode not in ("max", "min"):
@@ -30,10 +37,36 @@ class MetricWatcher(RunCallback):
             )
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
-        is_expected = ("eval/stop_rate" if self.metric.startswith("eval/") else "val/stop_rate") in metrics
         if self.metric in metrics:
             self._was_seen = True
             self.on_value(metrics[self.metric] * (1 if self.mode == "max" else -1))
-        elif is_expected and "eval/stop_rate" in metrics and not self._was_seen:
-            problem = f"{type(self).__name__} watches {self.metric}, which is not logged."
-            self.rl.halt.request(RunError(f"{problem}{suggest(self.metric, metrics)} See metrics.jsonl for the names."))
+        elif not self._was_seen and self._is_mistaken(metrics):
+            self._fail(metrics)
+        elif not (self._was_seen or self._has_warned or self.metric.startswith("eval/")) and "val/stop_rate" in metrics:
+            self._has_warned = True
+            log.warning(
+                "%s watches %s, which has not come yet.%s",
+                type(self).__name__,
+                self.metric,
+                suggest(self.metric, metrics),
+            )
+
+    def post_train(self) -> None:
+        if not (self._was_seen or self.rl.halt.agreed):
+            # A resumed run may have seen it before.
+            names = {name for row in read_jsonl(self.rl.folder.metrics) for name in row}
+            if self.is_leader and self.metric not in names and self.trainer.get_metric(self.metric) is None:
+                self._fail(names)
+
+    def _is_mistaken(self, metrics: dict[str, float]) -> bool:
+        """Whether the metric should have been among these, rather than being one that comes now and then."""
+        if "eval/stop_rate" in metrics:
+            return self.metric.startswith("eval/") or "val/stop_rate" in metrics
+        # A name without a slash is ours only if every step has it. Another callback could log it later, though.
+        callbacks = self.trainer.callbacks.values()
+        is_alone = all(is_built_in(each) or isinstance(each, MetricWatcher) for each in callbacks)
+        return is_alone and "scores" in metrics and "/" not in self.metric
+
+    def _fail(self, logged: Iterable[str]) -> None:
+        problem = f"{type(self).__name__} watches {self.metric}, which is not logged."
+        self.rl.halt.request(RunError(f"{problem}{suggest(self.metric, logged)} See metrics.jsonl for the names."))

@@ -5,6 +5,7 @@ import os
 import sys
 
 from open_rl.errors import InputError, RunError, Stopped, suggest
+from open_rl.support.output import outlasting_the_terminal
 
 _SETTINGS = "[CONFIG.yaml] [--setting VALUE ...]"
 COMMANDS = {
@@ -41,10 +42,10 @@ def main(arguments: list[str] | None = None) -> int:
             else:
                 command.run(rest)
     except (InputError, RunError) as error:
-        print(f"open-rl: error: {error}", file=sys.stderr)
+        _complain(f"error: {error}")
         return 2 if isinstance(error, InputError) else 1
     except Stopped as stop:
-        print(f"open-rl: stopped by {stop.signal.name}.", file=sys.stderr)
+        _complain(f"stopped by {stop.signal.name}.")
         return 128 + stop.signal
     except KeyboardInterrupt:
         return 130
@@ -53,6 +54,11 @@ def main(arguments: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return 0
+
+
+def _complain(text: str) -> None:
+    with outlasting_the_terminal():
+        print(f"open-rl: {text}", file=sys.stderr)
 
 
 def _overview() -> str:

@@ -12,6 +12,7 @@ from open_rl.config_file import parse_value
 from open_rl.errors import InputError, suggest
 from open_rl.foreign_settings import refuse_foreign
 from open_rl.settings import Settings, declared, default_of, without_none
+from open_rl.support.files import check_path
 
 S = TypeVar("S", bound=Settings)
 
@@ -46,6 +47,7 @@ def take_path(arguments: list[str], flag: str) -> tuple[list[str], Path | None]:
         elif len(words) != 1:
             raise InputError(f"--{flag} takes one path.")
         else:
+            check_path(words[0], f"--{flag}")
             path = Path(words[0]).expanduser()
     return rest, path
 

@@ -26,7 +26,9 @@ def run(arguments: list[str]) -> None:
         if PurePath(word).name in ("open-rl", "open_rl") and command[n + 1] == "train"
     ]
     if starts:
-        fit_job_to_run(job, config_from(command[starts[0] :]))
+        for setting, folder in fit_job_to_run(job, config_from(command[starts[0] :])).items():
+            print(f"Warning: {setting} is on no mount, so it becomes {folder}, which Beaker keeps.", file=sys.stderr)
+            command += [f"--{setting}", folder]
         for name in split_flags(command[starts[0] :])[0]:
             file = (find_file(name, "configs", ".yaml") or Path(name)).resolve()
             if not any(

@@ -12,6 +12,7 @@ from open_rl.cli.flags import describe_settings, parse_settings
 from open_rl.config import PARTS, Config, load_config
 from open_rl.data.columns import Example, column_key, understand
 from open_rl.errors import InputError
+from open_rl.support.files import check_path
 
 _ROWS_AHEAD = 256
 
@@ -22,6 +23,8 @@ def describe_options() -> str:
 
 def run(arguments: list[str]) -> None:
     files, settings = parse_settings(arguments)
+    for file in files:
+        check_path(file, "The file to score")
     if len(files) != 1 or not Path(files[0]).expanduser().is_file():
         raise InputError(
             f"score takes one file of rows with completion and ground_truth, but got {' '.join(files) or 'none'}."

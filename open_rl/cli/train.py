@@ -4,6 +4,7 @@ from open_rl import cluster
 from open_rl.cli.flags import config_from, describe_settings
 from open_rl.run_folder import Result, RunFolder
 from open_rl.support.files import read_jsonl
+from open_rl.support.output import outlasting_the_terminal
 from open_rl.support.ranks import is_first_rank
 
 describe_options = describe_settings
@@ -15,7 +16,8 @@ def run(arguments: list[str]) -> None:
     config = config_from(arguments)
     result = cluster.start(config)
     if is_first_rank():
-        print(summary(result, config.reward.uses_verifiers))
+        with outlasting_the_terminal():
+            print(summary(result, config.reward.uses_verifiers))
 
 
 def summary(result: Result, has_verifiers: bool) -> str:

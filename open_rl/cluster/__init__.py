@@ -2,22 +2,33 @@
 
 import os
 
+from open_rl.cluster.node import find_node
 from open_rl.config import Config
+from open_rl.errors import LeaderGone
 from open_rl.run_folder import Result
+from open_rl.support.ranks import is_first_rank
 
 
 def start(config: Config) -> Result:
     """Trains in this process if it is the only learner, or one that torchrun started. Otherwise starts the learners."""
-    config.check_training()
-    if "LOCAL_RANK" not in os.environ:
-        from open_rl.cluster.node import find_node
+    node = None
+    try:
+        config.check_training()
+        if "LOCAL_RANK" not in os.environ:
+            node = find_node(config)
+            if config.learner.learners_by_node != [1]:
+                from open_rl.cluster.supervisor import supervise
 
-        node = find_node(config)
-        if config.learner.learners_by_node != [1]:
-            from open_rl.cluster.supervisor import supervise
+                return supervise(config, node)
 
-            return supervise(config, node)
+        from open_rl import run  # Importing torch takes seconds; a wrong setting should not wait for it.
 
-    from open_rl import run  # Importing torch takes seconds; a wrong setting should not wait for it.
+        return run.fit(config)
+    except Exception as error:
+        # One process speaks for the job: the first, or if that one has gone, the second node's.
+        speaks = is_first_rank() and (node is None or node.number == int(isinstance(error, LeaderGone)))
+        if speaks and (config.tracking.send_slack_alerts or config.run.callbacks.get("slack")):
+            from open_rl.callbacks.registry import announce_failure
 
-    return run.fit(config)
+            announce_failure(config, error)
+        raise

@@ -4,6 +4,7 @@ import os
 import re
 import uuid
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
@@ -13,6 +14,8 @@ from open_rl.errors import InputError, RunError, first_line
 from open_rl.settings import Settings, setting
 from open_rl.startup.placement import engine_places
 
+RESULT_PATH = "/output"
+"""Beaker keeps what a job leaves here, as its result."""
 _SECRET_NAME = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD|WEBHOOK_URL)$", re.IGNORECASE)
 
 
@@ -61,8 +64,11 @@ def _by_name(entries: list[str]) -> dict[str, str]:
     return dict(entry.split("=", 1) for entry in entries)
 
 
-def fit_job_to_run(job: BeakerSettings, config: Config) -> None:
-    """Refuses what would fail only after the queue, or lose work on preemption."""
+def fit_job_to_run(job: BeakerSettings, config: Config) -> dict[str, str]:
+    """Refuses what would fail only after the queue, or lose work on preemption.
+
+    Returns, by setting, the new place of each folder that would end with the job's container.
+    """
     config.check_training()
     learner = config.learner
     job.name = job.name or config.run.name
@@ -79,18 +85,25 @@ def fit_job_to_run(job: BeakerSettings, config: Config) -> None:
         from open_rl.callbacks.registry import build_callbacks
 
         has_checkpointer = "checkpointer" in build_callbacks(config)
-    if job.preemptible or job.num_nodes > 1:
-        for name, folder in {
-            "output_dir": config.run.folder,
-            "checkpoint_state_dir": config.checkpoint.checkpoint_state_dir,
-        }.items():
-            if folder and not any(PurePosixPath(os.path.normpath(folder)).is_relative_to(path) for path in job.mounts):
-                loss = "a preemption would lose it" if job.preemptible else "the nodes could not share it"
-                raise InputError(f"{name} is {folder}, which is on no mount, so {loss}. Put it under a --weka mount.")
+    moved = {}
+    folders = {"output_dir": config.run.folder, "checkpoint_state_dir": config.checkpoint.checkpoint_state_dir}
+    for name, folder in folders.items():
+        if not folder or _is_within(folder, job.mounts):
+            continue
+        if job.preemptible or job.num_nodes > 1:
+            loss = "a preemption would lose it" if job.preemptible else "the nodes could not share it"
+            raise InputError(f"{name} is {folder}, which is on no mount, so {loss}. Put it under a --weka mount.")
+        if not _is_within(folder, [RESULT_PATH]):
+            moved[name] = RESULT_PATH if name == "output_dir" else f"{RESULT_PATH}/checkpoints"
     if job.preemptible and (config.checkpoint.checkpoint_state_freq <= 0 or not has_checkpointer):
         raise InputError(
             "A preemptible job needs checkpoints. Set checkpoint_state_freq above 0, or use --no_preemptible."
         )
+    return moved
+
+
+def _is_within(folder: object, parents: Iterable[str]) -> bool:
+    return any(PurePosixPath(os.path.normpath(str(folder))).is_relative_to(parent) for parent in parents)
 
 
 def build_spec(job: BeakerSettings, command: list[str]) -> Any:
@@ -113,7 +126,7 @@ def build_spec(job: BeakerSettings, command: list[str]) -> Any:
         context=context,
         constraints=beaker.BeakerConstraints(cluster=job.cluster) if job.cluster else None,
         resources=beaker.BeakerTaskResources(gpu_count=job.gpus, shared_memory="10GiB"),
-        result=beaker.BeakerResultSpec(path="/output"),
+        result=beaker.BeakerResultSpec(path=RESULT_PATH),
         datasets=[beaker.BeakerDataMount.new(path, weka=bucket) for path, bucket in job.mounts.items()],
         env_vars=[beaker.BeakerEnvVar(name, value=value) for name, value in values.items() if name not in secrets]
         + [beaker.BeakerEnvVar(name, secret=secret) for name, secret in secrets.items()],

@@ -9,6 +9,7 @@ import traceback
 from pathlib import Path
 
 from open_rl.errors import InputError, RankCrashed, RunError, Stopped
+from open_rl.support.output import outlasting_the_terminal
 
 
 def outcome_file(exchange: Path, rank: int) -> Path:
@@ -35,11 +36,11 @@ def main(exchange: Path, parent: int) -> None:
         run.fit(config)
     except (InputError, RunError, Stopped) as error:
         outcome = error
-    except Exception:
+    except BaseException:  # A callback may call `sys.exit`.
         outcome = RankCrashed(f"Rank {rank} failed:\n{traceback.format_exc()}")
     outcome_file(exchange, rank).write_bytes(pickle.dumps(outcome))
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with outlasting_the_terminal():
+        sys.stdout.flush()
     os._exit(int(outcome is not None))  # A normal exit can wait for ever on a collective with a rank that has died.
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
@@ -22,6 +21,7 @@ from open_rl.errors import InputError, RunError, first_line
 from open_rl.run_folder import Result, RunFolder
 from open_rl.support.lookup import child_python_path
 from open_rl.support.network import LOOPBACK, open_store
+from open_rl.support.signals import handling_stop_signals
 
 _JOIN_TIMEOUT = timedelta(minutes=30)
 
@@ -30,8 +30,7 @@ def supervise(config: Config, node: Node) -> Result:
     signals: list[int] = []
     with contextlib.ExitStack() as stack:
         store = _meet(node)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            stack.callback(signal.signal, number, signal.signal(number, lambda caught, _: signals.append(caught)))
+        stack.enter_context(handling_stop_signals(lambda caught, _: signals.append(caught)))
         exchange = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         learners = stack.enter_context(_running_learners(config, node, store.port, exchange))
         if not learners:

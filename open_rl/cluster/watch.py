@@ -13,7 +13,7 @@ import torch.distributed as dist
 from open_rl.cluster.learner import outcome_file
 from open_rl.cluster.node import Node
 from open_rl.config import Config
-from open_rl.errors import Failure, InputError, RankCrashed, RankDied, RunError, Stopped
+from open_rl.errors import Failure, InputError, LeaderGone, RankCrashed, RankDied, RunError, Stopped
 
 _SILENT_SECONDS = 120
 # How long the other ranks get to end by themselves: after a crash, and after an orderly end.
@@ -34,6 +34,7 @@ class Watch:
         self._store = dist.PrefixStore("open_rl job", store)
         self._learners, self._exchange, self._signals = learners, exchange, signals
         self._signal: int | None = None
+        self._told = self._passed_on = 0
         self._heard: dict[int, tuple[int, float]] = {}
 
     def until_the_end(self) -> Failure | None:
@@ -54,7 +55,7 @@ class Watch:
             return failure
         except dist.DistError:
             stopped = Stopped(self._signals[0]) if self._signals else None
-            return stopped or RunError("Node 0 is gone, and with it rank 0. See that node's output.")
+            return stopped or LeaderGone("Node 0 is gone, and with it rank 0. See that node's output.")
 
     def _has_ended_here(self) -> bool:
         codes = [process.poll() for process in self._learners.values()]
@@ -73,12 +74,16 @@ class Watch:
         return False
 
     def _pass_on_signals(self) -> None:
-        if self._signals:
-            self._store.set("signal", str(self._signals[0]))
-        if self._signal is None and self._store.check(["signal"]):
-            self._signal = int(self._store.get("signal"))
+        """Each node's learners get every node's signals, since a repeated Ctrl-C means more than the first."""
+        for number in self._signals[self._told :]:
+            self._store.append("signals", f"{number} ")  # type: ignore[attr-defined]
+            self._told += 1
+        numbers = self._store.get("signals").split() if self._store.check(["signals"]) else []
+        for number in map(int, numbers[self._passed_on :]):
+            self._signal = self._signal or number
+            self._passed_on += 1
             for process in self._learners.values():
-                process.send_signal(self._signal)
+                process.send_signal(number)
 
     def _wait_for_learners(self, failure: Failure | None) -> None:
         is_sudden = isinstance(failure, RankCrashed | RankDied)

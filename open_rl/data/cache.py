@@ -1,20 +1,22 @@
 """Arrow tables on disk, made once and mapped into memory, so that a million rows are not a million Python objects."""
 
 import hashlib
-import itertools
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 from filelock import FileLock
 
-from open_rl.support.files import write_failure
+from open_rl.support.files import check_path, write_failure
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_BATCH_ROWS, _BATCH_SIZE = 4096, 2**20
 
 # Rows are read by this package's code, so a change to it makes them anew.
 _CODE = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()
@@ -25,6 +27,7 @@ def cache_key(*parts: Any) -> str:
 
 
 def _folder() -> Path:
+    check_path(os.environ.get("OPEN_RL_CACHE"), "OPEN_RL_CACHE")
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = Path(os.environ.get("OPEN_RL_CACHE") or home / "open_rl") / "data"
     try:
@@ -44,16 +47,34 @@ def cached_table(key: str, schema: pa.Schema, rows: Callable[[], Iterable[tuple]
         try:
             return _map(path)
         except (OSError, pa.ArrowInvalid):
-            partial, remaining = path.with_suffix(".partial"), iter(rows())
+            partial = path.with_suffix(".partial")
         try:
             with pa.ipc.new_file(str(partial), schema) as writer:
-                while batch := list(itertools.islice(remaining, 4096)):
+                for batch in in_batches(rows(), _row_size):
                     writer.write_batch(pa.record_batch(list(map(list, zip(*batch, strict=True))), schema=schema))
             return _map(partial.replace(path))
         except OSError as error:
             raise write_failure(path, error) from error
         finally:
             partial.unlink(missing_ok=True)
+
+
+def in_batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """Yields the items in lists that are bounded in count and in size, so that long rows need no more memory."""
+    batch: list[T] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if len(batch) == _BATCH_ROWS or size >= _BATCH_SIZE:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _row_size(row: tuple) -> int:
+    return sum(len(cell) for cell in row if isinstance(cell, bytes | str | list))
 
 
 def _map(path: Path) -> pa.Table:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from open_rl.data.cache import cache_key, cached_table
+from open_rl.data.cache import cache_key, cached_table, in_batches
 from open_rl.data.chat import PromptEncoder
 from open_rl.data.columns import Example
 from open_rl.data.examples import Examples, NeedsAnswer, short_hash
@@ -77,10 +77,13 @@ class PromptSet:
 
 
 def _tokenised(part: Examples, rows: np.ndarray, encoder: PromptEncoder) -> pa.Table:
+    header = len(encoder.system_prompt or "")
+
     def encode() -> Iterator[tuple]:
         with Task(f"Tokenising {part.name}", len(rows)) as task:
-            for batch in np.array_split(rows, -(-len(rows) // 1000)):
-                for tokens in encoder.encode([part[row].messages for row in batch]):
+            conversations = (part[row].messages for row in rows)
+            for batch in in_batches(conversations, lambda turns: header + sum(len(turn["content"]) for turn in turns)):
+                for tokens in encoder.encode(batch):
                     yield tokens, len(tokens), max(tokens, default=0), short_hash(np.array(tokens, "<i4").tobytes())
                 task.advance(len(batch))
 

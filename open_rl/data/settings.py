@@ -22,9 +22,13 @@ class DataSettings(Settings):
     ground_truths_key: str | None = setting(None, "The column that holds the answer. Unset, it is recognised.")
     verifier_key: str | None = setting(None, "The column that names the verifier. Unset, it is recognised.")
     chat_template_name: str | None = setting(
-        None, "A named template or the path of a Jinja file. Unset, it is the tokenizer's own, or else plain text."
+        None,
+        "A named template or the path of a Jinja file. Unset, it is the tokenizer's own, or else plain text.",
+        is_path=True,
     )
-    system_prompt_override_file: str | None = setting(None, "A text file that becomes every prompt's system turn.")
+    system_prompt_override_file: str | None = setting(
+        None, "A text file that becomes every prompt's system turn.", is_path=True
+    )
     add_bos: bool = setting(False, "Start each prompt with the BOS token, unless it already does.")
     max_prompt_token_length: int = setting(256, "Longer prompts are dropped and counted, never cut.", minimum=1)
 

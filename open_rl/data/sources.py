@@ -17,6 +17,7 @@ from open_rl.data.mixer import Ingredient
 from open_rl.data.settings import DataSettings
 from open_rl.errors import InputError, first_line
 from open_rl.support.display import Task
+from open_rl.support.files import check_path
 from open_rl.support.lookup import refuse_placeholder
 
 
@@ -36,7 +37,8 @@ def open_source(ingredient: Ingredient, settings: DataSettings) -> Source:
         return _from_dataset("Dataset", source)
     if not isinstance(source, str):
         raise InputError(
-            f"A data source must be a path, a hub id or a datasets.Dataset, but got a {type(source).__name__}."
+            f"A source of {ingredient.setting_name} must be a path, a hub id or a datasets.Dataset, "
+            f"but got a {type(source).__name__}."
         )
     refuse_placeholder(source, "A data source")
     if source == arithmetic.NAME or source.startswith(gym.PREFIX):
@@ -44,6 +46,7 @@ def open_source(ingredient: Ingredient, settings: DataSettings) -> Source:
         rows = arithmetic.arithmetic_rows(split) if source == arithmetic.NAME else gym.gym_rows(source, split)
         numbered = [(f"{source}, row {number}", row) for number, row in enumerate(rows, 1)]
         return Source(source, hashlib.sha256(repr(rows).encode()).hexdigest(), numbered.__iter__)
+    check_path(source, f"A source of {ingredient.setting_name}")
     path = Path(source).expanduser()
     if path.is_file():
         if ingredient.split and not re.fullmatch(r"\w+", ingredient.split):

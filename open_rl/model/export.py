@@ -1,9 +1,11 @@
 """Writes Hugging Face folders."""
 
 import copy
+import functools
 import json
 import shutil
 from collections.abc import Iterable
+from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
@@ -13,9 +15,12 @@ from torch import Tensor
 
 from open_rl.errors import InputError, first_line
 from open_rl.model.source import ModelSource
-from open_rl.support.files import replacing_folder, write_failure
+from open_rl.run_folder import FORMAT_VERSION, check_writable
+from open_rl.support.files import check_path, replacing_folder, write_failure
 
 _SHARD_BYTES = 4 * 2**30
+_MARK = "open_rl_export.json"
+WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
 
 
 def write_model_files(source: ModelSource, folder: Path) -> None:
@@ -37,18 +42,54 @@ def write_model_files(source: ModelSource, folder: Path) -> None:
         ) from error
 
 
+def check_export_target(folder: str | Path, run_folder: Path, source_folder: Path) -> Path:
+    """Returns the folder's path, if an export there would replace nothing but an earlier export."""
+    check_path(folder, "The folder of export_model")
+    path = Path(folder).expanduser().resolve()
+    check_writable(path, "folder for export_model")
+    if not path.exists() or not any(path.iterdir()):
+        return path
+    # Release 0.1.0 left no mark, so within the run's folder any weights count as an export.
+    has_weights = any(any(path.glob(pattern)) for pattern in WEIGHT_FILES)
+    is_export = (path / _MARK).exists() or (has_weights and path.is_relative_to(run_folder.resolve()))
+    if not is_export or any(needed.resolve().is_relative_to(path) for needed in (run_folder, source_folder)):
+        raise InputError(
+            f"{path} holds other things than an earlier export, and they would be lost. Export to a folder of its "
+            'own, such as trainer.work_dir / "best".'
+        )
+    return path
+
+
 def write_model(
     model_files: Path, tensors: Iterable[tuple[str, Tensor]], folder: Path, notes: dict[str, str] | None = None
 ) -> None:
-    """`folder` appears whole or not at all."""
+    """`folder` appears whole or not at all. Files that were put beside an earlier export there are kept."""
     try:
         with replacing_folder(folder) as partial:
+            if folder.is_dir():
+                shutil.copytree(
+                    folder,
+                    partial,
+                    symlinks=True,
+                    dirs_exist_ok=True,
+                    ignore=functools.partial(_old_files, folder, model_files),
+                )
             shutil.copytree(model_files, partial, dirs_exist_ok=True)
+            (partial / _MARK).write_text(json.dumps({"format_version": FORMAT_VERSION}))
             _write_weights(tensors, partial)
             for name, text in (notes or {}).items():
                 (partial / name).write_text(text)
     except (OSError, SafetensorError) as error:
         raise write_failure(folder, error) from error
+
+
+def _old_files(export: Path, model_files: Path, folder: str, names: list[str]) -> list[str]:
+    """Returns those of the names in `folder` that the new export has its own of."""
+    if Path(folder) != export:
+        return []
+    return [
+        name for name in names if (model_files / name).exists() or any(fnmatch(name, each) for each in WEIGHT_FILES)
+    ]
 
 
 def _write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:

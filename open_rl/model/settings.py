@@ -8,9 +8,9 @@ from open_rl.settings import Settings, setting
 class ModelSettings(Settings):
     """Model"""
 
-    model_name_or_path: str | None = setting(None, "A Hugging Face hub id or a local folder. Required.")
+    model_name_or_path: str | None = setting(None, "A Hugging Face hub id or a local folder. Required.", is_path=True)
     model_revision: str | None = setting(None, "Branch, tag or commit of a hub model.")
-    tokenizer_name_or_path: str | None = setting(None, "Where the tokenizer is, if not with the model.")
+    tokenizer_name_or_path: str | None = setting(None, "Where the tokenizer is, if not with the model.", is_path=True)
     trust_remote_code: bool = setting(False, "Let the tokenizer run its own code. A model's code is never run.")
     ignore_config_fields: list[str] = setting(
         [], "Unknown fields of the model's config.json that you know to change nothing."
@@ -52,8 +52,11 @@ class LearnerSettings(Settings):
         [],
         "Learners on each node; a lone number is the first node's. Unset, it is 1, or what torchrun started.",
         minimum=0,
+        maximum=10_000,
     )
-    num_nodes: int | None = setting(None, "Nodes without learners run engines. Unset, it is the job's.", minimum=1)
+    num_nodes: int | None = setting(
+        None, "Nodes without learners run engines. Unset, it is the job's.", minimum=1, maximum=10_000
+    )
     fsdp_shard_degree: int | None = setting(None, "Learners that share one copy of the weights. Unset, all.", minimum=1)
     fsdp_num_replicas: int | None = setting(None, "Copies of the sharded weights (HSDP).", minimum=1)
     tensor_parallel_degree: int = setting(1, "Learners that split each layer and train on the same rows.", minimum=1)

@@ -71,6 +71,7 @@ def split_into_rows(sequences: Sequence[list[int]], pack_length: int, ranks: int
                 rows.append((len(sequences[index]), [index]))
         return rows
 
+    pack_length = min(pack_length, sum(map(len, sequences)))
     count = math.ceil(len(split(pack_length)) / ranks) * ranks
     # Below the longest sequence, a tighter limit would only repeat work.
     least = min(pack_length, max(map(len, sequences), default=0))

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from open_rl.config_file import read_stored_settings
 from open_rl.errors import InputError
 from open_rl.run_folder import RunFolder, numbered
 from open_rl.support.files import read_jsonl
@@ -54,7 +55,7 @@ def _run(folder: RunFolder) -> dict[str, Any]:
         title: next(filter(None, (_curve(rows, name) for name in names)), None) for title, names in CHARTS.items()
     }
     try:
-        settings = yaml.safe_load(folder.config.read_bytes()) if folder.config.exists() else {}
+        settings = read_stored_settings(folder.config) if folder.config.exists() else {}
     except yaml.YAMLError:
         raise InputError(f"{folder.config} is not valid YAML. Mend or remove it.") from None
     return {

@@ -6,9 +6,7 @@ from open_rl.data.boxed import last_boxed
 from open_rl.rewards.sections import tagged_answer
 
 MAX_LENGTH = 2000
-_STATEMENT = re.compile(
-    r"(?:final answer(?: is)?\b|answer is\b|answer\**\s*:|####(?=[^\n]*\s*\Z))[\s:*]*", re.IGNORECASE
-)
+_STATEMENT = re.compile(r"(?:final answer(?: is)?\b|answer is\b|answer\**\s*:|####)[\s:*]*", re.IGNORECASE)
 _DELIMITED = re.compile(r"\$\$?([^$]{1,2000})\$\$?|\\\((.{1,2000}?)\\\)|\\\[(.{1,2000}?)\\\]", re.DOTALL)
 _PROSE = re.compile(
     r"(?<![\\a-zA-Z{])(?!(?:sqrt|sin|cos|tan|log|ln|pi)\b)(?:[a-zA-Z]{3,}|is|of|so|So|to|be|we|We|it|It|in|as|at|by)\b|\n"
@@ -26,10 +24,13 @@ def marked(text: str) -> str | None:
     if (boxed := last_boxed(text)) is not None:
         return boxed
     tagged = tagged_answer(text)
-    *before, rest = _STATEMENT.split(text if tagged is None else tagged)
-    if not before:
+    text = text if tagged is None else tagged
+    last_line = text.rstrip().rfind("\n")
+    # Above the last line, `####` is a heading.
+    statements = [each for each in _STATEMENT.finditer(text) if each[0][0] != "#" or each.start() > last_line]
+    if not statements:
         return tagged
-    rest = rest.strip()[: MAX_LENGTH + 1]
+    rest = text[statements[-1].end() :].strip()[: MAX_LENGTH + 1]
     opening = _DELIMITED.match(rest)
     start = opening.end() if opening else 0
     end = _SENTENCE_END.search(rest, start)

@@ -22,7 +22,7 @@ _INSTRUCTIONS = (
     'Reply with JSON alone: {"reasoning": "...", "score": NUMBER}'
 )
 _SCORE_LINE = re.compile(
-    r"^(?:\W*score\W*?[:=][\s*]*)?(\d+(?:\.\d+)?)(?: ?/ ?10)?[\s*.]*$", re.IGNORECASE | re.MULTILINE
+    r"^(?:[^\w\n]*score\W*?[:=][\s*]*)?(\d+(?:\.\d+)?)(?: ?/ ?10)?[\s*.]*$", re.IGNORECASE | re.MULTILINE
 )
 
 
@@ -31,7 +31,7 @@ def read_verdict(reply: str) -> Outcome:
     text = re.sub(r"^```(json)?|```$", "", without_thinking(reply).strip()).strip()
     try:
         scores = {float(value) for name, value in json.loads(text).items() if name.lower() == "score"}
-    except (ValueError, TypeError, AttributeError):
+    except (ValueError, TypeError, AttributeError, RecursionError):
         scores = set(map(float, _SCORE_LINE.findall(text)))
     if len(scores) != 1 or not 0 <= min(scores) <= 10:
         return Outcome(failure="unreadable", detail=f"the judge gave no single score from 0 to 10: {reply!r:.200}")

@@ -5,14 +5,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+ANSWERS_FAULT = "answer"
+"""The failure of a built-in verifier on an answer that breaks it. It alone comes with a value, which is 0."""
+
 
 @dataclass
 class Outcome:
     value: float | None = None
     extras: dict[str, float] = field(default_factory=dict)
     failure: str | None = None
-    """timeout, crash, exception, not_finite or unreadable."""
+    """timeout, crash, exception, not_finite, unreadable or answer."""
     detail: str = ""
+    was_stalled: bool = False
+    """Whether the time ran out while the worker was hardly running."""
 
     @classmethod
     def of(cls, result: Any) -> "Outcome":

@@ -7,6 +7,7 @@ import os
 import queue
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ import psutil
 
 from open_rl.data.columns import Example
 from open_rl.errors import InputError, first_line
-from open_rl.rewards.outcome import Outcome
+from open_rl.rewards.outcome import ANSWERS_FAULT, Outcome
 from open_rl.rewards.process import WorkerProcess, pack
 from open_rl.rewards.worker import Rewards
 
@@ -24,6 +25,9 @@ log = logging.getLogger(__name__)
 
 _MOST_WORKERS = 64
 _PATIENCE_SECONDS = 0.05
+# If a verifier fails on this too, the fault is its own or the ground truth's.
+_HARMLESS_ANSWER = r"<answer>\boxed{1}</answer>"
+_STALLED_SHARE = 0.05  # A worker that got less of a core than this was held up by the machine.
 
 
 @dataclass
@@ -52,6 +56,7 @@ class WorkerPool:
         self._closed, self._has_jobs = threading.Event(), threading.Event()
         self._cpu_share: float | None = None
         self._slowest_sample = 0.0
+        self._sources: dict[str, bytes] = {}
         try:
             self._packed = pack(*recipe) if limit != 0 else b""
         except Exception as error:
@@ -120,14 +125,32 @@ class WorkerPool:
                 log.warning("A further reward worker did not start: %s", error)
             return
         while (job := self._jobs.get()) and not self._closed.is_set():
-            task = job.reward, job.example, job.texts, job.tokens
-            outcomes = rewards.score(*task) if rewards else self._score_in_process(task, self._seconds_for(job))
+            try:
+                outcomes = self._score(job, rewards)
+            except Exception:  # Were this thread to end, the run would wait for the job for ever.
+                outcomes = [Outcome(failure="exception", detail=traceback.format_exc().strip())] * len(job.texts)
             has_failed = all(outcome.failure in ("timeout", "crash", "exception") for outcome in outcomes)
             if has_failed and len(job.texts) > 1 and not job.is_second_try:
                 self._find_the_fault(job)
             elif not self._closed.is_set():
                 for deliver, outcome in zip(job.deliver, outcomes, strict=True):
                     deliver(outcome)
+
+    def _score(self, job: Job, rewards: Rewards | None) -> list[Outcome]:
+        def attempt(texts: list[str]) -> list[Outcome]:
+            task = job.reward, job.example, texts, job.tokens
+            return rewards.score(*task) if rewards else self._score_in_process(task, self._seconds_for(job))
+
+        outcomes = attempt(job.texts)
+        if isinstance(job.reward, int) or self._closed.is_set():
+            return outcomes
+        if outcomes[0].failure == "crash":  # The worker may have been killed from outside.
+            outcomes = attempt(job.texts)
+        (outcome,) = outcomes
+        # An answer that breaks a verifier is wrong. Left unscored, it would escape its penalty.
+        if outcome.failure and not outcome.was_stalled and not attempt([_HARMLESS_ANSWER])[0].failure:
+            return [Outcome(0.0, failure=ANSWERS_FAULT, detail=outcome.detail)]
+        return outcomes
 
     def _find_the_fault(self, job: Job) -> None:
         """Tries each sample alone. Those that pass are scored together again, since a reward may compare them."""
@@ -153,21 +176,24 @@ class WorkerPool:
         return full if job.is_second_try else min(full, max(self._timeout, 3 * len(job.texts) * self._slowest_sample))
 
     def _start_process(self) -> list[tuple[str, bool]]:
-        process = self._processes[threading.current_thread()] = WorkerProcess(self._packed)
+        process = self._processes[threading.current_thread()] = WorkerProcess(self._packed, self._sources)
         return process.build()
 
     def _score_in_process(self, task: Any, seconds: float) -> list[Outcome]:
-        count = len(task[2])
+        count, cpu_before = len(task[2]), 0.0
         try:
-            if self._processes[threading.current_thread()].process.returncode is not None:
+            if self._processes[threading.current_thread()].process.poll() is not None:
                 self._start_process()
             started = time.monotonic()
+            cpu_before = self._processes[threading.current_thread()].cpu_seconds()
             outcomes, cpu_seconds = self._processes[threading.current_thread()].ask(task, seconds)
         except (TimeoutError, EOFError, OSError, InputError) as error:
             process = self._processes[threading.current_thread()]
+            was_stalled = process.cpu_seconds() - cpu_before < _STALLED_SHARE * seconds
             process.kill()
             if isinstance(error, TimeoutError):
-                return [Outcome(failure="timeout", detail=f"no result within {seconds:g} s (reward_timeout)")] * count
+                detail = f"no result within {seconds:g} s (reward_timeout)"
+                return [Outcome(failure="timeout", detail=detail, was_stalled=was_stalled)] * count
             return [
                 Outcome(failure="crash", detail=f"its process ended with status {process.process.returncode}. {error}")
             ] * count

@@ -11,11 +11,13 @@ from importlib.machinery import PathFinder
 from typing import Any
 
 import cloudpickle
+import psutil
 
 from open_rl.errors import InputError
 from open_rl.support.lookup import child_python_path
 
 _BUILD_SECONDS = 1800  # Building a reward may download a model.
+_LONGEST_POLL = 2_000_000  # 23 days. The system call counts milliseconds in 32 bits.
 
 
 def pack(functions: list[Any], *rest: Any) -> bytes:
@@ -33,7 +35,8 @@ def pack(functions: list[Any], *rest: Any) -> bytes:
 class WorkerProcess:
     """It dies with the thread that made it."""
 
-    def __init__(self, packed: bytes) -> None:
+    def __init__(self, packed: bytes, sources: dict[str, bytes]) -> None:
+        """`sources` holds the user's files as a worker first read them. This worker imports those, and adds to them."""
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
             self.process = subprocess.Popen(
@@ -44,12 +47,12 @@ class WorkerProcess:
                 env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": child_python_path()},
                 start_new_session=True,
             )
-        self._packed = packed
+        self._packed, self._sources = packed, sources
 
     def build(self) -> list[tuple[str, bool]]:
         """Returns each function's name, and whether it takes batches."""
         try:
-            answer = self.ask((sys.path, self._packed), _BUILD_SECONDS)
+            answer = self.ask((sys.path, self._packed, dict(self._sources)), _BUILD_SECONDS)
         except (TimeoutError, EOFError, OSError):
             raise InputError(
                 "A reward worker died or hung while importing the reward. Try importing it yourself."
@@ -61,9 +64,19 @@ class WorkerProcess:
     def ask(self, question: Any, seconds: float) -> Any:
         """Raises TimeoutError, or for a process that has died EOFError or OSError."""
         self._connection.send(question)
-        if not self._connection.poll(seconds):
+        if not self._connection.poll(min(seconds, _LONGEST_POLL)):
             raise TimeoutError
-        return self._connection.recv()
+        answer, new_sources = self._connection.recv()
+        for path, source in new_sources.items():
+            self._sources.setdefault(path, source)
+        return answer
+
+    def cpu_seconds(self) -> float:
+        """Returns the processor time that it has used, or 0 if it has gone."""
+        try:
+            return sum(psutil.Process(self.process.pid).cpu_times()[:2])
+        except psutil.Error:
+            return 0.0
 
     def kill(self) -> None:
         if self.process.returncode is None:

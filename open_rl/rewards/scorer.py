@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from open_rl.data.columns import Example
 from open_rl.errors import RunError
 from open_rl.rewards.model import check_reward_model, reward_model_class
-from open_rl.rewards.outcome import Outcome, Score
+from open_rl.rewards.outcome import ANSWERS_FAULT, Outcome, Score
 from open_rl.rewards.pool import Job, WorkerPool
 from open_rl.rewards.selection import VerifierChoice
 from open_rl.rewards.settings import RewardSettings
@@ -43,7 +43,7 @@ class Scorer:
         """`example` is a row to check the functions' parameters against."""
         self.settings, self._choice = settings, choice
         self.judge: Judge | None = None
-        self._reported: set[tuple[str, str]] = set()
+        self._reported: set[tuple[str, str | None]] = set()
         if settings.reward_model_path:
             check_reward_model(settings.reward_model_path)
         recipe = settings.reward_fn, sorted(choice.used), example
@@ -84,19 +84,14 @@ class Scorer:
         return GroupScores(self, example, checks + self._own_parts, size)
 
     def combine(self, parts: list[Part], outcomes: list[Outcome], text: str) -> Score:
-        """A failure leaves the sample unscored. A None leaves out that one term, as in TRL."""
+        """A failure leaves the sample unscored, unless the answer caused it. A None leaves out that one term, as in TRL."""
         score, passed = Score(), []
         for part, outcome in zip(parts, outcomes, strict=True):
             if outcome.failure:
-                if (part.name, outcome.failure) not in self._reported:
-                    self._reported.add((part.name, outcome.failure))
-                    log.warning(
-                        "The reward %s failed (%s), so the sample is unscored. Later ones are only counted.\n%s",
-                        part.name,
-                        outcome.failure,
-                        outcome.detail,
-                    )
-                return Score(failure=outcome.failure, detail=f"{part.name}: {outcome.detail.splitlines()[-1]}")
+                self._report(part.name, outcome)
+                score.failure, score.detail = outcome.failure, f"{part.name}: {outcome.detail.splitlines()[-1]}"
+                if outcome.failure != ANSWERS_FAULT:
+                    return Score(failure=score.failure, detail=score.detail)
             score.metrics |= {f"{part.name}_{name}": value for name, value in outcome.extras.items()}
             if outcome.value is not None:
                 score.reward = (score.reward or 0.0) + part.weight * outcome.value
@@ -114,8 +109,16 @@ class Scorer:
                 score.reward = reward if has_form else min(reward, 0.0)
         return score
 
+    def _report(self, name: str, outcome: Outcome) -> None:
+        if (name, outcome.failure) not in self._reported:
+            self._reported.add((name, outcome.failure))
+            what = f"The reward {name} failed ({outcome.failure}), so the sample is unscored."
+            if outcome.failure == ANSWERS_FAULT:
+                what = f"An answer broke the verifier {name}, so it scores 0."
+            log.warning("%s Later ones are only counted.\n%s", what, outcome.detail)
+
     def too_many_failures(self, scores: list[Score]) -> RunError | None:
-        failed = [score for score in scores if score.failure]
+        failed = [score for score in scores if score.failure not in (None, ANSWERS_FAULT)]
         if len(failed) <= self.settings.max_reward_failure_share * len(scores):
             return None
         causes = ", ".join(f"{count} {cause}" for cause, count in Counter(score.failure for score in failed).items())

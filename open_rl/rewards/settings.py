@@ -5,6 +5,9 @@ from urllib.parse import urlsplit
 from open_rl.errors import InputError
 from open_rl.settings import Settings, setting
 
+LARGEST_REWARD = 1e38
+"""The difference of two such rewards, an advantage, still fits float32."""
+
 
 @dataclass
 class RewardSettings(Settings):
@@ -21,7 +24,9 @@ class RewardSettings(Settings):
     reward_batch_size: int | None = setting(
         None, "Completions in one call of a batch function. Unset, it is the prompt's whole group.", minimum=1
     )
-    reward_model_path: str | None = setting(None, "A sequence classifier with one output, whose score is added.")
+    reward_model_path: str | None = setting(
+        None, "A sequence classifier with one output, whose score is added.", is_path=True
+    )
     reward_model_device: str = setting("cpu", "Where the reward model runs, such as cuda:7.")
     llm_judge_model: str | None = setting(None, "The model that judges rows whose verifier starts with general.")
     llm_judge_url: str | None = setting(None, "Its OpenAI-compatible address, such as http://HOST:8000/v1.")
@@ -38,7 +43,9 @@ class RewardSettings(Settings):
         0, "DAPO's penalty grows over the last so many tokens of response_length; 0 is off.", minimum=0
     )
     overlong_penalty_factor: float = setting(1.0, "That penalty at the full length.", above=0)
-    reward_timeout: float = setting(20.0, "Seconds for scoring one sample, after which it is unscored.", above=0)
+    reward_timeout: float = setting(
+        20.0, "Seconds for scoring one sample. Then a verifier gives 0, and a function leaves it unscored.", above=0
+    )
     reward_workers: int | None = setting(
         None,
         "The most scoring processes. Unset, it follows the load. 0 scores in a thread, with no time limit.",

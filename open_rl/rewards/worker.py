@@ -1,26 +1,37 @@
 """A scoring process. It builds its rewards once, and scores in its main thread until it is killed."""
 
+import contextlib
 import ctypes
+import os
 import pickle
+import resource
 import signal
 import sys
 import time
 import traceback
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
+
+import psutil
 
 from open_rl.data.columns import Example
 from open_rl.errors import InputError
 from open_rl.rewards.functions import RewardFunction
 from open_rl.rewards.outcome import Outcome
+from open_rl.rewards.sources import freeze_sources
 from open_rl.rewards.verifiers import VERIFIERS, warm_up
+from open_rl.support.output import outlasting_the_terminal
+from open_rl.support.signals import handling_stop_signals
 
 _PR_SET_PDEATHSIG = 1
+_VERIFIER_BYTES = 2**30  # What a verifier may take for one answer.
 
 
 class Rewards:
     def __init__(self, functions: list[Any], verifiers: list[str], example: Example | None) -> None:
-        self.functions = [RewardFunction(function) for function in functions]
+        with _ending_forks():
+            self.functions = [RewardFunction(function) for function in functions]
         for function in self.functions:
             if example and (missing := function.lacks(example)):
                 raise InputError(
@@ -38,33 +49,64 @@ class Rewards:
     ) -> list[Outcome]:
         """`reward` is a function's number, or a verifier's name with its ground truth."""
         try:
-            if isinstance(reward, int):
-                return [Outcome.of(result) for result in self.functions[reward](example, texts, tokens)]
-            return [Outcome.of(VERIFIERS[reward[0]](text, reward[1])) for text in texts]
+            with _ending_forks():
+                if isinstance(reward, int):
+                    return [Outcome.of(result) for result in self.functions[reward](example, texts, tokens)]
+                return [Outcome.of(VERIFIERS[reward[0]](text, reward[1])) for text in texts]
         except BaseException:
             return [Outcome(failure="exception", detail=traceback.format_exc(limit=-4).strip())] * len(texts)
+
+
+@contextlib.contextmanager
+def _ending_forks() -> Iterator[None]:
+    """A child that the user's code forks may return from it too. It must not go on to answer in our place."""
+    own = os.getpid()
+    try:
+        yield
+    finally:
+        if os.getpid() != own:
+            os._exit(int(sys.exception() is not None))
+
+
+@contextlib.contextmanager
+def _bounding_memory() -> Iterator[None]:
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    limits = [psutil.Process().memory_info().vms + _VERIFIER_BYTES, *(each for each in before if each >= 0)]
+    resource.setrlimit(resource.RLIMIT_AS, (min(limits), before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
 
 
 def main(connection: Connection) -> None:
     if sys.platform == "linux":  # A reward that is stuck would never see its connection close.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    signal.signal(signal.SIGTERM, lambda *_: None)  # A signal to the whole job is the trainer's to act on.
-    sys.path[:], packed = connection.recv()
+    # Held open by a child of the reward's, the connection would hide a crash of ours.
+    os.set_inheritable(connection.fileno(), False)
+    os.register_at_fork(after_in_child=connection.close)
+    sys.path[:], packed, known_sources = connection.recv()
+    take_new_sources = freeze_sources(known_sources)
     try:
         rewards = Rewards(*pickle.loads(packed))
     except Exception as error:
-        connection.send(error if type(error) is InputError else InputError(f"Building the reward failed: {error!r}"))
+        failure = error if type(error) is InputError else InputError(f"Building the reward failed: {error!r}")
+        connection.send((failure, {}))
         return
-    connection.send(rewards.describe())
+    connection.send((rewards.describe(), take_new_sources()))
     while True:
         task, started = connection.recv(), time.process_time()
-        outcomes = rewards.score(*task)
+        is_verifier = isinstance(task[0], tuple)
+        with _bounding_memory() if is_verifier else contextlib.nullcontext():
+            outcomes = rewards.score(*task)
         sys.stdout.flush()
-        connection.send((outcomes, time.process_time() - started))
+        connection.send(((outcomes, time.process_time() - started), take_new_sources()))
 
 
 if __name__ == "__main__":
     try:
-        main(Connection(int(sys.argv[1])))
+        # A signal to the whole job is the trainer's to act on.
+        with handling_stop_signals(lambda *_: None), outlasting_the_terminal():
+            main(Connection(int(sys.argv[1])))
     except (EOFError, ConnectionError):
         sys.exit(0)

@@ -1,5 +1,6 @@
 """The Trainer's data loader: each batch is sampled, scored and given advantages when it is asked for."""
 
+import dataclasses
 import itertools
 import logging
 from collections import deque
@@ -18,9 +19,10 @@ from open_rl.algorithms.advantages import has_signal
 from open_rl.algorithms.settings import AlgorithmSettings
 from open_rl.data.prompts import Prompt, PromptSet
 from open_rl.rewards.length import penalise_length
+from open_rl.rewards.outcome import Score
 from open_rl.rollout.batch import Batch, make_batch, rewards_of
-from open_rl.rollout.engine import Sampling
-from open_rl.rollout.sampler import Group, PendingGroup, Sampler
+from open_rl.rollout.engine import Completion, Sampling
+from open_rl.rollout.sampler import Group, PendingGroup, Sample, Sampler
 from open_rl.rollout.settings import RolloutSettings
 from open_rl.support.display import Task
 from open_rl.support.halt import Interrupted
@@ -78,6 +80,8 @@ class RolloutLoader(DataLoaderBase):
         self._taken_to = self._queued_to = 0
         self._solved: set[int] = set()
         self._prompt_count = len(prompts)
+        self._step_positions: list[int] = []
+        self._replayed: list[Group] | None = None
 
     @property
     def is_exhausted(self) -> bool:
@@ -101,6 +105,29 @@ class RolloutLoader(DataLoaderBase):
         self._queued_to = self._position
         self._solved = set(state_dict["solved"] if self.settings.no_resampling_pass_rate else ())
 
+    def batch_state(self) -> list[dict[str, Any]]:
+        """Returns the current batch's groups as plain data, for a checkpoint that is saved between two updates."""
+        return [
+            {
+                "position": position,
+                "policy_step": group.policy_step,
+                "samples": [*map(dataclasses.asdict, group.samples)],
+            }
+            for position, group in zip(self._step_positions, self.batch["groups"], strict=True)
+        ]
+
+    def replay(self, batch_state: list[dict[str, Any]]) -> None:
+        """Makes the next batch of these groups, since the weights that sampled them are gone."""
+        self._replayed = []
+        for group in batch_state:
+            samples = [
+                Sample(Completion(**each["completion"]), each["text"], Score(**each["score"]))
+                for each in group["samples"]
+            ]
+            self._replayed.append(Group(self._stream[group["position"]][1], group["policy_step"], samples))
+        self._step_positions = [group["position"] for group in batch_state]
+        self._taken_to = self._queued_to = self._step_positions[-1] + 1
+
     def reshuffle(self, epoch: int | None = None, **kwargs: Any) -> None:
         self._epoch = epoch
 
@@ -117,7 +144,8 @@ class RolloutLoader(DataLoaderBase):
             try:
                 own_samples = self.settings.samples_per_step // self.sampler.engine.sampling_ranks
                 with Task("Sampling", own_samples) as self.sampler.task:
-                    groups = self._sample_groups()
+                    groups = self._replayed or self._sample_groups()
+                self._replayed = None
                 self.sampler.refuse_failures(groups)
             except Interrupted:
                 return
@@ -128,6 +156,7 @@ class RolloutLoader(DataLoaderBase):
         """With `active_sampling`, in rounds until a full batch has rewards that differ, or the cap is reached."""
         settings = self.settings
         wanted = settings.num_unique_prompts_rollout
+        self._step_positions = []
         groups = self._take(wanted)
         while settings.active_sampling:
             missing = wanted - sum(has_signal(rewards_of(group)) for group in groups)
@@ -162,6 +191,7 @@ class RolloutLoader(DataLoaderBase):
             self._queued_to = positions[-1] + 1
         taken = [self._queue.popleft() for _ in range(count)]
         self._taken_to = taken[-1][0] + 1
+        self._step_positions += [position for position, _ in taken]
         groups = self.sampler.collect([group for _, group in taken], self._stopwatch)
         for sample in (sample for group in groups for sample in group.samples):
             length, has_stopped = len(sample.completion.tokens), sample.completion.finish_reason == "stop"

@@ -13,6 +13,7 @@ from open_rl.data.prompts import Prompt
 from open_rl.errors import InputError, RunError
 from open_rl.rewards.outcome import Score
 from open_rl.rewards.scorer import Scorer
+from open_rl.rewards.settings import LARGEST_REWARD
 from open_rl.rollout.engine import Completion, Engine, Request, Sampling
 from open_rl.support.display import Task
 from open_rl.support.halt import Halt, Interrupted
@@ -42,6 +43,17 @@ class Group:
 def sample_seed(run_seed: int, epoch: int, row: int, number: int) -> int:
     """Depends on what is sampled, and not on batching, rank count or restarts."""
     return int.from_bytes(hashlib.sha256(f"{run_seed} {epoch} {row} {number}".encode()).digest()[:8]) >> 1
+
+
+def _too_large_a_reward(groups: list[Group]) -> RunError | None:
+    for group in groups:
+        for sample in group.samples:
+            if not abs(sample.score.reward or 0) <= LARGEST_REWARD:
+                return RunError(
+                    f"A sample of {group.prompt.source} got the reward {sample.score.reward:g}, and float32 allows "
+                    f"{LARGEST_REWARD:g}. Its terms: {sample.score.metrics}. Scale reward_fn or reward_weights down."
+                )
+    return None
 
 
 class PendingGroup:
@@ -111,8 +123,9 @@ class Sampler:
         return [next(filter(None, versions)) for versions in zip(*by_rank, strict=True)]
 
     def refuse_failures(self, groups: list[Group]) -> None:
-        """Halts the run if scoring failed too often. Every rank has the same groups, and so decides the same."""
-        if error := self.scorer.too_many_failures([sample.score for group in groups for sample in group.samples]):
+        """Halts the run if scoring failed too often, or gave too much. Every rank has the same groups."""
+        scores = [sample.score for group in groups for sample in group.samples]
+        if error := self.scorer.too_many_failures(scores) or _too_large_a_reward(groups):
             self.halt.request(error)
             self.halt.agree()
             raise Interrupted

@@ -9,8 +9,10 @@ from open_rl.settings import Settings, setting
 class RolloutSettings(Settings):
     """Sampling"""
 
-    num_unique_prompts_rollout: int = setting(16, "Prompts in a step.", minimum=1)
-    num_samples_per_prompt_rollout: int = setting(4, "Samples of each prompt; together they are a group.", minimum=1)
+    num_unique_prompts_rollout: int = setting(16, "Prompts in a step.", minimum=1, maximum=1_000_000)
+    num_samples_per_prompt_rollout: int = setting(
+        4, "Samples of each prompt; together they are a group.", minimum=1, maximum=1_000_000
+    )
     response_length: int = setting(256, "The most new tokens in a sample.", minimum=1)
     temperature: float = setting(1.0, "Sampling temperature. Every log-prob is of the logits divided by it.", above=0)
     vllm_top_p: float = setting(1.0, "Nucleus sampling, for either engine.", above=0, maximum=1)
@@ -52,8 +54,9 @@ class EngineSettings(Settings):
         "KV cache of the embedded engine, and of vLLM on a CPU, in GiB. "
         "Unset, it is 2 on a CPU, and on a GPU follows the free memory.",
         above=0,
+        maximum=1e9,
     )
-    vllm_num_engines: int = setting(0, "vLLM servers to start.", minimum=0)
+    vllm_num_engines: int = setting(0, "vLLM servers to start.", minimum=0, maximum=10_000)
     vllm_server_urls: list[str] = setting([], "vLLM servers that are already running. Their weights are replaced.")
     vllm_tensor_parallel_size: int = setting(1, "GPUs for each engine.", minimum=1)
     vllm_gpu_memory_utilization: float | None = setting(

@@ -10,10 +10,11 @@ from typing import Any
 
 import yaml
 
-from open_rl.checkpoints import CheckpointFolder, damage, is_complete, owner, set_aside, step_of
+from open_rl.checkpoints import CheckpointFolder, checkpoints_in, damage, is_complete, owner, set_aside, step_of
+from open_rl.config_file import read_stored_settings
 from open_rl.data.prompts import PromptSet
 from open_rl.errors import InputError
-from open_rl.run_folder import RunFolder, RunRecord, numbered
+from open_rl.run_folder import LOCK, RunFolder, RunRecord
 from open_rl.startup.plan import Plan
 from open_rl.support.files import read_jsonl, write_file
 
@@ -34,13 +35,13 @@ def find_start(plan: Plan, folder: RunFolder, checkpoint_dir: Path) -> Start:
     identity = _identity(plan)
     record = folder.read_record() or _record_in_checkpoints(folder, checkpoint_dir)
     checkpoints = CheckpointFolder(checkpoint_dir, record.run_id if record else uuid.uuid4().hex)
-    if record and (checkpoints.complete() or read_jsonl(folder.metrics) or record.finished_at is not None):
+    if record and (checkpoints.by_position() or read_jsonl(folder.metrics) or record.finished_at is not None):
         _refuse_changes(record.identity, identity, f"{folder.path} holds a run", "Choose another output_dir")
         recorded = folder.recorded_checkpoints(record)
         if (
             recorded.resolve() != checkpoint_dir.resolve()
-            and not checkpoints.complete()
-            and CheckpointFolder(recorded, record.run_id).complete()
+            and not checkpoints.by_position()
+            and CheckpointFolder(recorded, record.run_id).by_position()
         ):
             raise InputError(
                 f"This run's checkpoints are in {recorded}. Set checkpoint_state_dir to that, or move them."
@@ -72,15 +73,35 @@ def find_start(plan: Plan, folder: RunFolder, checkpoint_dir: Path) -> Start:
         )
     if checkpoint is not None and (step := step_of(checkpoint)) > plan.steps:
         raise InputError(f"{checkpoint} is at step {step}, past this run's {plan.steps}. Raise num_training_steps.")
-    if checkpoint is None and len(read_jsonl(folder.metrics)) > 1:
-        log.warning("%s has no checkpoint, so the run starts again from step 0.", folder.path)
     for number, row in enumerate(read_jsonl(folder.metrics), 1):
         if not isinstance(row, dict) or "step" not in row:
             raise InputError(f"{folder.metrics}, line {number} is no row of metrics. Mend or remove that line.")
+    if checkpoint is None and folder.last_logged_step() > 0:
+        log.warning("%s has no checkpoint, so the run starts again from step 0.", folder.path)
+    if folder.last_logged_step() > (step_of(checkpoint) if checkpoint else 0):
+        # A W&B run cannot go back: it would drop the steps that are done again, and keep the abandoned ones.
+        record.tracking_id = f"{record.tracking_id.partition('-redo')[0]}-redo{uuid.uuid4().hex[:6]}"
     checkpoints.clear_half_written()
     record.output_dir, record.checkpoint_dir = str(folder.path.resolve()), str(checkpoint_dir.resolve())
     record.finished_at, record.planned_steps = None, plan.steps
     return Start(record, checkpoint)
+
+
+def refuse_missing_mount(folder: RunFolder, checkpoint_dir: Path) -> None:
+    """Call this before locking `checkpoint_dir`. The run has left its lock file there, unless it is another place."""
+    record = folder.read_record()
+    if record is None or record.finished_at is not None or record.checkpoint_dir != str(checkpoint_dir.resolve()):
+        return
+    is_apart = not checkpoint_dir.resolve().is_relative_to(folder.path.resolve())
+    if (
+        is_apart
+        and read_jsonl(folder.metrics)
+        and not ((checkpoint_dir / LOCK).exists() or checkpoints_in(checkpoint_dir))
+    ):
+        raise InputError(
+            f"{folder.path} has trained, but its checkpoint_state_dir, {checkpoint_dir}, is missing or empty. Mount "
+            "it, and run the same command again. To start anew, choose another output_dir or checkpoint_state_dir."
+        )
 
 
 def write_config(plan: Plan, folder: RunFolder) -> None:
@@ -100,7 +121,7 @@ def write_config(plan: Plan, folder: RunFolder) -> None:
 
 def _changes(plan: Plan, folder: RunFolder) -> dict[str, tuple[Any, Any]]:
     try:
-        before = yaml.safe_load(folder.config.read_bytes()) if folder.config.exists() else None
+        before = read_stored_settings(folder.config) if folder.config.exists() else None
     except yaml.YAMLError:
         before = None
     if not isinstance(before, dict):
@@ -111,13 +132,17 @@ def _changes(plan: Plan, folder: RunFolder) -> dict[str, tuple[Any, Any]]:
 
 def _record_in_checkpoints(folder: RunFolder, checkpoint_dir: Path) -> RunRecord | None:
     """On a cluster the checkpoints may be all that outlives a job."""
-    records = filter(None, map(owner, reversed(numbered(checkpoint_dir).values())))
+    records = filter(None, map(owner, reversed(checkpoints_in(checkpoint_dir).values())))
     return next((record for record in records if record.output_dir == str(folder.path.resolve())), None)
 
 
 def _named_checkpoint(name: str, identity: Identity) -> Path:
     path = Path(name).expanduser()
-    candidates = [path, *reversed(numbered(path).values()), *reversed(numbered(path / "checkpoints").values())]
+    candidates = [
+        path,
+        *reversed(checkpoints_in(path).values()),
+        *reversed(checkpoints_in(path / "checkpoints").values()),
+    ]
     found = next((candidate for candidate in candidates if is_complete(candidate)), None)
     if found is None:
         raise InputError(

@@ -14,6 +14,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.text import Text
 
 from open_rl.errors import Failure, Stopped
+from open_rl.support.files import write_failure
 
 log = logging.getLogger(__name__)
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -92,6 +93,24 @@ class _ConsoleHandler(logging.Handler):
             console.print(f"{'Warning: ' * is_warning}{record.getMessage()}", style="yellow" if is_warning else None)
 
 
+class _LogFile(logging.FileHandler):
+    """Says once that it cannot be written. The standard one prints a traceback for each line."""
+
+    _has_warned = False
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        error = sys.exception()
+        if not isinstance(error, OSError):
+            super().handleError(record)
+        elif not self._has_warned:
+            self._has_warned = True
+            console.print(f"Warning: {self.baseFilename} will lack lines: {error.strerror}.", style="yellow")
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # What is left to write has failed before, with that warning.
+            super().close()
+
+
 class RunLog(MemoryHandler):
     """Holds records until there is a folder for them."""
 
@@ -102,7 +121,10 @@ class RunLog(MemoryHandler):
         return record.levelno > logging.DEBUG or record.name.startswith("open_rl")
 
     def write_to(self, path: Path) -> None:
-        file = logging.FileHandler(path, encoding="utf-8")
+        try:
+            file = _LogFile(path, encoding="utf-8")
+        except OSError as error:
+            raise write_failure(path, error) from error
         file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
         self.setTarget(file)
         self.flush()

@@ -4,12 +4,29 @@ import contextlib
 import errno
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from open_rl.errors import InputError, RunError, first_line
+
+
+def check_path(path: str | Path | None, subject: str) -> None:
+    """Refuses what can name no local file. As a path, s3://bucket/run would be a local folder named `s3:`."""
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", str(path)):  # A `Path` has already made one slash of the two.
+        raise InputError(
+            f"{subject} is a URL, {path}, and only local paths work. Mount or copy it, and give that path."
+        )
+    try:
+        Path(path or "").expanduser().stat()
+    except (OSError, RuntimeError, ValueError) as error:
+        # Whether it must exist is for its user to say.
+        if not isinstance(error, OSError) or error.errno == errno.ENAMETOOLONG:
+            raise InputError(
+                f"{subject} cannot be a path ({first_line(error):.40}), but is {str(path)!r:.80}. Mend it."
+            ) from None
 
 
 def write_failure(path: Path, error: BaseException) -> RunError:

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import os
 import sys
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -55,7 +56,7 @@ def load_object(reference: str, setting_name: str) -> Any:
 
 def _import_file(path: Path) -> ModuleType:
     path = path.resolve()
-    source = path.read_bytes()
+    source = SourceFileLoader(path.stem, str(path)).get_data(str(path))  # A reward's worker gets its first version.
     # The content is in the name, so a file edited between two runs of a notebook is read anew.
     name = f"open_rl_user_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
     if name not in sys.modules:

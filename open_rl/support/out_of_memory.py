@@ -8,17 +8,17 @@ import torch
 from open_rl.errors import RunError, first_line
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
 @contextlib.contextmanager
 def needing_memory(phase: str, fix: str) -> Iterator[None]:
-    """Notes its advice on the error, which must unwind the whole run: there may be no room to save in."""
+    """Notes its advice on the error, for `explaining_out_of_memory` to give once the run has unwound."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if _is_out_of_memory(error):
+        if is_out_of_memory(error):
             vars(error).setdefault("advice", f" while {phase}. {fix}")
         raise
 
@@ -28,7 +28,7 @@ def explaining_out_of_memory() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if not _is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         advice = getattr(error, "advice", ". Lower pack_length, or add learners.")
         raise RunError(

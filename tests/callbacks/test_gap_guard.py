@@ -26,10 +26,11 @@ def test_the_probe_catches_a_server_that_keeps_its_old_weights(fit, server, tmp_
     assert steps_in(tmp_path / "run" / "checkpoints") == ["step2"]
 
 
-def test_a_batch_with_wrong_logprobs_is_not_trained_on(fit, server, cli, tmp_path):
+@pytest.mark.parametrize("updates", [{}, {"num_mini_batches": 3, "num_epochs": 2}], ids=str)
+def test_a_batch_with_wrong_logprobs_is_not_trained_on(fit, server, cli, tmp_path, updates):
     hooks = {"spoil": Hook("post_step", lambda _: setattr(server, "sample_error", 0.1), at=1)}
     with pytest.raises(RunError, match=r"at step 2, .* of the samples differ by 0\.1 "):
-        fit(vllm_server_urls=server.url, output_dir=tmp_path / "run", save_freq=1, callbacks=hooks)
+        fit(vllm_server_urls=server.url, output_dir=tmp_path / "run", save_freq=1, callbacks=hooks, **updates)
     assert cli("export", tmp_path / "run", tmp_path / "saved")[0] == 0
     assert same_weights(tmp_path / "saved", tmp_path / "run" / "hf_steps" / "step1")
 

@@ -49,9 +49,49 @@ def test_the_final_model_is_uploaded_and_a_failed_upload_is_tried_again(fit, hub
     assert hub.files == {path.name: path.read_bytes() for path in result.model_dir.iterdir()}
 
 
+def test_an_upload_removes_the_older_weights_and_nothing_else(fit, hub, monkeypatch):
+    hub.files |= {"model.safetensors": b"old", "pytorch_model.bin": b"older", "README.md": b"mine"}
+    monkeypatch.setattr("open_rl.model.export._SHARD_BYTES", 20_000)
+    result = fit(push_to_hub=True, hf_repo_id="me/model")
+    assert hub.files.keys() == {path.name for path in result.model_dir.iterdir()} | {"README.md"}
+    assert "model.safetensors" not in hub.files
+
+
+@pytest.mark.parametrize(
+    "target", ["run", "run/..", "run/checkpoints", "run/model_files", "source", "another", "notes"]
+)
+def test_export_model_replaces_nothing_but_an_earlier_export(fit, tiny_model, tmp_path, target):
+    for name in ("source", "another"):
+        shutil.copytree(tiny_model(), tmp_path / name)
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes" / "mine.txt").write_text("mine")
+
+    def export(trainer):
+        before.update(tmp_path.rglob("*"))
+        trainer.export_model(tmp_path / target)
+
+    before = set()
+    settings = {"model_name_or_path": tmp_path / "source", "output_dir": tmp_path / "run", "checkpoint_state_freq": 1}
+    with pytest.raises(InputError, match="other things than an earlier export"):
+        fit(**settings, callbacks={"export": Hook("post_step", export, at=1)})
+    assert all(path.exists() for path in before) and same_weights(tmp_path / "another", tiny_model())
+
+
+def test_export_model_takes_text_and_keeps_what_was_put_beside_an_earlier_export(fit, tmp_path):
+    def export(trainer):
+        trainer.export_model(str(tmp_path / "latest"))
+        with (tmp_path / "latest" / "README.md").open("a") as file:
+            file.write(f"{trainer.global_step}")
+
+    result = fit(callbacks={"export": Hook("post_step", export)})
+    assert (
+        same_weights(tmp_path / "latest", result.model_dir) and (tmp_path / "latest" / "README.md").read_text() == "123"
+    )
+
+
 @pytest.fixture
 def hub(monkeypatch):
-    """The hub's three upload routes, for the real client."""
+    """The hub's routes for an upload, for the real client."""
 
     def answer(path, body):
         if path == "/api/repos/create":
@@ -60,10 +100,15 @@ def hub(monkeypatch):
         if "/preupload/" in path:
             plain = {"uploadMode": "regular", "shouldIgnore": False}
             return 200, {"files": [{"path": file["path"], **plain} for file in json.loads(body)["files"]]}
+        if "/tree/" in path:
+            return 200, [{"type": "file", "path": name, "size": 1, "oid": "1"} for name in state.files]
         if state.refuses_commits:
             return 400, {"error": "no"}
-        entries = [entry["value"] for entry in map(json.loads, body.splitlines()) if entry["key"] == "file"]
-        state.files.update({entry["path"]: base64.b64decode(entry["content"]) for entry in entries})
+        for entry in map(json.loads, body.splitlines()):
+            if entry["key"] == "file":
+                state.files[entry["value"]["path"]] = base64.b64decode(entry["value"]["content"])
+            elif entry["key"] == "deletedFile":
+                del state.files[entry["value"]["path"]]
         return 200, {"commitUrl": f"{url}/me/model/commit/1", "commitOid": "1"}
 
     state = SimpleNamespace(created=[], files={}, refuses_commits=False)

@@ -61,6 +61,19 @@ def test_watching_a_metric_that_is_never_logged_is_an_error(fit, evaluated, name
         fit(**evaluated, callbacks={"mine": {"class": name, "metric": "eval/score"}})
 
 
+@pytest.mark.parametrize(("metric", "last_step"), [("score", 1), ("val/length", 3)])
+def test_that_is_an_error_without_an_eval_too(fit, tmp_path, metric, last_step):
+    with pytest.raises(RunError, match=f"watches {metric}, which is not logged. Did you mean"):
+        fit(output_dir=tmp_path / "run", callbacks={"best": {"class": "keep_best.py:KeepBest", "metric": metric}})
+    assert steps_in(tmp_path / "run" / "checkpoints") == [f"step{last_step}"]
+
+
+def test_a_metric_of_ones_own_may_come_late(fit):
+    late = Hook("post_step", lambda trainer: trainer.record_metric("score", 1), at=2)
+    folder = fit(callbacks={"late": late, "best": {"class": "keep_best.py:KeepBest", "metric": "score"}}).output_dir
+    assert json.loads((folder / "best" / "best.json").read_text())["step"] == 2
+
+
 def test_piecewise_rates(fit):
     points = {"class": "piecewise_lr.py:PiecewiseLR", "points": [[2, "1e-4"], (4, 0)]}
     folder = fit(num_training_steps=4, save_freq=1, callbacks={"rates": points}).output_dir

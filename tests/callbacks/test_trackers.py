@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from open_rl import RunError
+from open_rl import InputError, RunError, Stopped
 from tests.servers import json_server
-from tests.support import Hook, metrics_of
+from tests.support import killed, metrics_of
 
 
 def wandb_records(file, kind_of_record):
@@ -44,6 +44,18 @@ def test_wandb_gets_one_run_across_restarts_with_a_table_of_samples(fit, tmp_pat
     assert table["columns"] == ["step", "prompt", "completion", "reward"] and len(table["data"]) == 8
 
 
+def test_after_a_hard_kill_wandb_gets_a_run_with_each_step_once(fit, tmp_path):
+    settings = {"with_tracking": True, "output_dir": tmp_path / "run", "checkpoint_state_freq": 2}
+    with pytest.raises(Stopped):
+        fit(**settings, num_training_steps=4, callbacks=killed("pre_step", at=4))
+    folder = fit(**settings, num_training_steps=4, learning_rate=0.5e-2).output_dir
+    abandoned, redone = sorted(folder.glob("wandb/offline-run-*/*.wandb"))
+    assert redone.stem.startswith(f"{abandoned.stem}-redo")
+    assert [(row["_step"], row["lr"]) for row in wandb_history(redone)] == [
+        (step, pytest.approx(rate)) for step, rate in enumerate([1e-2, 1e-2, 0.5e-2, 0.5e-2], 1)
+    ]
+
+
 def test_wandb_hears_of_a_failure(fit, tmp_path):
     with pytest.raises(RunError):
         fit(with_tracking=True, reward_fn=lambda completions: 1 / 0, output_dir=tmp_path / "run")
@@ -67,8 +79,8 @@ def test_tensorboard_shows_each_step_once_across_a_resume(fit, tmp_path):
         "checkpoint_state_freq": 2,
         "num_training_steps": 4,
     }
-    with pytest.raises(ZeroDivisionError):
-        fit(**settings, callbacks={"crash": Hook("pre_step", lambda _: 1 / 0, at=4)})
+    with pytest.raises(Stopped):
+        fit(**settings, callbacks=killed("pre_step", at=4))
     rows = metrics_of(fit(**settings).output_dir)
     events = EventAccumulator(str(tmp_path / "run" / "tensorboard")).Reload().Scalars("scores")
     assert [(event.step, event.value) for event in events] == [
@@ -83,7 +95,10 @@ def test_slack_hears_of_the_end_and_of_a_failure(fit, monkeypatch):
         fit(send_slack_alerts=True, run_name="mine")
         with pytest.raises(RunError):
             fit(send_slack_alerts=True, reward_fn=lambda completions: 1 / 0)
-    assert len(messages) == 2 and "`mine` completed successfully" in messages[0] and "Scoring failed" in messages[1]
+        with pytest.raises(InputError):
+            fit(send_slack_alerts=True, model_name_or_path="/no/such/model")
+    assert len(messages) == 3 and "`mine` completed successfully" in messages[0] and "Scoring failed" in messages[1]
+    assert "no model folder /no/such/model" in messages[2]
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,22 @@ def test_a_job_that_would_fail_or_lose_work_is_refused(cli, options, settings, m
     assert (status, spec) == (2, "") and message in errors and "hunter2" not in errors
 
 
+@pytest.mark.parametrize(
+    ("folders", "expected"),
+    [
+        ([], ("/output", None)),
+        (["--output_dir", "/scratch/a", "--checkpoint_state_dir", "b"], ("/output", "/output/checkpoints")),
+        (["--output_dir", "/output/mine", "--checkpoint_state_dir", "/weka/bucket"], ("/output/mine", "/weka/bucket")),
+    ],
+)
+def test_a_job_without_a_mount_keeps_its_folders_in_the_result(cli, folders, expected):
+    _, spec, warnings = cli(*JOB, "--dry_run", "--no_preemptible", "--", "open-rl", "train", "quickstart", *folders)
+    (task,) = yaml.safe_load(spec)["tasks"]
+    config = config_from(task["command"][2:])
+    assert (config.run.output_dir, config.checkpoint.checkpoint_state_dir) == expected
+    assert task["result"]["path"] == "/output" and ("which Beaker keeps" in warnings) == (expected[0] == "/output")
+
+
 def test_retries_reach_the_spec(cli):
     assert yaml.safe_load(cli(*JOB, "--dry_run", "--max_retries", 2, *TRAIN)[1])["retry"] == {"allowedTaskRetries": 2}
 

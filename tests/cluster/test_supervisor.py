@@ -4,25 +4,46 @@ import os
 import signal
 
 import pytest
+import torch
 import yaml
 
 from open_rl import InputError, RunError
 from open_rl.config import load_config
 from open_rl.startup.placement import Place, engine_places
-from tests.support import Hook, as_flags, metrics_of, steps_in, traces_of, wait_until
+from tests.servers import json_server
+from tests.support import Hook, as_flags, metrics_of, steps_in, traces_of, wait_until, weights_of
 
 
-def test_when_a_rank_dies_the_job_ends_and_says_which(fit):
+def test_when_a_rank_dies_the_job_ends_and_says_which_also_on_slack(fit, monkeypatch):
     def die(_):
-        if os.environ["RANK"] == "1":
+        if os.environ["RANK"] == "0":
             os.kill(os.getpid(), signal.SIGKILL)
 
-    with pytest.raises(RunError, match="Rank 1 on node 0 was killed by SIGKILL"):
-        fit(
-            num_learners_per_node=2,
-            reward_fn=lambda completions: range(len(completions)),
-            callbacks={"die": Hook("pre_step", die, at=2)},
-        )
+    messages = []
+    with json_server(lambda request: messages.append(request.body.decode()) or (200, {})) as url:
+        monkeypatch.setenv("SLACK_WEBHOOK_URL", url)
+        with pytest.raises(RunError, match="Rank 0 on node 0 was killed by SIGKILL"):
+            fit(
+                num_learners_per_node=2,
+                send_slack_alerts=True,
+                reward_fn=lambda completions: range(len(completions)),
+                callbacks={"die": Hook("pre_step", die, at=2)},
+            )
+    assert len(messages) == 1 and "killed by SIGKILL" in messages[0]
+
+
+def test_an_exception_on_one_rank_saves_on_all(fit, tmp_path):
+    def fail_on_rank_1(_):
+        assert os.environ["RANK"] != "1", "my own message"
+
+    settings = {"num_learners_per_node": 2, "num_mini_batches": 2, "output_dir": tmp_path / "run"}
+    with pytest.raises(RunError, match=r"(?s)Rank 1 failed.*in fail_on_rank_1.*my own message"):
+        fit(**settings, callbacks={"fail": Hook("pre_optim_step", fail_on_rank_1, at=3)})
+    assert steps_in(tmp_path / "run" / "checkpoints") == ["step2+1"]
+    resumed = fit(**{**settings, "num_learners_per_node": 1})
+    torch.testing.assert_close(
+        weights_of(resumed.model_dir), weights_of(fit(num_mini_batches=2).model_dir), atol=1e-3, rtol=0
+    )
 
 
 @pytest.mark.parametrize(

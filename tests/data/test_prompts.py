@@ -203,3 +203,14 @@ def test_published_files_train_with_no_column_settings(fit, tmp_path, name, veri
         key.split("/")[1].removesuffix("_correct_rate") for key in result.metrics if "correct_rate" in key
     } == verifiers
     assert result.metrics["val/unscored_rate"] == 0
+
+
+def test_long_rows_are_tokenised_a_few_at_a_time(cli, tiny_model, tmp_path, monkeypatch):
+    encode, sizes = PromptEncoder.encode, []
+    monkeypatch.setattr(PromptEncoder, "encode", lambda self, batch: sizes.append(len(batch)) or encode(self, batch))
+    monkeypatch.setattr("open_rl.data.cache._BATCH_SIZE", 10_000)
+    rows = [{"question": f"{n}" * 3000, "answer": "1"} for n in range(10)] + [{"question": "short", "answer": "1"}]
+    status, output, _ = cli(
+        "data", tiny.write_rows(tmp_path / "long.jsonl", rows), "--model_name_or_path", tiny_model()
+    )
+    assert (status, sizes) == (0, [4, 4, 3]) and json.loads(output)["messages"][0]["content"] == "short"

@@ -101,12 +101,16 @@ def test_each_failure_costs_its_own_sample_and_is_named(score, functions):
     assert not [child for child in psutil.Process().children() if "open_rl.rewards.worker" in child.cmdline()]
 
 
-def test_an_answer_that_takes_for_ever_is_a_failure_and_not_a_wrong_answer(score):
-    flags = ["--verifier", "math", "--reward_timeout", 3, "--reward_workers", 1]
-    rows = printed_rows(
-        score([r"\boxed{9^{9^{9^{9}}}}", r"\boxed{2/4}", r"\boxed{3}"], *flags, ground_truth=r"\frac12")
-    )
-    assert [(row["reward"], row.get("failure")) for row in rows] == [(None, "timeout"), (1, None), (0, None)]
+def test_an_answer_that_takes_for_ever_is_wrong_and_counted(score):
+    flags = ["--verifier", "math", "--reward_timeout", 2, "--reward_workers", 1, "--max_reward_failure_share", 0]
+    rows = printed_rows(score([r"\boxed{2^{2025!}}", r"\boxed{2/4}", r"\boxed{3}"], *flags, ground_truth=r"\frac12"))
+    assert [(row["reward"], row.get("failure")) for row in rows] == [(0, "answer"), (1, None), (0, None)]
+
+
+def test_a_ground_truth_that_takes_for_ever_is_not_the_answers_fault(score):
+    flags = ["--verifier", "math", "--reward_timeout", 1, "--max_reward_failure_share", 1]
+    (row,) = printed_rows(score([r"\boxed{3}"], *flags, ground_truth=r"9^{9^{9^{9}}}"))
+    assert (row["reward"], row["failure"]) == (None, "timeout")
 
 
 def test_math_verify_works_off_the_main_thread(score):

@@ -155,7 +155,9 @@ class ServerPool:
                 )
                 return False
             if not server.host and not server.restarts:
-                raise InputError(f"No vLLM server answers at {server.url}. Start it, or mend vllm_server_urls.")
+                raise InputError(
+                    f"No vLLM server answers at {server.url}. Start it, or mend vllm_server_urls or vllm_timeout."
+                )
             await asyncio.sleep(_POLL_SECONDS)
         return False
 

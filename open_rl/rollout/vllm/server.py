@@ -51,7 +51,8 @@ class Needs:
 
 class Server:
     def __init__(self, name: str, url: str, host: EngineHost | None, token: str | None, timeout: float) -> None:
-        self.name, self.url, self.host, self.timeout = name, url.rstrip("/").removesuffix("/v1"), host, timeout
+        self.name, self.url, self.host = name, url.rstrip("/").removesuffix("/v1"), host
+        self.timeout = min(timeout, 1e8)  # Three years. Much more overflows torch.distributed's clocks.
         self.headers = {"Authorization": f"Bearer {token}"} if token else {}
         self.session: aiohttp.ClientSession
         self.state: Literal["starting", "needs weights", "live", "lost", "gone"] = "starting"
