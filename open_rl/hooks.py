@@ -6,6 +6,7 @@ After each hook the ranks compare notes, so they all learn of a failure at the s
 import contextlib
 import functools
 import logging
+import threading
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
@@ -22,7 +23,15 @@ from open_rl.support.halt import Halt
 log = logging.getLogger(__name__)
 
 _BEFORE_THE_UPDATE = ("pre_train", "pre_epoch", "pre_load_batch", "pre_step", "pre_optim_step")
-_AFTER_THE_UPDATE = ("post_train_batch", "post_step", "pre_log_metrics", "log_metrics", "post_epoch", "post_train")
+_AFTER_THE_UPDATE = (
+    "post_train_batch",
+    "post_step",
+    "pre_log_metrics",
+    "log_metrics",
+    "post_checkpoint_saved",
+    "post_epoch",
+    "post_train",
+)
 _HOOKS = _BEFORE_THE_UPDATE + _AFTER_THE_UPDATE
 _AS_LONG_AS_ANY_HOOK = timedelta(hours=3)
 # How long a rank that has failed waits for the others. They may be stuck in a collective that it never reached.
@@ -107,7 +116,8 @@ class _GuardedCallback:
         self._callback, self._guard = callback, guard
 
     def __getattr__(self, name: str) -> Any:
-        if name in _HOOKS:
+        # A background save ends in a thread, from which the ranks cannot meet.
+        if name in _HOOKS and threading.current_thread() is threading.main_thread():
             return functools.partial(self._guard.run, self._callback, name)
         return getattr(self._callback, name)
 

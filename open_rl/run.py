@@ -89,7 +89,7 @@ def fit(config: Config) -> Result:
             sampler.engine.revive()
 
         halt.has_state_to_save = True
-        with reusing_memory():
+        with reusing_memory(), trainer.saving_on_failure():
             trainer.fit()
         was_cut_short = halt.agreed
         # A signal that comes while the last files are written is too late to stop anything.

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from olmo_core.distributed.utils import broadcast_object, get_rank
 from olmo_core.train import Trainer
-from olmo_core.train.callbacks import Callback, CheckpointerCallback
+from olmo_core.train.callbacks import Callback
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
@@ -55,6 +55,9 @@ class RLTrainer(Trainer):
     _between_steps: dict[str, Any] | None = None
     """The small state as it was before the current step."""
     _is_rewound: bool = False
+    _has_warned: bool = False
+    has_state_to_save: bool = True
+    """False once a step was cut short without a copy of the state from before it."""
     _of_unknown_reduction: tuple[str, ...] = ()
     _unfinished_step: dict[str, Any] | None = None
 
@@ -63,10 +66,11 @@ class RLTrainer(Trainer):
         """How far the weights have got."""
         return Position(self.train_module.finished_steps, self.train_module.updates_done)
 
-    def fit(self) -> None:
-        """Whatever ends the run, the last consistent state is saved first."""
+    @contextlib.contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        """Wrap `fit` in this, and whatever ends the run, the last consistent state is saved first."""
         self._guard = HookGuard(self.callbacks, self.halt, lambda: (self.position, self.train_module.is_mid_update))
-        super().fit()
+        yield
         self._guard.raise_failure()  # One from `post_train`, in which the checkpointer has had its turn.
 
     def _iter_callbacks(self) -> Iterable[Callback]:
@@ -95,15 +99,26 @@ class RLTrainer(Trainer):
             raise self._guard.failure
 
     def _remember_state(self) -> None:
-        if isinstance(self.callbacks.get("checkpointer"), CheckpointerCallback):
+        self._between_steps = None
+        if not getattr(self.callbacks.get("checkpointer"), "enabled", False):
+            return
+        try:
             state = self._small_state()
+            tensors = [each for each in tree_leaves(state) if isinstance(each, Tensor)]
             # A callback may keep a model's worth of tensors, which is too much to copy at each step.
-            large = {id(each): each for each in tree_leaves(state) if isinstance(each, Tensor) and each.numel() > 2**20}
-            self._between_steps = copy.deepcopy(state, memo=large)
+            shared = {id(each): each for each in tensors if each.numel() > 2**20 or not each.is_leaf}
+            self._between_steps = copy.deepcopy(state, memo=shared)
+        except Exception as error:  # A callback need not have any state before the first checkpoint.
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning(
+                    "A callback's state_dict failed (%r). While it does, a step that is cut short is not saved.", error
+                )
 
     def _rewind(self) -> None:
         """Has the next save go back to before a step that will not be finished. Updates that were taken are kept."""
         if self.global_step > self.position.steps:
+            self.has_state_to_save = self._between_steps is not None
             self._metrics.pop(self.global_step, None)
             self.global_step = self.position.steps
             if self.position.updates:

@@ -116,6 +116,27 @@ def test_an_exception_in_a_callback_saves_and_keeps_its_traceback(
     assert_resumes_exactly(**settings)
 
 
+def test_an_exception_after_a_save_leaves_that_checkpoint_alone(fit, run):
+    with pytest.raises(ZeroDivisionError):
+        fit(output_dir=run, checkpoint_state_freq=2, callbacks={"bad": Hook("post_checkpoint_saved", lambda _: 1 / 0)})
+    assert steps_in(run / "checkpoints") == ["step2"]
+
+
+def test_a_callback_may_have_no_state_before_its_first_step(fit, run, caplog):
+    class Late(Callback):
+        def state_dict(self):
+            return {"last": self.last}
+
+        def post_train_batch(self):
+            self.last = self.step
+
+    stop = Hook("pre_step", send(signal.SIGTERM))
+    with pytest.raises(Stopped):
+        fit(output_dir=run, num_mini_batches=2, callbacks={"late": Late(), "stop": stop})
+    assert steps_in(run / "checkpoints") == [] and "state_dict failed" in caplog.text
+    assert fit(output_dir=run, callbacks={"late": Late()}).metrics["step"] == 4
+
+
 def test_an_exception_in_a_loss_saves(fit, run, assert_resumes_exactly, tmp_path):
     (tmp_path / "loss.py").write_text(
         "import os\n"

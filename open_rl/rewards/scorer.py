@@ -84,7 +84,7 @@ class Scorer:
         return GroupScores(self, example, checks + self._own_parts, size)
 
     def combine(self, parts: list[Part], outcomes: list[Outcome], text: str) -> Score:
-        """A failure leaves the sample unscored, unless the answer caused it. A None leaves out that one term, as in TRL."""
+        """A failure that is not the answer's leaves the sample unscored. A None leaves out one term, as in TRL."""
         score, passed = Score(), []
         for part, outcome in zip(parts, outcomes, strict=True):
             if outcome.failure:
