@@ -44,10 +44,11 @@ class HookGuard:
         self._halt, self._position = halt, position
         # A group of its own, so that these calls never pair up with a collective that a failed rank has skipped.
         self._group = dist.new_group(backend="gloo", timeout=_AS_LONG_AS_ANY_HOOK) if is_distributed() else None
-        own = {(name, hook) for name, callback in callbacks.items() for hook in _HOOKS if _overrides(callback, hook)}
+        own = {(name, hook) for name, callback in callbacks.items() for hook in _HOOKS if overrides(callback, hook)}
         # Under torchrun, a rank may be given callbacks that others lack. Their errors wait for the next common hook.
         common = own.intersection(*all_gather_object(own))
         self._common = {(id(callbacks[name]), hook) for name, hook in common}
+        self._failed: set[int] = set()
         self._unshared: BaseException | None = None
         self.failure: BaseException | None = None
         """The first one, once every rank knows of it. Other ranks hold a `RunError` with its traceback."""
@@ -58,21 +59,28 @@ class HookGuard:
 
     def run(self, callback: Callback, hook: str, *arguments: Any) -> None:
         """A failure before the update is raised at once. After it, the step is finished first, and the run halts."""
+        if id(callback) in self._failed and hook in _AFTER_THE_UPDATE:
+            return
         try:
             with contextlib.nullcontext() if is_built_in(callback) else self._halt.interruptible():
                 getattr(callback, hook)(*arguments)
         except BaseException as caught:
             if self._halt.is_abandoned:
                 raise
-            self._unshared = self._unshared or caught
+            self.defer(caught)
         if (id(callback), hook) not in self._common and is_distributed():
             return
         error, self._unshared = self._unshared, None
-        self._share(error, _PATIENCE_IN_A_HOOK)
-        if error and not self.can_save:
-            raise error
+        if self._share(error, _PATIENCE_IN_A_HOOK):
+            self._failed.add(id(callback))  # Its state may differ between the ranks now, and so its collectives.
+        if not self.can_save:
+            raise self.failure or error or RunError("Another learner has failed.")
         if self.failure and hook in _BEFORE_THE_UPDATE:
             raise self.failure
+
+    def defer(self, error: BaseException) -> None:
+        """Keeps an error until the ranks next compare notes."""
+        self._unshared = self._unshared or error
 
     def raise_failure(self) -> None:
         if failure := self.failure or self._unshared:
@@ -83,22 +91,24 @@ class HookGuard:
         if self.failure is None and self.can_save and not self._halt.is_abandoned:
             self._share(error, _PATIENCE_ELSEWHERE)
 
-    def _share(self, error: BaseException | None, patience: timedelta) -> None:
+    def _share(self, error: BaseException | None, patience: timedelta) -> bool:
+        """Returns whether any rank has an error now."""
         if error:
             log.debug("A failure on this rank:", exc_info=error)
         try:
-            if not self._has_any_failed(error is not None, patience if error else _AS_LONG_AS_ANY_HOOK):
-                return
+            if not self._has_any_failed(error is not None, patience if error or self.failure else _AS_LONG_AS_ANY_HOOK):
+                return False
         except RuntimeError:
             self.can_save = False
-            if error is None:
+            if error is None and self.failure is None:
                 raise
-            return
+            return True
         notes = all_gather_object((_for_other_ranks(error) if error else None, self._position()), self._group)
         first = next(failure for failure, _ in notes if failure)
         self.can_save &= all(position == self._position() for _, position in notes)
         self.failure = self.failure or error or first
         self._halt.cause, self._halt.agreed = self._halt.cause or first, True
+        return True
 
     def _has_any_failed(self, has_failed: bool, patience: timedelta) -> bool:
         if self._group is None:
@@ -126,7 +136,7 @@ def is_built_in(callback: Callback) -> bool:
     return type(callback).__module__.startswith("open_rl.callbacks.")
 
 
-def _overrides(callback: Callback, hook: str) -> bool:
+def overrides(callback: Callback, hook: str) -> bool:
     return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
 
 

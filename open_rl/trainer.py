@@ -1,21 +1,18 @@
 """OLMo-core's Trainer, set up for steps that take seconds or minutes. The loop is its own."""
 
 import contextlib
-import copy
 import logging
 import traceback
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from olmo_core.distributed.utils import broadcast_object, get_rank
+from olmo_core.distributed.utils import all_gather_object, broadcast_object, get_rank
 from olmo_core.train import Trainer
 from olmo_core.train.callbacks import Callback
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from open_rl.checkpoints import Position, RunCheckpointer
 from open_rl.errors import InputError, RunError, first_line
@@ -27,6 +24,7 @@ from open_rl.run_folder import RunFolder
 from open_rl.support.display import Task
 from open_rl.support.halt import Halt, Interrupted
 from open_rl.support.out_of_memory import is_out_of_memory
+from open_rl.support.states import checked_for_pickling, copy_without_large_tensors
 from open_rl.support.stopwatch import Stopwatch
 from open_rl.train_module import GRPOTrainModule
 
@@ -55,9 +53,6 @@ class RLTrainer(Trainer):
     _between_steps: dict[str, Any] | None = None
     """The small state as it was before the current step."""
     _is_rewound: bool = False
-    _has_warned: bool = False
-    has_state_to_save: bool = True
-    """False once a step was cut short without a copy of the state from before it."""
     _of_unknown_reduction: tuple[str, ...] = ()
     _unfinished_step: dict[str, Any] | None = None
 
@@ -99,26 +94,14 @@ class RLTrainer(Trainer):
             raise self._guard.failure
 
     def _remember_state(self) -> None:
-        self._between_steps = None
-        if not getattr(self.callbacks.get("checkpointer"), "enabled", False):
-            return
-        try:
-            state = self._small_state()
-            tensors = [each for each in tree_leaves(state) if isinstance(each, Tensor)]
-            # A callback may keep a model's worth of tensors, which is too much to copy at each step.
-            shared = {id(each): each for each in tensors if each.numel() > 2**20 or not each.is_leaf}
-            self._between_steps = copy.deepcopy(state, memo=shared)
-        except Exception as error:  # A callback need not have any state before the first checkpoint.
-            if not self._has_warned:
-                self._has_warned = True
-                log.warning(
-                    "A callback's state_dict failed (%r). While it does, a step that is cut short is not saved.", error
-                )
+        if getattr(self.callbacks.get("checkpointer"), "enabled", False):
+            # A callback need not have any state before the first checkpoint, so that is no failure yet.
+            state = self._small_state(lambda error: log.debug("A callback has no state to copy:", exc_info=error))
+            self._between_steps = copy_without_large_tensors(state)
 
     def _rewind(self) -> None:
         """Has the next save go back to before a step that will not be finished. Updates that were taken are kept."""
         if self.global_step > self.position.steps:
-            self.has_state_to_save = self._between_steps is not None
             self._metrics.pop(self.global_step, None)
             self.global_step = self.position.steps
             if self.position.updates:
@@ -204,24 +187,49 @@ class RLTrainer(Trainer):
 
     def _log_metrics(self) -> None:
         if not self._is_saving:
+            if self._guard and self._guard.failure:
+                self._keep_common_metrics()
             super()._log_metrics()
             # Release 0.1.0 did not save how its pending metrics are reduced. A later record of the name may say so.
             for name in self._of_unknown_reduction:
                 self._metrics_reduce_type.pop(name, None)
             self._of_unknown_reduction = ()
 
+    def _keep_common_metrics(self) -> None:
+        """A rank that has failed may have recorded fewer than the others, which would wait to reduce them."""
+        own = {(step, name) for step, row in self._metrics.items() for name in row}
+        for step, name in own - own.intersection(*all_gather_object(own)):
+            if self._metrics_reduce_type[name] is not None:
+                del self._metrics[step][name]
+
     def state_dict(self) -> Any:
-        state = self._between_steps if self._is_rewound and self._between_steps else self._small_state()
+        if self._is_rewound and self._between_steps:
+            state = self._between_steps
+        else:
+            state = self._small_state(self._guard.defer if self._guard else _raise)
         return {**state, "unfinished_step": self._unfinished_step} if self._updates_to_save else state
 
     @property
     def _updates_to_save(self) -> int:
         return self.position.updates if self.global_step == self.position.steps else 0
 
-    def _small_state(self) -> dict[str, Any]:
+    def _small_state(self, on_error: Callable[[Exception], None]) -> dict[str, Any]:
+        """All but weights and optimizer. A callback whose state cannot be saved is left out, lest it cost those."""
+        states = {}
+        for name, callback in self.callbacks.items():
+            try:
+                states[name] = checked_for_pickling(callback.state_dict())
+            except Exception as error:
+                on_error(error)
+        callbacks, self.callbacks = self.callbacks, {}  # Or the Trainer would ask each of them again.
+        try:
+            trainers_own = super().state_dict()
+        finally:
+            self.callbacks = callbacks
         pending = {step: {name: value.item() for name, value in row.items()} for step, row in self._metrics.items()}
         return {
-            **super().state_dict(),
+            **trainers_own,
+            "callbacks": states,
             "train_module": self.train_module.control_state(),
             "pending_metrics": pending,
             "pending_reductions": {name: self._metrics_reduce_type[name] for row in pending.values() for name in row},
@@ -231,8 +239,11 @@ class RLTrainer(Trainer):
     def load_state_dict(self, state_dict: Any) -> None:
         kept = {}
         for name, callback in self.callbacks.items():
-            if state_dict["callback_classes"].get(name) == type(callback).__name__:
+            is_same = state_dict["callback_classes"].get(name) == type(callback).__name__
+            if is_same and name in state_dict["callbacks"]:
                 kept[name] = state_dict["callbacks"][name]
+            elif is_same:
+                log.warning("The state of the callback %s could not be saved, so it starts without one.", name)
             elif name in state_dict["callbacks"]:
                 log.warning("The callback %s is of another class now, so it starts without its saved state.", name)
         state_dict["callbacks"] = kept
@@ -250,3 +261,7 @@ class RLTrainer(Trainer):
             self._unfinished_step = unfinished
             self.train_module.load_unfinished_step(unfinished)
             self.data_loader.replay(unfinished["groups"])
+
+
+def _raise(error: Exception) -> None:
+    raise error

@@ -122,7 +122,7 @@ def test_an_exception_after_a_save_leaves_that_checkpoint_alone(fit, run):
     assert steps_in(run / "checkpoints") == ["step2"]
 
 
-def test_a_callback_may_have_no_state_before_its_first_step(fit, run, caplog):
+def test_a_callback_may_have_no_state_before_its_first_step(fit, run):
     class Late(Callback):
         def state_dict(self):
             return {"last": self.last}
@@ -133,8 +133,23 @@ def test_a_callback_may_have_no_state_before_its_first_step(fit, run, caplog):
     stop = Hook("pre_step", send(signal.SIGTERM))
     with pytest.raises(Stopped):
         fit(output_dir=run, num_mini_batches=2, callbacks={"late": Late(), "stop": stop})
-    assert steps_in(run / "checkpoints") == [] and "state_dict failed" in caplog.text
+    assert steps_in(run / "checkpoints") == ["step0+1"]
     assert fit(output_dir=run, callbacks={"late": Late()}).metrics["step"] == 4
+
+
+@pytest.mark.parametrize(("state", "error"), [(lambda: 1 / 0, ZeroDivisionError), (threading.Lock, TypeError)])
+def test_a_callbacks_state_that_cannot_be_saved_costs_no_weights(fit, run, caplog, state, error):
+    class Mine(Callback):
+        def state_dict(self):
+            return {"mine": state() if is_broken else 1}
+
+    is_broken = True
+    with pytest.raises(error):
+        fit(output_dir=run, checkpoint_state_freq=2, callbacks={"mine": Mine()})
+    assert steps_in(run / "checkpoints") == ["step2"]
+    is_broken = False
+    assert same_weights(fit(output_dir=run, callbacks={"mine": Mine()}).model_dir, fit().model_dir)
+    assert "callback mine could not be saved" in caplog.text
 
 
 def test_an_exception_in_a_loss_saves(fit, run, assert_resumes_exactly, tmp_path):

@@ -92,7 +92,7 @@ class PruningCheckpointer(CheckpointerCallback, RunCallback):
     def save_last_state(self) -> None:
         """At the end of a run, however it ends. After a failure of its own, there is no second try."""
         position = self.rl.position
-        if not self.enabled or self._has_failed or position == Position(0) or not self.rl.has_state_to_save:
+        if not self.enabled or self._has_failed or position == Position(0):
             return
         self._finish_background_save(blocking=True)
         if position > self._saved:

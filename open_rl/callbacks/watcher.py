@@ -2,9 +2,11 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from olmo_core.train.callbacks import Callback
+
 from open_rl.callbacks.base import RunCallback
 from open_rl.errors import InputError, RunError, suggest
-from open_rl.hooks import is_built_in
+from open_rl.hooks import is_built_in, overrides
 from open_rl.support.files import read_jsonl
 
 log = logging.getLogger(__name__)
@@ -64,9 +66,14 @@ class MetricWatcher(RunCallback):
             return self.metric.startswith("eval/") or "val/stop_rate" in metrics
         # A name without a slash is ours only if every step has it. Another callback could log it later, though.
         callbacks = self.trainer.callbacks.values()
-        is_alone = all(is_built_in(each) or isinstance(each, MetricWatcher) for each in callbacks)
+        is_alone = all(is_built_in(each) or _only_watches(each) for each in callbacks)
         return is_alone and "scores" in metrics and "/" not in self.metric
 
     def _fail(self, logged: Iterable[str]) -> None:
         problem = f"{type(self).__name__} watches {self.metric}, which is not logged."
         self.rl.halt.request(RunError(f"{problem}{suggest(self.metric, logged)} See metrics.jsonl for the names."))
+
+
+def _only_watches(callback: Callback) -> bool:
+    hooks = ("pre_load_batch", "pre_step", "pre_optim_step", "post_train_batch", "post_step", "pre_log_metrics")
+    return isinstance(callback, MetricWatcher) and not any(overrides(callback, hook) for hook in hooks)

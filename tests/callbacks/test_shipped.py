@@ -5,6 +5,7 @@ import json
 import pytest
 
 from open_rl import RunError
+from open_rl.callbacks.watcher import MetricWatcher
 from tests.support import Hook, metrics_of, same_weights, steps_in
 
 
@@ -72,6 +73,19 @@ def test_a_metric_of_ones_own_may_come_late(fit):
     late = Hook("post_step", lambda trainer: trainer.record_metric("score", 1), at=2)
     folder = fit(callbacks={"late": late, "best": {"class": "keep_best.py:KeepBest", "metric": "score"}}).output_dir
     assert json.loads((folder / "best" / "best.json").read_text())["step"] == 2
+
+
+def test_a_watcher_may_log_its_own_metric_late(fit):
+    class Mine(MetricWatcher):
+        def post_step(self):
+            if self.step == 2:
+                self.record({"probe": 5})
+
+        def on_value(self, merit):
+            seen.append(merit)
+
+    seen = []
+    assert fit(callbacks={"mine": Mine(metric="probe")}).metrics["step"] == 3 and seen == [5]
 
 
 def test_piecewise_rates(fit):

@@ -6,6 +6,7 @@ import signal
 import pytest
 import torch
 import yaml
+from olmo_core.train import ReduceType
 
 from open_rl import InputError, RunError
 from open_rl.config import load_config
@@ -44,6 +45,16 @@ def test_an_exception_on_one_rank_saves_on_all(fit, tmp_path):
     torch.testing.assert_close(
         weights_of(resumed.model_dir), weights_of(fit(num_mini_batches=2).model_dir), atol=1e-3, rtol=0
     )
+
+
+def test_a_rank_that_fails_before_it_records_a_metric_holds_up_nobody(fit, tmp_path):
+    def record(trainer):
+        assert (os.environ["RANK"], trainer.global_step) != ("0", 2), "my own message"
+        trainer.record_metric("mine", 1.0, ReduceType.mean)
+
+    with pytest.raises(RunError, match="my own message"):
+        fit(num_learners_per_node=2, output_dir=tmp_path / "run", callbacks={"mine": Hook("post_step", record)})
+    assert steps_in(tmp_path / "run" / "checkpoints") == ["step2"]
 
 
 @pytest.mark.parametrize(
