@@ -17,8 +17,8 @@ STEPS = {"ordinary": 3, "few-shot": 2}
 
 
 def measure(side, options, workload):
-    from open_rl.rollout.loader import PromptStream
-    from open_rl.support.device import default_device
+    from open_rl.devices.device import default_device
+    from open_rl.rollout.queue import PromptStream
 
     prompts = workloads.conversations(options.data, workload, PROMPTS * (options.steps or STEPS[workload]))
     job = sides.Job(prompts, options.micro_batch or MICRO_BATCH[default_device().type][workload])
@@ -34,8 +34,8 @@ def measure_product_rate():
     """The best float32 FLOP/s that either library reaches on one of the model's matrices."""
     import torch
 
-    from open_rl.model.products import product
-    from open_rl.support.device import default_device
+    from open_rl.devices.device import default_device
+    from open_rl.model.kernels.cpu_products import product
 
     count = 16_384 if torch.cuda.is_available() else 600
     rows, weight = (torch.randn(size, 576, device=default_device()) for size in (count, 1536))

@@ -8,13 +8,14 @@ import argparse
 import torch
 from transformers import AutoModelForCausalLM
 
+from open_rl.devices.device import default_device
+from open_rl.engines.embedded.decoder import Decoder, Request
+from open_rl.engines.interface import Sampling
 from open_rl.model.rows import Row
 from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
 from open_rl.model.weights import load_model
-from open_rl.rollout.embedded import EmbeddedEngine
-from open_rl.rollout.engine import Request, Sampling
-from open_rl.support.device import default_device
+from open_rl.types import Datum
 
 TEMPERATURE = 0.7
 QUESTIONS = ["Why is the sky blue?", "Why is the sea salty?", "What is 17 times 23? Show your steps."]
@@ -27,11 +28,11 @@ def main(name):
     conversations = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = source.tokenizer.apply_chat_template(conversations, add_generation_prompt=True)["input_ids"]
     requests = [Request(prompt, seed) for prompt in prompts for seed in range(2)]
-    EmbeddedEngine(model, source.tokenizer, 4096).submit(requests, Sampling(24, TEMPERATURE, stop_ids=source.stop_ids))
+    Decoder(model, source.tokenizer, 4096).submit(requests, Sampling(24, TEMPERATURE, stop_ids=source.stop_ids))
     pairs = [(request.prompt, request.result.result().tokens) for request in requests]
     found = {
         "sampler": torch.tensor([logprob for request in requests for logprob in request.result.result().logprobs]),
-        "trainer": Row(pairs, device).logprobs(model, TEMPERATURE).cpu(),
+        "trainer": Row([Datum.of(*pair) for pair in pairs], device).logprobs(model, TEMPERATURE).cpu(),
     }
     del model
     reference, expected = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device), []

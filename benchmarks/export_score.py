@@ -11,9 +11,9 @@ from statistics import fmean
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from open_rl.files import read_jsonl
 from open_rl.rewards.verifiers import gsm8k
 from open_rl.run_folder import RunFolder, numbered
-from open_rl.support.files import read_jsonl
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -53,7 +53,7 @@ def save_model(folder, shape):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-    from open_rl.support.device import default_device
+    from open_rl.devices.device import default_device
 
     torch.manual_seed(0)
     with default_device():
@@ -141,8 +141,8 @@ def main(options):
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     import torch
 
-    from open_rl.startup.gpus import refuse_unusable_gpus
-    from open_rl.support.device import default_device
+    from open_rl.devices.device import default_device
+    from open_rl.devices.gpus import refuse_unusable_gpus
 
     refuse_unusable_gpus()
     if not (options.toy or torch.cuda.is_available()):

@@ -22,18 +22,18 @@ from datetime import timedelta
 from pathlib import Path
 
 import open_rl
-from open_rl.support.network import LOOPBACK, open_store
+from open_rl.processes.network import LOOPBACK, open_store
 from tests import tiny
 from tests.support import REWARDS, metrics_of, same_weights, steps_in, without_times
 
 # Where a fuse is lit: a function, and how many seconds later at most the kill follows.
 PHASES = {
-    "sampling": ("open_rl.rollout.loader.RolloutLoader._sample_groups", 0.02),
-    "training": ("open_rl.train_module.GRPOTrainModule.train_batch", 0.02),
-    "saving": ("open_rl.checkpoints.RunCheckpointer.save", 0.04),
-    "pruning": ("open_rl.checkpoints.CheckpointFolder._remove", 0.001),
+    "sampling": ("open_rl.rollout.loader.RolloutLoader._load_batch", 0.02),
+    "training": ("open_rl.training.train_module.GRPOTrainModule.train_batch", 0.02),
+    "saving": ("open_rl.training.checkpoints.RunCheckpointer.save", 0.04),
+    "pruning": ("open_rl.training.checkpoints.CheckpointFolder._remove", 0.001),
     "eval": ("open_rl.callbacks.eval.evaluate", 0.02),
-    "export": ("open_rl.trainer.write_model", 0.004),
+    "export": ("open_rl.training.trainer.write_model", 0.004),
     "metrics": ("open_rl.callbacks.metrics.MetricsCallback.log_metrics", 0.001),
     "post_step": ("open_rl.callbacks.eval.EvalCallback.post_step", 0.001),
     # Here a SIGTERM comes first, and the kill meets the save between two updates, or comes just after it.
@@ -64,7 +64,7 @@ def learn(settings, variables, kill):
         target, longest = PHASES[phase]
         if phase == "stopping":
             terminate = functools.partial(os.kill, os.getpid(), signal.SIGTERM)
-            before_call("open_rl.update.optimizer.ModelOptimizer.step", 4 + number, terminate)
+            before_call("open_rl.learner.optimizer.Optimizer.step", 4 + number, terminate)
             number = 1
         before_call(target, number, threading.Timer(share * longest, os.kill, (os.getpid(), signal.SIGKILL)).start)
         sys.setswitchinterval(1e-4)

@@ -27,7 +27,7 @@ def long_answers(_):
         # FlexAttention, on a GPU, needs heads of at least 16.
         model = tiny.save_model(Path(folder), vocab_size=150_000, max_position_embeddings=16_384, head_dim=16, spread=0)
         settings = {**workload_settings(["why?"], 1, per_step=1), "model_name_or_path": model, "response_length": 8192}
-        with mock.patch("open_rl.rollout.embedded.EmbeddedEngine._has_stopped", return_value=False):
+        with mock.patch("open_rl.engines.embedded.decoder.Decoder._has_stopped", return_value=False):
             (row,) = train(**settings)
     return f"{row['batch/trained_tokens']:.0f} tokens trained with a peak of {peak_gib():.2f} GiB"
 

@@ -46,9 +46,9 @@ def measure_open_rl(job):
 
     class Keeper(Callback):
         def pre_load_batch(self):
-            loader = self.trainer.data_loader
+            queue = self.trainer.data_loader.queue
             length = job.answer_tokens if self.step else job.warm_up_tokens
-            loader.sampling = dataclasses.replace(loader.sampling, max_tokens=length)
+            queue.sampling = dataclasses.replace(queue.sampling, max_tokens=length)
 
         def pre_step(self, batch):
             batches.append([episode.prompt + episode.completion[:-1] for episode in batch["episodes"]])
@@ -71,7 +71,7 @@ def measure_trl(job):
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from open_rl.support.device import reusing_memory
+    from open_rl.devices.device import reusing_memory
 
     ends, sampling, tokens = [], [], []
 

@@ -1,45 +1,36 @@
 """Builds a run's parts and hands them to OLMo-core's Trainer."""
 
 import logging
-import os
 from contextlib import ExitStack, closing
-from pathlib import Path
 
-from olmo_core.distributed.utils import broadcast_object, get_local_rank, get_rank
-from olmo_core.train import Duration, LoadStrategy
+from olmo_core.distributed.utils import broadcast_object, get_rank
 from olmo_core.utils import seed_all
 
-from open_rl.checkpoints import RunCheckpointer
 from open_rl.config import Config
+from open_rl.config.stored import changed_settings, write_config
+from open_rl.devices.device import limiting_threads, reusing_memory
+from open_rl.devices.out_of_memory import explaining_out_of_memory
+from open_rl.engines.vllm.placement import learner_cores
 from open_rl.errors import Stopped
+from open_rl.machine import check_machine, with_launched_learners
 from open_rl.model.export import write_model_files
-from open_rl.rollout.loader import RolloutLoader
-from open_rl.rollout.sampler import Sampler
+from open_rl.parts import build_engine, build_sampler, build_train_module, build_trainer
+from open_rl.plan import Plan, make_plan
+from open_rl.processes.halt import Halt
+from open_rl.processes.launcher import is_first_rank, node_number
+from open_rl.processes.ranks import join_learners
 from open_rl.run_folder import Result, RunFolder, locked
-from open_rl.startup.distributed import count_learners, join_learners
-from open_rl.startup.engines import build_engine
-from open_rl.startup.learners import build_train_module
-from open_rl.startup.machine import check_machine
-from open_rl.startup.placement import learner_cores
-from open_rl.startup.plan import Plan, make_plan
-from open_rl.startup.remote_engines import hosting_engines
-from open_rl.startup.resume import Start, find_start, refuse_missing_mount, write_config
-from open_rl.support.device import limiting_threads, reusing_memory
-from open_rl.support.display import Task, reporting
-from open_rl.support.halt import Halt
-from open_rl.support.out_of_memory import explaining_out_of_memory
-from open_rl.support.output import outlasting_the_terminal
-from open_rl.support.ranks import is_first_rank
-from open_rl.train_module import GRPOTrainModule
-from open_rl.trainer import RLTrainer
+from open_rl.terminal.display import Task, reporting
+from open_rl.terminal.output import outlasting_the_terminal
+from open_rl.training.resume import Start, find_start, identify, refuse_missing_mount
 
 log = logging.getLogger(__name__)
 
 
 def fit(config: Config) -> Result:
-    """Runs on every learner. They all see every batch, and rank 0 alone writes the run's files."""
-    halt, folder = Halt(), RunFolder(config.run.folder)
-    checkpoint_dir = folder.checkpoints(config.checkpoint.checkpoint_state_dir)
+    """Runs on every learner. The first rank alone holds the batch, scores, and writes the run's files."""
+    halt = Halt()
+    folder = RunFolder(config.run.folder)
     is_leader = is_first_rank()
     with (
         outlasting_the_terminal(),
@@ -48,36 +39,34 @@ def fit(config: Config) -> Result:
         explaining_out_of_memory(),
         ExitStack() as stack,
     ):
-        count_learners(config)
+        # Check all that can be checked without weights, and find where to start.
+        config = with_launched_learners(config)
         check_machine(config)
-        node = join_learners()
-        stack.enter_context(limiting_threads(learner_cores(config, node)))
+        join_learners()
+        stack.enter_context(
+            limiting_threads(learner_cores(config.engine, config.learner.learners_by_node, node_number()))
+        )
         plan = make_plan(config)
-        # With vLLM, rank 0 alone samples and scores.
-        scorer = stack.enter_context(closing(plan.start_scorer(load_model=is_leader or not config.engine.uses_vllm)))
-        start = broadcast_object(_claim_folders(plan, folder, checkpoint_dir, stack) if is_leader else None)
+        scorer = stack.enter_context(closing(plan.start_scorer())) if is_leader else None
+        start = broadcast_object(_claim_folders(plan, folder, stack) if is_leader else None)
         assert start is not None
         if start.is_finished:
-            log.info(
-                "%s finished at step %d. To go on, raise num_training_steps.", folder.path, start.record.finished_at
-            )
+            _say_it_is_finished(plan.config, folder, start)
             return folder.result()
 
+        # Build the parts.
         run_log.write_to(folder.log if is_leader else folder.log.with_suffix(f".rank{get_rank()}.log"))
         seed_all(config.run.seed % 2**32)
         train_module = build_train_module(plan, halt)
         if is_leader:
-            write_config(plan, folder)
+            write_config(plan.config, folder)
             start.record.write(folder.record)
             write_model_files(plan.source, folder.model_files)
-
-        if node > 0 and get_local_rank() == 0:
-            stack.enter_context(
-                hosting_engines(config, node, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-            )
         engine = build_engine(plan, train_module.model, folder, halt, stack)
-        sampler = Sampler(engine, plan.source.tokenizer, scorer, halt, config.run.seed)
-        trainer = _build_trainer(plan, start, folder, checkpoint_dir, train_module, sampler)
+        sampler = build_sampler(plan, engine, scorer, halt, stack)
+        trainer = build_trainer(plan, start.record, folder, train_module, sampler, stack)
+
+        # Resume.
         if start.checkpoint:
             with Task("Loading the checkpoint", None):
                 trainer.load_checkpoint(start.checkpoint)
@@ -86,8 +75,9 @@ def fit(config: Config) -> Result:
             log.warning("What the last attempt left of steps that are now trained again is in %s.", moved)
         if config.engine.uses_vllm and "weight_sync" not in plan.callbacks:
             log.warning("weight_sync is switched off, so the engines keep the weights that they start with.")
-            sampler.engine.revive()
+            engine.load_weights(train_module.policy.weights, version=0)
 
+        # Train.
         halt.has_state_to_save = True
         with reusing_memory(), trainer.saving_on_failure():
             trainer.fit()
@@ -101,42 +91,21 @@ def fit(config: Config) -> Result:
         return folder.result()
 
 
-def _claim_folders(plan: Plan, folder: RunFolder, checkpoint_dir: Path, stack: ExitStack) -> Start:
+def _claim_folders(plan: Plan, folder: RunFolder, stack: ExitStack) -> Start:
+    settings = plan.config.checkpoint
+    checkpoint_dir = folder.checkpoints(settings.checkpoint_state_dir)
     stack.enter_context(locked(folder.path, "output_dir"))
-    if plan.config.checkpoint.checkpoint_state_dir and checkpoint_dir.resolve() != folder.path.resolve():
+    if settings.checkpoint_state_dir and checkpoint_dir.resolve() != folder.path.resolve():
         refuse_missing_mount(folder, checkpoint_dir)
         stack.enter_context(locked(checkpoint_dir, "checkpoint_state_dir"))
     with Task("Finding the weights and checkpoints", None):
-        return find_start(plan, folder, checkpoint_dir)
+        identity = identify(plan.source, plan.prompts, plan.eval_prompts, plan.config.run.seed)
+        return find_start(identity, plan.steps, settings.resume_from_checkpoint, folder, checkpoint_dir)
 
 
-def _build_trainer(
-    plan: Plan, start: Start, folder: RunFolder, checkpoint_dir: Path, train_module: GRPOTrainModule, sampler: Sampler
-) -> RLTrainer:
-    config, stopwatch = plan.config, train_module.stopwatch
-    loader = RolloutLoader(
-        plan.prompts,
-        sampler,
-        plan.sampling,
-        config.rollout,
-        config.algorithm,
-        plan.steps,
-        stopwatch,
-        folder.path,
-        train_module.dp_process_group,
-    )
-    return RLTrainer(
-        work_dir=folder.path,
-        train_module=train_module,
-        data_loader=loader,
-        device=train_module.model.device,
-        save_folder=str(checkpoint_dir if "checkpointer" in plan.callbacks else folder.path),
-        checkpointer=RunCheckpointer(work_dir=folder.path, record=start.record),
-        callbacks=dict(plan.callbacks),
-        max_duration=Duration.steps(plan.steps),
-        load_strategy=LoadStrategy.never,
-        plan=plan,
-        folder=folder,
-        halt=sampler.halt,
-        stopwatch=stopwatch,
-    )
+def _say_it_is_finished(config: Config, folder: RunFolder, start: Start) -> None:
+    if changed := [name for name in changed_settings(config, folder) if name != "output_dir"]:
+        log.warning(
+            "Nothing is trained with the changed %s. For a new run, choose another output_dir.", ", ".join(changed)
+        )
+    log.info("%s finished at step %d. To go on, raise num_training_steps.", folder.path, start.record.finished_at)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from open_rl.errors import InputError
-from open_rl.support.files import read_jsonl, write_file
+from open_rl.files import read_jsonl, write_file
 
 LOCK = ".lock"
 FORMAT_VERSION = 1

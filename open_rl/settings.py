@@ -1,19 +1,19 @@
 """How a setting is declared, and how a value from YAML, a flag or a keyword gets its declared type."""
 
 import dataclasses
-import math
+import functools
 import os
 import re
 import types
 import typing
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from open_rl.errors import InputError
-from open_rl.support.files import check_path
+from pydantic_core import SchemaValidator, core_schema
 
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+from open_rl.errors import InputError
+from open_rl.files import check_path
+
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -35,9 +35,11 @@ def setting(
     return dataclasses.field(default=default, metadata=metadata)
 
 
-@dataclass
 class Settings:
-    """The settings of one part. Building it converts and checks every value."""
+    """The base of one part's dataclass of settings. Building it converts and checks every value.
+
+    They are frozen, except where a callback has them as its own fields.
+    """
 
     def __post_init__(self) -> None:
         for field in declared(type(self)):
@@ -45,7 +47,7 @@ class Settings:
             for item in value if isinstance(value, list) else [value]:
                 if item is not None:
                     _check_limits(field, item)
-            setattr(self, field.name, value)
+            object.__setattr__(self, field.name, value)
         self.check()
 
     def check(self) -> None:
@@ -92,27 +94,37 @@ def convert(name: str, value: Any, kind: Any) -> Any:
     if typing.get_origin(kind) is list:
         items = [] if value is None else value if isinstance(value, list | tuple) else [value]
         return [convert(name, item, typing.get_args(kind)[0]) for item in items]
-    if kind not in _KIND_NAMES:
+    if kind not in _KIND_NAMES or (kind is str and type(value) is str):  # A path need not be valid Unicode.
         return value
     try:
-        return _convert_scalar(value, kind)
-    except (ValueError, KeyError, TypeError, OverflowError):
+        if isinstance(value, bool) and kind is not bool:
+            raise TypeError(value)  # pydantic would take it for a number.
+        return _reader(kind).validate_python(value.strip() if kind is bool and isinstance(value, str) else value)
+    except (ValueError, TypeError, OverflowError):
         got = "nothing" if value is None else f"{value!r:.80}"
         raise InputError(f"{name} must be {_KIND_NAMES[kind]}, but got {got}.") from None
 
 
-def _convert_scalar(value: Any, kind: type) -> Any:
-    if kind is bool:
-        return _BOOLEANS[str(value).strip().lower()]
-    if isinstance(value, bool) or (kind is str and not isinstance(value, str | int | float)):
-        raise TypeError(value)
-    if kind is str:
-        return str(value)
-    number = float(value)
-    if not math.isfinite(number) or (kind is int and not number.is_integer()):
-        raise ValueError(value)
-    # Through float, a long seed would lose digits.
-    return int(value) if kind is int and str(value).isdigit() else kind(number)
+@functools.cache
+def _reader(kind: type) -> SchemaValidator:
+    """Returns pydantic's validator for a plain type. Its core is enough, and imports in a tenth of the time."""
+    number = core_schema.float_schema(allow_inf_nan=False)
+    whole = core_schema.int_schema(ge=-(10**308), le=10**308)  # Beyond that, no arithmetic with a float works.
+    # A count may be written as 1e6. Reading it as a whole number comes first, or a long seed would lose digits.
+    written_as_float = core_schema.no_info_after_validator_function(_whole_number, number)
+    schemas: dict[type, Any] = {
+        bool: core_schema.bool_schema(),
+        int: core_schema.union_schema([whole, written_as_float], mode="left_to_right"),
+        float: number,
+        str: core_schema.str_schema(coerce_numbers_to_str=True),
+    }
+    return SchemaValidator(schemas[kind])
+
+
+def _whole_number(number: float) -> int:
+    if not number.is_integer():
+        raise ValueError(number)
+    return int(number)
 
 
 def _check_limits(field: dataclasses.Field, value: Any) -> None:

@@ -19,9 +19,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from open_rl import Stopped
+from open_rl.model.rows import Row
 from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
 from open_rl.model.weights import hf_name, load_model
+from open_rl.types import Datum
 
 ROOT = Path(__file__).parent.parent
 REWARDS = ROOT / "tests" / "toy_rewards.py"
@@ -142,9 +144,9 @@ class Gradients(Callback):
     _by_step: dict = field(default_factory=dict)
 
     def pre_optim_step(self):
-        family = self.trainer.plan.source.config.model_type
+        family = self.trainer.source.config.model_type
         module = self.trainer.train_module
-        parameters = (module.critic.optimizer if self.of_critic else module.policy).parameters.items()
+        parameters = (module.critic.learner if self.of_critic else module.policy).parameters.items()
         self._by_step[self.step] = {
             hf_name(name, family): get_full_tensor(value.grad).clone()
             for name, value in parameters
@@ -153,6 +155,12 @@ class Gradients(Callback):
 
     def __getitem__(self, step):
         return self._by_step[step]
+
+
+def old_values_of(trainer):
+    """The critic's values of each episode, during a step."""
+    data = trainer.train_module.progress.data
+    return [torch.tensor(datum.inputs["old_values"]) for datum in data if "old_values" in datum.inputs]
 
 
 def load_reference(folder):
@@ -165,6 +173,11 @@ def both_models(folder):
     return load_model(open_model(ModelSettings(str(folder))), torch.device("cpu"), torch.float32), load_reference(
         folder
     )
+
+
+def row_of(pairs, device):
+    """Of (prompt, completion) pairs."""
+    return Row([Datum.of(*pair) for pair in pairs], device)
 
 
 def gradients_of(model):

@@ -126,3 +126,10 @@ def test_a_config_beyond_the_limits_is_refused(tmp_path, text, limit):
 def test_anchors_within_the_limits_work(tmp_path):
     (tmp_path / "c.yaml").write_text("dataset_mixer_list: &data [a.jsonl, 5]\ndataset_mixer_eval_list: *data\n")
     assert load_config(tmp_path / "c.yaml").data.dataset_mixer_eval_list == ["a.jsonl", "5"]
+
+
+def test_settings_cannot_be_changed_but_copied():
+    config = load_config(None, {"seed": 1})
+    with pytest.raises(AttributeError):
+        config.run.seed = 2
+    assert (config.with_values(seed="2").run.seed, config.run.seed) == (2, 1)

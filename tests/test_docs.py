@@ -27,9 +27,9 @@ def commands(block):
 def test_the_pages_examples_work(page, cli, tiny_model, tmp_path, monkeypatch):
     def shrink(config):
         if str(config.model.model_name_or_path).startswith("HuggingFaceTB/"):
-            config.model.model_name_or_path = str(tiny_model())
-            config.run.num_training_steps = (config.run.num_training_steps or 0) // 10 + 1
-            config.rollout.response_length = config.rollout.num_unique_prompts_rollout = 4
+            vars(config.model).update(model_name_or_path=str(tiny_model()))
+            vars(config.run).update(num_training_steps=(config.run.num_training_steps or 0) // 10 + 1)
+            vars(config.rollout).update(response_length=4, num_unique_prompts_rollout=4)
         check(config)
 
     check = Config.__post_init__

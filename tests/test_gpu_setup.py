@@ -12,15 +12,17 @@ from packaging.utils import canonicalize_name
 
 from open_rl import InputError
 from open_rl.config import load_config
-from open_rl.model.parallel import Parallelism, unsharded
-from open_rl.model.settings import LearnerSettings, ModelSettings
+from open_rl.engines.embedded.decoder import Decoder, Request
+from open_rl.engines.embedded.unsharding import unsharded
+from open_rl.engines.interface import Sampling
+from open_rl.engines.vllm.transfer import TransferGroup
+from open_rl.learner.parallelism import Parallelism
+from open_rl.learner.settings import LearnerSettings
+from open_rl.machine import check_machine
+from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
 from open_rl.model.weights import load_model, named_parameters
-from open_rl.rollout.embedded import EmbeddedEngine
-from open_rl.rollout.engine import Request, Sampling
-from open_rl.rollout.vllm.transfer import TransferGroup
-from open_rl.startup.machine import check_machine
-from open_rl.startup.plan import make_plan
+from open_rl.plan import make_plan
 from tests.support import ROOT
 
 CPU = torch.device("cpu")
@@ -103,7 +105,7 @@ def test_the_embedded_engine_runs_as_many_samples_as_free_memory_holds(
     model, counts = load_model(source, CPU, torch.float32), []
     model.lm_head.register_forward_hook(lambda _, __, logits: counts.append(0 if logits is None else len(logits)))
     requests = [Request([3, 4], seed) for seed in range(16)]
-    EmbeddedEngine(model, source.tokenizer, None).submit(requests, Sampling(100, stop_ids=tuple(range(32))))
+    Decoder(model, source.tokenizer, None).submit(requests, Sampling(100, stop_ids=tuple(range(32))))
     assert max(counts) in running and all(request.result.done() for request in requests)
     assert ("sampling is slow" in caplog.text) == (max(counts) < 8)
 

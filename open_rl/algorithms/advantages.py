@@ -1,5 +1,6 @@
 """Advantages from rewards. In a group's rewards, NaN marks an unscored sample, which gets 0 and is in no baseline."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,6 +34,15 @@ def whiten(values: list[Tensor], masks: list[Tensor]) -> list[Tensor]:
         return [torch.zeros_like(each) for each in values]
     mean, deviation = every.mean(), every.std(correction=0) + 1e-8
     return [((each.double() - mean) / deviation).float() for each in values]
+
+
+def whiten_rewards(rewards: list[float], lengths: list[int]) -> list[float]:
+    """Like `whiten`, for sequences in which every token has the sequence's reward."""
+    if min(rewards) == max(rewards):
+        return [0.0] * len(rewards)
+    centered = np.array(rewards) - np.average(rewards, weights=lengths)
+    deviation = np.sqrt(np.average(centered**2, weights=lengths))
+    return (centered / (deviation + 1e-8)).tolist()
 
 
 def gae(values: Tensor, reward: float, gamma: float, lam: float) -> Tensor:

@@ -8,7 +8,7 @@ from open_rl.algorithms.settings import AlgorithmSettings
 
 def sequence_mean(values: Tensor, mask: Tensor, sequence: Tensor) -> Tensor:
     """For each token, the mean of `values` over the unmasked tokens of its sequence. `sequence` numbers them."""
-    zeros = values.new_zeros(int(sequence[-1]) + 1)
+    zeros = values.new_zeros(len(values))  # Reading the number of sequences would make the host wait for a GPU.
     counts = zeros.index_add(0, sequence, mask.to(values.dtype)).clamp(min=1)
     return (zeros.index_add(0, sequence, torch.where(mask, values, 0)) / counts).index_select(0, sequence)
 

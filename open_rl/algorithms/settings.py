@@ -8,7 +8,7 @@ LOSSES = ("dapo", "cispo", "gspo", "sapo")
 _RHO = ("clamp_lower_bound", "clamp_upper_bound", "mask_lower_bound", "mask_upper_bound", "mask_sequence_level")
 
 
-@dataclass
+@dataclass(frozen=True)
 class AlgorithmSettings(Settings):
     """Algorithm"""
 
@@ -121,7 +121,7 @@ def _is_positive(text: str) -> bool:
         return False
 
 
-@dataclass
+@dataclass(frozen=True)
 class CriticSettings(Settings):
     """Critic (advantage_estimator gae)"""
 
@@ -140,7 +140,7 @@ class CriticSettings(Settings):
     whiten_advantages: bool = setting(True, "Give the batch's advantages a mean of 0 and a variance of 1.")
 
 
-@dataclass
+@dataclass(frozen=True)
 class OptimizerSettings(Settings):
     """Optimizer"""
 

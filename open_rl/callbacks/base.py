@@ -1,21 +1,20 @@
 """What the built-in callbacks share."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from olmo_core.distributed.utils import get_rank
 from olmo_core.train.callbacks import Callback
 
-if TYPE_CHECKING:
-    from open_rl.trainer import RLTrainer
+from open_rl.training.trainer import RLTrainer
 
 
 @dataclass
 class RunCallback(Callback):
     @property
-    def rl(self) -> "RLTrainer":
+    def rl(self) -> RLTrainer:
         """`trainer`, with the type that shows the run's parts."""
-        return cast("RLTrainer", self.trainer)
+        return cast(RLTrainer, self.trainer)
 
     @property
     def is_leader(self) -> bool:

@@ -10,11 +10,11 @@ from olmo_core.train.callbacks import CheckpointerCallback, CheckpointRemovalStr
 from torch.distributed.checkpoint import CheckpointException
 
 from open_rl.callbacks.base import RunCallback
-from open_rl.checkpoints import CheckpointFolder, Position, owner, set_aside
 from open_rl.errors import InputError, RunError
+from open_rl.files import set_aside, write_failure
 from open_rl.run_folder import numbered
-from open_rl.support.display import Task
-from open_rl.support.files import write_failure
+from open_rl.terminal.display import Task
+from open_rl.training.checkpoints import CheckpointFolder, Position, owner
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,11 @@ from typing import Any, ClassVar
 
 from open_rl.callbacks.base import RunCallback
 from open_rl.callbacks.settings import EvalSettings
-from open_rl.rollout.engine import Sampling
+from open_rl.engines.interface import Sampling
+from open_rl.files import write_jsonl
+from open_rl.processes.halt import Interrupted
+from open_rl.processes.ranks import from_first_rank
 from open_rl.rollout.evaluation import eval_metrics, eval_rows, evaluate
-from open_rl.support.files import write_jsonl
-from open_rl.support.halt import Interrupted
 
 
 @dataclass
@@ -48,17 +49,19 @@ class EvalCallback(EvalSettings, RunCallback):
             self.trainer._log_metrics()
 
     def _evaluate(self) -> None:
-        plan, sampler = self.rl.plan, self.rl.data_loader.sampler
-        if self._evaluated_step == self.step or not len(plan.eval_prompts):
+        prompts = self.rl.eval_prompts
+        if self._evaluated_step == self.step or not len(prompts):
             return
+        loader = self.rl.data_loader
         with self.rl.stopwatch.measure("eval"):
             try:
                 groups = evaluate(
-                    sampler, plan.eval_prompts, self.eval_pass_at_k, self.sampling(plan.sampling), self.step
+                    loader.sampler, prompts, self.eval_pass_at_k, self.sampling(loader.queue.sampling), self.step
                 )
             except Interrupted:
                 return
+            metrics = from_first_rank(lambda: eval_metrics(groups))
             if self.is_leader:
                 write_jsonl(self.rl.folder.evals / f"step{self.step}.jsonl", eval_rows(groups))
-        self.record(eval_metrics(groups))
+        self.record(metrics)
         self._evaluated_step = self.step

@@ -2,14 +2,15 @@ import dataclasses
 import logging
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
-import torch
 from olmo_core.distributed.utils import broadcast_object
 
 from open_rl.callbacks.base import RunCallback
+from open_rl.engines.interface import Sampling
 from open_rl.errors import RunError
-from open_rl.rollout.vllm.engine import VLLMEngine
+from open_rl.processes.ranks import from_first_rank
+from open_rl.types import Datum, as_tokens
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +31,10 @@ class GapGuardCallback(RunCallback):
     _is_on_policy: bool = False
 
     def pre_train(self) -> None:
-        config, pool = self.rl.plan.config, self._engine.pool
-        dtypes = {config.model.model_dtype, *(server.dtype for server in (pool.servers if pool else ()))}
+        dtypes = {self.rl.settings["model_dtype"], *self.rl.engine.dtypes}
         usual = _USUAL_GAP["float32" if dtypes == {"float32"} else "bfloat16"]
-        self._limit = broadcast_object(config.engine.max_logprob_gap or usual)
-        if (top_p := config.rollout.vllm_top_p) < 1:
+        self._limit = broadcast_object(self.rl.settings["max_logprob_gap"] or usual)
+        if (top_p := self._sampling.top_p) < 1:
             log.info(
                 "With vllm_top_p %g, vLLM's log-probs are those of the nucleus, so the importance ratio at unchanged "
                 "weights is the nucleus' mass: between %g and 1.",
@@ -45,33 +45,35 @@ class GapGuardCallback(RunCallback):
         self._probe()
 
     def pre_step(self, batch: dict[str, Any]) -> None:
-        self._is_on_policy = all(group.policy_step == self.step - 1 for group in batch["groups"])
+        self._is_on_policy = from_first_rank(
+            lambda: all(group.policy_step == self.step - 1 for group in batch["groups"])
+        )
 
     def _accepts_gap(self, gap: float) -> bool:
-        limit = self._limit - math.log(self.rl.plan.config.rollout.vllm_top_p)
+        limit = self._limit - math.log(self._sampling.top_p)
         return not self._is_on_policy or self._check("the samples", gap, limit)
 
     def post_step(self) -> None:
         self._probe()
 
     @property
-    def _engine(self) -> VLLMEngine:
-        return cast(VLLMEngine, self.rl.data_loader.sampler.engine)
+    def _sampling(self) -> Sampling:
+        return self.rl.data_loader.queue.sampling
 
     def _probe(self) -> None:
         """A fresh sample tests the weights even when the batches are stale."""
         if self.rl.halt.agreed:
             return
-        plan = self.rl.plan
-        length = min(_PROBE_TOKENS, plan.sampling.max_tokens)
-        sampling = dataclasses.replace(plan.sampling, max_tokens=length, top_p=1.0, stop_ids=(), stop_strings=())
-        prompt = plan.prompts[0].tokens
+        length = min(_PROBE_TOKENS, self._sampling.max_tokens)
+        sampling = dataclasses.replace(self._sampling, max_tokens=length, top_p=1.0, stop_ids=(), stop_strings=())
+        prompt = as_tokens(self.rl.data_loader.queue.stream.prompts[0].tokens)
+        module = self.rl.train_module
         with self.rl.stopwatch.measure("weight_sync"):
-            for name, sample in self._engine.probe(prompt, sampling, self.step, self.probe_every).items():
-                own = self.rl.train_module.logprobs([(prompt, sample.tokens)]).cpu()
-                self._check(
-                    f"a probe of {name}", float((own - torch.tensor(sample.logprobs)).abs().mean()), self._limit
-                )
+            samples = self.rl.engine.probe(prompt, sampling, self.step, self.probe_every)
+            data = [Datum.of(prompt, sample.token_array) for sample in samples.values()]
+            # Only the first rank gets the log-probs, and the others then agree to its halt.
+            for name, own in zip(samples, module.policy.forward(data, module.objective.logprobs), strict=False):
+                self._check(f"a probe of {name}", float(abs(own - samples[name].logprob_array).mean()), self._limit)
         self.rl.halt.agree()
 
     def _check(self, subject: str, gap: float, limit: float) -> bool:

@@ -30,10 +30,12 @@ class HealthCallback(RunCallback):
         self._first_entropy, self._given = state_dict["first_entropy"], state_dict["given"]
 
     def pre_step(self, batch: dict[str, Any]) -> None:
-        self._all_zero = {sample.score.reward for group in batch["groups"] for sample in group.samples} - {None} == {0}
+        if self.is_leader:
+            rewards = {sample.score.reward for group in batch["groups"] for sample in group.samples}
+            self._all_zero = rewards - {None} == {0}
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
-        if "sampler/entropy" not in metrics:
+        if "sampler/entropy" not in metrics or not self.is_leader:
             return
         self._first_entropy = self._first_entropy or metrics["sampler/entropy"]
         self._recent = deque([*self._recent, {**metrics, "all_zero": self._all_zero}], max(1, self.window))
@@ -55,10 +57,10 @@ class HealthCallback(RunCallback):
         sampling, scoring = (
             self._mean(f"time/{part}", "time/total") for part in ("trainer_waiting_for_data", "rewards")
         )
-        config = self.rl.plan.config
+        uses_vllm = self.rl.settings["engine"] == "vllm"
         faster = (
             "Raise async_steps or vllm_num_engines."
-            if config.engine.uses_vllm
+            if uses_vllm
             else "With GPUs to spare, try vllm_num_engines and async_steps."
         )
         harder = "Use prompts nearer the model's level, or raise num_samples_per_prompt_rollout"
@@ -71,7 +73,7 @@ class HealthCallback(RunCallback):
             "filtered": (
                 filtered > 0.75 and not (all_zero or all_unscored),
                 f"Most groups ({filtered:.0%}) are filtered, because all their rewards are equal. "
-                f"{harder}{'' if config.rollout.active_sampling else ', or turn active_sampling on'}.",
+                f"{harder}{'' if self.rl.data_loader.settings.active_sampling else ', or turn active_sampling on'}.",
             ),
             "idle": (
                 not self._mean("batch/trained_tokens") and (all_unscored or filtered <= 0.75),
@@ -85,7 +87,7 @@ class HealthCallback(RunCallback):
                 "Lower learning_rate, or raise entropy_coef.",
             ),
             "sampling": (
-                sampling > (0.5 if config.engine.uses_vllm else 0.75),
+                sampling > (0.5 if uses_vllm else 0.75),
                 f"The trainer mostly ({sampling:.0%}) waits for samples. {faster}",
             ),
             "scoring": (

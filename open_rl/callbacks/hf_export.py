@@ -12,7 +12,7 @@ from open_rl.callbacks.settings import ExportSettings
 from open_rl.errors import InputError, RunError, first_line
 from open_rl.model.export import WEIGHT_FILES, check_export_target
 from open_rl.run_folder import check_writable
-from open_rl.support.display import Task
+from open_rl.terminal.display import Task
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class HFExportCallback(ExportSettings, RunCallback):
         folder = self.rl.folder
         for path in (folder.model, folder.model_steps):
             check_writable(path, "output_dir")
-        check_export_target(folder.model, folder.path, self.rl.plan.source.folder)
+        check_export_target(folder.model, folder.path, self.rl.source.folder)
         needed = sum(parameter.numel() * 4 for parameter in self.rl.train_module.policy.parameters.values())
         if (free := shutil.disk_usage(folder.path).free) < needed:
             raise InputError(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from open_rl.callbacks.base import RunCallback
-from open_rl.support.files import read_jsonl, write_failure, write_jsonl
+from open_rl.files import read_jsonl, write_failure, write_jsonl
 
 
 @dataclass

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import ClassVar
 
 from open_rl.callbacks.base import RunCallback
-from open_rl.support.display import Task
+from open_rl.terminal.display import Task
 
 log = logging.getLogger(__name__)
 

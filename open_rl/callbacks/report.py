@@ -4,9 +4,9 @@ from typing import ClassVar
 
 from open_rl.algorithms.advantages import has_signal
 from open_rl.callbacks.tracker import Tracker
+from open_rl.files import write_jsonl
 from open_rl.report import write_report
 from open_rl.rollout.batch import rewards_of
-from open_rl.support.files import write_jsonl
 
 _GROUPS = 3
 

@@ -26,7 +26,7 @@ class EvalSettings(Settings):
             self.refuse_unused(names, "without dataset_mixer_eval_list")
 
 
-@dataclass
+@dataclass(frozen=True)
 class CheckpointSettings(Settings):
     """Checkpoints"""
 
@@ -66,7 +66,7 @@ class ExportSettings(Settings):
             self.refuse_unused(["hf_repo_id"], "while push_to_hub is off")
 
 
-@dataclass
+@dataclass(frozen=True)
 class TrackingSettings(Settings):
     """Tracking"""
 

@@ -46,7 +46,7 @@ class SlackAlerts(SlackNotifierCallback, Tracker):
             self._send(f"failed with error:\n```\n{quoted}\n```", run_name, step)
 
     def _post_message(self, msg: str) -> None:
-        self._send(msg, self.rl.plan.config.run.name, self.step)
+        self._send(msg, self.rl.settings["run_name"] or self.rl.settings["exp_name"], self.step)
 
     def _send(self, message: str, run_name: str, step: int) -> None:
         """The notifier's own has no time limit, overlooks a refusal, and logs the URL, which is a secret."""

@@ -4,17 +4,22 @@ from typing import Any, ClassVar
 
 import torch
 from olmo_core.distributed.utils import get_world_size
+from olmo_core.train.callbacks.speed_monitor import get_device_peak_flops_per_second
 
 from open_rl.callbacks.base import RunCallback
 
 _PARTS = ("trainer_waiting_for_data", "rewards", "training", "weight_sync", "eval", "saving")
-_PEAK_FLOPS = {"A100": 312e12, "H100": 989e12, "H200": 989e12, "B200": 2250e12}  # Dense, in bfloat16.
+# OLMo-core takes a GPU that it does not know for an A100.
+_KNOWN_GPUS = ("A100", "H100", "B200", "B300", "RTX PRO 6000")
 
 
 def peak_flops() -> float | None:
-    """Returns the GPU's peak rate, if it is a known one."""
+    """Returns the GPU's peak rate in bfloat16, if it is a known one."""
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else ""
-    return next((rate for name, rate in _PEAK_FLOPS.items() if name in gpu), None)
+    gpu = gpu.replace("H200", "H100")  # They differ in memory alone.
+    if not any(name in gpu for name in _KNOWN_GPUS):
+        return None
+    return get_device_peak_flops_per_second(gpu, using_half_precision=True)
 
 
 @dataclass

@@ -9,7 +9,7 @@ from olmo_core.train.callbacks import WandBCallback
 
 from open_rl.callbacks.tracker import Tracker
 from open_rl.errors import Stopped
-from open_rl.support.files import read_jsonl
+from open_rl.files import read_jsonl
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class WandBTracker(WandBCallback, Tracker):
                 id=run_id,
                 resume="allow",
                 mode=mode,
-                config=self.config or self.rl.plan.config.values(),
+                config=self.config or dict(self.rl.settings),
                 settings=self.wandb.Settings(silent=True, console="off", init_timeout=60, finish_timeout=120),
                 **{name: getattr(self, name) for name in ("project", "entity", "group", "name", "tags", "notes")},
             )

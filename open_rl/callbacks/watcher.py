@@ -6,8 +6,8 @@ from olmo_core.train.callbacks import Callback
 
 from open_rl.callbacks.base import RunCallback
 from open_rl.errors import InputError, RunError, suggest
-from open_rl.hooks import is_built_in, overrides
-from open_rl.support.files import read_jsonl
+from open_rl.files import read_jsonl
+from open_rl.training.hooks import is_built_in, overrides
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +31,7 @@ class MetricWatcher(RunCallback):
 
     def post_attach(self) -> None:
         self._was_seen = False
-        if self.metric.startswith("eval/") and not (
-            "eval" in self.trainer.callbacks and len(self.rl.plan.eval_prompts)
-        ):
+        if self.metric.startswith("eval/") and not ("eval" in self.trainer.callbacks and len(self.rl.eval_prompts)):
             raise InputError(
                 f"{type(self).__name__} watches {self.metric}, but this run has no eval. Set dataset_mixer_eval_list."
             )

@@ -1,8 +1,7 @@
 from dataclasses import dataclass
-from typing import ClassVar, cast
+from typing import ClassVar
 
 from open_rl.callbacks.base import RunCallback
-from open_rl.rollout.vllm.engine import VLLMEngine
 
 
 @dataclass
@@ -19,9 +18,8 @@ class WeightSyncCallback(RunCallback):
             self._sync()
 
     def _sync(self) -> None:
-        engine = cast(VLLMEngine, self.rl.data_loader.sampler.engine)
-        if not self.rl.plan.config.rollout.inflight_updates:
+        if not self.rl.data_loader.settings.inflight_updates:
             with self.rl.stopwatch.measure("trainer_waiting_for_data"):
-                engine.drain()
+                self.rl.engine.drain()
         with self.rl.stopwatch.measure("weight_sync"):
-            engine.send_weights(self.step)
+            self.rl.engine.load_weights(self.rl.train_module.policy.weights, self.step)

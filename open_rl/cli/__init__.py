@@ -5,7 +5,7 @@ import os
 import sys
 
 from open_rl.errors import InputError, RunError, Stopped, suggest
-from open_rl.support.output import outlasting_the_terminal
+from open_rl.terminal.output import outlasting_the_terminal
 
 _SETTINGS = "[CONFIG.yaml] [--setting VALUE ...]"
 COMMANDS = {

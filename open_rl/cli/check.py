@@ -6,7 +6,7 @@ from open_rl.cli.flags import config_from, describe_settings
 from open_rl.config import Config
 
 if TYPE_CHECKING:
-    from open_rl.startup.plan import Plan
+    from open_rl.plan import Plan
 
 describe_options = describe_settings
 
@@ -14,8 +14,8 @@ describe_options = describe_settings
 def run(arguments: list[str]) -> None:
     config = config_from(arguments)
 
-    from open_rl.startup.plan import make_plan
-    from open_rl.support.display import reporting
+    from open_rl.plan import make_plan
+    from open_rl.terminal.display import reporting
 
     with reporting():
         plan = make_plan(config)
@@ -24,7 +24,7 @@ def run(arguments: list[str]) -> None:
 
 
 def describe(plan: "Plan") -> str:
-    from open_rl.model.memory import STATE, estimate_memory
+    from open_rl.learner.memory import STATE, estimate_memory
 
     config, rollout = plan.config, plan.config.rollout
     passes = plan.steps * rollout.num_unique_prompts_rollout / len(plan.prompts)

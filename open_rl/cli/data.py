@@ -24,7 +24,7 @@ def run(arguments: list[str]) -> None:
     from open_rl.data.examples import Examples
     from open_rl.data.mixer import parse_mixer
     from open_rl.rewards.selection import VerifierChoice
-    from open_rl.support.display import reporting
+    from open_rl.terminal.display import reporting
 
     if config.model.model_name_or_path:
         from open_rl.data.prompts import PromptSet

@@ -1,5 +1,7 @@
 """`open-rl eval`"""
 
+import dataclasses
+import functools
 import json
 import tempfile
 from contextlib import ExitStack, closing
@@ -8,9 +10,9 @@ from pathlib import Path
 from open_rl.cli.flags import config_from, describe_settings, take_path
 from open_rl.config import PARTS
 from open_rl.errors import InputError
-from open_rl.model.settings import LearnerSettings
+from open_rl.files import write_jsonl
+from open_rl.learner.settings import LearnerSettings
 from open_rl.run_folder import RunFolder, check_writable
-from open_rl.support.files import write_jsonl
 
 
 def describe_options() -> str:
@@ -20,25 +22,24 @@ def describe_options() -> str:
 
 def run(arguments: list[str]) -> None:
     arguments, samples_file = take_path(arguments, "samples")
-    config = config_from(arguments)
-    config.learner = LearnerSettings(compile_model=False)  # Nothing is trained, so one plain process does it.
+    # Nothing is trained, so one plain process does it.
+    config = dataclasses.replace(config_from(arguments), learner=LearnerSettings(compile_model=False))
     if samples_file:
         check_writable(samples_file.parent, "--samples")
         if samples_file.is_dir():
             raise InputError(f"--samples takes a file's name, but {samples_file} is a folder.")
 
     from open_rl.callbacks.eval import EvalCallback
+    from open_rl.devices.out_of_memory import explaining_out_of_memory
+    from open_rl.learner.parallelism import Parallelism
+    from open_rl.machine import check_machine
     from open_rl.model.export import write_model_files
-    from open_rl.model.parallel import Parallelism
+    from open_rl.model.weights import hf_weights
+    from open_rl.parts import build_engine, build_model, build_sampler
+    from open_rl.plan import make_plan
+    from open_rl.processes.halt import Halt, Interrupted
     from open_rl.rollout.evaluation import eval_metrics, eval_rows, evaluate
-    from open_rl.rollout.sampler import Sampler
-    from open_rl.startup.engines import build_engine
-    from open_rl.startup.learners import build_model
-    from open_rl.startup.machine import check_machine
-    from open_rl.startup.plan import make_plan
-    from open_rl.support.display import reporting
-    from open_rl.support.halt import Halt, Interrupted
-    from open_rl.support.out_of_memory import explaining_out_of_memory
+    from open_rl.terminal.display import reporting
 
     halt = Halt()
     with reporting(), halt.catching_signals(), explaining_out_of_memory(), ExitStack() as stack:
@@ -52,9 +53,10 @@ def run(arguments: list[str]) -> None:
         )
         write_model_files(plan.source, scratch.model_files)
         scorer = stack.enter_context(closing(plan.start_scorer()))
-        engine = build_engine(plan, build_model(plan, Parallelism(config.learner), plan.source), scratch, halt, stack)
-        engine.revive()
-        sampler = Sampler(engine, plan.source.tokenizer, scorer, halt, config.run.seed)
+        model = build_model(plan, Parallelism(config.learner), plan.source)
+        engine = build_engine(plan, model, scratch, halt, stack)
+        engine.load_weights(functools.partial(hf_weights, model), version=0)
+        sampler = build_sampler(plan, engine, scorer, halt, stack)
         try:
             groups = evaluate(sampler, plan.eval_prompts, settings.eval_pass_at_k, settings.sampling(plan.sampling), 0)
         except Interrupted:

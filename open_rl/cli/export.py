@@ -5,9 +5,9 @@ from pathlib import Path
 
 from open_rl.cli.flags import split_flags
 from open_rl.errors import InputError
+from open_rl.files import check_path
 from open_rl.run_folder import RunFolder, check_writable
 from open_rl.settings import convert
-from open_rl.support.files import check_path
 
 
 def describe_options() -> str:
@@ -29,10 +29,10 @@ def run(arguments: list[str]) -> None:
     if target.exists() and any(target.iterdir()):
         raise InputError(f"{target} is not empty, and its content would be lost. Give a new folder.")
 
-    from open_rl.checkpoints import CheckpointFolder, Position, damage, read_weights
     from open_rl.model.export import write_model
     from open_rl.model.weights import hf_tensors
-    from open_rl.support.display import Task, reporting
+    from open_rl.terminal.display import Task, reporting
+    from open_rl.training.checkpoints import CheckpointFolder, Position, damage, read_weights
 
     checkpoints = CheckpointFolder(folder.recorded_checkpoints(record), record.run_id).by_position()
     position = max(checkpoints, default=None) if step is None else Position(step)

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from open_rl.config import PARTS, SETTINGS, Config, canonical_name, load_config
-from open_rl.config_file import parse_value
+from open_rl.config.file import parse_value
+from open_rl.config.foreign import refuse_foreign
 from open_rl.errors import InputError, suggest
-from open_rl.foreign_settings import refuse_foreign
+from open_rl.files import check_path
 from open_rl.settings import Settings, declared, default_of, without_none
-from open_rl.support.files import check_path
 
 S = TypeVar("S", bound=Settings)
 

@@ -8,7 +8,7 @@ import yaml
 from open_rl.cli.flags import config_from, describe_settings, parse_options, split_flags
 from open_rl.cluster.beaker_job import BeakerSettings, build_spec, fit_job_to_run, submit
 from open_rl.errors import InputError
-from open_rl.support.lookup import find_file, shipped
+from open_rl.lookup import find_file, shipped
 
 
 def describe_options() -> str:

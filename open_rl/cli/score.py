@@ -12,7 +12,7 @@ from open_rl.cli.flags import describe_settings, parse_settings
 from open_rl.config import PARTS, Config, load_config
 from open_rl.data.columns import Example, column_key, understand
 from open_rl.errors import InputError
-from open_rl.support.files import check_path
+from open_rl.files import check_path
 
 _ROWS_AHEAD = 256
 
@@ -34,7 +34,7 @@ def run(arguments: list[str]) -> None:
 
     from open_rl.rewards.scorer import Scorer
     from open_rl.rewards.selection import VerifierChoice
-    from open_rl.support.display import reporting
+    from open_rl.terminal.display import reporting
 
     choice, first = VerifierChoice(config.reward), None
     for place, _, example, _ in _rows(path, config):

@@ -1,12 +1,10 @@
 """Starting a run's processes: on this machine, on several nodes, or on Beaker."""
 
-import os
-
-from open_rl.cluster.node import find_node
+from open_rl.cluster.node import find_node, with_job_nodes
 from open_rl.config import Config
 from open_rl.errors import LeaderGone
+from open_rl.processes.launcher import is_first_rank, is_launched
 from open_rl.run_folder import Result
-from open_rl.support.ranks import is_first_rank
 
 
 def start(config: Config) -> Result:
@@ -14,7 +12,8 @@ def start(config: Config) -> Result:
     node = None
     try:
         config.check_training()
-        if "LOCAL_RANK" not in os.environ:
+        if not is_launched():
+            config = with_job_nodes(config)
             node = find_node(config)
             if config.learner.learners_by_node != [1]:
                 from open_rl.cluster.supervisor import supervise
@@ -28,7 +27,7 @@ def start(config: Config) -> Result:
         # One process speaks for the job: the first, or if that one has gone, the second node's.
         speaks = is_first_rank() and (node is None or node.number == int(isinstance(error, LeaderGone)))
         if speaks and (config.tracking.send_slack_alerts or config.run.callbacks.get("slack")):
-            from open_rl.callbacks.registry import announce_failure
+            from open_rl.config.callbacks import announce_failure
 
             announce_failure(config, error)
         raise

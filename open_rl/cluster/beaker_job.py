@@ -10,9 +10,9 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from open_rl.config import Config
+from open_rl.engines.vllm.placement import engine_places
 from open_rl.errors import InputError, RunError, first_line
 from open_rl.settings import Settings, setting
-from open_rl.startup.placement import engine_places
 
 RESULT_PATH = "/output"
 """Beaker keeps what a job leaves here, as its result."""
@@ -77,12 +77,12 @@ def fit_job_to_run(job: BeakerSettings, config: Config) -> dict[str, str]:
         raise InputError(
             f"The settings call for {len(learner.learners_by_node)} nodes, but --num_nodes is {job.num_nodes}."
         )
-    learner.num_nodes = job.num_nodes
+    config = config.with_values(num_nodes=job.num_nodes)
     if job.gpus:
-        engine_places(config, job.gpus)
+        engine_places(config.engine, config.learner.learners_by_node, job.gpus)
     has_checkpointer = True
     if config.run.callbacks:
-        from open_rl.callbacks.registry import build_callbacks
+        from open_rl.config.callbacks import build_callbacks
 
         has_checkpointer = "checkpointer" in build_callbacks(config)
     moved = {}

@@ -3,27 +3,18 @@
 import os
 import pickle
 import sys
-import threading
-import time
 import traceback
 from pathlib import Path
 
 from open_rl.errors import InputError, RankCrashed, RunError, Stopped
-from open_rl.support.output import outlasting_the_terminal
+from open_rl.terminal.output import outlasting_the_terminal
 
 
 def outcome_file(exchange: Path, rank: int) -> Path:
     return exchange / f"outcome{rank}"
 
 
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)
-
-
-def main(exchange: Path, parent: int) -> None:
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+def main(exchange: Path) -> None:
     rank = int(os.environ["RANK"])
     outcome: BaseException | None = None
     try:
@@ -45,4 +36,4 @@ def main(exchange: Path, parent: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(Path(sys.argv[1]))

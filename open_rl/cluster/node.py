@@ -20,16 +20,19 @@ def _first(*names: str) -> str | None:
     return next((os.environ[name] for name in names if os.environ.get(name)), None)
 
 
+def with_job_nodes(config: Config) -> Config:
+    """In a Beaker job, takes `num_nodes` from it, or checks that the settings agree with it."""
+    replicas = int(_first("BEAKER_REPLICA_COUNT") or 0)
+    if not replicas:
+        return config
+    nodes = config.learner.num_nodes or max(replicas, len(config.learner.learners_by_node))
+    if nodes != replicas:
+        raise InputError(f"The settings call for {nodes} nodes, but the job has {replicas}. Set num_nodes.")
+    return config.with_values(num_nodes=nodes)
+
+
 def find_node(config: Config) -> Node:
-    """Also takes `num_nodes` from Beaker, if it is unset."""
-    settings = config.learner
-    if replicas := int(_first("BEAKER_REPLICA_COUNT") or 0):
-        settings.num_nodes = settings.num_nodes or max(replicas, len(settings.learners_by_node))
-        if settings.num_nodes != replicas:
-            raise InputError(
-                f"The settings call for {settings.num_nodes} nodes, but the job has {replicas}. Set num_nodes."
-            )
-    count = len(settings.learners_by_node)
+    count = len(config.learner.learners_by_node)
     if count == 1:
         return Node()
     number = _first("BEAKER_REPLICA_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_NODEID")

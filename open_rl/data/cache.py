@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from filelock import FileLock
 
-from open_rl.support.files import check_path, write_failure
+from open_rl.files import check_path, write_failure
 
 log = logging.getLogger(__name__)
 

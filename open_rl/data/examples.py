@@ -16,7 +16,7 @@ from open_rl.data.mixer import Ingredient
 from open_rl.data.settings import DataSettings
 from open_rl.data.sources import Source, open_source
 from open_rl.errors import InputError
-from open_rl.support.display import Task
+from open_rl.terminal.display import Task
 
 log = logging.getLogger(__name__)
 

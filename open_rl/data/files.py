@@ -3,7 +3,6 @@
 `datasets` has readers for these formats, but they retype answers such as `0.50` and cannot say which row is broken.
 """
 
-import codecs
 import contextlib
 import csv
 import gzip
@@ -72,10 +71,9 @@ def too_large(place: str) -> InputError:
 def _open_text(path: Path) -> Iterator[TextIO]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rb") as file:
-        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        encoding = json.detect_encoding(file.read(4))
     # Bad bytes are kept as surrogates, so that the error can name their line.
-    options = {"encoding": "utf-16"} if is_utf16 else {"encoding": "utf-8-sig", "errors": "surrogateescape"}
-    with opener(path, "rt", **options) as file:
+    with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
         yield file
 
 

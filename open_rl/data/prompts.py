@@ -13,7 +13,7 @@ from open_rl.data.columns import Example
 from open_rl.data.examples import Examples, NeedsAnswer, short_hash
 from open_rl.data.mixer import Ingredient
 from open_rl.data.settings import DataSettings
-from open_rl.support.display import Task
+from open_rl.terminal.display import Task
 
 _SCHEMA = pa.schema(
     {"tokens": pa.large_list(pa.int32()), "length": pa.int64(), "largest": pa.int64(), "digest": pa.uint64()}

@@ -4,7 +4,7 @@ from typing import Any
 from open_rl.settings import Settings, setting
 
 
-@dataclass
+@dataclass(frozen=True)
 class DataSettings(Settings):
     """Data"""
 

@@ -16,9 +16,9 @@ from open_rl.data.files import FORMATS, Row, arrow_rows, format_of, read_file
 from open_rl.data.mixer import Ingredient
 from open_rl.data.settings import DataSettings
 from open_rl.errors import InputError, first_line
-from open_rl.support.display import Task
-from open_rl.support.files import check_path
-from open_rl.support.lookup import refuse_placeholder
+from open_rl.files import check_path
+from open_rl.lookup import refuse_placeholder
+from open_rl.terminal.display import Task
 
 
 @dataclass

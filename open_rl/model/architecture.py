@@ -6,16 +6,13 @@ from typing import Any, cast
 
 import torch
 from olmo_core.nn.attention import AttentionBackendName
-from olmo_core.nn.feed_forward import ActivationFunction, FeedForward, FeedForwardConfig
-from olmo_core.nn.layer_norm import RMSNorm
+from olmo_core.nn.feed_forward import ActivationFunction, FeedForwardConfig
 from olmo_core.nn.transformer import TransformerBlockType, TransformerConfig
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from open_rl.errors import InputError
 from open_rl.model.blocks import BLOCKS, LayoutAttention
-from open_rl.model.lean_layers import LeanEmbedding, LeanFeedForward, LeanNorm
-from open_rl.model.products import FastLinear
 from open_rl.model.transformer import ReadoutHead, TreeTransformer
 
 _OLMO = {"block_name": TransformerBlockType.reordered_norm, "qk_norm": True}
@@ -157,12 +154,6 @@ def build_transformer(config: PreTrainedConfig, compute_dtype: torch.dtype, as_c
     model.rope_frequencies = {kind: _rope_frequencies(config, kind) for kind in sorted(set(model.layer_types))}
     # OLMo-core's configs take no module class. These subclasses change only `forward`.
     model.lm_head.__class__ = ReadoutHead
-    faster: dict[type, type] = {torch.nn.Linear: FastLinear, torch.nn.Embedding: LeanEmbedding, RMSNorm: LeanNorm}
-    is_silu = _ACTIVATIONS[getattr(config, _activation_field(config))] == ActivationFunction.silu
-    if is_silu and not getattr(config, "mlp_bias", False):
-        faster[FeedForward] = LeanFeedForward
-    for module in model.modules():
-        module.__class__ = faster.get(type(module), type(module))
     for layer, (block, kind) in enumerate(zip(model.blocks.values(), model.layer_types, strict=True)):
         block.__class__ = BLOCKS[type(block)]
         attention = cast(LayoutAttention, block.attention)

@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from open_rl.errors import InputError, first_line
+from open_rl.files import check_path, replacing_folder, write_failure
 from open_rl.model.source import ModelSource
 from open_rl.run_folder import FORMAT_VERSION, check_writable
-from open_rl.support.files import check_path, replacing_folder, write_failure
 
 _SHARD_BYTES = 4 * 2**30
 _MARK = "open_rl_export.json"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from open_rl.model.products import add_product_, product, running_gradient
+from open_rl.model.kernels.cpu_products import add_product_, product, running_gradient
 
 # Logits in a slice: on a CPU few enough to stay in its cache, and on a GPU enough to keep it busy.
 _SLICE_LOGITS = {"cpu": 2**21, "cuda": 2**26}
@@ -16,18 +16,17 @@ _KEPT_LOGITS = 2**26
 def token_logprobs(
     hidden: Tensor, weight: Tensor, index: Tensor, targets: Tensor, temperature: float, with_entropy: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """`log_softmax(hidden[index] @ weight.T / temperature)` at `targets`, and its entropy or zeros, in float32.
+    """Returns `log_softmax(hidden[index] @ weight.T / temperature)` at `targets`, and its entropy or zeros.
 
-    Samples that share a prefix share entries of `index`; each position is projected once.
+    Both are float32. Each row of `hidden` is projected once, however many targets name it.
     """
-    positions, position_of_target = torch.unique(index, return_inverse=True)
     if torch.is_autocast_enabled(hidden.device.type):
         weight = weight.to(torch.get_autocast_dtype(hidden.device.type))
-    scaled = (hidden.index_select(0, positions) / temperature).to(weight.dtype)
+    scaled = (hidden / temperature).to(weight.dtype)
     with torch.autocast(hidden.device.type, enabled=False):
-        arguments = position_of_target, targets, torch.is_grad_enabled(), with_entropy
+        arguments = index, targets, torch.is_grad_enabled(), with_entropy
         logprobs, entropy = _SlicedLogprobs.apply(scaled, weight, *arguments)
-    return logprobs, entropy.index_select(0, position_of_target)
+    return logprobs, entropy.index_select(0, index)
 
 
 def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:

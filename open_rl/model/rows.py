@@ -1,4 +1,4 @@
-"""A training row: samples packed as one prefix tree, with the places at which their completions are predicted."""
+"""A training row: data packed as one prefix tree, with the places at which their targets are predicted."""
 
 from collections.abc import Sequence
 
@@ -6,25 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from open_rl.model.attention import TreeLayout
+from open_rl.devices.device import upload
 from open_rl.model.blocks import Layout
-from open_rl.model.flex_attention import FlexLayout
+from open_rl.model.kernels.cpu_attention import TreeLayout
+from open_rl.model.kernels.flex_attention import FlexLayout
 from open_rl.model.logprobs import token_logprobs
 from open_rl.model.transformer import TreeTransformer
-from open_rl.model.tree import PrefixTree, build_tree, split_into_rows
-
-Pair = tuple[list[int], list[int]]
-"""A prompt and its completion."""
-
-
-def _inputs(pairs: Sequence[Pair]) -> list[list[int]]:
-    # Nothing is predicted from a completion's last token.
-    return [prompt + completion[:-1] for prompt, completion in pairs]
-
-
-def pack(pairs: Sequence[Pair], pack_length: int, ranks: int = 1) -> list[list[int]]:
-    """The indices of the pairs that go into each row."""
-    return split_into_rows(_inputs(pairs), pack_length, ranks)
+from open_rl.model.tree import PrefixTree, build_tree
+from open_rl.types import Datum
 
 
 def build_layout(tree: PrefixTree, device: torch.device) -> Layout:
@@ -32,15 +21,18 @@ def build_layout(tree: PrefixTree, device: torch.device) -> Layout:
 
 
 class Row:
-    """Per-token results hold each completion's tokens in turn, in the order of `pairs`."""
+    """Its results have an entry for each target, datum after datum."""
 
-    def __init__(self, pairs: Sequence[Pair], device: torch.device) -> None:
-        tree = build_tree(_inputs(pairs))
+    def __init__(self, data: Sequence[Datum], device: torch.device) -> None:
+        tree = build_tree([datum.tokens for datum in data])
         self.layout = build_layout(tree, device)
         self._length = len(tree)
-        predictors = [path[len(prompt) - 1 :] for path, (prompt, _) in zip(tree.paths, pairs, strict=True)]
-        self._predictors = torch.from_numpy(np.concatenate(predictors)).to(device)
-        self._targets = torch.tensor([token for _, completion in pairs for token in completion], device=device)
+        predictors = np.concatenate([path[datum.positions] for path, datum in zip(tree.paths, data, strict=True)])
+        # Data that share a prefix may predict from the same token, which then goes through the vocabulary once.
+        distinct, predictor_of_target = np.unique(predictors, return_inverse=True)
+        self._predictors = upload(distinct, device)
+        self._predictor_of_target = upload(predictor_of_target, device)
+        self._targets = upload(np.concatenate([datum.targets for datum in data], dtype=np.int64), device)
 
     def __len__(self) -> int:
         return self._length
@@ -52,13 +44,15 @@ class Row:
         return model(self.layout, lambda hidden, head: self._read(hidden, head, temperature, True))
 
     def values(self, critic: TreeTransformer) -> Tensor:
-        """Of the state before each token."""
+        """Returns the value of the state before each target."""
 
         def readout(hidden: Tensor, head: nn.Linear) -> Tensor:
+            states = hidden.index_select(0, self._predictors[self._predictor_of_target])
             # Not a matrix product, which autocast would round to bfloat16.
-            return (hidden.index_select(0, self._predictors).float() * head.weight.float()).sum(-1) + head.bias.float()
+            return (states.float() * head.weight.float()).sum(-1) + head.bias.float()
 
         return critic(self.layout, readout)
 
     def _read(self, hidden: Tensor, head: nn.Linear, temperature: float, with_entropy: bool) -> tuple[Tensor, Tensor]:
-        return token_logprobs(hidden, head.weight, self._predictors, self._targets, temperature, with_entropy)
+        states = hidden.index_select(0, self._predictors)
+        return token_logprobs(states, head.weight, self._predictor_of_target, self._targets, temperature, with_entropy)

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from open_rl.errors import InputError, first_line
 from open_rl.model.architecture import check_config, check_family
 from open_rl.model.settings import ModelSettings
-from open_rl.support.display import Task
+from open_rl.terminal.display import Task
 
 _WEIGHT_FORMATS = (
     ("model.safetensors", "model-*.safetensors"),

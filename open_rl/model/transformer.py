@@ -50,6 +50,6 @@ class TreeTransformer(Transformer):
 
 def _rotation(positions: Tensor, inverse_frequencies: Tensor, factor: float, dtype: torch.dtype) -> dict[str, Tensor]:
     """(tokens, 1, head_dim). The sines carry the sign of the half that they multiply."""
-    angles = positions[:, None, None].float() * inverse_frequencies.to(positions.device)
+    angles = positions[:, None, None].float() * inverse_frequencies.to(positions.device, non_blocking=True)
     sin, cos = angles.sin() * factor, angles.cos() * factor
     return {"sin": torch.cat([-sin, sin], -1).to(dtype), "cos": torch.cat([cos, cos], -1).to(dtype)}

@@ -4,14 +4,13 @@ In that order a token's descendants directly follow it, so one number per token 
 token `q` attends to token `k` exactly when `k <= q < subtree_end[k]`.
 """
 
-import bisect
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 import torch
+
+from open_rl.types import Tokens, as_tokens
 
 
 @dataclass
@@ -28,55 +27,38 @@ class PrefixTree:
         return len(self.tokens)
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """The length of the longest common prefix."""
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    """Returns the length of the longest common prefix."""
     length = min(len(first), len(second))
-    return next((index for index in range(length) if first[index] != second[index]), length)
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length
 
 
-def build_tree(sequences: Sequence[list[int]]) -> PrefixTree:
-    tokens: list[int] = []
-    positions: list[int] = []
-    paths = [np.empty(0, np.int64)] * len(sequences)
-    previous: list[int] = []
-    path = np.empty(0, np.int64)
-    subtree_end = np.zeros(sum(map(len, sequences)), np.int64)
-    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
-        sequence = sequences[index]
+def sorted_order(sequences: Sequence[np.ndarray]) -> list[int]:
+    """Returns the sequences' indices in dictionary order, which puts those that share a prefix side by side."""
+    # Big-endian bytes compare as the numbers do.
+    return sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
+
+
+def build_tree(sequences: Sequence[Tokens]) -> PrefixTree:
+    arrays = [as_tokens(sequence) for sequence in sequences]
+    most = sum(map(len, arrays))
+    tokens, positions, subtree_end = np.zeros((3, most), np.int64)
+    previous = path = np.empty(0, np.int64)
+    paths = [path] * len(arrays)
+    size = 0
+    for index in sorted_order(arrays):
+        sequence = arrays[index]
         shared = shared_length(previous, sequence)
-        path = np.concatenate([path[:shared], len(tokens) + np.arange(len(sequence) - shared)])
-        tokens += sequence[shared:]
-        positions += range(shared, len(sequence))
-        subtree_end[path] = len(tokens)
-        paths[index], previous = path, sequence
-    return PrefixTree(np.array(tokens, np.int64), np.array(positions, np.int64), subtree_end[: len(tokens)], paths)
-
-
-def split_into_rows(sequences: Sequence[list[int]], pack_length: int, ranks: int = 1) -> list[list[int]]:
-    """Groups the sequences' indices into trees of at most `pack_length` tokens, the largest first.
-
-    Sorting puts sequences that share a prefix side by side. A longer sequence gets a row to itself. Ranks take a row
-    each at a time and wait for the slowest, so rows are made as equal as their number of turns allows.
-    """
-    order = sorted(range(len(sequences)), key=sequences.__getitem__)
-    shared = [0, *(shared_length(sequences[before], sequences[index]) for before, index in pairwise(order))]
-
-    def split(limit: int) -> list[tuple[int, list[int]]]:
-        rows: list[tuple[int, list[int]]] = []
-        for index, common in zip(order, shared, strict=False):
-            if rows and (size := rows[-1][0] + len(sequences[index]) - common) <= limit:
-                rows[-1][1].append(index)
-                rows[-1] = size, rows[-1][1]
-            else:
-                rows.append((len(sequences[index]), [index]))
-        return rows
-
-    pack_length = min(pack_length, sum(map(len, sequences)))
-    count = math.ceil(len(split(pack_length)) / ranks) * ranks
-    # Below the longest sequence, a tighter limit would only repeat work.
-    least = min(pack_length, max(map(len, sequences), default=0))
-    tightest = bisect.bisect_left(range(pack_length), True, least, key=lambda limit: len(split(limit)) <= count)
-    return [members for _, members in sorted(split(tightest), key=lambda row: -row[0])]
+        new = np.arange(size, size + len(sequence) - shared)
+        size += len(new)
+        tokens[new] = sequence[shared:]
+        positions[new] = np.arange(shared, len(sequence))
+        path = np.concatenate([path[:shared], new])
+        subtree_end[path] = size
+        paths[index] = path
+        previous = sequence
+    return PrefixTree(tokens[:size], positions[:size], subtree_end[:size], paths)
 
 
 def visible(

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from open_rl.errors import InputError, first_line
 from open_rl.model.architecture import build_transformer
+from open_rl.model.kernels.cpu_layers import use_cpu_kernels
 from open_rl.model.source import ModelSource
 from open_rl.model.transformer import TreeTransformer
 
@@ -70,6 +71,8 @@ def load_model(
 ) -> TreeTransformer:
     """`prepare` may shard the model before it has any memory. Each rank then keeps only its share of each tensor."""
     model = build_transformer(source.config, compute_dtype, as_critic)
+    if device.type == "cpu":
+        use_cpu_kernels(model)
     if prepare:
         prepare(model)
     stored = _open_weights(source)
@@ -137,8 +140,18 @@ def _open_weights(source: ModelSource) -> dict[str, Any]:
     return stored
 
 
-def hf_tensors(tensors: Iterable[tuple[str, Tensor]], family: str) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor whole, as Hugging Face names and stores it. With sharded tensors every rank must iterate."""
-    for name, tensor in tensors:
-        name, tensor = hf_name(name, family), get_full_tensor(tensor.detach())
-        yield name, tensor - offset if (offset := _offset(name, family)) else tensor
+def hf_tensors(
+    tensors: Iterable[tuple[str, Tensor]], family: str, dtype: torch.dtype = torch.float32
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields each tensor whole, as Hugging Face names and stores it. With sharded tensors every rank must iterate."""
+    for own_name, tensor in tensors:
+        name = hf_name(own_name, family)
+        tensor = tensor.detach()
+        if offset := _offset(name, family):
+            tensor = tensor - offset
+        # Each rank casts its own piece first, so that bfloat16 halves what is gathered.
+        yield name, get_full_tensor(tensor.to(dtype))
+
+
+def hf_weights(model: TreeTransformer, dtype: torch.dtype = torch.float32) -> Iterator[tuple[str, Tensor]]:
+    return hf_tensors(named_parameters(model).items(), model.hf_config.model_type, dtype)

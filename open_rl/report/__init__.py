@@ -5,9 +5,9 @@ import importlib.resources
 import json
 from pathlib import Path
 
+from open_rl.files import write_file
 from open_rl.report.content import page_content
 from open_rl.run_folder import RunFolder
-from open_rl.support.files import write_file
 
 
 def write_report(folders: list[Path]) -> Path:

@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
-from open_rl.config_file import read_stored_settings
 from open_rl.errors import InputError
+from open_rl.files import read_jsonl
 from open_rl.run_folder import RunFolder, numbered
-from open_rl.support.files import read_jsonl
+from open_rl.yaml_files import read_stored_settings
 
 # Each chart shows the first of its metrics that a run has.
 CHARTS = {

@@ -7,7 +7,7 @@ from typing import Any
 
 from open_rl.data.columns import Example, column_key
 from open_rl.errors import InputError
-from open_rl.support.lookup import load_object
+from open_rl.lookup import load_object
 
 
 class RewardFunction:

@@ -10,10 +10,10 @@ import aiohttp
 
 from open_rl.data.columns import Example
 from open_rl.errors import first_line
+from open_rl.processes.event_loop import EventLoop
 from open_rl.rewards.outcome import Outcome
 from open_rl.rewards.sections import without_thinking
 from open_rl.rewards.settings import RewardSettings
-from open_rl.support.event_loop import EventLoop
 
 _INSTRUCTIONS = (
     "You grade a response. The user's message is one JSON object with the conversation, the response, and perhaps a "

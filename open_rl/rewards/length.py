@@ -1,7 +1,7 @@
 """Penalties for long training samples. Evals are scored without them."""
 
-from open_rl.rewards.outcome import Score
 from open_rl.rewards.settings import RewardSettings
+from open_rl.types import Score
 
 
 def penalise_length(score: Score, length: int, has_stopped: bool, limit: int, settings: RewardSettings) -> None:

@@ -1,4 +1,4 @@
-"""What scoring gives: one reward's outcome for a sample, and the sample's score from all of them."""
+"""What one reward gives for one sample."""
 
 import math
 from collections.abc import Mapping
@@ -43,14 +43,3 @@ def _number(value: Any) -> float | None:
         return None if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError):
         return None
-
-
-@dataclass
-class Score:
-    reward: float | None = None
-    """None for an unscored sample, which is left out of the baseline and the loss."""
-    correct: bool = False
-    """Whether every verifier passed; without verifiers, whether the reward is at least 1."""
-    metrics: dict[str, float] = field(default_factory=dict)
-    failure: str | None = None
-    detail: str = ""

@@ -1,4 +1,4 @@
-"""Scoring processes, each minded by a thread. One that hangs or crashes is replaced, and more start under load."""
+"""Scoring processes, each fed by a thread. One that hangs or crashes is replaced, and more start under load."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ import queue
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,7 +35,7 @@ class Job:
     reward: int | tuple[str, str]
     example: Example
     texts: list[str]
-    tokens: list[list[int]]
+    tokens: list[Sequence[int]]
     deliver: list[Callable[[Outcome], None]]
     """One for each text."""
     is_second_try: bool = False
@@ -87,7 +87,7 @@ class WorkerPool:
 
     def _add_worker(self) -> Future:
         built: Future = Future()
-        self._threads.append(threading.Thread(target=self._mind, args=(built,), name="reward", daemon=True))
+        self._threads.append(threading.Thread(target=self._serve, args=(built,), name="reward", daemon=True))
         self._threads[-1].start()
         return built
 
@@ -114,7 +114,7 @@ class WorkerPool:
             return 0
         return min(most - len(self._threads), psutil.virtual_memory().available // 4 // max(size, 1))
 
-    def _mind(self, built: Future) -> None:
+    def _serve(self, built: Future) -> None:
         try:
             rewards = Rewards(*self._recipe) if self._limit == 0 else None
             built.set_result(rewards.describe() if rewards else self._start_process())
@@ -183,6 +183,7 @@ class WorkerPool:
         count, cpu_before = len(task[2]), 0.0
         try:
             if self._processes[threading.current_thread()].process.poll() is not None:
+                self._processes[threading.current_thread()].kill()  # What it had started may still run.
                 self._start_process()
             started = time.monotonic()
             cpu_before = self._processes[threading.current_thread()].cpu_seconds()

@@ -3,8 +3,6 @@
 import contextlib
 import inspect
 import multiprocessing
-import os
-import signal
 import subprocess
 import sys
 from importlib.machinery import PathFinder
@@ -14,7 +12,8 @@ import cloudpickle
 import psutil
 
 from open_rl.errors import InputError
-from open_rl.support.lookup import child_python_path
+from open_rl.lookup import child_environment
+from open_rl.processes.child import Child
 
 _BUILD_SECONDS = 1800  # Building a reward may download a model.
 _LONGEST_POLL = 2_000_000  # 23 days. The system call counts milliseconds in 32 bits.
@@ -33,20 +32,20 @@ def pack(functions: list[Any], *rest: Any) -> bytes:
 
 
 class WorkerProcess:
-    """It dies with the thread that made it."""
+    """Not a pool from a library: those cannot end one task with all that it has started, or tell how much it ran."""
 
     def __init__(self, packed: bytes, sources: dict[str, bytes]) -> None:
         """`sources` holds the user's files as a worker first read them. This worker imports those, and adds to them."""
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
-            self.process = subprocess.Popen(
+            self._child = Child(
                 [sys.executable, "-P", "-m", "open_rl.rewards.worker", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # What a reward prints must not mix with a command's result.
-                env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": child_python_path()},
-                start_new_session=True,
+                env={"OMP_NUM_THREADS": "1", **child_environment()},
             )
+        self.process = self._child.process
         self._packed, self._sources = packed, sources
 
     def build(self) -> list[tuple[str, bool]]:
@@ -79,7 +78,4 @@ class WorkerProcess:
             return 0.0
 
     def kill(self) -> None:
-        if self.process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
+        self._child.kill()

@@ -1,9 +1,11 @@
 """Scores samples as they arrive: with the row's verifiers, the user's functions, a reward model and a judge."""
 
+import array
 import functools
 import logging
 import threading
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -11,11 +13,12 @@ from typing import TYPE_CHECKING
 from open_rl.data.columns import Example
 from open_rl.errors import RunError
 from open_rl.rewards.model import check_reward_model, reward_model_class
-from open_rl.rewards.outcome import ANSWERS_FAULT, Outcome, Score
+from open_rl.rewards.outcome import ANSWERS_FAULT, Outcome
 from open_rl.rewards.pool import Job, WorkerPool
 from open_rl.rewards.selection import VerifierChoice
 from open_rl.rewards.settings import RewardSettings
 from open_rl.rewards.verifiers import JUDGE, think_answer_format
+from open_rl.types import Score, Tokens, as_tokens
 
 if TYPE_CHECKING:
     from open_rl.rewards.judge import Judge
@@ -134,14 +137,16 @@ class GroupScores:
 
     def __init__(self, scorer: Scorer, example: Example, parts: list[Part], size: int) -> None:
         self.result: Future[list[Score]] = Future()
+        self.result.set_running_or_notify_cancel()  # The workers set it, even if nothing waits for it any more.
         self._scorer, self._example, self._parts, self._size = scorer, example, parts, size
-        self._samples: dict[int, tuple[str, list[int]]] = {}
+        self._samples: dict[int, tuple[str, Sequence[int]]] = {}
         self._outcomes: dict[tuple[int, int], Outcome] = {}
         self._lock = threading.RLock()
 
-    def add(self, index: int, text: str, tokens: list[int]) -> None:
+    def add(self, index: int, text: str, tokens: Tokens) -> None:
         with self._lock:
-            self._samples[index] = text, tokens
+            # As compact as NumPy's array, but a worker reads it without importing that.
+            self._samples[index] = text, array.array("i", as_tokens(tokens).tobytes())
             for number, part in enumerate(self._parts):
                 size = part.batch_size or self._size
                 batch = range(self._size)[index - index % size :][:size]
@@ -164,9 +169,9 @@ class GroupScores:
             by_sample = [
                 [self._outcomes[index, number] for number in range(len(self._parts))] for index in range(self._size)
             ]
-            self.result.set_result(
-                [
-                    self._scorer.combine(self._parts, outcomes, self._samples[index][0])
-                    for index, outcomes in enumerate(by_sample)
-                ]
-            )
+            scores = [
+                self._scorer.combine(self._parts, outcomes, self._samples[index][0])
+                for index, outcomes in enumerate(by_sample)
+            ]
+            self._samples.clear()  # The group may wait for several steps, and its samples hold all this too.
+            self.result.set_result(scores)

@@ -9,7 +9,7 @@ LARGEST_REWARD = 1e38
 """The difference of two such rewards, an advantage, still fits float32."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class RewardSettings(Settings):
     """Rewards"""
 

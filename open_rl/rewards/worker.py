@@ -1,15 +1,13 @@
 """A scoring process. It builds its rewards once, and scores in its main thread until it is killed."""
 
 import contextlib
-import ctypes
 import os
 import pickle
 import resource
-import signal
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -17,14 +15,13 @@ import psutil
 
 from open_rl.data.columns import Example
 from open_rl.errors import InputError
+from open_rl.processes.signals import handling_stop_signals
 from open_rl.rewards.functions import RewardFunction
 from open_rl.rewards.outcome import Outcome
 from open_rl.rewards.sources import freeze_sources
 from open_rl.rewards.verifiers import VERIFIERS, warm_up
-from open_rl.support.output import outlasting_the_terminal
-from open_rl.support.signals import handling_stop_signals
+from open_rl.terminal.output import outlasting_the_terminal
 
-_PR_SET_PDEATHSIG = 1
 _VERIFIER_BYTES = 2**30  # What a verifier may take for one answer.
 
 
@@ -45,13 +42,15 @@ class Rewards:
         return [(function.name, function.is_batched) for function in self.functions]
 
     def score(
-        self, reward: int | tuple[str, str], example: Example, texts: list[str], tokens: list[list[int]]
+        self, reward: int | tuple[str, str], example: Example, texts: list[str], tokens: list[Sequence[int]]
     ) -> list[Outcome]:
         """`reward` is a function's number, or a verifier's name with its ground truth."""
         try:
             with _ending_forks():
                 if isinstance(reward, int):
-                    return [Outcome.of(result) for result in self.functions[reward](example, texts, tokens)]
+                    return [
+                        Outcome.of(result) for result in self.functions[reward](example, texts, [*map(list, tokens)])
+                    ]
                 return [Outcome.of(VERIFIERS[reward[0]](text, reward[1])) for text in texts]
         except BaseException:
             return [Outcome(failure="exception", detail=traceback.format_exc(limit=-4).strip())] * len(texts)
@@ -80,8 +79,6 @@ def _bounding_memory() -> Iterator[None]:
 
 
 def main(connection: Connection) -> None:
-    if sys.platform == "linux":  # A reward that is stuck would never see its connection close.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # Held open by a child of the reward's, the connection would hide a crash of ours.
     os.set_inheritable(connection.fileno(), False)
     os.register_at_fork(after_in_child=connection.close)

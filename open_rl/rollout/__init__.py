@@ -1,1 +1,1 @@
-"""The sampling engines, and the loader that turns prompts into batches."""
+"""From prompts to what is trained on: episodes are sampled, scored and given advantages on the first rank."""

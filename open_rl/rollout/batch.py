@@ -1,33 +1,79 @@
-"""Turns a step's groups into what the train module gets, and describes them as metrics."""
+"""Gives a step's samples their advantages, and chooses those that are trained on."""
 
-from collections import Counter, defaultdict
 from dataclasses import dataclass
-from statistics import fmean
+from functools import cached_property
 from typing import TypedDict
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from open_rl.algorithms.advantages import group_advantages, has_signal, leave_one_out, whiten
+from open_rl.algorithms.advantages import group_advantages, has_signal, leave_one_out, whiten_rewards
 from open_rl.algorithms.settings import AlgorithmSettings
-from open_rl.rollout.sampler import Group, Sample
+from open_rl.errors import RunError
+from open_rl.rollout.metrics import batch_metrics
+from open_rl.rollout.to_data import to_data
+from open_rl.types import Datum, Group, Sample
 
 
-@dataclass
+@dataclass(eq=False)
 class Episode:
-    """One sample, as the train module sees it. Tensors have one entry per completion token."""
+    """A sample that is trained on. Its tensors have an entry for each sampled token, and a callback may edit them.
 
-    prompt: list[int]
-    completion: list[int]
-    loss_mask: Tensor
-    sampler_logprobs: Tensor
-    advantages: Tensor
+    They are made when they are first read, so they take no memory in a run that leaves them alone.
+    """
+
+    sample: Sample
     reward: float
-    # The train module fills these in where its algorithm needs them.
-    old_logprobs: Tensor | None = None
-    reference_logprobs: Tensor | None = None
-    old_values: Tensor | None = None
-    returns: Tensor | None = None
+    advantage: float
+    """What the estimator gave. Once `advantages` has been read, that is what counts."""
+
+    @cached_property
+    def advantages(self) -> Tensor:
+        return torch.full((self.sample.length,), self.advantage, dtype=torch.float32)
+
+    @cached_property
+    def loss_mask(self) -> Tensor:
+        return torch.ones(self.sample.length, dtype=torch.bool)
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.sample.turns[0].prompt.tolist()
+
+    @property
+    def completion(self) -> list[int]:
+        return [token for turn in self.sample.turns for token in turn.completion.tokens]
+
+    @property
+    def sampler_logprobs(self) -> Tensor:
+        return torch.from_numpy(np.concatenate([turn.completion.logprob_array for turn in self.sample.turns]))
+
+    def to_data(self, number: int) -> list[Datum]:
+        """Returns the sequences to train on, with the inputs `sampler_logprobs`, `advantages` and `mask`."""
+        advantages = self._edited("advantages", torch.float32, otherwise=np.float32(self.advantage))
+        mask = self._edited("loss_mask", torch.bool, otherwise=np.True_)
+        data = []
+        start = 0
+        for datum in to_data(self.sample.turns, number):
+            own = slice(start, start + len(datum.targets))
+            start = own.stop
+            data.append(
+                datum.with_inputs(
+                    advantages=advantages[own] if advantages.ndim else advantages, mask=mask[own] if mask.ndim else mask
+                )
+            )
+        return data
+
+    def _edited(self, name: str, dtype: torch.dtype, otherwise: np.generic) -> np.ndarray:
+        if name not in vars(self):
+            return np.asarray(otherwise)
+        values = torch.as_tensor(getattr(self, name))
+        if values.shape != (self.sample.length,):
+            raise RunError(
+                f"A callback has given an episode {name} of shape {tuple(values.shape)}. "
+                f"Give one value for each of its {self.sample.length} sampled tokens."
+            )
+        return values.detach().to("cpu", dtype).numpy()
 
 
 class Batch(TypedDict):
@@ -38,6 +84,26 @@ class Batch(TypedDict):
     advantages: list[list[Episode | float]]
     """By group and sample: the episode that holds them, or a number for a sample that is not trained on."""
     metrics: dict[str, float]
+
+
+def make_batch(groups: list[Group], settings: AlgorithmSettings, filter_equal: bool) -> Batch:
+    advantages: list[list[Episode | float]] = []
+    filtered = []
+    for group in groups:
+        rewards = rewards_of(group)
+        numbers = _against_the_group(rewards, settings).tolist()
+        if filter_equal and not has_signal(rewards):
+            filtered.append(group)
+            advantages.append(numbers)
+        else:
+            pairs = zip(group.samples, numbers, strict=True)
+            advantages.append([_episode(sample, number, settings) or number for sample, number in pairs])
+    episodes = [entry for entries in advantages for entry in entries if isinstance(entry, Episode)]
+    if episodes and settings.advantage_estimator == "reinforce_pp":
+        whitened = whiten_rewards([each.reward for each in episodes], [each.sample.length for each in episodes])
+        for episode, advantage in zip(episodes, whitened, strict=True):
+            episode.advantage = advantage
+    return Batch(episodes=episodes, groups=groups, advantages=advantages, metrics=batch_metrics(groups, filtered))
 
 
 def rewards_of(group: Group) -> Tensor:
@@ -53,73 +119,9 @@ def _against_the_group(rewards: Tensor, settings: AlgorithmSettings) -> Tensor:
     return group_advantages(rewards, settings.advantage_normalization_type)
 
 
-def _episode(group: Group, sample: Sample, advantage: float, settings: AlgorithmSettings) -> Episode | None:
-    """None for a sample that is left out of the loss."""
-    completion, reward = sample.completion, sample.score.reward
-    if reward is None or (settings.mask_truncated_completions and completion.finish_reason == "length"):
+def _episode(sample: Sample, advantage: float, settings: AlgorithmSettings) -> Episode | None:
+    """Returns None for a sample that is left out of the loss."""
+    is_masked = settings.mask_truncated_completions and sample.completion.finish_reason == "length"
+    if sample.score.reward is None or is_masked:
         return None
-    logprobs = torch.tensor(completion.logprobs)
-    mask = torch.ones_like(logprobs, dtype=torch.bool)
-    return Episode(group.prompt.tokens, completion.tokens, mask, logprobs, torch.full_like(logprobs, advantage), reward)
-
-
-def _whiten_rewards(episodes: list[Episode]) -> None:
-    masks = [episode.loss_mask for episode in episodes]
-    returns = [torch.full(episode.loss_mask.shape, episode.reward, dtype=torch.float64) for episode in episodes]
-    for episode, whitened in zip(episodes, whiten(returns, masks), strict=True):
-        episode.advantages = whitened
-
-
-def make_batch(groups: list[Group], settings: AlgorithmSettings, filter_equal: bool) -> Batch:
-    advantages: list[list[Episode | float]] = []
-    filtered = []
-    for group in groups:
-        rewards = rewards_of(group)
-        numbers = _against_the_group(rewards, settings).tolist()
-        if filter_equal and not has_signal(rewards):
-            filtered.append(group)
-            advantages.append(numbers)
-        else:
-            pairs = zip(group.samples, numbers, strict=True)
-            advantages.append([_episode(group, sample, number, settings) or number for sample, number in pairs])
-    episodes = [entry for entries in advantages for entry in entries if isinstance(entry, Episode)]
-    if episodes and settings.advantage_estimator == "reinforce_pp":
-        _whiten_rewards(episodes)
-    return Batch(episodes=episodes, groups=groups, advantages=advantages, metrics=_batch_metrics(groups, filtered))
-
-
-def _batch_metrics(groups: list[Group], filtered: list[Group]) -> dict[str, float]:
-    samples = [sample for group in groups for sample in group.samples]
-    return {
-        **sample_metrics(samples, reward_prefix="", prefix="val/"),
-        # The mean surprise at its own tokens estimates the sampler's entropy, at no cost.
-        "sampler/entropy": -fmean(logprob for sample in samples for logprob in sample.completion.logprobs),
-        "batch/filtered_prompts": len(filtered),
-        "batch/filtered_prompts_zero": sum(all(sample.score.reward == 0 for sample in g.samples) for g in filtered),
-        "batch/filtered_prompts_solved": sum(all(sample.score.correct for sample in g.samples) for g in filtered),
-        "batch/sampled_prompts": len(groups),
-        "batch/sampled_tokens": sum(len(sample.completion.tokens) for sample in samples),
-    }
-
-
-def sample_metrics(samples: list[Sample], reward_prefix: str, prefix: str) -> dict[str, float]:
-    lengths = [len(sample.completion.tokens) for sample in samples]
-    values = defaultdict(list)
-    for sample in samples:
-        if sample.score.reward is not None:
-            values["scores"].append(sample.score.reward)
-        for name, value in sample.score.metrics.items():
-            values[f"objective/{name}"].append(value)
-    return {
-        **{reward_prefix + name: fmean(found) for name, found in values.items()},
-        f"{prefix}unscored_rate": fmean(sample.score.reward is None for sample in samples),
-        **{
-            f"{prefix}reward_failures_{cause}": count
-            for cause, count in Counter(sample.score.failure for sample in samples).items()
-            if cause
-        },
-        f"{prefix}stop_rate": fmean(sample.completion.finish_reason == "stop" for sample in samples),
-        f"{prefix}sequence_lengths": fmean(lengths),
-        f"{prefix}sequence_lengths_min": min(lengths),
-        f"{prefix}sequence_lengths_max": max(lengths),
-    }
+    return Episode(sample, sample.score.reward, advantage)

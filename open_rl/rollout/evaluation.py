@@ -3,27 +3,33 @@
 import math
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import PurePath
 from statistics import fmean, stdev
 from typing import Any
 
 from open_rl.data.prompts import PromptSet
-from open_rl.rollout.batch import sample_metrics
-from open_rl.rollout.engine import Sampling
-from open_rl.rollout.sampler import Group, Sampler
-from open_rl.support.display import Task
-from open_rl.support.stopwatch import Stopwatch
+from open_rl.engines.interface import Sampling
+from open_rl.rollout.metrics import sample_metrics
+from open_rl.rollout.producer import Producer
+from open_rl.rollout.sampler import Sampler
+from open_rl.stopwatch import Stopwatch
+from open_rl.types import Group
 
 # No training epoch has this number, and every round uses it, so rounds differ by their weights alone.
 _EVAL_EPOCH = -1
 
 
 def evaluate(sampler: Sampler, prompts: PromptSet, size: int, sampling: Sampling, step: int) -> list[Group]:
-    with Task("Evaluating", len(prompts) * size) as sampler.task:
-        pending = sampler.start([(_EVAL_EPOCH, prompt) for prompt in prompts], size, sampling, step)
-        groups = sampler.collect(pending, Stopwatch())
-    sampler.refuse_failures(groups)
-    return groups
+    """Returns the scored groups on the first rank. Every rank must call this."""
+
+    async def job(producer: Producer) -> list[Group]:
+        pending = await producer.start([(_EVAL_EPOCH, prompt) for prompt in prompts], size, sampling, step)
+        groups = await producer.collect(pending, Stopwatch())
+        producer.refuse_failures(groups)
+        return groups
+
+    return sampler.run(job, "Evaluating", len(prompts) * size)
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:
@@ -60,15 +66,15 @@ def _summarise(groups: list[Group], prefix: str) -> dict[str, float]:
     return metrics
 
 
-def eval_rows(groups: list[Group]) -> list[dict[str, Any]]:
-    return [
+def eval_rows(groups: list[Group]) -> Iterator[dict[str, Any]]:
+    return (
         {
             "dataset": group.prompt.source,
             "row": group.prompt.row,
             "messages": group.prompt.example.messages,
             "ground_truth": group.prompt.example.ground_truth,
             "prompt_tokens": group.prompt.tokens,
-            "completion_tokens": sample.completion.tokens,
+            "completion_tokens": sample.completion.token_array,
             "completion": sample.text,
             "reward": sample.score.reward,
             "correct": sample.score.correct,
@@ -76,4 +82,4 @@ def eval_rows(groups: list[Group]) -> list[dict[str, Any]]:
         }
         for group in groups
         for sample in group.samples
-    ]
+    )

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,10 +12,10 @@ from hypothesis import strategies as st
 from open_rl import InputError, RunError
 from open_rl.algorithms.advantages import gae, group_advantages, leave_one_out
 from open_rl.algorithms.settings import AlgorithmSettings
+from open_rl.learner.learner import Learner
 from open_rl.model.transformer import TreeTransformer
-from open_rl.rollout.batch import Episode
-from open_rl.update.micro_batches import Dealer
-from open_rl.update.objective import Objective
+from open_rl.training.objective import Objective, with_weights
+from open_rl.types import Datum
 from tests.support import (
     REWARDS,
     Gradients,
@@ -128,21 +129,23 @@ def test_every_loss_is_its_formula_however_the_batch_is_split(
 ):
     model, reference = both_models(tiny_model())
     torch.manual_seed(pack_length)
-    episodes = []
+    episodes, data = [], []
     for prompt, completion in pairs:
         near = [
             plain_logprobs(reference, prompt, completion).detach() + 0.4 * torch.randn(len(completion))
             for _ in range(3)
         ]
         mask = (torch.rand(len(completion)) < 0.8).index_fill(0, torch.tensor(0), True)
-        episodes.append(
-            Episode(prompt, completion, mask, near[0], torch.randn(1).expand(len(completion)), 0.0, *near[1:])
-        )
+        inputs = dict(zip(("sampler_logprobs", "old_logprobs", "reference_logprobs"), near, strict=True))
+        inputs["advantages"] = torch.randn(1).expand(len(completion))
+        arrays = {name: values.numpy() for name, values in inputs.items()}
+        data.append(Datum.of(prompt, completion, len(episodes)).with_inputs(**arrays, mask=mask.numpy()))
+        episodes.append(SimpleNamespace(prompt=prompt, completion=completion, loss_mask=mask, **inputs))
     options = AlgorithmSettings(loss_fn=loss_fn, loss_denominator=denominator, beta=0.3, kl_estimator=estimator, **rho)
     model.zero_grad()
     reference.zero_grad()
-    metrics = Dealer(pack_length, None, model.device, denominator).accumulate(
-        episodes, Objective(model, options, 1.0).terms
+    metrics = (
+        Learner(model, pack_length).forward_backward(with_weights(data, denominator), Objective(options, 1.0)).metrics
     )
     expected = literal_loss(reference, episodes, options)
     expected.backward()

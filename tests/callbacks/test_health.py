@@ -55,7 +55,7 @@ def test_a_trainer_that_mostly_waits_is_told(warnings, monkeypatch):
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
 
     def slow_down(trainer):
-        engine = trainer.data_loader.sampler.engine
+        engine = trainer.engine.decoder
         submit = engine.submit
         engine.submit = lambda *arguments: now.__setitem__(0, now[0] + 9) or submit(*arguments)
 
@@ -66,7 +66,7 @@ def test_a_trainer_that_mostly_waits_is_told(warnings, monkeypatch):
 @pytest.mark.parametrize(
     ("target", "advice"),
     [
-        ("rollout.embedded.draw_tokens", "sampling. Lower kv_cache_gib"),
+        ("engines.embedded.decoder.draw_tokens", "sampling. Lower kv_cache_gib"),
         ("model.rows.token_logprobs", "training. Lower pack_length"),
     ],
 )

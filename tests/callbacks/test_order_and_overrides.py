@@ -6,9 +6,9 @@ from olmo_core.train import Trainer
 from olmo_core.train.callbacks import Callback
 
 from open_rl import InputError
-from open_rl.callbacks.registry import build_callbacks, built_ins
 from open_rl.cli.flags import config_from
 from open_rl.config import load_config
+from open_rl.config.callbacks import build_callbacks, built_ins
 from tests.support import ROOT, Hook, metrics_of, steps_in
 
 HOOKS = (

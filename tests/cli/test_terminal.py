@@ -8,7 +8,7 @@ import pytest
 from rich.console import Console
 
 from open_rl import RunError
-from open_rl.support import display
+from open_rl.terminal import display
 from tests.support import OPEN_RL, as_flags, wait_until
 
 

@@ -4,11 +4,16 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from olmo_core.distributed.utils import all_gather_object, get_rank
+from olmo_core.train.callbacks import Callback
 
 import open_rl
-from tests.support import Gradients, Hook
+from open_rl.processes.on_demand import OnDemand
+from open_rl.rewards.scorer import Scorer
+from open_rl.training import checkpoints
+from tests.support import Gradients, Hook, old_values_of
 
 
 def note_layout(trainer):
@@ -16,8 +21,8 @@ def note_layout(trainer):
     mesh = dict(zip(map(str, policy.device_mesh.mesh_dim_names), policy.device_mesh.shape, strict=True))
     notes["layout"] = {"mesh": mesh, "share": policy.to_local().numel() / policy.numel()}
     others = {
-        "reference": trainer.train_module.reference,
-        "critic": getattr(trainer.train_module.critic, "model", None),
+        "reference": getattr(trainer.train_module.reference, "model", None),
+        "critic": trainer.train_module.critic and trainer.train_module.critic.learner.model,
     }
     for name, model in others.items():
         if model:
@@ -27,9 +32,42 @@ def note_layout(trainer):
 
 
 def note_values(trainer):
-    notes["values"] = [episode.old_values for episode in trainer.data_loader.batch["episodes"]]
+    notes["values"] = old_values_of(trainer)
 
 
+class Steering(Callback):
+    """Reads the samples on every rank, or on the second alone, and edits the episodes."""
+
+    def __init__(self, reading_ranks):
+        self.reading_ranks, self.seen, self.batches = reading_ranks, [], []
+
+    def pre_step(self, batch):
+        self.batches.append(batch)
+        if get_rank() in self.reading_ranks:
+            for group in batch["groups"]:
+                for sample in group.samples:
+                    self.seen.append([group.prompt.tokens, sample.completion.tokens, sample.text, sample.score.reward])
+                    sample.score.reward += 100  # The other rank must not find this in what it fetches.
+        if 0 in self.reading_ranks:
+            if get_rank() == 1:
+                assert batch["episodes"][0].advantages[0] == pytest.approx(batch["episodes"][0].advantage)
+            for episode in batch["episodes"]:
+                episode.advantages *= 3
+                episode.loss_mask[1:] = False
+
+
+def count_calls(owner, name):
+    """Returns the list that gets each call's arguments."""
+    calls, function = [], getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **options: calls.append(arguments) or function(*arguments, **options))
+    return calls
+
+
+watched = {
+    "fetches": count_calls(OnDemand, "fetch"),
+    "scorers": count_calls(Scorer, "__init__"),
+    "checksummed": count_calls(checkpoints, "_listing"),
+}
 for settings in json.loads(Path(sys.argv[1]).read_text()):
     gradients, notes, rows = Gradients(), {}, []
     gradients.of_critic = "critic_name_or_path" in settings
@@ -37,8 +75,17 @@ for settings in json.loads(Path(sys.argv[1]).read_text()):
         "gradients": gradients,
         "layout": Hook("pre_train", note_layout),
         "values": Hook("pre_optim_step", note_values),
+        "steering": Steering(settings.pop("reading_ranks", [])),
     }
+    for calls in watched.values():
+        calls.clear()
     result = open_rl.fit(**settings, callbacks=hooks)
     notes |= {"gradients": gradients._by_step, "rows": all_gather_object(rows)}
+    own = {"fetches": len(watched["fetches"]), "scorers": len(watched["scorers"]), "seen": hooks["steering"].seen}
+    own["checksummed"] = [path.name for _, files in watched["checksummed"] for path in files]
+    if get_rank() == 1 and not hooks["steering"].reading_ranks:
+        with pytest.raises(open_rl.RunError, match="after that batch's step"):
+            hooks["steering"].batches[0]["groups"]
+    notes["by rank"] = all_gather_object(own)
     if get_rank() == 0:
         torch.save(notes, result.output_dir / "notes.pt")

@@ -13,7 +13,7 @@ import yaml
 
 from open_rl.cli.flags import config_from
 from open_rl.config import load_config
-from open_rl.startup.placement import engine_places
+from open_rl.engines.vllm.placement import engine_places
 from tests.servers import json_server
 from tests.support import ROOT, Hook
 
@@ -67,7 +67,7 @@ def test_the_scripts_pass_shellcheck():
 def test_every_recipe_validates(recipe):
     config = load_config(recipe)
     config.check_training()
-    assert len(engine_places(config, 8)) == config.engine.vllm_num_engines
+    assert len(engine_places(config.engine, config.learner.learners_by_node, 8)) == config.engine.vllm_num_engines
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Several learners under a user's own torchrun, against transformers on one sequence at a time."""
 
 import json
+import zlib
 
 import pytest
 import torch
@@ -56,6 +57,8 @@ def runs(base_settings, tiny_model, tmp_path_factory):
         "num_mini_batches": 2,
         "loss_denominator": "sequence",
     }
+    cases["read on one"] = {**common, "reading_ranks": [1]}
+    cases["read and edited on both"] = {**common, "reading_ranks": [0, 1], "num_training_steps": 1}
     cases["bfloat16"] = {**common, "model_dtype": "bfloat16", "gradient_checkpointing": True}
     cases["from one rank"] = {**common, "num_training_steps": 3}
     open_rl.fit(**common, output_dir=root / "from one rank")
@@ -102,6 +105,43 @@ def test_the_critic_on_two_ranks_matches_transformers(runs, strategy):
 
 def test_the_reference_is_sharded_like_the_policy(runs):
     assert torch.load(runs["reference"]["output_dir"] / "notes.pt")["reference layout"]
+
+
+def by_rank(settings):
+    return torch.load(settings["output_dir"] / "notes.pt")["by rank"]
+
+
+def test_the_first_rank_alone_scores_and_holds_the_batch(runs):
+    assert [(rank["scorers"], rank["fetches"]) for rank in by_rank(runs["fsdp"])] == [(1, 0), (0, 0)]
+
+
+def test_a_callback_on_any_rank_can_read_the_samples_for_one_copy_a_step(runs):
+    folder, (first, second) = runs["read on one"]["output_dir"], by_rank(runs["read on one"])
+    traced = traces_of(folder, 1) + traces_of(folder, 2)
+    assert second["seen"] == [
+        [s["prompt_tokens"], s["completion_tokens"], s["completion"], s["reward"]] for s in traced
+    ]
+    assert (first["fetches"], second["fetches"]) == (0, 2)
+
+
+def test_edits_of_advantages_and_masks_act_once_and_every_rank_finds_the_unedited_batch(runs):
+    settings = runs["read and edited on both"]
+    first, second = by_rank(settings)
+    assert first["seen"] == second["seen"] != []
+    plain, edited = traces_of(runs["read on one"]["output_dir"], 1), traces_of(settings["output_dir"], 1)
+    assert [s["advantage"] for s in edited] == pytest.approx([3 * s["advantage"] for s in plain])
+    first_tokens = [{**sample, "completion_tokens": sample["completion_tokens"][:1]} for sample in edited]
+    expected = plain_gradient(load_reference(settings["model_name_or_path"]), first_tokens)
+    assert_same_gradient(torch.load(settings["output_dir"] / "notes.pt")["gradients"][1], expected)
+
+
+def test_each_rank_checksums_its_own_files(runs):
+    checkpoint = runs["fsdp"]["output_dir"] / "checkpoints" / "step2"
+    files = {str(path.relative_to(checkpoint)): zlib.crc32(path.read_bytes()) for path in checkpoint.glob("*/*")}
+    assert json.loads((checkpoint / "checksums.json").read_text()) == files
+    first, second = (rank["checksummed"] for rank in by_rank(runs["fsdp"]))
+    assert len(first + second) == len(files) and len(second) > 1
+    assert all(name.startswith(("__1_", "rank1")) for name in second)
 
 
 def test_rows_are_balanced_over_the_ranks(runs):

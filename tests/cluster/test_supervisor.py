@@ -10,7 +10,7 @@ from olmo_core.train import ReduceType
 
 from open_rl import InputError, RunError
 from open_rl.config import load_config
-from open_rl.startup.placement import Place, engine_places
+from open_rl.engines.vllm.placement import Place, engine_places
 from tests.servers import json_server
 from tests.support import Hook, as_flags, metrics_of, steps_in, traces_of, wait_until, weights_of
 
@@ -76,7 +76,11 @@ def test_engines_fill_the_gpus_of_later_nodes():
     config = load_config(
         None, {"num_learners_per_node": 6, "num_nodes": 2, "vllm_num_engines": 3, "vllm_tensor_parallel_size": 2}
     )
-    assert engine_places(config, 8) == [Place(0, [6, 7]), Place(1, [0, 1]), Place(1, [2, 3])]
+    assert engine_places(config.engine, config.learner.learners_by_node, 8) == [
+        Place(0, [6, 7]),
+        Place(1, [0, 1]),
+        Place(1, [2, 3]),
+    ]
 
 
 def test_two_nodes_from_a_dry_runs_spec_are_preempted_and_resume(cli, fit, base_settings, start_nodes, tmp_path):

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from open_rl.model import rows
-from open_rl.model.flex_attention import FlexLayout
+from open_rl.model.kernels.flex_attention import FlexLayout
 
 aten = torch.ops.aten
 H100_SHARED_BYTES = 227 * 1024

@@ -5,15 +5,15 @@ import random
 import pytest
 import torch
 
+from open_rl.learner.parallelism import Parallelism
+from open_rl.learner.settings import LearnerSettings
 from open_rl.model.compiler import forget_compiled
-from open_rl.model.parallel import Parallelism
-from open_rl.model.rows import Row
-from open_rl.model.settings import LearnerSettings, ModelSettings
+from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
 from open_rl.model.weights import hf_name, load_model, named_parameters
 from tests import tiny
 from tests.emulated import patches
-from tests.support import load_reference, plain_logprobs
+from tests.support import load_reference, plain_logprobs, row_of
 
 CPU = torch.device("cpu")
 
@@ -47,7 +47,7 @@ BRANCHED = [
 def assert_as_transformers(model, reference, pairs):
     model.zero_grad()
     reference.zero_grad()
-    found = Row(pairs, CPU).logprobs(model, 1.0)
+    found = row_of(pairs, CPU).logprobs(model, 1.0)
     expected = torch.cat([plain_logprobs(reference, *pair) for pair in pairs])
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     weights = torch.linspace(-1, 2, len(found)) / len(found)
@@ -83,7 +83,7 @@ def test_every_length_and_window_runs_on_the_same_few_graphs(tmp_path):
     for length in (100, 1, 32, 128, 257, 512):
         pair = words(1, 0), words(length, length)
         with torch.no_grad():
-            found = Row([pair], CPU).logprobs(model, 1.0)
+            found = row_of([pair], CPU).logprobs(model, 1.0)
         torch.testing.assert_close(found, plain_logprobs(reference, *pair), atol=1e-4, rtol=0)
     for length in (1, 100, 257):
         assert_as_transformers(model, reference, [(words(1, 0), words(length, length))])

@@ -4,14 +4,14 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from open_rl.learner.parallelism import Parallelism
+from open_rl.learner.settings import LearnerSettings
 from open_rl.model.architecture import build_transformer
 from open_rl.model.compiler import forget_compiled
-from open_rl.model.flex_attention import FlexLayout
-from open_rl.model.parallel import Parallelism
-from open_rl.model.rows import Row
-from open_rl.model.settings import LearnerSettings
+from open_rl.model.kernels.flex_attention import FlexLayout
 from open_rl.model.tree import build_tree
 from tests.emulated import patches
+from tests.support import row_of
 
 CPU = torch.device("cpu")
 
@@ -54,7 +54,7 @@ def test_a_block_of_qwen3_4b_compiles_once_for_the_probe_and_once_for_all_rows()
     before = patches.compiled_graphs()
     for length, is_trained in [(100, False), (1, True), (3072, True), (10_240, True), (700, True), (3000, False)]:
         with torch.set_grad_enabled(is_trained):
-            logprobs = Row([([1] * length, [1])], CPU).logprobs(model, 1.0)
+            logprobs = row_of([([1] * length, [1])], CPU).logprobs(model, 1.0)
         if is_trained:
             logprobs.sum().backward()
     assert patches.compiled_graphs() - before == 6

@@ -1,6 +1,7 @@
 """Rank 0 of 16, over a fake process group: what is compiled and which collectives run, on real meshes."""
 
 import collections
+import dataclasses
 import functools
 
 import pytest
@@ -9,15 +10,16 @@ import torch.distributed as dist
 from olmo_core.distributed.parallel import get_world_mesh
 from transformers import AutoConfig
 
+from open_rl.learner.learner import Learner
+from open_rl.learner.micro_batch import Losses
+from open_rl.learner.parallelism import Parallelism, reshard
+from open_rl.learner.settings import LearnerSettings
 from open_rl.model.architecture import build_transformer
 from open_rl.model.compiler import forget_compiled
-from open_rl.model.parallel import Parallelism, reshard
-from open_rl.model.rows import Row
-from open_rl.model.settings import LearnerSettings
-from open_rl.rollout.batch import Episode
-from open_rl.update.micro_batches import Dealer
+from open_rl.types import Datum
 from tests import tiny
 from tests.emulated import patches
+from tests.support import row_of
 
 CPU, LAYERS = torch.device("cpu"), 3
 MESHES = {
@@ -50,7 +52,7 @@ def without_kernels(monkeypatch):
 def build(family, **settings):
     """As a GPU would: in bfloat16, and compiled unless the settings say otherwise."""
     settings = LearnerSettings(num_learners_per_node=[8, 8], **settings)
-    settings.compile_model = settings.compiles(has_gpu=True)
+    settings = dataclasses.replace(settings, compile_model=settings.compiles(has_gpu=True))
     parallelism = Parallelism.build(settings)
     model = build_transformer(
         AutoConfig.for_model(family, **tiny.SHAPE | {"num_hidden_layers": LAYERS}), torch.bfloat16
@@ -73,7 +75,7 @@ def test_each_accepted_combination_trains_on_a_fixed_number_of_graphs(mesh, savi
     before = patches.compiled_graphs()
     for length, is_trained in [(40, False), (32, True), (51, True), (16, True), (77, False)]:
         with torch.set_grad_enabled(is_trained):
-            logprobs = Row([([0], [1] * length)], CPU).logprobs(model, 1.0)
+            logprobs = row_of([([0], [1] * length)], CPU).logprobs(model, 1.0)
         if is_trained:
             logprobs.sum().backward()
         reshard(model)
@@ -91,15 +93,14 @@ def test_replicas_all_reduce_once_however_many_rows_there_are(mesh, monkeypatch)
         calls["across replicas"] += group is replicas
         return all_reduce(*arguments, group=group, **options)
 
-    def terms(micro):
+    def loss(batch):
         calls["rows"] += 1
-        return micro.row.logprobs(model, 1.0), {}, {}
+        return Losses(batch.logprobs())
 
     monkeypatch.setattr(dist, "all_reduce", counting)
-    monkeypatch.setattr("open_rl.update.micro_batches.all_gather_object", lambda own, group: [own])
-    ones = torch.ones(2)
+    monkeypatch.setattr("open_rl.learner.learner.all_gather_object", lambda own, group: [own])
     count = 3 * dist.get_world_size(parallelism.dp_group)
-    episodes = [Episode([number, 1], [2, 3], ones.bool(), ones, ones, 1.0) for number in range(count)]
-    Dealer(1, parallelism.dp_group, CPU, "token").accumulate(episodes, terms, model)
+    data = [Datum.of([number, 1], [2, 3]).with_inputs(weights=1.0) for number in range(count)]
+    Learner(model, 1, parallelism.dp_group).forward_backward(data, loss)
     # One for each block, the embeddings and the output layer.
     assert calls == {"rows": 3, "across replicas": LAYERS + 2}

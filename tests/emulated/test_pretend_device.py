@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from open_rl.model import flex_attention
+from open_rl.engines.embedded.decoder import Decoder, Request
+from open_rl.engines.interface import Sampling
+from open_rl.model.kernels import flex_attention
 from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
 from open_rl.model.weights import load_model
-from open_rl.rollout.embedded import EmbeddedEngine
-from open_rl.rollout.engine import Request, Sampling
 from tests import tiny
 from tests.emulated import patches
 from tests.support import Gradients, Hook, assert_same_gradient, load_reference, plain_gradient, traces_of
@@ -25,7 +25,7 @@ def plain_attention(q, k, v, block_mask, scale, **_):
 @pytest.fixture
 def gpu(monkeypatch):
     with patches.PretendDevice() as gpu:
-        monkeypatch.setattr("open_rl.startup.learners.default_device", lambda: gpu.device)
+        monkeypatch.setattr("open_rl.parts.default_device", lambda: gpu.device)
         monkeypatch.setattr(flex_attention, "compiled", lambda function: function)
         monkeypatch.setattr(flex_attention, "flex_attention", plain_attention)
         yield gpu
@@ -75,7 +75,7 @@ def test_the_hosts_waits_in_a_training_row_do_not_grow(gpu, fit):
     # The 12 samples take one row, or one each.
     per_row = (syncs_in_a_step(1) - syncs_in_a_step(4096)) / 11
     print(f"Host syncs in a training row: {per_row}")
-    assert 0 < per_row <= 34
+    assert per_row <= 3
 
 
 def test_the_hosts_waits_for_a_sampled_token_do_not_grow(gpu, tiny_model):
@@ -85,7 +85,7 @@ def test_the_hosts_waits_for_a_sampled_token_do_not_grow(gpu, tiny_model):
         return gpu.syncs - before
 
     model = load_model(open_model(ModelSettings(str(tiny_model()))), gpu.device, torch.float32)
-    engine = EmbeddedEngine(model, tiny.make_tokenizer(), 1000)
+    engine = Decoder(model, tiny.make_tokenizer(), 1000)
     per_token = (syncs_for(12) - syncs_for(2)) / 10
     print(f"Host syncs for a sampled token: {per_token}")
     assert 0 < per_token <= 8

@@ -9,8 +9,8 @@ def pytest_report_collectionfinish():
 
 @pytest.fixture(scope="session")
 def device():
-    from open_rl.startup.gpus import refuse_unusable_gpus
-    from open_rl.support.device import default_device
+    from open_rl.devices.device import default_device
+    from open_rl.devices.gpus import refuse_unusable_gpus
 
     refuse_unusable_gpus()
     return default_device()

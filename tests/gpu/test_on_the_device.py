@@ -11,12 +11,11 @@ import pytest
 import torch
 
 from open_rl import Stopped
-from open_rl.model.rows import Row
+from open_rl.engines.embedded.decoder import Decoder, Request
+from open_rl.engines.interface import Sampling
 from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
 from open_rl.model.weights import hf_name, load_model, named_parameters
-from open_rl.rollout.embedded import EmbeddedEngine
-from open_rl.rollout.engine import Request, Sampling
 from tests import tiny
 from tests.support import (
     Gradients,
@@ -26,6 +25,7 @@ from tests.support import (
     plain_gradient,
     plain_logprobs,
     relative_error,
+    row_of,
     traces_of,
     weights_of,
 )
@@ -54,7 +54,7 @@ def test_attention_over_trees_gives_transformers_logprobs_and_gradients(device, 
     prompt = words(200 if device.type == "cpu" else 1000, 0)
     branched = [(prompt, words(length, length)) for length in (1, 40, 130)] + [(prompt[:90], words(20, 1))]
     for pairs in (branched, [(words(84, 2), words(16, 3))], [(words(1, 4), words(1, 5))]):
-        found = Row(pairs, device).logprobs(model, 1.0).cpu()
+        found = row_of(pairs, device).logprobs(model, 1.0).cpu()
         expected = torch.cat([plain_logprobs(reference, *pair) for pair in pairs])
         torch.testing.assert_close(found, expected, atol=TOLERANCES[dtype][0], rtol=0)
         weights = torch.linspace(-1, 2, len(found))
@@ -69,7 +69,7 @@ def test_attention_over_trees_gives_transformers_logprobs_and_gradients(device, 
 def test_the_embedded_engine_gives_transformers_logprobs(device, folder, dtype):
     source = open_model(ModelSettings(str(folder)))
     cache_tokens = 10_000 if device.type == "cpu" else None
-    engine = EmbeddedEngine(load_model(source, device, dtype), source.tokenizer, cache_tokens)
+    engine = Decoder(load_model(source, device, dtype), source.tokenizer, cache_tokens)
     requests = [Request(words(600, 0)[:length], seed) for length in (1, 140, 600) for seed in range(3)]
     engine.submit(requests, Sampling(24, temperature=0.9, top_p=0.95, stop_ids=(0, 3)))
     reference = load_reference(folder)

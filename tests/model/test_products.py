@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from open_rl.model import products
-from open_rl.model.rows import Row
-from tests.support import both_models
+from open_rl.model.kernels import cpu_products as products
+from tests.support import both_models, row_of
 
 
 @pytest.mark.parametrize("prefers_onednn", [False, True])
@@ -24,7 +23,7 @@ def test_a_product_is_the_same_through_either_library(monkeypatch, prefers_onedn
 
 def test_a_callbacks_own_gradients_and_hooks_are_not_bypassed(tiny_model):
     model, _ = both_models(tiny_model("llama"))
-    parameters, row = list(model.parameters()), Row([([5, 6], [7, 8])], torch.device("cpu"))
+    parameters, row = list(model.parameters()), row_of([([5, 6], [7, 8])], torch.device("cpu"))
     model.zero_grad()
     row.logprobs(model, 1.0).sum().backward()
     once = [parameter.grad.clone() for parameter in parameters]

@@ -5,12 +5,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from open_rl.model import attention, logprobs, products
-from open_rl.model.flex_attention import FlexLayout
-from open_rl.model.rows import Row, pack
+from open_rl.learner.packer import Packer
+from open_rl.model import logprobs
+from open_rl.model.kernels import cpu_attention as attention
+from open_rl.model.kernels import cpu_products as products
+from open_rl.model.kernels.flex_attention import FlexLayout
 from open_rl.model.tree import build_tree
 from open_rl.model.weights import hf_name, named_parameters
-from tests.support import both_models, plain_logprobs
+from open_rl.types import Datum
+from tests.support import both_models, plain_logprobs, row_of
 
 CPU = torch.device("cpu")
 # With three tokens, prompts and completions share prefixes of every length, and some are equal. 0 is EOS.
@@ -28,7 +31,7 @@ def test_random_trees_give_each_sequences_own_logprobs_and_gradient(
     model, reference = both_models(tiny_model(family))
     model.zero_grad()
     reference.zero_grad()
-    rows = pack(pairs, pack_length + header)
+    rows = [row.members for row in Packer(pack_length + header).pack([Datum.of(*pair).tokens for pair in pairs])]
     assert sorted(index for row in rows for index in row) == list(range(len(pairs)))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(products, "_PREFERS_ONEDNN", pack_length % 2 == 0)
@@ -40,7 +43,7 @@ def test_random_trees_give_each_sequences_own_logprobs_and_gradient(
             patch.setattr(products, "_FEW_ROWS", 8)
             patch.setattr(logprobs, "_KEPT_LOGITS", 6 * 64)
         for members in rows:
-            row = Row([pairs[index] for index in members], CPU)
+            row = row_of([pairs[index] for index in members], CPU)
             assert len(row) <= pack_length + header or len(members) == 1
             found = row.logprobs(model, 0.7)
             expected = torch.cat([plain_logprobs(reference, *pairs[index], 0.7) for index in members])

@@ -7,8 +7,8 @@ import urllib.request
 
 import pytest
 
-from open_rl.rollout.settings import EngineSettings
-from open_rl.rollout.vllm.process import EngineProcess, serve_arguments
+from open_rl.engines.settings import EngineSettings
+from open_rl.engines.vllm.process import EngineProcess, serve_arguments
 from tests import tiny
 from tests.support import wait_until
 

@@ -2,23 +2,22 @@
 
 import signal
 
+import numpy as np
 import psutil
 import pytest
 
 from open_rl import RunError
-from open_rl.rollout.engine import Request, Sampling
-from open_rl.rollout.vllm import sync
-from open_rl.rollout.vllm.server import ServerLost
+from open_rl.engines.interface import Sampling
+from open_rl.engines.vllm import sync
+from open_rl.engines.vllm.wire import ServerLost
 from tests.support import Hook, are_gone, metrics_of, start, steps_in, traces_of, wait_until
 
 pytestmark = pytest.mark.vllm
 
 
 def processes_of(trainer, number):
-    """The keeper's child is the HTTP server, and the engine's core is below that."""
-    (server,) = psutil.Process(
-        trainer.data_loader.sampler.engine.pool.servers[number].host._process._keeper.pid
-    ).children()
+    """The first is the HTTP server, and the engine's core is below that."""
+    server = psutil.Process(trainer.engine.pool.servers[number].host.child.process.pid)
     return [server, *server.children(recursive=True)]
 
 
@@ -26,7 +25,7 @@ def test_no_step_is_lost_to_a_killed_a_stopped_or_a_stuck_engine(fit, model, tmp
     seen = []
 
     def harm(trainer):
-        step, pool = trainer.global_step, trainer.data_loader.sampler.engine.pool
+        step, pool = trainer.global_step, trainer.engine.pool
         if step == 1:  # While it samples ahead. The other engine takes over.
             seen.extend(processes_of(trainer, 0) + processes_of(trainer, 1))
             assert {
@@ -48,7 +47,7 @@ def test_no_step_is_lost_to_a_killed_a_stopped_or_a_stuck_engine(fit, model, tmp
                 process.send_signal(signal.SIGSTOP)
             # Waiting on it here keeps the next sync from being the first to notice.
             with pytest.raises(ServerLost, match="computed nothing"):
-                pool.run(pool.generate(pool.servers[0], Request([3], 0), Sampling(2))).result(120)
+                pool.run(pool.sample_on(pool.servers[0], np.array([3]), Sampling(2), 0)).result(120)
         if step == 9:
             processes_of(trainer, 1)[0].kill()
 
@@ -80,7 +79,7 @@ def test_an_engine_that_hangs_in_a_transfer_takes_no_other_with_it(fit, model, m
 
     def watch(trainer):
         trainers.append(trainer)
-        states.append([server.state == "live" for server in trainer.data_loader.sampler.engine.pool.servers])
+        states.append([server.state == "live" for server in trainer.engine.pool.servers])
 
     monkeypatch.setattr(sync.WeightSender, "_send_bucket", hang_the_first)
     settings = {"vllm_num_engines": 2, "kv_cache_gib": 0.05, "vllm_timeout": 8, "vllm_max_restarts": 0}

@@ -1,9 +1,10 @@
 """What a weight sync does to the requests that an engine holds."""
 
+import numpy as np
 import pytest
 import torch
 
-from open_rl.rollout.engine import Request, Sampling
+from open_rl.engines.interface import Sampling
 from tests.support import Hook, load_reference, plain_logprobs, wait_until
 
 pytestmark = pytest.mark.vllm
@@ -23,10 +24,10 @@ def hold_two_requests(pool):
 
     for attempt in range(20):  # On a busy machine, the request may finish before the pause arrives.
         prompt = [3 + attempt, *range(3, 42)]  # Longer than a cache block.
-        running = pool.run(pool.generate(server, Request(prompt, 1), Sampling(LENGTH)))
+        running = pool.run(pool.sample_on(server, np.array(prompt), Sampling(LENGTH), 1))
         wait_until(lambda running=running: running.done() or counted("running"))
         ask(server.call("/pause?mode=keep&clear_cache=false"))
-        waiting = pool.run(pool.generate(server, Request(prompt, 2), Sampling(8)))
+        waiting = pool.run(pool.sample_on(server, np.array(prompt), Sampling(8), 2))
         with pytest.raises(TimeoutError):
             waiting.result(1)
         if not running.done():
@@ -57,4 +58,4 @@ def test_a_running_request_keeps_its_past_and_a_waiting_one_finds_no_old_prefix(
 
 
 def pool_of(trainer):
-    return trainer.data_loader.sampler.engine.pool
+    return trainer.engine.pool

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from open_rl import InputError, RunError
-from open_rl.rollout.vllm import sync
+from open_rl.engines.vllm import sync
 from tests import tiny
 from tests.support import (
     Hook,

@@ -5,15 +5,17 @@ from itertools import pairwise
 
 import pytest
 
-from open_rl import InputError
+from open_rl import InputError, RunError
 from tests import tiny
 from tests.support import (
     Gradients,
+    Hook,
     assert_same_gradient,
     load_reference,
     metrics_of,
     plain_gradient,
     same_weights,
+    steps_in,
     traces_of,
 )
 
@@ -130,3 +132,12 @@ def test_steps_with_nothing_to_train_on_change_nothing_and_warn(fit, tmp_path, c
     assert all(value is not None for row in rows for value in row.values())
     assert [later["episode"] - row["episode"] for row, later in pairwise(rows)] == [12, 12]
     assert ("are filtered" if cause == "filtered" else "Nothing is trained on") in caplog.text
+
+
+def test_an_edit_of_the_wrong_length_is_refused_after_saving(fit, tmp_path):
+    def spoil(trainer):
+        trainer.data_loader.batch["episodes"][0].advantages = [1.0] * 99
+
+    with pytest.raises(RunError, match=r"advantages of shape \(99,\). Give one value for each"):
+        fit(output_dir=tmp_path / "run", callbacks={"spoil": Hook("pre_step", spoil, at=2)})
+    assert steps_in(tmp_path / "run" / "checkpoints") == ["step1"]

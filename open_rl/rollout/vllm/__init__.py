@@ -1,1 +1,1 @@
-"""Sampling with `vllm serve` processes. Only `worker` and `scheduler`, which run inside them, import vLLM."""
+"""The module paths that users' own `vllm serve` commands name. The code is in `open_rl.engines.vllm`."""

@@ -1,0 +1,330 @@
+"""What our own code costs at the size of a cluster's run. The real producer and packer are fed by simulated engines.
+
+python -m benchmarks.scale [batch] [queue] [sync]
+
+It needs two cores. The training thread gets the first, and everything else the second.
+"""
+
+import argparse
+import contextlib
+import gc
+import logging
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import tracemalloc
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import psutil
+import torch
+import torch.distributed as dist
+from transformers import AutoConfig, AutoTokenizer
+
+from benchmarks.workloads import MODEL
+from open_rl.algorithms.settings import AlgorithmSettings
+from open_rl.callbacks.traces import trace_rows
+from open_rl.data.columns import Example
+from open_rl.data.prompts import Prompt
+from open_rl.engines.interface import Sampling
+from open_rl.engines.settings import EngineSettings
+from open_rl.engines.vllm.server import Requirements
+from open_rl.engines.vllm.start import connect, running_servers
+from open_rl.engines.vllm.transfer import TransferGroup
+from open_rl.files import write_jsonl
+from open_rl.learner.learner import shares_by_rank
+from open_rl.learner.packer import CostModel, Packer
+from open_rl.model.architecture import build_transformer
+from open_rl.model.tree import build_tree
+from open_rl.model.weights import hf_weights
+from open_rl.processes.halt import Halt
+from open_rl.processes.network import LOOPBACK, open_store
+from open_rl.rewards.scorer import Scorer
+from open_rl.rewards.selection import VerifierChoice
+from open_rl.rewards.settings import RewardSettings
+from open_rl.rollout.loader import RolloutLoader
+from open_rl.rollout.producer import Producer
+from open_rl.rollout.queue import GroupQueue, PromptStream
+from open_rl.rollout.sampler import Sampler
+from open_rl.rollout.settings import RolloutSettings
+from open_rl.run_folder import RunFolder
+from open_rl.stopwatch import Stopwatch
+from open_rl.training.objective import with_weights
+from open_rl.training.train_module import data_of, mean_advantages
+from tests.simulated_vllm import SimulatedEngine, reply_of
+
+RANKS, GROUP, LENGTH, PROMPT_LENGTH = 64, 16, 8192, 200
+QWEN3_4B = AutoConfig.for_model(
+    "qwen3",
+    vocab_size=151_936,
+    hidden_size=2560,
+    intermediate_size=9728,
+    num_hidden_layers=36,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    head_dim=128,
+    tie_word_embeddings=True,
+)
+FIRST_CORE, SECOND_CORE = sorted(os.sched_getaffinity(0))[:2] if __name__ == "__main__" else (0, 0)
+SPAWN = multiprocessing.get_context("spawn")
+
+
+def prose():
+    """Tokens of real text, so that decoding and the text's memory are as in a run. This project's docs serve."""
+    pages = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
+    return AutoTokenizer.from_pretrained(MODEL).encode("".join(page.read_text() for page in pages), verbose=False)
+
+
+def serve(addresses, length, urls):
+    """Runs the engines, in a process of their own."""
+    tokens, random = prose(), np.random.default_rng(0)
+    replies = []
+    for start in random.integers(len(tokens) - length, size=256):
+        logprobs = -random.exponential(0.5, length).astype(np.float32)
+        replies.append(reply_of(tokens[start : start + length], logprobs.tolist()))
+
+    def answer(body):
+        return replies[body["sampling_params"]["seed"] % len(replies)]
+
+    urls.put([SimulatedEngine(answer, address=address).url for address in addresses])
+    threading.Event().wait()
+
+
+def start_process(stack, target, *arguments):
+    process = SPAWN.Process(target=target, args=arguments, daemon=True)
+    process.start()
+    stack.callback(process.kill)
+
+
+def start_engine(stack, addresses, length):
+    urls = SPAWN.Queue()
+    start_process(stack, serve, addresses, length, urls)
+    settings = EngineSettings(vllm_server_urls=urls.get(), vllm_timeout=600)
+    folder = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+    required, tokenizer = Requirements(QWEN3_4B, length, 1.0), AutoTokenizer.from_pretrained(MODEL)
+    return connect(running_servers(settings), required, settings, tokenizer, folder, torch.device("cpu"), Halt(), stack)
+
+
+def reward(solution_str):
+    return len(solution_str) % 7
+
+
+def start_producer(stack, length):
+    engine = start_engine(stack, [LOOPBACK] * 4, length)
+    engine.pool.mark_live(engine.pool.servers)  # They need no weights.
+    settings = RewardSettings(reward_fn=[reward], reward_workers=1)
+    scorer = stack.enter_context(contextlib.closing(Scorer(settings, VerifierChoice(settings), None)))
+    return stack.enter_context(contextlib.closing(Producer(engine, scorer, seed=0)))
+
+
+def make_prompts(count):
+    random, example = np.random.default_rng(1), Example([{"role": "user", "content": "?"}], "1", None, None, False, {})
+    return [
+        Prompt(row, "made up", random.integers(10, 49_000, PROMPT_LENGTH).tolist(), example) for row in range(count)
+    ]
+
+
+def make_loader(producer, samples, folder):
+    """One step is sampled ahead. Returns once the first step has been taken, with the second under way."""
+    prompts = samples // GROUP
+    settings = RolloutSettings(prompts, GROUP, LENGTH, async_steps=1)
+    queue = GroupQueue(PromptStream(make_prompts(2 * prompts), 0), Sampling(LENGTH), settings, 2, Stopwatch())
+    return RolloutLoader(queue, Sampler(producer.engine, Halt(), producer), AlgorithmSettings(), folder, None)
+
+
+def sample(producer, samples):
+    """Returns the future of so many scored samples, in groups."""
+
+    async def job():
+        pending = await producer.start(
+            [(0, each) for each in make_prompts(samples // GROUP)], GROUP, Sampling(LENGTH), 0
+        )
+        return await producer.collect(pending, Stopwatch())
+
+    return producer.run(job())
+
+
+@contextlib.contextmanager
+def on_the_first_core():
+    os.sched_setaffinity(0, [FIRST_CORE])  # This thread alone.
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, [SECOND_CORE])
+
+
+def small_operations_a_second(is_over):
+    tensor, count, started = torch.zeros(8), 0, time.perf_counter()
+    with on_the_first_core():
+        while not is_over():
+            for _ in range(1000):
+                tensor.add_(1)
+            count += 1000
+    return count / (time.perf_counter() - started)
+
+
+def undisturbed_rate():
+    """The second core is kept busy here too, since the two may share their hardware."""
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        deadline = time.monotonic() + 2
+        rate = small_operations_a_second(lambda: time.monotonic() > deadline)
+        busy.kill()
+    return rate
+
+
+def reading(producer, samples):
+    """Three batches in a row, all of which are kept."""
+    processes = [psutil.Process(), *(psutil.Process(each.child.process.pid) for each in producer.engine.pool.readers)]
+    held, rates = [], []
+    for _ in range(3):
+        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        held.append(sample(producer, samples).result())
+        rates.append(samples * LENGTH / (sum(sum(process.cpu_times()[:2]) for process in processes) - before))
+    print(
+        "  Reading replies, as three batches pile up:",
+        ", ".join(f"{rate:,.0f}" for rate in rates),
+        "tokens a CPU-second",
+    )
+
+
+def disturbance(producer, samples):
+    before = undisturbed_rate()
+    during = small_operations_a_second(sample(producer, samples).done)
+    usual = (before + undisturbed_rate()) / 2
+    print(f"  Small torch operations while replies pour in: {usual / during:.2f} times as long")
+
+
+def memory(producer, samples, folder):
+    def held():
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0] / (samples * LENGTH)
+
+    loader = make_loader(producer, samples, folder)
+    loader.queue.settings = RolloutSettings(samples // GROUP, GROUP, LENGTH)  # Nothing ahead.
+    tracemalloc.start()
+    batch = next(iter(loader))
+    for_the_batch = held()
+    data = with_weights(data_of(batch), "token")
+    print(f"  Memory on the first rank: {for_the_batch:.1f} bytes a token, and {held():.1f} with its {len(data)} data")
+    tracemalloc.stop()
+
+
+def receive_for_ever(port):
+    """Stands in for the other 63 ranks."""
+    dist.init_process_group("gloo", store=dist.TCPStore(LOOPBACK, port), rank=1, world_size=2)
+    while True:
+        dist.recv_object_list([None], 0)
+
+
+def waiting(producer, samples, folder, stack):
+    """A step whose samples are all there, from asking for its batch to the first row's tree, and its trace."""
+    batches = iter(make_loader(producer, samples, folder))
+    next(batches)
+    producer.engine.drain()
+    time.sleep(2)  # The last rewards.
+    seconds = Stopwatch()
+    with on_the_first_core():
+        with seconds.measure("batch"):
+            batch = next(batches)
+        with seconds.measure("packing"):
+            data = with_weights(data_of(batch), "token")
+            shares = shares_by_rank(data, Packer(PROMPT_LENGTH + LENGTH, RANKS, CostModel.of(QWEN3_4B)))
+            build_tree([datum.tokens for datum in shares[0][0].values()])
+            advantages = mean_advantages(data)
+        with seconds.measure("traces"):
+            write_jsonl(folder / "trace.jsonl", trace_rows(batch, advantages))
+    store = open_store(LOOPBACK, (LOOPBACK, 0), timedelta(minutes=5))
+    start_process(stack, receive_for_ever, store.port)
+    dist.init_process_group("gloo", store=store, rank=0, world_size=2)
+    with on_the_first_core(), seconds.measure("sending"):
+        for share in shares[1:]:
+            dist.send_object_list([share], 1)
+    stack.callback(dist.destroy_process_group)
+    parts = seconds.lap()
+    print(f"  Learners kept waiting: {sum(parts.values()):.2f} s (", end="")
+    print(", ".join(f"{name} {value:.2f}" for name, value in parts.items()) + ")")
+    sent = [len(pickle.dumps(share)) for share in shares]
+    print(f"  Sent to one of {RANKS} ranks: at most {max(sent) / 2**20:.2f} MiB,", end=" ")
+    print(f"which is {sum(sent) / (samples * LENGTH):.1f} bytes for each of its own tokens;", end=" ")
+    print(f"a copy of the groups, if asked for, {len(pickle.dumps(batch['groups'])) / 2**20:.0f} MiB")
+
+
+def batch():
+    for samples in (128, 1280):
+        with contextlib.ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            producer = start_producer(stack, LENGTH)
+            sample(producer, GROUP).result()  # The reader has started by then.
+            print(f"{samples} samples of {LENGTH} tokens:")
+            reading(producer, samples)
+            disturbance(producer, samples)
+            memory(producer, samples, folder)
+            waiting(producer, samples, folder, stack)
+
+
+def queue():
+    """Answers of 8 tokens, so that the time is that of handling requests."""
+    for queued in (160, 640, 2560):
+        with contextlib.ExitStack() as stack:
+            producer = start_producer(stack, 8)
+            pool = producer.engine.pool
+            sample(producer, GROUP).result()
+            for server in pool.servers:
+                pool.run(server.call("/pause")).result()
+            prompts = [(0, prompt) for prompt in make_prompts(queued)]
+            pending = producer.run(producer.start(prompts, GROUP, Sampling(8), 0)).result()
+            time.sleep(5)  # The requests reach their queues.
+            started = time.process_time()
+            for server in pool.servers:
+                pool.run(server.call("/resume")).result()
+            producer.run(producer.collect(pending[:100], Stopwatch())).result()
+            seconds = time.process_time() - started
+            done = sum(all(episode.done() for episode in group.episodes) for group in pending)
+            print(f"With {queued} groups queued, 100 take {seconds * 100 / done:.2f} s of the trainer's process")
+
+
+def sync():
+    """Weights of Qwen3-4B's shapes, all zero, go through gloo to two nodes of two engines."""
+    model, gathered, sent = build_transformer(QWEN3_4B, torch.bfloat16), [], []
+    start_broadcast = TransferGroup.start_broadcast
+
+    def weights(dtype):
+        gathered.append(dtype)
+        return ((name, torch.zeros_like(tensor, device="cpu")) for name, tensor in hf_weights(model, dtype))
+
+    def counting(group, bucket):
+        sent.append(bucket.nbytes)
+        return start_broadcast(group, bucket)
+
+    with contextlib.ExitStack() as stack, mock.patch.object(TransferGroup, "start_broadcast", counting):
+        engine = start_engine(stack, ["127.0.0.1", "127.0.0.1", "127.0.0.2", "127.0.0.2"], 8)
+        engine.load_weights(weights, 0)
+        assert len(engine.pool.having("live")) == 4
+    buckets = [size for size in sent if size > 4]  # A new group is greeted with one number.
+    size = sum(parameter.numel() for parameter in model.parameters()) * gathered[0].itemsize
+    print(
+        f"A sync of Qwen3-4B's shape to 2 nodes of 2 engines: {len(buckets) // 2} rounds, gathered in",
+        *gathered,
+        end="",
+    )
+    print(f", and {sum(buckets) / size:.2f} copies of {size / 2**30:.1f} GiB broadcast")
+
+
+MEASUREMENTS = {each.__name__: each for each in (batch, queue, sync)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(MEASUREMENTS))
+    logging.getLogger("open_rl").setLevel(logging.ERROR)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    os.sched_setaffinity(0, [SECOND_CORE])  # New threads and processes inherit this.
+    for name in parser.parse_args().names:
+        MEASUREMENTS[name]()

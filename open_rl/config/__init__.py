@@ -1,0 +1,224 @@
+"""Gathers every part's settings from YAML, flags and keyword arguments. Imports no torch, so mistakes show at once."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from open_rl.algorithms.settings import AlgorithmSettings, CriticSettings, OptimizerSettings
+from open_rl.callbacks.settings import (
+    CheckpointSettings,
+    EvalSettings,
+    ExportSettings,
+    TrackingSettings,
+)
+from open_rl.config.file import read_config_file
+from open_rl.config.foreign import refuse_foreign
+from open_rl.data.settings import DataSettings
+from open_rl.engines.settings import EngineSettings
+from open_rl.errors import InputError, suggest
+from open_rl.files import check_path
+from open_rl.learner.settings import LearnerSettings
+from open_rl.lookup import reference_to
+from open_rl.model.settings import ModelSettings
+from open_rl.processes.launcher import is_launched
+from open_rl.rewards.settings import RewardSettings
+from open_rl.rollout.settings import RolloutSettings
+from open_rl.settings import Settings, declared, setting
+
+
+@dataclass(frozen=True)
+class RunSettings(Settings):
+    """Run"""
+
+    exp_name: str = setting("open_rl", "Name of the experiment.")
+    run_name: str | None = setting(None, "Name of this run. Unset, it is exp_name.")
+    output_dir: str | None = setting(None, "The run's folder, used as given. Unset, it is runs/RUN_NAME.", is_path=True)
+    seed: int = setting(42, "Seeds the order of prompts and every sample.", minimum=0)
+    num_training_steps: int | None = setting(
+        None, "Batches to train on. With neither this nor total_episodes, one pass over the data.", minimum=1
+    )
+    total_episodes: int | None = setting(None, "Length of the run in samples, instead of steps.", minimum=1)
+    save_traces: bool = setting(False, "Write every sample of every step to traces/.")
+    callbacks: dict[str, Any] = setting({}, "Callbacks to switch off, reconfigure, replace or add, by name.")
+
+    @property
+    def name(self) -> str:
+        return self.run_name or self.exp_name
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.output_dir).expanduser() if self.output_dir else Path("runs", self.name)
+
+    def check(self) -> None:
+        if not self.output_dir:
+            check_path(self.folder, "The folder that is named for run_name or exp_name")
+        if self.num_training_steps and self.total_episodes:
+            raise InputError("num_training_steps and total_episodes both set the run's length. Give one of them.")
+
+
+@dataclass(frozen=True)
+class Config:
+    """Every setting, by the part that uses it. Setting names are unique across parts."""
+
+    run: RunSettings
+    model: ModelSettings
+    data: DataSettings
+    rollout: RolloutSettings
+    engine: EngineSettings
+    reward: RewardSettings
+    algorithm: AlgorithmSettings
+    critic: CriticSettings
+    optimizer: OptimizerSettings
+    learner: LearnerSettings
+    eval: EvalSettings
+    checkpoint: CheckpointSettings
+    export: ExportSettings
+    tracking: TrackingSettings
+
+    def __post_init__(self) -> None:
+        if self.run.total_episodes and self.run.total_episodes < self.rollout.samples_per_step:
+            raise InputError(
+                f"total_episodes is {self.run.total_episodes}, less than one step's {self.rollout.samples_per_step} "
+                "samples. Raise it, or lower num_unique_prompts_rollout."
+            )
+        if self.reward.overlong_buffer_length > self.rollout.response_length:
+            raise InputError(
+                f"overlong_buffer_length must be at most response_length, {self.rollout.response_length}. Lower it."
+            )
+        if self.algorithm.advantage_estimator != "gae":
+            self.critic.refuse_unused([], "without advantage_estimator gae")
+        if not self.rollout.filters(self.algorithm):
+            self.rollout.refuse_unused(["active_sampling"], "while filter_zero_std_samples is off")
+        if self.engine.single_gpu_mode and self.learner.learners_by_node != [1]:
+            raise InputError("single_gpu_mode has room for one learner. Set num_learners_per_node to 1.")
+        if not self.engine.uses_vllm:
+            self.rollout.refuse_unused(
+                ["async_steps", "inflight_updates"],
+                "with the embedded engine, which takes turns with training (see vllm_num_engines)",
+            )
+        if not self.data.dataset_mixer_eval_list:
+            self.eval.refuse_without_data()
+
+    def check_training(self) -> None:
+        """What matters only to training, and needs neither the model nor the data."""
+        self.model.require_name()
+        if not self.data.dataset_mixer_list:
+            raise InputError("There is no training data. Set dataset_mixer_list to a file or a hub id.")
+        if self.rollout.num_samples_per_prompt_rollout < 2 and (
+            self.algorithm.has_group_baseline or self.rollout.filters(self.algorithm)
+        ):
+            raise InputError(
+                "num_samples_per_prompt_rollout is 1, so each sample would be its own baseline or be filtered, and "
+                "nothing would be learned. Set it to 2 or more, or use advantage_estimator reinforce_pp or gae."
+            )
+        if self.algorithm.num_mini_batches > self.rollout.samples_per_step:
+            raise InputError(
+                f"num_mini_batches is more than a step's {self.rollout.samples_per_step} samples. Lower it."
+            )
+        if not is_launched():
+            _ = self.learner.replicas_and_shards
+
+    def with_values(self, **values: Any) -> "Config":
+        """Returns a checked copy with these settings changed. This is how unset ones are filled in."""
+        parts = {}
+        for name, kind in PARTS.items():
+            if own := {field.name: values[field.name] for field in declared(kind) if field.name in values}:
+                parts[name] = dataclasses.replace(getattr(self, name), **own)
+        return dataclasses.replace(self, **parts)
+
+    def values(self) -> dict[str, Any]:
+        """Every setting by its flat name, as plain data."""
+        parts = [getattr(self, name) for name in PARTS]
+        return {field.name: _plain(getattr(part, field.name)) for part in parts for field in declared(type(part))}
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.values(), sort_keys=False, allow_unicode=True, width=120)
+
+
+PARTS: dict[str, Any] = {part.name: part.type for part in dataclasses.fields(Config)}
+SETTINGS = {field.name: field for part in PARTS.values() for field in declared(part)}
+_ALIASES = {"chat_template": "chat_template_name"}
+_EVAL_ONLY = ("dataset_mixer_eval_list_splits", *(field.name for field in declared(EvalSettings)))
+_LENGTHS = ("num_training_steps", "total_episodes")
+
+
+def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
+    """The file's settings, then the overrides on top."""
+    values: dict[str, Any] = {}
+    for layer in (read_config_file(path) if path else {}, overrides or {}):
+        layer = _normalise(layer)
+        if any(layer.get(name) for name in _LENGTHS):
+            values = {name: value for name, value in values.items() if name not in _LENGTHS}
+        if layer.get("dataset_mixer_eval_list", True) is None or layer.get("dataset_mixer_eval_list") == []:
+            values = {name: value for name, value in values.items() if name not in _EVAL_ONLY}
+        callbacks = _merge_callbacks(values.get("callbacks", {}), layer.get("callbacks") or {})
+        values = {**values, **layer, "callbacks": callbacks}
+    config = Config(
+        **{
+            name: part(**{field.name: values[field.name] for field in declared(part) if field.name in values})
+            for name, part in PARTS.items()
+        }
+    )
+    engine = config.engine
+    if engine.engine == "vllm" and not (engine.vllm_num_engines or engine.vllm_server_urls):
+        return config.with_values(vllm_num_engines=1)
+    return config
+
+
+def canonical_name(name: str) -> str:
+    """The setting that `name` spells."""
+    canonical = name.replace("-", "_")
+    canonical = _ALIASES.get(canonical, canonical)
+    if canonical not in SETTINGS:
+        hint = suggest(canonical, SETTINGS) or " `open-rl train --help` lists the settings."
+        raise InputError(f"Unknown setting {name}.{hint}")
+    return canonical
+
+
+def _normalise(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """Resolves names, and folds `callbacks.name.field` keys into `callbacks`."""
+    refuse_foreign(layer)
+    values = {canonical_name(name): value for name, value in layer.items() if not name.startswith("callbacks.")}
+    for name, value in layer.items():
+        if name.startswith("callbacks."):
+            callback, _, field = name.removeprefix("callbacks.").partition(".")
+            override = {callback: {field: value} if field else value}
+            values["callbacks"] = _merge_callbacks(values.get("callbacks") or {}, override)
+    return values
+
+
+def _merge_callbacks(base: Any, overrides: Any) -> dict[str, Any]:
+    if not isinstance(base, Mapping) or not isinstance(overrides, Mapping):
+        raise InputError("callbacks must map names to callbacks, for example {eval: null, mine: {class: my.py:Mine}}.")
+    merged = dict(base)
+    for name, override in overrides.items():
+        name = str(name)
+        earlier = merged.get(name)
+        if isinstance(earlier, Mapping) and isinstance(override, Mapping):
+            same_class = "class" not in override or override["class"] == earlier.get("class")
+            override = {**earlier, **override} if same_class else override
+        elif override is None and earlier is not None and (not isinstance(earlier, Mapping) or "class" in earlier):
+            override = {"class": None}  # A plain null would be taken for a misspelt name of a built-in one.
+        merged[name] = override
+    return merged
+
+
+def _plain(value: Any) -> Any:
+    """`value` as YAML can hold it. Python objects become references, or placeholders that say what they were."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, str | Path):
+        return str(value)
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value) and hasattr(value, "post_step") and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value) if field.init and not field.name.startswith("_")]
+        names += ["priority"] if "priority" in vars(value) else []
+        return {"class": reference_to(type(value)), **{name: _plain(getattr(value, name)) for name in names}}
+    return reference_to(value)

@@ -1,0 +1,68 @@
+"""What depends on the device: where to compute, in which precision, and how cores and memory are used."""
+
+import contextlib
+import ctypes
+import platform
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if has_gpu() else torch.device("cpu")
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Returns the array on the device, without waiting for the kernels that are still queued there."""
+    return torch.from_numpy(array).to(device, non_blocking=True)
+
+
+def default_dtype_name() -> str:
+    return "bfloat16" if has_gpu() else "float32"
+
+
+@contextlib.contextmanager
+def borrowing_free_memory(device: torch.device) -> Iterator[int]:
+    """Yields a GPU's free bytes. Torch's cache is emptied at both ends, so that a large block is left in no piece."""
+    torch.cuda.empty_cache()
+    try:
+        yield torch.cuda.mem_get_info(device)[0]
+    finally:
+        torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def limiting_threads(count: int | None) -> Iterator[None]:
+    """Busy processes that have more threads than cores between them slow down tenfold."""
+    if count is None:
+        yield
+        return
+    before = torch.get_num_threads()
+    torch.set_num_threads(min(before, count))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Has glibc keep freed memory, as torch does on a GPU. Otherwise each row pays for fresh, zeroed pages."""
+    if has_gpu() or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
+        libc.malloc_trim(0)

@@ -1,0 +1,1 @@
+"""The engine that samples with the learners' own model."""

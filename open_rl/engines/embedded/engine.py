@@ -1,0 +1,81 @@
+"""The embedded engine. It samples in rounds, for which every learner lends its device.
+
+A round begins when every live episode is waiting for it, and takes their requests in the order of their sessions. What
+is sampled together therefore never depends on timing, which keeps a run exactly repeatable.
+"""
+
+import asyncio
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from olmo_core.distributed.utils import broadcast_object, get_rank, get_world_size
+
+from open_rl.engines.embedded.decoder import Decoder, Request
+from open_rl.engines.interface import Sampling, Session, Weights
+from open_rl.errors import RunError
+from open_rl.processes.halt import Halt
+from open_rl.processes.ranks import gather, scatter
+from open_rl.types import Completion
+
+
+class _Waiting(NamedTuple):
+    session: Session
+    sampling: Sampling
+    request: Request
+
+
+class EmbeddedEngine:
+    def __init__(self, decoder: Decoder, halt: Halt) -> None:
+        self.decoder = decoder
+        self._halt = halt
+        self._waiting: list[_Waiting] = []
+
+    @property
+    def dtypes(self) -> set[str]:
+        return {str(self.decoder.model.compute_dtype).removeprefix("torch.")}
+
+    async def sample(self, tokens: np.ndarray, sampling: Sampling, *, seed: int, session: Session) -> Completion:
+        request = Request(tokens, seed)
+        request.result.set_running_or_notify_cancel()  # A round sets it, even if its episode has been cancelled.
+        self._waiting.append(_Waiting(session, sampling, request))
+        return await asyncio.wrap_future(request.result)
+
+    def needs_learners(self, live_episodes: int) -> bool:
+        return 0 < live_episodes <= len(self._waiting)
+
+    def run_on_learners(self) -> None:
+        waiting = sorted(self._waiting, key=lambda each: each.session)
+        self._waiting = []
+        for sampling in broadcast_object(list(dict.fromkeys(each.sampling for each in waiting))):
+            self._sample_on_all_ranks([each for each in waiting if each.sampling == sampling], sampling)
+
+    def _sample_on_all_ranks(self, waiting: list[_Waiting], sampling: Sampling) -> None:
+        by_rank: list[list[Request]] = [[] for _ in range(get_world_size())]
+        groups = itertools.groupby(waiting, key=lambda each: each.session.group)
+        for number, (_, members) in enumerate(groups):
+            by_rank[number % len(by_rank)] += [each.request for each in members]
+
+        share = scatter(lambda: [[(request.prompt, request.seed) for request in requests] for requests in by_rank])
+        # The first rank's own results reach their episodes at once, so that scoring overlaps with sampling.
+        own = by_rank[0] if get_rank() == 0 else [Request(prompt, seed) for prompt, seed in share]
+        try:
+            self.decoder.submit(own, sampling)
+        except RunError as error:
+            self._halt.request(error)
+
+        results = gather([request.result.result() if request.result.done() else None for request in own])
+        for requests, completions in zip(by_rank[1:], results[1:], strict=False):
+            for request, completion in zip(requests, completions, strict=True):
+                if completion:  # A halt leaves some unfinished.
+                    request.result.set_result(completion)
+
+    def load_weights(self, weights: Weights, version: int) -> None:
+        """It samples from the very weights that are trained."""
+
+    def drain(self) -> None:
+        """Nothing is under way between two rounds."""
+
+    def probe(self, tokens: np.ndarray, sampling: Sampling, version: int, every: int) -> dict[str, Completion]:
+        """There is no copy of the weights to check."""
+        return {}

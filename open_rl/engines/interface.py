@@ -1,0 +1,73 @@
+"""The one interface to sampling: token ids in, token ids out. Imports no torch, so that small processes can use it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import numpy as np
+
+from open_rl.types import Completion, as_tokens
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedTokenizerBase
+
+Weights = Callable[["torch.dtype"], Iterator[tuple[str, "torch.Tensor"]]]
+"""Gathers the current weights in a dtype, as `Learner.weights` does. Every rank must go through all of them."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    stop_ids: tuple[int, ...] = ()
+    stop_strings: tuple[str, ...] = ()
+
+
+class Session(NamedTuple):
+    """Which episode a call belongs to. Those of one group share a prompt, so an engine samples them in one place."""
+
+    group: int
+    sample: int
+
+
+class Engine(Protocol):
+    """Every rank has one. `sample` and `needs_learners` are the first rank's, and the other methods are collective."""
+
+    @property
+    def dtypes(self) -> set[str]:
+        """The precisions that it computes in, as far as this rank knows them."""
+
+    async def sample(self, tokens: np.ndarray, sampling: Sampling, *, seed: int, session: Session) -> Completion:
+        """Continues the tokens. It may not return before `run_on_learners` is called."""
+
+    def needs_learners(self, live_episodes: int) -> bool:
+        """Whether sampling waits for `run_on_learners`, given how many episodes have begun and not ended."""
+
+    def run_on_learners(self) -> None:
+        """Does what only the learners can: a round of sampling, or giving a restarted server its weights."""
+
+    def load_weights(self, weights: Weights, version: int) -> None:
+        """Has every sample that begins from now on use these weights."""
+
+    def drain(self) -> None:
+        """Waits for the samples that are under way."""
+
+    def probe(self, tokens: np.ndarray, sampling: Sampling, version: int, every: int) -> dict[str, Completion]:
+        """Returns, by name, a fresh sample from each copy of the weights that is due for a check."""
+
+
+def make_completion(
+    tokens: Sequence[int],
+    logprobs: Sequence[float],
+    finish_reason: str,
+    sampling: Sampling,
+    tokenizer: "PreTrainedTokenizerBase",
+    policy_step: int | None = None,
+) -> Completion:
+    """Returns what was sampled as arrays, with its text. A stop id is no part of the text."""
+    shown = tokens[:-1] if tokens[-1] in sampling.stop_ids else tokens
+    text = str(tokenizer.decode(list(shown), skip_special_tokens=True))
+    return Completion(as_tokens(tokens), np.array(logprobs, np.float32), text.encode(), finish_reason, policy_step)

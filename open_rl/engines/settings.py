@@ -1,0 +1,63 @@
+from dataclasses import dataclass
+
+from open_rl.errors import InputError
+from open_rl.settings import Settings, setting
+
+
+@dataclass(frozen=True)
+class EngineSettings(Settings):
+    """Engines"""
+
+    engine: str | None = setting(
+        None, "What samples. Unset, it is vllm when engines or servers are given.", choices=("embedded", "vllm")
+    )
+    kv_cache_gib: float | None = setting(
+        None,
+        "KV cache of the embedded engine, and of vLLM on a CPU, in GiB. "
+        "Unset, it is 2 on a CPU, and on a GPU follows the free memory.",
+        above=0,
+        maximum=1e9,
+    )
+    vllm_num_engines: int = setting(0, "vLLM servers to start.", minimum=0, maximum=10_000)
+    vllm_server_urls: list[str] = setting([], "vLLM servers that are already running. Their weights are replaced.")
+    vllm_tensor_parallel_size: int = setting(1, "GPUs for each engine.", minimum=1)
+    vllm_gpu_memory_utilization: float | None = setting(
+        None, "An engine's share of its GPUs' memory. Unset, it is 0.9, or 0.3 in single_gpu_mode.", above=0, maximum=1
+    )
+    vllm_enable_prefix_caching: bool = setting(True, "Let an engine compute a shared prompt once.")
+    vllm_enforce_eager: bool = setting(False, "Start engines without compiling, as on a CPU they always are.")
+    single_gpu_mode: bool = setting(False, "The learner and one engine share a GPU.")
+    vllm_timeout: float = setting(60.0, "Seconds without progress after which an engine counts as lost.", above=0)
+    vllm_startup_timeout: float = setting(1200.0, "Seconds that an engine may take to start.", above=0)
+    vllm_max_restarts: int = setting(3, "How often each engine may come back after it was lost.", minimum=0)
+    max_logprob_gap: float | None = setting(
+        None,
+        "A mean gap between vLLM's log-probs and the trainer's above this stops the run. "
+        "Unset, it is 0.005 in float32 and 0.2 in bfloat16.",
+        above=0,
+    )
+
+    @property
+    def kv_cache_bytes(self) -> int:
+        """The size of a cache that does not follow a GPU's free memory."""
+        return int((self.kv_cache_gib or 2) * 2**30)
+
+    @property
+    def uses_vllm(self) -> bool:
+        return self.engine == "vllm" or bool(self.vllm_num_engines or self.vllm_server_urls)
+
+    def check(self) -> None:
+        if self.engine == "embedded" or not self.uses_vllm:
+            names = [name for name in self.changed() if name.startswith("vllm_")]
+            self.refuse_unused([*names, "single_gpu_mode", "max_logprob_gap"], "with the embedded engine")
+        for url in self.vllm_server_urls:
+            if not url.startswith(("http://", "https://")) or self.vllm_server_urls.count(url) > 1:
+                raise InputError(f"vllm_server_urls takes each server once, like http://HOST:8000, but got {url}.")
+        if self.vllm_server_urls:
+            at_start = ["num_engines", "tensor_parallel_size", "gpu_memory_utilization", "enable_prefix_caching"]
+            names = [f"vllm_{name}" for name in [*at_start, "enforce_eager", "startup_timeout"]]
+            self.refuse_unused(names, "on the running servers of vllm_server_urls")
+        if self.single_gpu_mode and self.vllm_num_engines * self.vllm_tensor_parallel_size > 1:
+            raise InputError(
+                "single_gpu_mode has room for one engine. Set vllm_num_engines and vllm_tensor_parallel_size to 1."
+            )

@@ -1,0 +1,1 @@
+"""The engine that samples on vLLM servers, with their placement, hosting and weight sync."""

@@ -1,0 +1,52 @@
+"""Proves that an engine holds the weights that it was sent."""
+
+import re
+from collections import Counter
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+_FUSED = {
+    "q_proj": "qkv_proj",
+    "k_proj": "qkv_proj",
+    "v_proj": "qkv_proj",
+    "gate_proj": "gate_up_proj",
+    "up_proj": "gate_up_proj",
+}
+
+
+def checksum(tensor: Tensor) -> int:
+    """The sum of the elements' bit patterns. It is exact, and the same however a tensor is fused, split or padded."""
+    bits = tensor.detach().flatten().view({2: torch.int16, 4: torch.int32}[tensor.element_size()])
+    if bits.is_cuda:
+        return int(sum(piece.sum() for piece in bits.split(2**24)))
+    return int(bits.numpy().sum(dtype="int64"))  # torch would first copy it to 64 bits.
+
+
+def mismatches(sent: dict[str, int], held: list[dict[str, int]], config: PreTrainedConfig) -> list[str]:
+    """The parameters that the workers do not hold as sent. vLLM fuses some, and splits or repeats them over workers."""
+
+    def fused(sums: dict[str, int]) -> Counter[str]:
+        totals: Counter[str] = Counter()
+        for name, value in sums.items():
+            totals[re.sub(r"\w+", lambda word: _FUSED.get(word[0], word[0]), name)] += value
+        return totals
+
+    repeats = max(1, len(held) // config.num_key_value_heads)
+    expected = fused(
+        {name: value * (repeats if re.search(r"\.[kv]_proj\.", name) else 1) for name, value in sent.items()}
+    )
+    workers = [fused(sums) for sums in held]
+    if config.tie_word_embeddings and "lm_head.weight" in workers[0]:
+        expected["lm_head.weight"] = expected["model.embed_tokens.weight"]
+    return [
+        name
+        for name in sorted(expected.keys() | workers[0].keys())
+        if name not in expected
+        or name not in workers[0]
+        or (
+            sum(sums[name] for sums in workers) != expected[name]
+            and any(sums[name] != expected[name] for sums in workers)
+        )
+    ]

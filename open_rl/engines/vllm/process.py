@@ -1,0 +1,130 @@
+"""Starts a `vllm serve` process."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from open_rl.engines.settings import EngineSettings
+from open_rl.engines.vllm.auth import TOKEN_VARIABLE
+from open_rl.engines.vllm.transfer import BACKEND
+from open_rl.lookup import child_environment
+from open_rl.processes.child import Child
+from open_rl.processes.network import LOOPBACK
+
+EXTENSION = "open_rl.rollout.vllm.worker.Extension"
+_SCHEDULER = "open_rl.rollout.vllm.scheduler.build_scheduler"
+_LEARNER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "VLLM_API_KEY")
+
+
+class EngineHost(Protocol):
+    """What can start an engine again: here, or on another node."""
+
+    log: Path
+
+    @property
+    def has_ended(self) -> bool: ...
+
+    def start(self) -> str:
+        """Ends the running process, if any, starts a new one, and returns its URL."""
+
+    def stop(self) -> None: ...
+
+
+def serve_arguments(
+    settings: EngineSettings, model_files: Path, dtype: str, context: int, detokenize: bool
+) -> list[str]:
+    """The engine starts with no weights: the first sync brings the trainer's, and proves that they arrived."""
+    arguments = [str(model_files.resolve()), "--load-format=dummy", f"--dtype={dtype}", f"--max-model-len={context}"]
+    arguments += ["--enable-scale-out", "--generation-config=vllm", "--logprobs-mode=processed_logprobs"]
+    arguments += [f"--worker-extension-cls={EXTENSION}", f"--weight-transfer-config={json.dumps({'backend': BACKEND})}"]
+    arguments += [f"--scheduler-cls={_SCHEDULER}", "--scheduling-policy=priority"]
+    arguments += [f"--tensor-parallel-size={settings.vllm_tensor_parallel_size}", "--disable-uvicorn-access-log"]
+    arguments += ["--enable-prefix-caching" if settings.vllm_enable_prefix_caching else "--no-enable-prefix-caching"]
+    if not detokenize:
+        arguments += ["--skip-tokenizer-init"]
+    if settings.vllm_enforce_eager or not torch.cuda.is_available():
+        arguments += ["--enforce-eager"]
+    if torch.cuda.is_available():
+        share = settings.vllm_gpu_memory_utilization or (0.3 if settings.single_gpu_mode else 0.9)
+        return [*arguments, f"--gpu-memory-utilization={share}"]
+    # On a CPU, vLLM crashes when it splits the prefill of a request that has a seed.
+    arguments += ["--no-enable-chunked-prefill"]
+    return [*arguments, f"--kv-cache-memory-bytes={settings.kv_cache_bytes}", "--block-size=32"]
+
+
+class EngineProcess:
+    def __init__(
+        self,
+        arguments: list[str],
+        log: Path,
+        devices: list[int],
+        address: str = LOOPBACK,
+        token: str | None = None,
+        variables: dict[str, str] | None = None,
+    ) -> None:
+        """`devices` are GPUs where there are any, and otherwise cores. Our own environment wins over `variables`."""
+        assert token or address == LOOPBACK
+        self.log = log
+        self._arguments = arguments
+        self._devices = devices
+        self._address = address
+        self._token = token
+        self._variables = variables or {}
+        self.child: Child | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return (child := self.child) is not None and child.process.poll() is not None
+
+    def start(self) -> str:
+        self.stop()
+        with socket.create_server((self._address, 0)) as probe:
+            port = probe.getsockname()[1]
+        script = Path(sys.executable).with_name("vllm")
+        command = [str(script)] if script.exists() else [sys.executable, "-m", "vllm.entrypoints.cli.main"]
+        command += ["serve", *self._arguments, "--host", self._address, "--port", str(port)]
+        if self._token:
+            command += ["--middleware=open_rl.engines.vllm.auth.RequireToken"]
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        with self.log.open("ab") as output:
+            self.child = Child(command, env=self._environment(), stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        if not torch.cuda.is_available():
+            os.sched_setaffinity(self.child.process.pid, self._devices)  # It has started no thread yet.
+        return f"http://{self._address}:{port}"
+
+    def stop(self) -> None:
+        child, self.child = self.child, None
+        if child:
+            status = child.process.poll()
+            child.kill()
+            if status is not None:
+                with contextlib.suppress(OSError), self.log.open("a") as output:  # The disk may be full.
+                    print(f"The process ended with status {status}.", file=output)
+
+    def _environment(self) -> dict[str, str]:
+        inherited = {**self._variables, **child_environment()}
+        env = {name: value for name, value in inherited.items() if not name.startswith(_LEARNER_VARIABLES)}
+        env |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_SERVER_DEV_MODE": "1"}
+        env |= {"VLLM_ALLOW_INSECURE_SERIALIZATION": "0", "VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo"}
+        if self._token:
+            env[TOKEN_VARIABLE] = self._token
+        if not torch.cuda.is_available():
+            threads = str(len(self._devices))
+            # With no threads to bind, the worker needs no process of its own, and the start is faster.
+            env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+            env["TORCHDYNAMO_DISABLE"] = "1"  # Even an eager engine would compile parts of its sampler.
+            return env | {
+                "VLLM_TARGET_DEVICE": "cpu",
+                "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+                "OMP_NUM_THREADS": threads,
+            }
+        visible = env.get("CUDA_VISIBLE_DEVICES")
+        names = visible.split(",") if visible else [str(index) for index in range(torch.cuda.device_count())]
+        return env | {"CUDA_VISIBLE_DEVICES": ",".join(names[index] for index in self._devices)}

@@ -1,0 +1,202 @@
+"""One vLLM server, as its HTTP routes show it."""
+
+import asyncio
+import json
+import logging
+import re
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+import aiohttp
+import numpy as np
+from transformers import AutoConfig, PreTrainedConfig
+
+from open_rl.engines.interface import Sampling
+from open_rl.engines.vllm.process import EXTENSION, EngineHost
+from open_rl.engines.vllm.reader import ReplyReader
+from open_rl.engines.vllm.transfer import BACKEND
+from open_rl.engines.vllm.wire import GENERATE, GenerateCall, ServerLost
+from open_rl.errors import InputError, RunError, first_line
+from open_rl.types import Completion
+
+log = logging.getLogger(__name__)
+
+VERSION = "0.32"
+_ARCHITECTURE = (
+    *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("num_key_value_heads", "head_dim", "tie_word_embeddings", "rope_parameters", "sliding_window"),
+)
+_HOW_TO_SERVE = (
+    "Start it with VLLM_SERVER_DEV_MODE=1 vllm serve MODEL --enable-scale-out --logprobs-mode processed_logprobs."
+)
+
+
+class ServerRefusal(RunError):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+    def __reduce__(self) -> tuple:
+        return RunError, self.args
+
+
+@dataclass
+class Requirements:
+    """What a run needs of a server."""
+
+    model: PreTrainedConfig
+    context: int
+    temperature: float
+
+
+class Server:
+    def __init__(self, name: str, url: str, host: EngineHost | None, token: str | None, timeout: float) -> None:
+        """`host` is None for a server that the user has started."""
+        self.name = name
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self.host = host
+        self.timeout = min(timeout, 1e8)  # Three years. Much more overflows torch.distributed's clocks.
+        self.headers = {"Authorization": f"Bearer {token}"} if token else {}
+        # The pool keeps these.
+        self.session: aiohttp.ClientSession
+        self.reader: ReplyReader
+        self.state: Literal["starting", "needs weights", "live", "lost", "gone"] = "starting"
+        self.problem = ""
+        self.load = 0
+        self.restarts = 0
+        self.calls: set[asyncio.Task] = set()
+        self.last_progress = 0.0
+        # The weight sync keeps these.
+        self.is_syncing = False
+        self.version: str | None = None
+        self.probed_at: int | None = None
+        # `inspect` finds these.
+        self.dtype = ""
+        self.workers = 1
+        self.has_extension = self.has_tokenizer = self.has_gpu = self.has_priorities = False
+
+    @property
+    def node(self) -> str:
+        """The machine that it runs on, as far as its address tells."""
+        return str(urlsplit(self.url).hostname)
+
+    async def call(self, route: str, body: Any = None, *, get: bool = False, seconds: float | None = None) -> Any:
+        """`seconds` is by default the server's time limit."""
+        try:
+            return await self._until_given_up(
+                self._call("GET" if get else "POST", route, body, seconds or self.timeout)
+            )
+        except TimeoutError:
+            raise ServerLost(f"it did not answer {route} in time") from None
+        except aiohttp.ClientError as error:
+            raise ServerLost(f"its connection failed: {first_line(error)}") from None
+
+    async def _until_given_up(self, call: Coroutine) -> Any:
+        """The pool cancels the calls of a server that it gives up."""
+        task = asyncio.create_task(call)
+        self.calls.add(task)
+        try:
+            return await task
+        except asyncio.CancelledError:
+            if (current := asyncio.current_task()) and current.cancelling():
+                raise
+            raise ServerLost(self.problem) from None
+        finally:
+            self.calls.discard(task)
+
+    async def _call(self, method: str, route: str, body: Any, seconds: float) -> Any:
+        options: dict[str, Any] = {"json": body, "headers": self.headers, "timeout": aiohttp.ClientTimeout(seconds)}
+        async with self.session.request(method, self.url + route, **options) as response:
+            text = await response.text(errors="replace")
+        if response.status >= 400:
+            raise ServerRefusal(f"{self.name} answered {route} with {response.status}: {text[:400]}", response.status)
+        return json.loads(text) if response.content_type == "application/json" else text
+
+    async def is_healthy(self) -> bool:
+        try:
+            await self.call("/health", get=True)
+        except (ServerLost, ServerRefusal):
+            return False
+        return True
+
+    async def inspect(self, required: Requirements) -> None:
+        """Learns what the server is, and refuses one that does not fit the run."""
+        try:
+            version = (await self.call("/version", get=True))["version"]
+            if not version.startswith(f"{VERSION}."):
+                raise InputError(f"{self.name} runs vLLM {version}, but this release needs {VERSION}. Install that.")
+            config = (await self.call("/server_info?config_format=json", get=True, seconds=300))["vllm_config"]
+        except (ServerRefusal, KeyError, TypeError) as error:
+            raise InputError(f"{self.name} lacks the routes that training needs ({error}). {_HOW_TO_SERVE}") from None
+        model = config["model_config"]
+        if self.host is None:
+            await asyncio.to_thread(self._check_model, model["model"], required.model)
+        if model["max_model_len"] < required.context:
+            raise InputError(
+                f"{self.name} has a context length of {model['max_model_len']}, and the run needs {required.context}. "
+                "Raise its --max-model-len, or lower response_length."
+            )
+        if model["logprobs_mode"] != "processed_logprobs" and (
+            required.temperature != 1 or model["logprobs_mode"] != "raw_logprobs"
+        ):
+            raise InputError(f"{self.name} gives {model['logprobs_mode']}, which ignore temperature. {_HOW_TO_SERVE}")
+        self.dtype, self.has_tokenizer = model["dtype"].removeprefix("torch."), not model["skip_tokenizer_init"]
+        for kind in ("data", "pipeline"):
+            if config["parallel_config"][f"{kind}_parallel_size"] > 1:
+                raise InputError(
+                    f"{self.name} uses {kind} parallelism, which the weight sync does not cover. "
+                    "Start several servers instead, or use --tensor-parallel-size."
+                )
+        self.workers = config["parallel_config"]["tensor_parallel_size"]
+        self.has_priorities = config["scheduler_config"]["policy"] == "priority"
+        self.has_gpu = str(config["device_config"]["device"]).startswith("cuda")
+        is_ours = (config["weight_transfer_config"] or {}).get("backend") == BACKEND
+        self.has_extension = is_ours and config["parallel_config"]["worker_extension_cls"] == EXTENSION
+        try:
+            await self.call(GENERATE, {})
+        except ServerRefusal as refusal:
+            if refusal.status in (401, 403, 404):
+                raise InputError(f"{refusal}. {_HOW_TO_SERVE} If it has a key, set VLLM_API_KEY.") from None
+
+    def _check_model(self, served: str, wanted: PreTrainedConfig) -> None:
+        """Its weights are replaced, so only the architecture has to match. No route tells that, but the name may."""
+        try:
+            found = AutoConfig.from_pretrained(served, local_files_only=True, trust_remote_code=False)
+        except (OSError, ValueError):
+            log.warning("%s serves %s, which cannot be read from here. The first sync will test it.", self.name, served)
+            return
+        for field in _ARCHITECTURE:
+            if getattr(found, field, None) != getattr(wanted, field, None):
+                raise InputError(
+                    f"{self.name} serves another model, {served}, whose {field} is {getattr(found, field, None)} and "
+                    f"not {getattr(wanted, field, None)}. Start it with the model of model_name_or_path."
+                )
+
+    async def generate(self, tokens: np.ndarray, sampling: Sampling, seed: int, is_urgent: bool = False) -> Completion:
+        priority = -1 if is_urgent and self.has_priorities else 0
+        call = GenerateCall(self.name, self.url, self.headers, tokens, sampling, seed, self.has_tokenizer, priority)
+        return await self._until_given_up(self.reader.generate(call))
+
+    async def warm_up(self, seconds: float) -> None:
+        """The first request may compile kernels, which would look like a hang."""
+        body = {"token_ids": [0], "sampling_params": {"max_tokens": 2, "seed": 0, "logprobs": 0, "detokenize": False}}
+        await self.call(GENERATE, body, seconds=seconds)
+
+    async def tokens_computed(self) -> float:
+        """Rises while the engine works, which its /health does not show."""
+        counters = re.findall(
+            r"^vllm:(?:prompt|generation)_tokens_total\S* (\S+)$", await self.call("/metrics", get=True), re.M
+        )
+        return sum(map(float, counters))
+
+    def last_words(self) -> str:
+        if self.host is None or not self.host.log.exists():
+            return f"{self.name}: {self.problem}."
+        with self.host.log.open("rb") as file:
+            file.seek(max(0, self.host.log.stat().st_size - 20_000))
+            lines = file.read().decode(errors="replace").splitlines()
+        errors = [line for line in lines[:-12] if re.search(r"\w(Error|Exception): ", line)]
+        quoted = "\n".join(f"  {line[:300]}" for line in [*errors[:2], *lines[-12:]])
+        return f"{self.name}: {self.problem}. The last lines of {self.host.log}:\n{quoted}"

@@ -1,0 +1,60 @@
+"""Starts the `vllm` engine on the first rank: its servers, or those that the user runs, and what talks to them."""
+
+import os
+from contextlib import ExitStack
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from open_rl.engines.settings import EngineSettings
+from open_rl.engines.vllm.engine import VLLMEngine
+from open_rl.engines.vllm.placement import Place
+from open_rl.engines.vllm.pool import ServerPool
+from open_rl.engines.vllm.process import EngineHost, EngineProcess
+from open_rl.engines.vllm.remote import RemoteEngine, granting_access
+from open_rl.engines.vllm.server import Requirements, Server
+from open_rl.engines.vllm.sync import WeightSender
+from open_rl.processes.halt import Halt
+from open_rl.run_folder import RunFolder
+
+
+def running_servers(settings: EngineSettings) -> list[Server]:
+    key = os.environ.get("VLLM_API_KEY")
+    return [Server(url, url, None, key, settings.vllm_timeout) for url in settings.vllm_server_urls]
+
+
+def start_servers(
+    settings: EngineSettings, arguments: list[str], places: list[Place], folder: RunFolder, stack: ExitStack
+) -> list[Server]:
+    """Starts `vllm serve` with these arguments in each place. They end when `stack` closes."""
+    has_other_nodes = any(place.node for place in places)
+    token = stack.enter_context(granting_access(folder, arguments)) if has_other_nodes else None
+    servers = []
+    for number, place in enumerate(places):
+        log = folder.engine_log(number)
+        host: EngineHost = RemoteEngine(number, log) if place.node else EngineProcess(arguments, log, place.devices)
+        stack.callback(host.stop)
+        servers.append(Server(f"engine {number}", host.start(), host, token, settings.vllm_timeout))
+    return servers
+
+
+def connect(
+    servers: list[Server],
+    required: Requirements,
+    settings: EngineSettings,
+    tokenizer: PreTrainedTokenizerBase,
+    folder: RunFolder,
+    device: torch.device,
+    halt: Halt,
+    stack: ExitStack,
+) -> VLLMEngine:
+    """Returns once every server is up. They sample nothing until they have been given weights."""
+    pool = ServerPool(servers, required, settings, tokenizer)
+    # NCCL refuses two ranks on one GPU.
+    sending_from = torch.device("cpu") if settings.single_gpu_mode else device
+    sender = WeightSender(pool, required.model, folder.model_files, sending_from)
+    stack.callback(sender.close)
+    stack.callback(pool.close)
+    engine = VLLMEngine(halt, pool, sender)
+    engine.wait_until_up()
+    return engine

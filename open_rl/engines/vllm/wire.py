@@ -1,0 +1,85 @@
+"""vLLM's route for token ids in and out: what is sent, and how its reply is read. Imports no torch."""
+
+import bisect
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import orjson
+
+from open_rl.engines.interface import Sampling, make_completion
+from open_rl.types import Completion
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+GENERATE = "/inference/v1/generate"
+
+
+class ServerLost(Exception):
+    """The server has died or hangs. Another can take over its work."""
+
+
+@dataclass
+class GenerateCall:
+    """One sample to be asked of one server."""
+
+    server_name: str
+    url: str
+    headers: dict[str, str]
+    tokens: np.ndarray
+    sampling: Sampling
+    seed: int
+    has_tokenizer: bool = False
+    """Whether the server can look for stop strings itself."""
+    priority: int = 0
+
+    def body(self) -> dict[str, Any]:
+        sampling = self.sampling
+        parameters = {
+            "max_tokens": sampling.max_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "seed": self.seed,
+            "logprobs": 0,
+            "ignore_eos": True,  # The run's stop ids alone decide.
+            "stop_token_ids": sampling.stop_ids,
+            "detokenize": self.has_tokenizer and bool(sampling.stop_strings),
+            "stop": sampling.stop_strings if self.has_tokenizer else [],
+            "skip_special_tokens": False,
+        }
+        return {"token_ids": self.tokens.tolist(), "sampling_params": parameters, "priority": self.priority}
+
+
+def read_reply(reply: bytes, sampling: Sampling, tokenizer: "PreTrainedTokenizerBase") -> Completion:
+    (choice,) = orjson.loads(reply)["choices"]
+    reason = choice["finish_reason"]
+    if reason not in ("stop", "length"):
+        raise ServerLost(f"it ended a sample with {reason}")
+    tokens = choice["token_ids"]
+    logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
+    if (end := _end_of_stop_string(tokens, sampling.stop_strings, tokenizer)) is not None:
+        del tokens[end:], logprobs[end:]
+        reason = "stop"
+    first_version = (choice["weight_versions"] or [{}])[0].get("version")
+    return make_completion(tokens, logprobs, reason, sampling, tokenizer, step_of_version(first_version))
+
+
+def _end_of_stop_string(tokens: list[int], stops: tuple[str, ...], tokenizer: "PreTrainedTokenizerBase") -> int | None:
+    """Returns the length at which the first stop string is complete. A server without a tokenizer samples past it."""
+
+    def has_stopped(length: int) -> bool:
+        text = tokenizer.decode(tokens[:length])
+        return any(stop in text for stop in stops)
+
+    if not stops or not has_stopped(len(tokens)):
+        return None
+    return bisect.bisect_left(range(len(tokens)), True, key=has_stopped)
+
+
+def version_of_step(step: int) -> str:
+    return f"open_rl step {step}"
+
+
+def step_of_version(version: str | None) -> int | None:
+    return int(version.split()[-1]) if version and version.startswith("open_rl step ") else None

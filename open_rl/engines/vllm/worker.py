@@ -1,0 +1,87 @@
+"""Runs inside vLLM's workers: receives weights, and reports what the model then holds."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from math import prod
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
+from vllm.distributed.weight_transfer.base import WeightTransferInitInfo, WeightTransferUpdateInfo
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+from open_rl.engines.vllm.checksums import checksum
+from open_rl.engines.vllm.transfer import BACKEND, TransferGroup
+
+
+@dataclass
+class Meeting(WeightTransferInitInfo):
+    address: str
+    port: int
+    size: int
+    first_rank: int
+    """Of this engine's workers."""
+    on_gpu: bool
+    seconds: float
+
+
+@dataclass
+class Bucket(WeightTransferUpdateInfo):
+    shapes: dict[str, list[int]]
+
+
+class Receiver(WeightTransferEngine):
+    init_info_cls, update_info_cls = Meeting, Bucket
+    group: TransferGroup | None = None
+
+    def init_transfer_engine(self, meeting: Meeting) -> None:
+        self.shutdown()
+        store = dist.TCPStore(meeting.address, meeting.port, timeout=timedelta(seconds=meeting.seconds))
+        device = self.device if meeting.on_gpu else torch.device("cpu")
+        rank = meeting.first_rank + self.parallel_config.rank
+        self.group = TransferGroup(store, rank, meeting.size, device, meeting.seconds)
+
+    def start_weight_update(self) -> None:
+        initialize_layerwise_reload(self.model)
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        try:
+            self.receive_weights(self.parse_update_info(update_info))
+        except Exception:
+            # Otherwise layers stay on the meta device, and the next request kills the engine.
+            self.finish_weight_update()
+            raise
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def receive_weights(self, bucket: Bucket) -> None:
+        assert self.group is not None
+        sizes = [prod(shape) for shape in bucket.shapes.values()]
+        flat = torch.empty(sum(sizes), dtype=self.model_config.dtype, device=self.group.device)
+        self.group.broadcast(flat)
+        pieces = zip(bucket.shapes.items(), flat.to(self.device).split(sizes), strict=True)
+        self.model.load_weights([(name, piece.view(shape)) for (name, shape), piece in pieces])
+
+    def finish_weight_update(self) -> None:
+        finalize_layerwise_reload(self.model, self.model_config)
+
+    def shutdown(self) -> None:
+        if self.group is not None:
+            self.group.close()
+            self.group = None
+
+
+class Extension:
+    """vLLM mixes this into its worker class, so its methods can be called through `/collective_rpc`."""
+
+    def open_rl_reset(self: Any) -> None:
+        """Ends an update that a killed trainer left open."""
+        if self._weight_update_active:
+            self.finish_weight_update()
+
+    def open_rl_checksums(self: Any) -> dict[str, int]:
+        return {name: checksum(value) for name, value in self.get_model().named_parameters()}
+
+
+WeightTransferEngineFactory.register_engine(BACKEND, Receiver)

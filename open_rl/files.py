@@ -1,0 +1,110 @@
+"""Writes that leave either the old content or the new, wherever the process is killed."""
+
+import contextlib
+import errno
+import itertools
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from open_rl.errors import InputError, RunError, first_line
+
+
+def check_path(path: str | Path | None, subject: str) -> None:
+    """Refuses what can name no local file. As a path, s3://bucket/run would be a local folder named `s3:`."""
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", str(path)):  # A `Path` has already made one slash of the two.
+        raise InputError(
+            f"{subject} is a URL, {path}, and only local paths work. Mount or copy it, and give that path."
+        )
+    try:
+        Path(path or "").expanduser().stat()
+    except (OSError, RuntimeError, ValueError) as error:
+        # Whether it must exist is for its user to say.
+        if not isinstance(error, OSError) or error.errno == errno.ENAMETOOLONG:
+            raise InputError(
+                f"{subject} cannot be a path ({first_line(error):.40}), but is {str(path)!r:.80}. Mend it."
+            ) from None
+
+
+def write_failure(path: Path, error: BaseException) -> RunError:
+    if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, None):
+        return RunError(f"Cannot write {path}: {first_line(error)}. Mend that, and run the same command again.")
+    existing = next(folder for folder in [path, *path.absolute().parents] if folder.exists())
+    return RunError(
+        f"Cannot write {path}: {first_line(error)}. The disk may be full: it has "
+        f"{shutil.disk_usage(existing).free / 2**30:.2f} GiB free. Earlier checkpoints are whole; "
+        "make room and run the same command again."
+    )
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    _write_pieces(path, [content.encode() if isinstance(content, str) else content])
+
+
+def _write_pieces(path: Path, pieces: Iterable[bytes]) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise write_failure(path, error) from error
+
+
+def write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    """A row's values may be NumPy arrays, which are written as lists."""
+    _write_pieces(path, map(_json_line, rows))
+
+
+def _json_line(row: dict[str, Any]) -> bytes:
+    # orjson is ten times as fast on arrays, but refuses some of what users' data holds, such as very large integers.
+    fields = {
+        name: value if hasattr(value, "ndim") else orjson.Fragment(json.dumps(value, default=str))
+        for name, value in row.items()
+    }
+    return orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
+
+
+def read_jsonl(path: Path) -> list[dict[str, Any]]:
+    """The rows of a file of ours; none if it is missing. A last line that a kill cut short is left out."""
+    rows = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            raise InputError(f"{path}, line {number} is damaged. Mend or remove that line.") from None
+    return rows
+
+
+@contextlib.contextmanager
+def replacing_folder(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder, which takes `folder`'s place once the block has succeeded."""
+    partial, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        if folder.exists():
+            shutil.rmtree(old, ignore_errors=True)
+            folder.rename(old)
+        partial.rename(folder)
+        shutil.rmtree(old, ignore_errors=True)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def set_aside(path: Path, label: str) -> Path:
+    """Renames a folder that is in the way, and is not ours to delete."""
+    names = (f"{path.name}-{label}{number or ''}" for number in itertools.count())
+    return path.rename(next(path.with_name(name) for name in names if not path.with_name(name).exists()))

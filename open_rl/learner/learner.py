@@ -1,0 +1,184 @@
+"""The Learner: forward passes, gradients and updates of one model, on any number of ranks.
+
+Its methods are collective: every rank calls them, in the same order. Only the first rank's `data` counts. That rank
+packs them into rows and sends each rank its own, so the others may pass an empty list.
+
+    learner = Learner(model, row_tokens=4096)
+    data = [Datum.of(prompt, completion).with_inputs(weights=1 / len(completion))]
+    learner.forward_backward(data, lambda batch: Losses(-batch.logprobs()))
+    learner.optim_step(AdamParams(learning_rate=1e-5))
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from olmo_core.distributed.utils import all_gather_object, get_rank, get_world_size
+from torch import Tensor
+
+from open_rl.errors import InputError
+from open_rl.learner.micro_batch import Loss, MicroBatch
+from open_rl.learner.optimizer import AdamParams, Optimizer
+from open_rl.learner.packer import CostModel, Packer
+from open_rl.learner.parallelism import reduce_across_replicas, reshard
+from open_rl.model.kernels.cpu_products import accumulating_in_place
+from open_rl.model.transformer import TreeTransformer
+from open_rl.model.weights import hf_weights, named_parameters
+from open_rl.processes.ranks import gather, scatter
+from open_rl.types import Datum
+
+RowData = dict[int, Datum]
+"""The data of one row, by their index in the call."""
+
+
+@dataclass
+class Output:
+    """What `forward_backward` measured, over all ranks."""
+
+    loss: float
+    """The weighted sum."""
+    metrics: dict[str, float]
+    """The loss' own sums and maxima."""
+    packed_tokens: int
+
+
+class StepResult(NamedTuple):
+    gradient_norm: float
+    """Before clipping."""
+    is_skipped: bool
+    """Whether the gradient was not finite, and so changed nothing."""
+
+
+class Learner:
+    """A model that requires no gradient, such as a KL reference, gets no optimizer and serves `forward` alone."""
+
+    optimizer: Optimizer
+
+    def __init__(self, model: TreeTransformer, row_tokens: int, dp_group: dist.ProcessGroup | None = None) -> None:
+        """`dp_group` holds the ranks that get different rows. Neighbouring ranks outside it split the same ones."""
+        self.model = model
+        self.parameters = named_parameters(model)
+        self.dp_group = dp_group
+        ranks = get_world_size(dp_group)
+        # One rank has nobody to wait for, and rows of equal length keep its memory lowest.
+        self.packer = Packer(row_tokens, ranks, CostModel.of(model.hf_config) if ranks > 1 else CostModel())
+        self._ranks_per_row = get_world_size() // ranks
+        if any(parameter.requires_grad for parameter in model.parameters()):
+            self.optimizer = Optimizer(model)
+
+    @torch.no_grad()
+    def forward(
+        self, data: Sequence[Datum], read: Callable[[MicroBatch], Tensor] = MicroBatch.logprobs
+    ) -> list[np.ndarray]:
+        """Returns, on the first rank, what `read` gives for each datum's targets. The other ranks get an empty list."""
+        on_device: dict[int, Tensor] = {}
+        for row in self._own_rows(data):
+            batch = MicroBatch(list(row.values()), self.model)
+            on_device.update(zip(row, read(batch).split(batch.lengths), strict=False))  # A filler has no datum.
+        reshard(self.model)
+        is_a_repeat = get_rank() % self._ranks_per_row > 0
+        own = {} if is_a_repeat else {index: values.cpu().numpy() for index, values in on_device.items()}
+        found = {index: values for share in gather(own) for index, values in share.items()}
+        return [found[index] for index in range(len(found))]
+
+    def forward_backward(self, data: Sequence[Datum], loss: Loss) -> Output:
+        """Adds the gradient of the sum of losses times the input `weights`. To average, put the divisor in those.
+
+        No split into rows or ranks changes the result, and neither does a split of the data over several calls.
+        """
+        totals = _Totals()
+        rows = self._own_rows(data, needed="weights")
+        for number, row in enumerate(rows, 1):
+            batch = MicroBatch(list(row.values()), self.model)
+            reduce_across_replicas(self.model, enabled=number == len(rows))
+            losses = loss(batch)
+            weighted = batch.weighted_sum(losses.per_target)
+            with accumulating_in_place():
+                (weighted * self.packer.ranks).backward()  # FSDP averages over the ranks.
+            totals.add(weighted, losses.sums, losses.maxima, batch.packed_tokens)
+        return totals.over_ranks(self.dp_group)
+
+    def gradient_norm(self) -> float:
+        return self.optimizer.gradient_norm().item()
+
+    def optim_step(self, adam: AdamParams, gradient_norm: float | None = None) -> StepResult:
+        """Takes one update from the gradient so far, and clears that. Pass `gradient_norm` if it is known already."""
+        if gradient_norm is None:
+            gradient_norm = self.gradient_norm()
+        is_finite = math.isfinite(gradient_norm)
+        if is_finite:
+            self.optimizer.step(adam, gradient_norm)
+        self.zero_grads()
+        return StepResult(gradient_norm, is_skipped=not is_finite)
+
+    def zero_grads(self) -> None:
+        self.optimizer.adamw.zero_grad(set_to_none=True)
+
+    def weights(self, dtype: torch.dtype = torch.float32) -> Iterator[tuple[str, Tensor]]:
+        """Yields each weight whole, as Hugging Face names and stores it. Every rank must go through all of them."""
+        return hf_weights(self.model, dtype)
+
+    def state_dict(self, with_optimizer: bool = True) -> dict[str, Any]:
+        """Returns this rank's live tensors, so that loading into them is all that a resume needs."""
+        state: dict[str, Any] = {"model": {name: value.detach() for name, value in self.parameters.items()}}
+        if with_optimizer:
+            state["optim"] = self.optimizer.state_dict()
+        return state
+
+    def _own_rows(self, data: Sequence[Datum], needed: str | None = None) -> list[RowData]:
+        def deal() -> list[list[RowData]]:
+            for index, datum in enumerate(data):
+                _check(datum, index, self.model.vocab_size, needed)
+            return shares_by_rank(data, self.packer, self._ranks_per_row)
+
+        return scatter(deal)
+
+
+def shares_by_rank(data: Sequence[Datum], packer: Packer, ranks_per_row: int = 1) -> list[list[RowData]]:
+    """Returns what each rank is sent."""
+    shares = []
+    for rows in packer.deal([datum.tokens for datum in data]):
+        share = [{index: data[index] for index in members} for members in rows]
+        shares += [share] * ranks_per_row
+    return shares
+
+
+def _check(datum: Datum, index: int, vocab_size: int, needed: str | None) -> None:
+    """On a GPU, an index that is out of range would end the process with no word of its cause."""
+    limits = {"tokens": vocab_size, "targets": vocab_size, "positions": len(datum.tokens)}
+    for name, limit in limits.items():
+        values = getattr(datum, name)
+        if values.dtype.kind not in "iu" or not len(values) or values.min() < 0 or values.max() >= limit:
+            raise InputError(f"The {name} of datum {index} must be integers from 0 to {limit - 1}.")
+    if needed and needed not in datum.inputs:
+        raise InputError(f"Datum {index} lacks the input {needed}. Add it with `with_inputs({needed}=...)`.")
+
+
+class _Totals:
+    """Keeps the micro-batches' numbers on the device, so that the host waits for them once and not in each row."""
+
+    def __init__(self) -> None:
+        self._rows: list[Tensor] = []
+        self._sums: list[str] = []
+        self._maxima: list[str] = []
+        self._packed_tokens = 0
+
+    def add(self, loss: Tensor, sums: dict[str, Tensor], maxima: dict[str, Tensor], packed_tokens: int) -> None:
+        self._sums = list(sums)
+        self._maxima = list(maxima)
+        self._rows.append(torch.stack([value.detach().float() for value in (loss, *sums.values(), *maxima.values())]))
+        self._packed_tokens += packed_tokens
+
+    def over_ranks(self, group: dist.ProcessGroup | None) -> Output:
+        if not self._rows:  # Then no rank had any.
+            return Output(0.0, {}, 0)
+        shares = all_gather_object((torch.stack(self._rows).tolist(), self._packed_tokens), group)
+        loss, *columns = np.concatenate([rows for rows, _ in shares]).T
+        named = dict(zip([*self._sums, *self._maxima], columns, strict=True))
+        metrics = {name: float(named[name].sum()) for name in self._sums}
+        metrics |= {name: float(named[name].max()) for name in self._maxima}
+        return Output(float(loss.sum()), metrics, sum(tokens for _, tokens in shares))

@@ -1,0 +1,70 @@
+"""AdamW for one model, with clipping, and state that is the same whether or not it was ever saved."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from olmo_core.distributed.utils import get_full_tensor, get_local_tensor
+from olmo_core.optim import AdamWConfig
+from torch import Tensor, nn
+
+from open_rl.model.weights import named_parameters
+
+
+@dataclass(frozen=True)
+class AdamParams:
+    """The settings of one update. A schedule is the caller's business."""
+
+    learning_rate: float
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    max_grad_norm: float | None = None
+
+
+class Optimizer:
+    def __init__(self, model: nn.Module) -> None:
+        self._parameters = named_parameters(model)
+        self.adamw = AdamWConfig(lr=0.0, fused=True).build(model)
+        # torch makes this state on the first step, and its checkpoint helpers take a fake one to get it.
+        for parameter in self._parameters.values():
+            self.adamw.state[parameter] = {
+                "step": torch.zeros((), device=parameter.device),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
+
+    @property
+    def lr(self) -> float:
+        return self.adamw.param_groups[0]["lr"]
+
+    @lr.setter
+    def lr(self, lr: float) -> None:
+        for group in self.adamw.param_groups:
+            group["lr"] = lr
+
+    def gradient_norm(self) -> Tensor:
+        # Tensor parallelism leaves the norms' weights on a smaller mesh, and torch cannot mix meshes in one call.
+        by_mesh = defaultdict(list)
+        for gradient in self._gradients():
+            by_mesh[getattr(gradient, "device_mesh", None)].append(gradient)
+        norms = [get_full_tensor(nn.utils.get_total_norm(gradients)) for gradients in by_mesh.values()]
+        return nn.utils.get_total_norm(norms)
+
+    def step(self, adam: AdamParams, gradient_norm: float) -> None:
+        """At a rate of zero nothing changes, not even Adam's moments."""
+        for group in self.adamw.param_groups:
+            group.update(lr=adam.learning_rate, betas=adam.betas, eps=adam.eps, weight_decay=adam.weight_decay)
+        if adam.learning_rate == 0:
+            return
+        if adam.max_grad_norm and gradient_norm > adam.max_grad_norm:
+            scale = adam.max_grad_norm / (torch.tensor(gradient_norm) + 1e-6)
+            torch._foreach_mul_([get_local_tensor(gradient) for gradient in self._gradients()], scale.item())
+        self.adamw.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"state": {name: self.adamw.state[value] for name, value in self._parameters.items()}}
+
+    def _gradients(self) -> list[Tensor]:
+        return [value.grad for value in self._parameters.values() if value.grad is not None]

@@ -1,0 +1,102 @@
+"""Packs data into rows, and deals the rows out to the data-parallel ranks.
+
+Ranks take one row each at a time, and FSDP has them all wait for the slowest. So rows are made as equal in cost as
+their number allows, and those of like cost run at the same time.
+"""
+
+import bisect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from transformers import PreTrainedConfig
+
+from open_rl.model.architecture import head_dim, layer_types
+from open_rl.model.tree import shared_length, sorted_order
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """The multiplications of a forward pass. By default every token costs the same."""
+
+    per_token: int = 1
+    per_key: int = 0
+    """For each key that a token attends to, in one layer."""
+    windows: tuple[int | None, ...] = ()
+    """Each layer's sliding window."""
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig) -> "CostModel":
+        queries = config.num_attention_heads * head_dim(config)
+        keys = config.num_key_value_heads * head_dim(config)
+        block = config.hidden_size * (2 * queries + 2 * keys + 3 * config.intermediate_size)
+        per_token = config.num_hidden_layers * block + config.hidden_size * config.vocab_size
+        windows = [config.sliding_window if kind == "sliding_attention" else None for kind in layer_types(config)]
+        return cls(per_token, 2 * queries, tuple(windows))
+
+    def of_prefixes(self, lengths: np.ndarray) -> np.ndarray:
+        """Returns what a sequence's first so many tokens cost."""
+        cost = self.per_token * lengths
+        for window in self.windows:
+            growing = lengths if window is None else np.minimum(lengths, window)
+            attended = growing * (growing + 1) // 2 + (lengths - growing) * growing
+            cost = cost + self.per_key * attended
+        return cost
+
+
+@dataclass
+class PackedRow:
+    members: list[int]
+    """Indices of its sequences."""
+    tokens: int
+    cost: int
+
+
+@dataclass(frozen=True)
+class Packer:
+    row_tokens: int
+    """The most tokens in a row, counting a shared prefix once. A longer sequence gets a row to itself."""
+    ranks: int = 1
+    costs: CostModel = CostModel()
+
+    def deal(self, sequences: Sequence[np.ndarray]) -> list[list[list[int]]]:
+        """Returns, for each rank, the members of each of its rows. Empty rows make the counts equal."""
+        rows = [row.members for row in self.pack(sequences)]
+        rows += [[]] * (-len(rows) % self.ranks)
+        return [rows[rank :: self.ranks] for rank in range(self.ranks)]
+
+    def pack(self, sequences: Sequence[np.ndarray]) -> list[PackedRow]:
+        """Returns the rows, the costliest first."""
+        if not sequences:
+            return []
+        order = sorted_order(sequences)
+        lengths = np.array([len(sequences[index]) for index in order])
+        shared = np.array(
+            [0, *(shared_length(sequences[before], sequences[index]) for before, index in pairwise(order))]
+        )
+        # What a sequence takes when it starts a row, and when it joins the sequence before it.
+        cost_alone = self.costs.of_prefixes(lengths)
+        cost_joined = cost_alone - self.costs.of_prefixes(shared)
+        columns = (lengths, cost_alone, lengths - shared, cost_joined)
+        entries = list(zip(order, *(column.tolist() for column in columns), strict=True))
+
+        def split(cost_limit: float) -> list[PackedRow]:
+            rows: list[PackedRow] = []
+            for index, tokens, cost, new_tokens, new_cost in entries:
+                last = rows[-1] if rows else None
+                if last and last.tokens + new_tokens <= self.row_tokens and last.cost + new_cost <= cost_limit:
+                    last.members.append(index)
+                    last.tokens += new_tokens
+                    last.cost += new_cost
+                else:
+                    rows.append(PackedRow([index], tokens, cost))
+            return rows
+
+        fullest = split(math.inf)
+        count = math.ceil(len(fullest) / self.ranks) * self.ranks
+        # Below the costliest sequence, a tighter limit would only repeat work.
+        limits = range(int(cost_alone.max()), max(row.cost for row in fullest) + 1)
+        tightest = limits[bisect.bisect_left(limits, True, key=lambda limit: len(split(limit)) <= count)]
+        return sorted(split(tightest), key=lambda row: -row.cost)

@@ -1,0 +1,81 @@
+"""Spreads a model over the learners with OLMo-core's parallelism."""
+
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch.distributed as dist
+from olmo_core.distributed import parallel
+from olmo_core.distributed.parallel import MeshDimName, get_dp_model_mesh, get_dp_process_group, get_tp_mesh
+from olmo_core.distributed.utils import get_world_size
+from olmo_core.nn.transformer import TransformerActivationCheckpointingMode as Checkpointing
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import Replicate
+
+from open_rl.devices.device import default_device
+from open_rl.learner.settings import LearnerSettings
+from open_rl.model.blocks import PreNormBlock
+from open_rl.model.transformer import TreeTransformer
+
+
+@dataclass
+class Parallelism:
+    settings: LearnerSettings
+    mesh: Any = None
+    """None with a single learner."""
+
+    @classmethod
+    def build(cls, settings: LearnerSettings) -> "Parallelism":
+        if get_world_size() == 1:
+            return cls(settings)
+        replicas, shards = settings.replicas_and_shards
+        sizes = {MeshDimName.dp: shards}
+        if replicas > 1:
+            sizes = {MeshDimName.dp_replicate: replicas, MeshDimName.dp_shard: shards}
+        if settings.tensor_parallel_degree > 1:
+            sizes[MeshDimName.tp] = settings.tensor_parallel_degree
+        # OLMo-core's builder allows one mesh a process, and each `fit` under torchrun needs its own.
+        mesh = init_device_mesh(default_device().type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        parallel._WORLD_MESH = mesh  # Where its callbacks look for it.
+        return cls(settings, mesh)
+
+    @property
+    def dp_group(self) -> dist.ProcessGroup | None:
+        return None if self.mesh is None else get_dp_process_group(self.mesh)
+
+    def apply(self, model: TreeTransformer) -> None:
+        """Splits, compiles, checkpoints and shards a model that is still on the meta device."""
+        settings = self.settings
+        if settings.tensor_parallel_degree > 1:
+            # Between these modules each rank holds the whole row, so rows need no padding to a multiple of the degree.
+            for block in model.blocks.values():
+                for module in (block.attention, block.feed_forward):
+                    cast(Any, module).apply_tp(
+                        get_tp_mesh(self.mesh), input_layout=Replicate(), output_layout=Replicate()
+                    )
+        for block in model.blocks.values():
+            cast(PreNormBlock, block).is_compiled = bool(settings.compile_model)
+        # The budget is a setting of the whole process, so it is also set back to 1.
+        model.apply_activation_checkpointing(
+            Checkpointing.budget, activation_memory_budget=settings.activation_memory_budget
+        )
+        recomputes = settings.gradient_checkpointing and settings.activation_memory_budget == 1
+        if recomputes:
+            model.apply_activation_checkpointing(Checkpointing.full)
+        if self.mesh is not None:
+            model.apply_fsdp(get_dp_model_mesh(self.mesh), param_dtype=model.compute_dtype)
+        model.is_plain = self.mesh is None and not recomputes and not settings.compile_model
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward pass. FSDP keeps some weights gathered for it, and they would go stale."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def reduce_across_replicas(model: nn.Module | None, enabled: bool) -> None:
+    """Whether HSDP's next backward pass all-reduces. Until one does, each replica adds up its own gradients."""
+    if isinstance(model, FSDPModule):
+        model.set_requires_all_reduce(enabled)

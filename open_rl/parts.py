@@ -1,0 +1,139 @@
+"""Builds each of a run's parts from the plan, and gives it only what it needs. What is started, `stack` ends."""
+
+import os
+from contextlib import ExitStack, closing
+from types import MappingProxyType
+
+import torch
+from olmo_core.distributed.utils import get_local_rank, get_rank
+from olmo_core.train import Duration, LoadStrategy
+
+from open_rl.devices.device import default_device
+from open_rl.devices.out_of_memory import needing_memory
+from open_rl.engines.embedded.decoder import Decoder
+from open_rl.engines.embedded.engine import EmbeddedEngine
+from open_rl.engines.interface import Engine
+from open_rl.engines.vllm.engine import VLLMEngine
+from open_rl.engines.vllm.placement import engine_places
+from open_rl.engines.vllm.process import serve_arguments
+from open_rl.engines.vllm.remote import hosting_engines
+from open_rl.engines.vllm.server import Requirements
+from open_rl.engines.vllm.start import connect, running_servers, start_servers
+from open_rl.learner.learner import Learner
+from open_rl.learner.parallelism import Parallelism
+from open_rl.model.compiler import forget_compiled
+from open_rl.model.source import ModelSource
+from open_rl.model.transformer import TreeTransformer
+from open_rl.model.weights import load_model
+from open_rl.plan import Plan
+from open_rl.processes.halt import Halt
+from open_rl.processes.launcher import node_number
+from open_rl.rewards.scorer import Scorer
+from open_rl.rollout.loader import RolloutLoader
+from open_rl.rollout.producer import Producer
+from open_rl.rollout.queue import GroupQueue, PromptStream
+from open_rl.rollout.sampler import Sampler
+from open_rl.run_folder import RunFolder, RunRecord
+from open_rl.stopwatch import Stopwatch
+from open_rl.terminal.display import Task
+from open_rl.training.checkpoints import RunCheckpointer
+from open_rl.training.critic import Critic
+from open_rl.training.objective import Objective
+from open_rl.training.schedulers import build_scheduler
+from open_rl.training.train_module import GRPOTrainModule
+from open_rl.training.trainer import RLTrainer
+
+_needing_memory = needing_memory(
+    "loading the models", "Raise num_learners_per_node and fsdp_shard_degree, or use a smaller model."
+)
+
+
+@_needing_memory
+def build_model(plan: Plan, parallelism: Parallelism, source: ModelSource, as_critic: bool = False) -> TreeTransformer:
+    with Task(f"Loading {source.name}", None):
+        dtype = getattr(torch, str(plan.config.model.model_dtype))
+        return load_model(source, default_device(), dtype, parallelism.apply, as_critic)
+
+
+@_needing_memory
+def build_train_module(plan: Plan, halt: Halt) -> GRPOTrainModule:
+    """Builds the policy's Learner, and if the settings call for them a reference's and a critic's."""
+    config = plan.config
+    parallelism = Parallelism.build(config.learner)
+    forget_compiled()
+
+    def learner(model: TreeTransformer) -> Learner:
+        return Learner(model, plan.row_tokens, parallelism.dp_group)
+
+    policy = learner(build_model(plan, parallelism, plan.source))
+    reference = critic = None
+    if config.algorithm.uses_reference:
+        reference = learner(build_model(plan, parallelism, plan.source).requires_grad_(False))
+    if plan.critic_source:
+        critic = Critic(learner(build_model(plan, parallelism, plan.critic_source, as_critic=True)), config.critic)
+
+    denominator: str | float = config.algorithm.loss_denominator
+    if denominator == "constant":
+        most_tokens = config.rollout.samples_per_step * config.rollout.response_length
+        denominator = most_tokens / config.algorithm.num_mini_batches
+    settings = config.optimizer
+    scheduler = build_scheduler(settings.lr_scheduler_type, total_steps=plan.steps, warmup_ratio=settings.warmup_ratio)
+    objective = Objective(config.algorithm, config.rollout.temperature)
+    return GRPOTrainModule(policy, objective, denominator, settings, scheduler, halt, Stopwatch(), reference, critic)
+
+
+def build_engine(plan: Plan, model: TreeTransformer, folder: RunFolder, halt: Halt, stack: ExitStack) -> Engine:
+    config = plan.config
+    settings = config.engine
+    tokenizer = plan.source.tokenizer
+    if not settings.uses_vllm:
+        return EmbeddedEngine(Decoder(model, tokenizer, plan.kv_cache_tokens, lambda: halt.cause is not None), halt)
+
+    places = engine_places(settings, config.learner.learners_by_node, torch.cuda.device_count())
+    if get_rank() > 0:
+        if node_number() > 0 and get_local_rank() == 0:
+            leader = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            stack.enter_context(hosting_engines(places, folder, node_number(), *leader))
+        return VLLMEngine(halt)
+    if settings.vllm_server_urls:
+        servers = running_servers(settings)
+    else:
+        dtype = str(config.model.model_dtype)
+        arguments = serve_arguments(settings, folder.model_files, dtype, plan.context, bool(plan.sampling.stop_strings))
+        servers = start_servers(settings, arguments, places, folder, stack)
+    required = Requirements(plan.source.config, plan.context, plan.sampling.temperature)
+    return connect(servers, required, settings, tokenizer, folder, model.device, halt, stack)
+
+
+def build_sampler(plan: Plan, engine: Engine, scorer: Scorer | None, halt: Halt, stack: ExitStack) -> Sampler:
+    """The rank that has the scorer gets the producer."""
+    producer = stack.enter_context(closing(Producer(engine, scorer, plan.config.run.seed))) if scorer else None
+    return Sampler(engine, halt, producer)
+
+
+def build_trainer(
+    plan: Plan, record: RunRecord, folder: RunFolder, train_module: GRPOTrainModule, sampler: Sampler, stack: ExitStack
+) -> RLTrainer:
+    config = plan.config
+    stream = PromptStream(plan.prompts, config.run.seed)
+    queue = GroupQueue(stream, plan.sampling, config.rollout, plan.steps, train_module.stopwatch)
+    loader = RolloutLoader(queue, sampler, config.algorithm, folder.path, train_module.dp_process_group)
+    stack.callback(loader.close)
+    checkpoint_dir = folder.checkpoints(config.checkpoint.checkpoint_state_dir)
+    return RLTrainer(
+        work_dir=folder.path,
+        train_module=train_module,
+        data_loader=loader,
+        device=train_module.model.device,
+        save_folder=str(checkpoint_dir if "checkpointer" in plan.callbacks else folder.path),
+        checkpointer=RunCheckpointer(work_dir=folder.path, record=record),
+        callbacks=dict(plan.callbacks),
+        max_duration=Duration.steps(plan.steps),
+        load_strategy=LoadStrategy.never,
+        source=plan.source,
+        eval_prompts=plan.eval_prompts,
+        settings=MappingProxyType(config.values()),
+        folder=folder,
+        halt=sampler.halt,
+        stopwatch=train_module.stopwatch,
+    )

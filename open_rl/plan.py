@@ -1,0 +1,192 @@
+"""Everything that can be checked and decided without loading weights. The parts are built from it, and never see it."""
+
+import dataclasses
+import logging
+import math
+from dataclasses import dataclass
+
+import torch
+from olmo_core.train.callbacks import Callback
+
+from open_rl.algorithms.losses import load_loss
+from open_rl.callbacks.eval import EvalCallback
+from open_rl.config import Config
+from open_rl.config.callbacks import build_callbacks
+from open_rl.data.chat import PromptEncoder
+from open_rl.data.mixer import parse_mixer
+from open_rl.data.prompts import PromptSet
+from open_rl.devices.device import default_dtype_name, has_gpu
+from open_rl.engines.embedded.kv_cache import kv_bytes_per_token
+from open_rl.engines.interface import Sampling
+from open_rl.errors import InputError
+from open_rl.model.source import ModelSource, open_critic, open_model
+from open_rl.rewards.scorer import Scorer
+from open_rl.rewards.selection import VerifierChoice
+from open_rl.run_folder import RunFolder, check_writable
+from open_rl.terminal.display import Task
+
+log = logging.getLogger(__name__)
+
+# Tokens beside the prompt from which a row keeps the device busy.
+_BUSY_ROW = {"cpu": 512, "cuda": 4096}
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    """With the settings that were left unset filled in."""
+    source: ModelSource
+    prompts: PromptSet
+    eval_prompts: PromptSet
+    verifiers: VerifierChoice
+    callbacks: dict[str, Callback]
+    critic_source: ModelSource | None = None
+
+    @property
+    def steps(self) -> int:
+        run, rollout = self.config.run, self.config.rollout
+        if run.total_episodes:
+            return run.total_episodes // rollout.samples_per_step
+        return run.num_training_steps or math.ceil(len(self.prompts) / rollout.num_unique_prompts_rollout)
+
+    @property
+    def sampling(self) -> Sampling:
+        rollout = self.config.rollout
+        stops = self.source.stop_ids, tuple(rollout.stop_strings)
+        return Sampling(rollout.response_length, rollout.temperature, rollout.vllm_top_p, *stops)
+
+    @property
+    def row_tokens(self) -> int:
+        """Tokens in one forward pass. Rows are flat, so several side by side are one longer row."""
+        return (self.config.learner.pack_length or 0) * self.config.learner.per_device_train_batch_size
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return kv_bytes_per_token(self.source.config, getattr(torch, str(self.config.model.model_dtype)))
+
+    @property
+    def kv_cache_tokens(self) -> int | None:
+        """None where the embedded engine sizes its cache from the GPU's free memory."""
+        engine = self.config.engine
+        if engine.kv_cache_gib is None and has_gpu():
+            return None
+        return engine.kv_cache_bytes // self.kv_bytes_per_token
+
+    @property
+    def demands(self) -> dict[str, tuple[PromptSet, int]]:
+        """The prompts that will be sampled and their response length, by the setting that gives the length."""
+        demands = {"response_length": (self.prompts, self.sampling.max_tokens)}
+        for callback in self.callbacks.values():
+            if isinstance(callback, EvalCallback):
+                demands["eval_response_length"] = (self.eval_prompts, callback.sampling(self.sampling).max_tokens)
+        return {name: demand for name, demand in demands.items() if len(demand[0])}
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its sample can have."""
+        return max(prompts.longest + response_length for prompts, response_length in self.demands.values())
+
+    def start_scorer(self, load_model: bool = True) -> Scorer:
+        with Task("Starting the rewards", None):
+            return Scorer(
+                self.config.reward, self.verifiers, (self.prompts or self.eval_prompts)[0].example, load_model
+            )
+
+
+def make_plan(config: Config, for_training: bool = True) -> Plan:
+    data = config.data
+    if for_training:
+        _check_training(config)
+    elif not data.dataset_mixer_eval_list:
+        raise InputError("There is nothing to evaluate on. Set dataset_mixer_eval_list.")
+    callbacks, verifiers = build_callbacks(config), VerifierChoice(config.reward)
+    mixes = [
+        parse_mixer(data.dataset_mixer_list, data.dataset_mixer_list_splits, "dataset_mixer_list", "train"),
+        parse_mixer(
+            data.dataset_mixer_eval_list, data.dataset_mixer_eval_list_splits, "dataset_mixer_eval_list", "test"
+        ),
+    ]
+    source = open_model(config.model)
+    encoder, needs_answer = PromptEncoder(source.tokenizer, data), verifiers.needs_answer
+    prompts = PromptSet(mixes[0] if for_training else [], encoder, data, needs_answer)
+    eval_prompts = PromptSet(mixes[1], encoder, data, needs_answer)
+    for part in (*prompts.parts, *eval_prompts.parts):
+        for place, task in part.distinct_tasks():
+            verifiers.check(task, place)
+    if for_training:
+        verifiers.refuse_unused()
+    if shared := eval_prompts.count_also_in(prompts):
+        log.warning(
+            "%d of %d eval prompts are also in the training data, so the eval is not held out.",
+            shared,
+            len(eval_prompts),
+        )
+    if source.config.num_key_value_heads % config.learner.tensor_parallel_degree:
+        raise InputError(
+            f"tensor_parallel_degree must divide the model's {source.config.num_key_value_heads} key-value heads. "
+            "Lower it."
+        )
+    if source.config.num_attention_heads % config.engine.vllm_tensor_parallel_size:
+        heads = source.config.num_attention_heads
+        raise InputError(f"vllm_tensor_parallel_size must divide the model's {heads} attention heads. Change it.")
+    plan = Plan(_resolve(config, prompts), source, prompts, eval_prompts, verifiers, callbacks)
+    _check_lengths(plan)
+    if for_training and config.algorithm.advantage_estimator == "gae":
+        if config.critic.critic_warmup_steps >= plan.steps:
+            log.warning("critic_warmup_steps covers all %d steps, so the policy is not trained.", plan.steps)
+        name = config.critic.critic_name_or_path
+        return dataclasses.replace(plan, critic_source=open_critic(name, source, config.model) if name else source)
+    return plan
+
+
+def _resolve(config: Config, prompts: PromptSet) -> Config:
+    """Fills in the settings that follow from the machine and the data. Nothing changes a setting after this."""
+    # Each row computes its prompt anew. This keeps that to a quarter of the row.
+    room = max(config.rollout.response_length, 3 * prompts.longest, _BUSY_ROW["cuda" if has_gpu() else "cpu"])
+    return config.with_values(
+        model_dtype=config.model.model_dtype or default_dtype_name(),
+        engine="vllm" if config.engine.uses_vllm else "embedded",
+        compile_model=config.learner.compiles(has_gpu()),
+        pack_length=config.learner.pack_length or prompts.longest + room,
+    )
+
+
+def _check_training(config: Config) -> None:
+    config.check_training()
+    algorithm = config.algorithm
+    load_loss(algorithm.loss_fn)
+    if (
+        algorithm.changed("clip_lower", "clip_higher")
+        and algorithm.updates_per_step == 1
+        and not algorithm.use_vllm_logprobs
+    ):
+        log.info("With one update a batch the ratio is 1, so nothing is clipped. See num_mini_batches and num_epochs.")
+    folder = RunFolder(config.run.folder)
+    check_writable(folder.path, "output_dir")
+    check_writable(folder.checkpoints(config.checkpoint.checkpoint_state_dir), "checkpoint_state_dir")
+
+
+def _check_lengths(plan: Plan) -> None:
+    model, name = plan.source.config, plan.source.name
+    for setting_name, (prompts, response_length) in plan.demands.items():
+        if prompts.largest_token >= model.vocab_size:
+            raise InputError(
+                f"The tokenizer gives token {prompts.largest_token}, but {name} has only {model.vocab_size}. "
+                "Set tokenizer_name_or_path to the model's own tokenizer."
+            )
+        needed = prompts.longest + response_length
+        demand = f"The longest prompt ({prompts.longest} tokens) and {setting_name} {response_length}"
+        if needed > model.max_position_embeddings:
+            raise InputError(
+                f"{demand} exceed the context of {name}, {model.max_position_embeddings} tokens. "
+                f"Lower {setting_name} or max_prompt_token_length."
+            )
+        if (
+            plan.config.engine.engine == "embedded"
+            and plan.kv_cache_tokens is not None
+            and needed > plan.kv_cache_tokens
+        ):
+            raise InputError(
+                f"{demand} do not fit the KV cache's {plan.kv_cache_tokens} tokens. "
+                f"Raise kv_cache_gib to {math.ceil(needed * plan.kv_bytes_per_token / 2**30 * 1000) / 1000} or more."
+            )

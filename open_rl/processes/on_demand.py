@@ -1,0 +1,76 @@
+"""Lets a rank fetch a value from the first rank at a moment of its own choosing, which no collective allows."""
+
+import contextlib
+import itertools
+import pickle
+import threading
+import uuid
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from olmo_core.distributed.utils import broadcast_object, get_rank
+
+from open_rl.processes.ranks import COLLECTIVE_TIMEOUT
+
+_CLOSING = 0  # In place of an asking rank. The first rank never asks.
+_FOR_EVER = timedelta(days=20)  # The store counts milliseconds in 32 bits.
+
+
+class OnDemand:
+    """A rank queues its number in the job's store, and a thread of the first rank then sends it the value.
+
+    Every rank must build this, and only where there are several.
+    """
+
+    def __init__(self) -> None:
+        name = broadcast_object(f"open_rl on demand {uuid.uuid4().hex}")
+        store: Any = dist.distributed_c10d._get_default_store()
+        self._store = dist.PrefixStore(name, store)
+        # A group of its own, since the thread sends while the first rank may be in any collective.
+        self._group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+        self._value: Any = None
+        self._thread: threading.Thread | None = None
+        if get_rank() == 0:
+            # A waiting store keeps its connection busy, so the thread gets another.
+            own_store = dist.PrefixStore(name, store.clone())
+            self._thread = threading.Thread(target=self._answer, args=(own_store,), name="on demand", daemon=True)
+            self._thread.start()
+
+    def offer(self, value: Any) -> None:
+        """On the first rank, sets what the others get from now on. It must not be changed afterwards."""
+        self._value = value
+
+    def fetch(self) -> Any:
+        """On another rank, returns a copy of what is on offer."""
+        self._ask(get_rank())
+        size = torch.zeros(1, dtype=torch.int64)
+        dist.recv(size, 0, self._group)
+        content = torch.empty(int(size), dtype=torch.uint8)
+        dist.recv(content, 0, self._group)
+        return pickle.loads(content.numpy().data)
+
+    def close(self) -> None:
+        if self._thread:
+            with contextlib.suppress(dist.DistNetworkError):  # Without the store, the thread has ended already.
+                self._ask(_CLOSING)
+            self._thread.join(10)
+
+    def _ask(self, rank: int) -> None:
+        place = self._store.add("asked", 1)
+        self._store.set(f"request {place}", str(rank))
+
+    def _answer(self, store: dist.Store) -> None:
+        # If the store or an asking rank has gone, the job is ending, and whoever started it says why.
+        with contextlib.suppress(RuntimeError):
+            for place in itertools.count(1):
+                key = f"request {place}"
+                store.wait([key], _FOR_EVER)
+                rank = int(store.get(key))
+                store.delete_key(key)
+                if rank == _CLOSING:
+                    return
+                content = torch.frombuffer(bytearray(pickle.dumps(self._value)), dtype=torch.uint8)
+                dist.send(torch.tensor([len(content)]), rank, self._group)
+                dist.send(content, rank, self._group)

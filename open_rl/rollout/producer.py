@@ -1,0 +1,141 @@
+"""The producer turns prompts into groups of scored samples. A run has one, on the first rank, in a thread of its own.
+
+Each episode is a coroutine that awaits the engine, and hands its text to the scorer as soon as it has that.
+"""
+
+import asyncio
+import hashlib
+import itertools
+import threading
+import time
+from collections.abc import Coroutine, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from open_rl.data.prompts import Prompt
+from open_rl.engines.interface import Engine, Sampling, Session
+from open_rl.errors import RunError
+from open_rl.processes.event_loop import EventLoop
+from open_rl.rewards.scorer import GroupScores, Scorer
+from open_rl.rewards.settings import LARGEST_REWARD
+from open_rl.stopwatch import Stopwatch
+from open_rl.terminal.display import Task
+from open_rl.types import Group, Sample, Turn, as_tokens
+
+T = TypeVar("T")
+
+
+def sample_seed(run_seed: int, epoch: int, row: int, number: int) -> int:
+    """Depends on what is sampled, and not on batching, rank count or restarts."""
+    return int.from_bytes(hashlib.sha256(f"{run_seed} {epoch} {row} {number}".encode()).digest()[:8]) >> 1
+
+
+@dataclass
+class PendingGroup:
+    """A group whose episodes have begun."""
+
+    prompt: Prompt
+    policy_step: int
+    episodes: list[asyncio.Task[list[Turn]]]
+    scores: GroupScores
+
+
+class Producer:
+    """Its coroutines must be given to `run`."""
+
+    def __init__(self, engine: Engine, scorer: Scorer, seed: int) -> None:
+        self.engine = engine
+        self.scorer = scorer
+        self.seed = seed
+        self.progress: Task | None = None
+        """Advanced by one for each episode that ends."""
+        self._live_episodes = 0
+        self._group_numbers = itertools.count()
+        self._changed = threading.Event()
+        self._loop = EventLoop("producer")
+
+    def close(self) -> None:
+        self._loop.close()
+
+    def run(self, job: Coroutine[Any, Any, T]) -> Future[T]:
+        future = self._loop.run(job)
+        future.add_done_callback(lambda _: self._changed.set())
+        return future
+
+    def wait(self, job: Future, seconds: float) -> bool:
+        """Waits so long at most for the job to end. Returns early, and True, if the engine needs the learners."""
+        deadline = time.monotonic() + seconds
+        while True:
+            self._changed.clear()
+            if job.done():
+                return False
+            if self.engine.needs_learners(self._live_episodes):
+                return True
+            if (remaining := deadline - time.monotonic()) <= 0:
+                return False
+            self._changed.wait(remaining)
+
+    async def start(
+        self, prompts: Iterable[tuple[int, Prompt]], size: int, sampling: Sampling, step: int
+    ) -> list[PendingGroup]:
+        """Begins `size` episodes for each (epoch, prompt). They go on whether or not anything waits for them."""
+        groups = []
+        for epoch, prompt in prompts:
+            group = PendingGroup(prompt, step, [], self.scorer.start_group(prompt.example, size))
+            tokens = as_tokens(prompt.tokens)
+            group_number = next(self._group_numbers)
+            for number in range(size):
+                seed = sample_seed(self.seed, epoch, prompt.row, number)
+                episode = self._episode(tokens, sampling, seed, Session(group_number, number), group.scores)
+                group.episodes.append(asyncio.create_task(episode))
+                group.episodes[-1].add_done_callback(self._on_episode_end)
+            self._live_episodes += size
+            groups.append(group)
+        await asyncio.sleep(0)  # Lets each episode reach the engine.
+        self._changed.set()
+        return groups
+
+    async def collect(self, pending: list[PendingGroup], stopwatch: Stopwatch) -> list[Group]:
+        """Waits until the groups are sampled and scored."""
+        with stopwatch.measure("trainer_waiting_for_data"):
+            await asyncio.gather(*(episode for group in pending for episode in group.episodes))
+        groups = []
+        with stopwatch.measure("rewards"):
+            for group in pending:
+                scores = await asyncio.wrap_future(group.scores.result)
+                samples = [
+                    Sample(episode.result(), score) for episode, score in zip(group.episodes, scores, strict=True)
+                ]
+                groups.append(Group(group.prompt, group.policy_step, samples))
+        return groups
+
+    def refuse_failures(self, groups: list[Group]) -> None:
+        """Raises `RunError` if scoring failed too often, or gave too much."""
+        if error := self.scorer.too_many_failures([sample.score for group in groups for sample in group.samples]):
+            raise error
+        for group in groups:
+            for sample in group.samples:
+                if not abs(sample.score.reward or 0) <= LARGEST_REWARD:
+                    raise RunError(
+                        f"A sample of {group.prompt.source} got the reward {sample.score.reward:g}, and float32 allows "
+                        f"{LARGEST_REWARD:g}. Its terms: {sample.score.metrics}. "
+                        "Scale reward_fn or reward_weights down."
+                    )
+
+    async def _episode(
+        self, tokens: np.ndarray, sampling: Sampling, seed: int, session: Session, scores: GroupScores
+    ) -> list[Turn]:
+        completion = await self.engine.sample(tokens, sampling, seed=seed, session=session)
+        scores.add(session.sample, completion.text, completion.token_array)
+        return [Turn(tokens, completion)]
+
+    def _on_episode_end(self, episode: asyncio.Task) -> None:
+        if not episode.cancelled():
+            episode.exception()  # `collect` raises it. This keeps asyncio from also logging it if the run ends first.
+        self._live_episodes -= 1
+        if self.progress:
+            self.progress.advance()
+        self._changed.set()

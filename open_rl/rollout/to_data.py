@@ -1,0 +1,51 @@
+"""Turns an episode's turns into the sequences that are trained on."""
+
+import functools
+
+import numpy as np
+
+from open_rl.types import Datum, Turn
+
+
+def to_data(turns: list[Turn], episode: int = 0) -> list[Datum]:
+    """Returns data in which each sampled token is a target exactly once, after the context that it was sampled in.
+
+    A turn whose prompt begins with all of the turn before joins that turn's datum, and any other starts a new one:
+
+        prompt [5, 6] sampled [7];  prompt [5, 6, 7, 2] sampled [8, 9];  prompt [5, 3] sampled [4]
+        -> tokens [5, 6, 7, 2, 8], positions [1, 3, 4], targets [7, 8, 9]
+        -> tokens [5, 3], positions [1], targets [4]
+    """
+    chains: list[list[Turn]] = []
+    for turn in turns:
+        if chains and _extends(turn, chains[-1][-1]):
+            chains[-1].append(turn)
+        else:
+            chains.append([turn])
+    return [_datum(chain, episode) for chain in chains]
+
+
+def _extends(turn: Turn, earlier: Turn) -> bool:
+    history = np.concatenate([earlier.prompt, earlier.completion.token_array])
+    return np.array_equal(turn.prompt[: len(history)], history)
+
+
+def _datum(chain: list[Turn], episode: int) -> Datum:
+    last = chain[-1]
+    tokens = np.concatenate([last.prompt, last.completion.token_array[:-1]])
+    indices = _indices(len(tokens).bit_length())
+    positions = [indices[len(turn.prompt) - 1 :][: turn.completion.length] for turn in chain]
+    targets = [turn.completion.token_array for turn in chain]
+    logprobs = [turn.completion.logprob_array for turn in chain]
+    return Datum(tokens, _join(positions), _join(targets), {"sampler_logprobs": _join(logprobs)}, episode)
+
+
+@functools.cache
+def _indices(bits: int) -> np.ndarray:
+    """Positions are slices of this, so they take no memory of their own."""
+    return np.arange(2**bits, dtype=np.int32)
+
+
+def _join(arrays: list[np.ndarray]) -> np.ndarray:
+    """A lone array is shared, not copied."""
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

@@ -1,1 +1,0 @@
-"""What every part uses, and what knows nothing of reinforcement learning."""

@@ -1,0 +1,186 @@
+"""What the user sees: our own messages and progress on standard error. Everything else goes to the run's log."""
+
+import contextlib
+import logging
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from logging.handlers import MemoryHandler
+from pathlib import Path
+
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from open_rl.errors import Failure, Stopped
+from open_rl.files import write_failure
+
+log = logging.getLogger(__name__)
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_OURS = logging.getLogger("open_rl")
+_PLAIN_REPORT_SECONDS = 30
+_live: Progress | None = None
+_plain_tasks: list["Task"] = []
+
+
+class Task:
+    """A long wait: a bar on a terminal, and elsewhere a plain line every half minute."""
+
+    def __init__(self, description: str, total: int | None, quiet: bool = False) -> None:
+        self.description, self.total, self.done, self.note = description, total, 0, ""
+        self.reported = time.monotonic()
+        self._live = _live
+        if self._live:
+            self._id = self._live.add_task(description, total=total, note="")
+        elif not quiet:
+            _plain_tasks.append(self)
+
+    @property
+    def is_live(self) -> bool:
+        return self._live is not None
+
+    @property
+    def summary(self) -> str:
+        if self.note or self.total:
+            return self.note or f"{self.done:,} of {self.total:,}"
+        return f"{self.done:,} so far" if self.done else "still going"
+
+    def advance(self, count: int = 1, note: str = "") -> None:
+        self.done, self.note = self.done + count, note
+        if live := self._live:
+            with contextlib.suppress(KeyError):  # Another thread has just closed it.
+                live.update(self._id, completed=self.done, total=self.total, note=note)
+
+    def close(self) -> None:
+        live, self._live = self._live, None
+        if live:
+            live.remove_task(self._id)
+        elif self in _plain_tasks:
+            _plain_tasks.remove(self)
+
+    def __enter__(self) -> "Task":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class _Bars(Progress):
+    def get_renderables(self) -> Iterable[RenderableType]:
+        """Notes go on lines of their own: beside the bars, they would leave those no room in 80 columns."""
+        yield self.make_tasks_table(self.tasks)
+        yield from (Text(task.fields["note"]) for task in self.tasks if task.fields["note"])
+
+
+def _report_plainly(leaving: threading.Event) -> None:
+    while not leaving.wait(_PLAIN_REPORT_SECONDS / 10):
+        for task in _plain_tasks[-1:]:
+            if time.monotonic() - task.reported > _PLAIN_REPORT_SECONDS:
+                task.reported = time.monotonic()
+                log.info("%s: %s", task.description, task.summary)
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if (
+            record.name.startswith("open_rl")
+            and record.levelno > logging.DEBUG
+            and not getattr(record, "is_on_screen", False)
+        ):
+            is_warning = record.levelno >= logging.WARNING
+            console.print(f"{'Warning: ' * is_warning}{record.getMessage()}", style="yellow" if is_warning else None)
+
+
+class _LogFile(logging.FileHandler):
+    """Says once that it cannot be written. The standard one prints a traceback for each line."""
+
+    _has_warned = False
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        error = sys.exception()
+        if not isinstance(error, OSError):
+            super().handleError(record)
+        elif not self._has_warned:
+            self._has_warned = True
+            console.print(f"Warning: {self.baseFilename} will lack lines: {error.strerror}.", style="yellow")
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # What is left to write has failed before, with that warning.
+            super().close()
+
+
+class RunLog(MemoryHandler):
+    """Holds records until there is a folder for them."""
+
+    def __init__(self) -> None:
+        super().__init__(capacity=1)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return record.levelno > logging.DEBUG or record.name.startswith("open_rl")
+
+    def write_to(self, path: Path) -> None:
+        try:
+            file = _LogFile(path, encoding="utf-8")
+        except OSError as error:
+            raise write_failure(path, error) from error
+        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        self.setTarget(file)
+        self.flush()
+
+    def close(self) -> None:
+        file = self.target
+        super().close()
+        if file:
+            file.close()
+
+
+@contextlib.contextmanager
+def reporting(show: bool = True) -> Iterator[RunLog]:
+    """Takes over logging and the terminal, and gives both back afterwards."""
+    global _live
+    run_log, root = RunLog(), logging.getLogger()
+    with contextlib.ExitStack() as stack:
+        stack.callback(run_log.close)
+        stack.callback(root.setLevel, root.level)
+        root.setLevel(logging.INFO)
+        stack.callback(_OURS.setLevel, _OURS.level)
+        _OURS.setLevel(logging.DEBUG)
+        for handler in [run_log, _ConsoleHandler()] if show else [run_log]:
+            root.addHandler(handler)
+            stack.callback(root.removeHandler, handler)
+        logging.captureWarnings(True)
+        stack.callback(logging.captureWarnings, False)
+        _send_libraries_to_the_log(stack)
+        if show and console.is_terminal:
+            description = TextColumn("{task.description}", markup=False)
+            columns = (description, BarColumn(24), TaskProgressColumn(), TimeElapsedColumn())
+            _live = stack.enter_context(_Bars(*columns, console=console, transient=True, refresh_per_second=2))
+        elif show:
+            leaving = threading.Event()
+            threading.Thread(target=_report_plainly, args=(leaving,), daemon=True).start()
+            stack.callback(leaving.set)
+        try:
+            yield run_log
+        except (Exception, Stopped) as error:
+            # The caller shows it. The log would otherwise end with the Trainer's "Training complete".
+            cause = f"it got {error.signal.name}" if isinstance(error, Stopped) else error
+            is_explained = isinstance(error, Failure)
+            log.error("The run ends early: %s", cause, exc_info=not is_explained, extra={"is_on_screen": True})
+            raise
+        finally:
+            _live = None
+
+
+def _send_libraries_to_the_log(stack: contextlib.ExitStack) -> None:
+    """These libraries print through handlers and progress bars of their own."""
+    for name in ("datasets", "huggingface_hub", "transformers"):
+        if name in sys.modules:
+            logger = logging.getLogger(name)
+            stack.callback(vars(logger).update, handlers=logger.handlers, propagate=logger.propagate)
+            logger.handlers, logger.propagate = [], True
+    for library in filter(None, (sys.modules.get(f"{name}.utils.logging") for name in ("datasets", "transformers"))):
+        if library.is_progress_bar_enabled():
+            library.disable_progress_bar()
+            stack.callback(library.enable_progress_bar)

@@ -1,0 +1,1 @@
+"""The train module and the Trainer around it, with checkpoints and resume."""

@@ -1,0 +1,271 @@
+"""A run's checkpoints on disk. OLMo-core writes them; this adds whose they are, and whether they are whole.
+
+Beside OLMo-core's files a checkpoint holds `open_rl.json` (the run's record, with the format version),
+`checksums.json`, and `after_step.pkl`: the small state again, as it stood once the step's callbacks had all run.
+
+A stop between two updates of a step leaves `step{N}+{K}`: N steps, and K updates of the next. It also holds that step's
+samples, and is removed once a later checkpoint is complete.
+"""
+
+import io
+import json
+import logging
+import pickle
+import re
+import shutil
+import zipfile
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import torch
+from olmo_core.distributed.checkpoint import load_keys
+from olmo_core.distributed.utils import all_gather_object, broadcast_object, get_rank
+from olmo_core.train.checkpoint import Checkpointer, CheckpointMetadata
+
+from open_rl.errors import InputError
+from open_rl.files import set_aside, write_file
+from open_rl.run_folder import RunRecord
+
+log = logging.getLogger(__name__)
+
+_OWNER, _CHECKSUMS, _AFTER_STEP = "open_rl.json", "checksums.json", "after_step.pkl"
+_UNFINISHED_STEP = "train/unfinished_step.pt"
+_BEFORE_CHECKSUM = b"\nCRC-32 "
+
+
+class Position(NamedTuple):
+    """How far training has got."""
+
+    steps: int
+    updates: int = 0
+    """Of the next step."""
+
+    @property
+    def folder_name(self) -> str:
+        return f"step{self.steps}+{self.updates}" if self.updates else f"step{self.steps}"
+
+    def __str__(self) -> str:
+        return f"Step {self.steps + 1}, up to its update {self.updates}," if self.updates else f"Step {self.steps}"
+
+
+def checkpoints_in(folder: Path) -> dict[Position, Path]:
+    """Everything in `folder` that is named like a checkpoint, the oldest first."""
+    matches = ((re.fullmatch(r"step(\d+)(?:\+(\d+))?", path.name), path) for path in folder.glob("step*"))
+    return dict(sorted((Position(int(match[1]), int(match[2] or 0)), path) for match, path in matches if match))
+
+
+@dataclass
+class RunCheckpointer(Checkpointer):
+    record: RunRecord = field(kw_only=True)
+
+    updates: int = 0
+    """Of an unfinished step, in the next checkpoint."""
+
+    def checkpoint_dirname(self, step: int) -> str:  # type: ignore[override]
+        return Position(step, self.updates).folder_name
+
+    def _save_train_state(self, dir: Any, wd: Path, train_state: dict[str, Any]) -> None:
+        state = {**train_state, "after_step_has_checksum": True}
+        unfinished = state.pop("unfinished_step", None)
+        super()._save_train_state(dir, wd, state)
+        if get_rank() == 0:
+            self.record.write(wd / _OWNER)
+            if unfinished:  # Only this rank has the step's samples.
+                torch.save(unfinished, wd / _UNFINISHED_STEP)
+
+    def _save_metadata(self, dir: Any, metadata: Any) -> None:
+        """OLMo-core's last file, which marks a checkpoint complete. A failed background save comes here too."""
+        # Each rank reads back what it has written itself, which its own machine still has in memory.
+        rank = get_rank()
+        own = [*Path(dir).glob(f"model_and_optim/__{rank}_*"), Path(dir, "train", f"rank{rank}.pt")]
+        try:
+            share = _listing(Path(dir), own)
+        except OSError:
+            share = {}  # The others wait for this rank. The first then tries these files too, and raises.
+        shares = all_gather_object(share, self.process_group)
+        if rank == 0 and Path(dir, "model_and_optim", ".metadata").exists():
+            listing = {name: checksum for share in shares for name, checksum in share.items()}
+            files = [path for name in ("model_and_optim", "train") for path in Path(dir, name).iterdir()]
+            rest = [path for path in files if str(path.relative_to(dir)) not in listing]
+            listing |= _listing(Path(dir), rest)
+            write_file(Path(dir, _CHECKSUMS), json.dumps(listing, indent=2, sort_keys=True))
+            write_file(Path(dir, self.METADATA_FNAME), json.dumps(metadata.as_dict(json_safe=True)))
+
+    def save_after_step(self, path: Path, train_state: Any) -> None:
+        buffer = io.BytesIO()
+        torch.save(train_state, buffer)
+        # Rank 0 writes for all: it also prunes, and a late write would bring a removed folder back.
+        states = all_gather_object(buffer.getvalue())
+        if get_rank() == 0:
+            content = pickle.dumps(states)
+            # Its checksum follows it, so that one rename writes both. Unpickling stops before that.
+            write_file(path / _AFTER_STEP, content + _BEFORE_CHECKSUM + b"%08x" % zlib.crc32(content))
+
+    def load(self, dir: Any, *args: Any, **kwargs: Any) -> dict[str, Any] | None:
+        state = super().load(dir, *args, **kwargs)
+        if state is not None and Path(dir, _UNFINISHED_STEP).exists():
+            return {**state, "unfinished_step": _load_unfinished_step(Path(dir, _UNFINISHED_STEP))}
+        later = Path(dir, _AFTER_STEP)
+        states = broadcast_object(pickle.loads(later.read_bytes()) if get_rank() == 0 and later.exists() else None)
+        if state is not None and states:
+            return torch.load(io.BytesIO(states[get_rank() % len(states)]), weights_only=False)
+        return state
+
+
+def _load_unfinished_step(path: Path) -> dict[str, Any]:
+    """The first rank gets all of it, and the others get it without its samples."""
+    if get_rank() > 0:
+        return cast(dict[str, Any], broadcast_object(None))
+    whole = torch.load(path, weights_only=False)
+    broadcast_object({**whole, "groups": [], "progress": {**whole["progress"], "data": []}})
+    return whole
+
+
+def _listing(folder: Path, files: list[Path]) -> dict[str, int]:
+    return {str(path.relative_to(folder)): checksum for path, checksum in zip(files, _checksums(files), strict=True)}
+
+
+def _checksums(files: list[Path]) -> list[int]:
+    def checksum(path: Path) -> int:
+        value = 0
+        with path.open("rb") as file:
+            while block := file.read(2**24):
+                value = zlib.crc32(block, value)
+        return value
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(checksum, files))
+
+
+def owner(path: Path) -> RunRecord | None:
+    try:
+        return RunRecord.read(path / _OWNER)
+    except InputError:
+        raise
+    except (OSError, ValueError):
+        return None
+
+
+def step_of(path: Path) -> int:
+    """Returns the last step that the checkpoint holds, in whole or in part."""
+    return _train_state(path)["global_step"] + (path / _UNFINISHED_STEP).exists()
+
+
+def _train_state(path: Path) -> dict[str, Any]:
+    return torch.load(path / "train" / "rank0.pt", weights_only=False)
+
+
+def read_weights(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    """The policy's whole tensors, whatever number of ranks saved them."""
+    yield from next(load_keys(path / "model_and_optim", ["model"])).items()
+
+
+def is_complete(path: Path) -> bool:
+    return (path / Checkpointer.METADATA_FNAME).exists()
+
+
+def damage(path: Path, with_after_step: bool = True) -> str | None:
+    """What is wrong with a complete checkpoint, if anything. Reads all of it."""
+    if owner(path) is None:
+        return f"{_OWNER} is missing or unreadable"
+    try:
+        listing = json.loads((path / _CHECKSUMS).read_bytes())
+        for name, found in zip(listing, _checksums([path / name for name in listing]), strict=True):
+            if found != listing[name]:
+                return f"{name} has changed since it was written"
+        if with_after_step and (path / _AFTER_STEP).exists() and not _is_after_step_whole(path):
+            return f"{_AFTER_STEP} has changed since it was written"
+    except Exception as error:  # A cut pickle can raise nearly anything.
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def _is_after_step_whole(path: Path) -> bool:
+    stored, checked = (path / _AFTER_STEP).read_bytes(), _train_state(path)
+    content, _, checksum = stored.rpartition(_BEFORE_CHECKSUM)
+    if checked.get("after_step_has_checksum") and checksum != b"%08x" % zlib.crc32(content):
+        return False
+    # Release 0.1.0 wrote no checksum, but torch's archives have their own.
+    archives = pickle.loads(stored)
+    if any(zipfile.ZipFile(io.BytesIO(archive)).testzip() for archive in archives):
+        return False
+    steps = {torch.load(io.BytesIO(archive), weights_only=False)["global_step"] for archive in archives}
+    return steps == {checked["global_step"]}
+
+
+class CheckpointFolder:
+    """Sees the checkpoints of one run, in a folder that may hold other things."""
+
+    def __init__(self, path: Path, run_id: str) -> None:
+        self.path, self.run_id = path, run_id
+
+    def is_ours(self, path: Path) -> bool:
+        record = owner(path)
+        return record is not None and record.run_id == self.run_id
+
+    def by_position(self) -> dict[Position, Path]:
+        """This run's complete checkpoints, the oldest first."""
+        found = checkpoints_in(self.path).items()
+        return {position: path for position, path in found if self.is_ours(path) and is_complete(path)}
+
+    def complete(self) -> dict[int, Path]:
+        """Those of whole steps."""
+        return {position.steps: path for position, path in self.by_position().items() if not position.updates}
+
+    def newest_whole(self) -> Path | None:
+        """Damaged checkpoints that are newer get set aside, unless there is nothing to fall back to."""
+        damaged: dict[Path, str] = {}
+        for path in reversed(checkpoints_in(self.path).values()):
+            if self.is_ours(path) and not is_complete(path) and (path / _CHECKSUMS).exists():
+                # Only the marker is missing: a kill came just before it, or a copy left the dotfiles out.
+                log.warning(
+                    "%s lacks its %s; its checksums decide whether it is whole.", path, Checkpointer.METADATA_FNAME
+                )
+                write_file(path / Checkpointer.METADATA_FNAME, json.dumps(CheckpointMetadata().as_dict(json_safe=True)))
+            has_lost_its_owner = (path / _CHECKSUMS).exists() and owner(path) is None
+            if has_lost_its_owner or (self.is_ours(path) and is_complete(path)):
+                if (problem := damage(path)) is None:
+                    for other, problem in damaged.items():
+                        moved = set_aside(other, "damaged")
+                        log.warning(
+                            "%s is damaged (%s). It is now %s; falling back to %s.", other, problem, moved, path
+                        )
+                    return path
+                damaged[path] = problem
+        for path, problem in damaged.items():
+            if damage(path, with_after_step=False) is None:
+                raise InputError(
+                    f"{path} is damaged ({problem}), and no earlier checkpoint is whole. Its weights are: remove "
+                    f"{path / _AFTER_STEP} to go on without what callbacks changed at the end of that step."
+                )
+            raise InputError(
+                f"{path} is damaged ({problem}), and no earlier checkpoint is whole. "
+                "Restore it from a copy, or remove it to start again."
+            )
+        return None
+
+    def clear_half_written(self) -> None:
+        for path in checkpoints_in(self.path).values():
+            if self.is_ours(path) and not is_complete(path):
+                log.warning("%s is incomplete, so it is removed; falling back to what came before it.", path)
+                self._remove(path)
+        for path in self.path.glob("step*-tmp"):
+            if re.fullmatch(r"step\d+(\+\d+)?-tmp", path.name) and (not owner(path) or self.is_ours(path)):
+                shutil.rmtree(path)
+
+    def prune(self, keep: int | None) -> None:
+        """Keeps the newest `keep` whole steps, or with None all, and an unfinished step only while it is the newest."""
+        unfinished = [path for position, path in list(self.by_position().items())[:-1] if position.updates]
+        old = list(self.complete().values())[:-keep] if keep else []
+        for path in unfinished + old:
+            self._remove(path)
+
+    def _remove(self, path: Path) -> None:
+        """The rename is atomic, so a kill never leaves what looks like a checkpoint and is none."""
+        doomed = path.with_name(f"{path.name}-tmp")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(path.rename(doomed))

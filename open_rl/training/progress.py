@@ -1,0 +1,42 @@
+"""How far a step of several updates has got. A stop between two updates saves this, and a resume goes on from it."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from open_rl.algorithms.settings import AlgorithmSettings
+from open_rl.types import Datum
+
+
+@dataclass
+class StepProgress:
+    data: list[Datum] = field(default_factory=list)
+    """Held by the first rank alone. The rest is the same on every rank."""
+    updates: list[range] = field(default_factory=list)
+    """For each update, the numbers of its episodes."""
+    done: int = 0
+    """How many of the updates the weights hold."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    by_update: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """Metrics that have a value for each update."""
+    largest_gap: float = 0.0
+    has_reference_logprobs: bool = False
+
+    def next_mini_batch(self) -> list[Datum]:
+        return [datum for datum in self.data if datum.episode in self.updates[self.done]]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns plain data, so that a checkpoint names none of our classes."""
+        return {**vars(self), "data": [vars(datum) for datum in self.data], "by_update": dict(self.by_update)}
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> "StepProgress":
+        data = [Datum(**fields) for fields in state["data"]]
+        return cls(**{**state, "data": data, "by_update": defaultdict(list, state["by_update"])})
+
+
+def plan_updates(episodes: int, settings: AlgorithmSettings) -> list[range]:
+    mini_batches = np.array_split(np.arange(episodes), settings.num_mini_batches)
+    return [range(part[0], part[-1] + 1) for part in mini_batches if len(part)] * settings.num_epochs

@@ -1,0 +1,167 @@
+"""Decides where a run starts: afresh, from a checkpoint, or not at all because it is finished."""
+
+import hashlib
+import logging
+import os
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from open_rl.data.prompts import PromptSet
+from open_rl.errors import InputError
+from open_rl.files import read_jsonl
+from open_rl.model.source import ModelSource
+from open_rl.run_folder import LOCK, RunFolder, RunRecord
+from open_rl.training.checkpoints import (
+    CheckpointFolder,
+    checkpoints_in,
+    damage,
+    is_complete,
+    owner,
+    step_of,
+)
+
+log = logging.getLogger(__name__)
+
+Identity = dict[str, dict[str, str]]
+_SAMPLED_BLOCKS, _BLOCK_BYTES = 1024, 2**18
+
+
+@dataclass
+class Start:
+    record: RunRecord
+    checkpoint: Path | None = None
+    is_finished: bool = False
+
+
+def find_start(identity: Identity, steps: int, requested: str | None, folder: RunFolder, checkpoint_dir: Path) -> Start:
+    """`steps` is the run's length, and `requested` is `resume_from_checkpoint`."""
+    record = folder.read_record() or _record_in_checkpoints(folder, checkpoint_dir)
+    checkpoints = CheckpointFolder(checkpoint_dir, record.run_id if record else uuid.uuid4().hex)
+    if record and (checkpoints.by_position() or read_jsonl(folder.metrics) or record.finished_at is not None):
+        _refuse_changes(record.identity, identity, f"{folder.path} holds a run", "Choose another output_dir")
+        recorded = folder.recorded_checkpoints(record)
+        if (
+            recorded.resolve() != checkpoint_dir.resolve()
+            and not checkpoints.by_position()
+            and CheckpointFolder(recorded, record.run_id).by_position()
+        ):
+            raise InputError(
+                f"This run's checkpoints are in {recorded}. Set checkpoint_state_dir to that, or move them."
+            )
+        # A run that a callback ended early stays finished too, until it is asked for more than it had planned.
+        if record.finished_at is not None and steps <= (record.planned_steps or 0):
+            return Start(record, is_finished=True)
+    else:
+        record = RunRecord(checkpoints.run_id, identity, os.environ.get("WANDB_RUN_ID") or checkpoints.run_id[:16])
+    checkpoint = checkpoints.newest_whole()
+    if requested and (checkpoint is None or requested != record.started_from):
+        named = _named_checkpoint(requested, identity)
+        if checkpoint is not None and named.resolve() != checkpoint.resolve() and Path(requested) != checkpoint_dir:
+            raise InputError(
+                f"resume_from_checkpoint names {named}, but this run has got to {checkpoint}. "
+                "Remove the setting to go on from there, or choose another output_dir to branch off."
+            )
+        checkpoint, record.started_from = checkpoint or named, requested
+    if checkpoint is None and record.finished_at is not None:
+        raise InputError(
+            f"{folder.path} finished at step {record.finished_at} and has no checkpoint in {checkpoint_dir} to go on "
+            "from. Choose another output_dir."
+        )
+    if checkpoint is not None and (step := step_of(checkpoint)) > steps:
+        raise InputError(f"{checkpoint} is at step {step}, past this run's {steps}. Raise num_training_steps.")
+    for number, row in enumerate(read_jsonl(folder.metrics), 1):
+        if not isinstance(row, dict) or "step" not in row:
+            raise InputError(f"{folder.metrics}, line {number} is no row of metrics. Mend or remove that line.")
+    if checkpoint is None and folder.last_logged_step() > 0:
+        log.warning("%s has no checkpoint, so the run starts again from step 0.", folder.path)
+    if folder.last_logged_step() > (step_of(checkpoint) if checkpoint else 0):
+        # A W&B run cannot go back: it would drop the steps that are done again, and keep the abandoned ones.
+        record.tracking_id = f"{record.tracking_id.partition('-redo')[0]}-redo{uuid.uuid4().hex[:6]}"
+    checkpoints.clear_half_written()
+    record.output_dir, record.checkpoint_dir = str(folder.path.resolve()), str(checkpoint_dir.resolve())
+    record.finished_at, record.planned_steps = None, steps
+    return Start(record, checkpoint)
+
+
+def refuse_missing_mount(folder: RunFolder, checkpoint_dir: Path) -> None:
+    """Call this before locking `checkpoint_dir`. The run has left its lock file there, unless it is another place."""
+    record = folder.read_record()
+    if record is None or record.finished_at is not None or record.checkpoint_dir != str(checkpoint_dir.resolve()):
+        return
+    is_apart = not checkpoint_dir.resolve().is_relative_to(folder.path.resolve())
+    if (
+        is_apart
+        and read_jsonl(folder.metrics)
+        and not ((checkpoint_dir / LOCK).exists() or checkpoints_in(checkpoint_dir))
+    ):
+        raise InputError(
+            f"{folder.path} has trained, but its checkpoint_state_dir, {checkpoint_dir}, is missing or empty. Mount "
+            "it, and run the same command again. To start anew, choose another output_dir or checkpoint_state_dir."
+        )
+
+
+def _record_in_checkpoints(folder: RunFolder, checkpoint_dir: Path) -> RunRecord | None:
+    """On a cluster the checkpoints may be all that outlives a job."""
+    records = filter(None, map(owner, reversed(checkpoints_in(checkpoint_dir).values())))
+    return next((record for record in records if record.output_dir == str(folder.path.resolve())), None)
+
+
+def _named_checkpoint(name: str, identity: Identity) -> Path:
+    path = Path(name).expanduser()
+    candidates = [
+        path,
+        *reversed(checkpoints_in(path).values()),
+        *reversed(checkpoints_in(path / "checkpoints").values()),
+    ]
+    found = next((candidate for candidate in candidates if is_complete(candidate)), None)
+    if found is None:
+        raise InputError(
+            f"resume_from_checkpoint: there is no checkpoint at {name}. Mend the path, or remove the setting."
+        )
+    if problem := damage(found):
+        raise InputError(f"resume_from_checkpoint: {found} is damaged or not from open_rl ({problem}). Name another.")
+    record = owner(found)
+    assert record is not None
+    _refuse_changes(record.identity, identity, f"{found} is from a run", "Remove resume_from_checkpoint")
+    return found
+
+
+def _refuse_changes(before: Identity, now: Identity, subject: str, fix: str) -> None:
+    differences = []
+    for name, entry in now.items():
+        if before.get(name, entry)["fingerprint"] != entry["fingerprint"]:
+            was, became = (f"{side['description']} (content {side['fingerprint']})" for side in (before[name], entry))
+            differences.append(f"{name} was {was}, and is now {became}")
+    if differences:
+        raise InputError(f"{subject} that differs from this one: {'; '.join(differences)}. {fix}, or undo the change.")
+
+
+def identify(source: ModelSource, prompts: PromptSet, eval_prompts: PromptSet, seed: int) -> Identity:
+    """Returns what a run is recognised by. It is stored, so these fingerprints must never change."""
+
+    def of_data(prompts: PromptSet) -> dict[str, str]:
+        description = f"{len(prompts)} tokenised prompts of {', '.join(prompts.sources) or 'no source'}"
+        return {"fingerprint": prompts.fingerprint, "description": description}
+
+    return {
+        "model_name_or_path": {"fingerprint": _model_fingerprint(source), "description": source.name},
+        "dataset_mixer_list": of_data(prompts),
+        "dataset_mixer_eval_list": of_data(eval_prompts),
+        "seed": {"fingerprint": str(seed), "description": str(seed)},
+    }
+
+
+def _model_fingerprint(source: ModelSource) -> str:
+    """Of the content, so that a model may move. Files over 256 MiB are sampled."""
+    digest = hashlib.sha256((source.folder / "config.json").read_bytes())
+    for path in source.weight_files():
+        try:
+            with path.open("rb") as file:
+                size = path.stat().st_size
+                for offset in range(0, size, max(_BLOCK_BYTES, size // _SAMPLED_BLOCKS)):
+                    file.seek(offset)
+                    digest.update(file.read(_BLOCK_BYTES))
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Fetch the model again.") from error
+    return digest.hexdigest()[:16]

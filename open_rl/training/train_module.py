@@ -1,0 +1,364 @@
+"""The one train module. It drives the Learners through a step: it knows the algorithm and the schedule.
+
+Its methods are collective. The batch's data are on the first rank, and the other ranks' lists of them are empty.
+"""
+
+import logging
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from statistics import fmean
+from typing import Any, cast
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from olmo_core.distributed.utils import all_gather_object, get_local_tensor, get_rank
+from olmo_core.optim import Scheduler
+from olmo_core.train.train_module import EvalBatchSpec, TrainModule
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.utils._pytree import tree_leaves, tree_map
+
+from open_rl.algorithms.settings import OptimizerSettings
+from open_rl.devices.out_of_memory import needing_memory
+from open_rl.errors import InputError, RunError
+from open_rl.learner.learner import Learner
+from open_rl.learner.micro_batch import Loss, MicroBatch
+from open_rl.learner.optimizer import AdamParams
+from open_rl.processes.halt import Halt, Interrupted
+from open_rl.processes.ranks import from_first_rank
+from open_rl.stopwatch import Stopwatch
+from open_rl.training.critic import Critic
+from open_rl.training.objective import LARGEST_GAP, MEAN_GAP, Objective, trained_tokens, with_weights
+from open_rl.training.progress import StepProgress, plan_updates
+from open_rl.types import Datum
+
+log = logging.getLogger(__name__)
+
+_PACKED = "batch/packed_tokens"
+_ALWAYS_LOGGED = ("loss/policy_avg", "loss/kl_avg", "loss/total_avg", "optim/grad_norm", _PACKED)
+# No working model has such a weight, and from about here float32 overflows within a block.
+_DIVERGED_WEIGHT = 1e6
+
+
+class GRPOTrainModule(TrainModule):
+    """A step may take several updates. The last is left to the Trainer's `optim_step`, and all have the step's rate."""
+
+    def __init__(
+        self,
+        policy: Learner,
+        objective: Objective,
+        denominator: str | float,
+        settings: OptimizerSettings,
+        scheduler: Scheduler,
+        halt: Halt,
+        stopwatch: Stopwatch,
+        reference: Learner | None = None,
+        critic: Critic | None = None,
+    ) -> None:
+        """`denominator` says how tokens' losses are averaged: `token`, `sequence`, or a number to divide by."""
+        super().__init__()
+        self.policy = policy
+        self.reference = reference
+        self.critic = critic
+        self.objective = objective
+        self.model = policy.model
+        self.optim = policy.optimizer.adamw
+        self.stopwatch = stopwatch
+        self.progress = StepProgress()
+        self.finished_steps = 0
+        self.trained_advantages: dict[int, float] = {}
+        """On the first rank, the mean advantage with which each episode of the last batch was trained, by its index."""
+        self.is_mid_update = False
+        """While this holds, the weights are neither one update's nor the next one's."""
+        self.accepts_gap: Callable[[float], bool] = lambda gap: True
+        """Asked before a step's first update. If it refuses, the step changes no weight."""
+        self._denominator = denominator
+        self._settings = settings
+        self._scheduler = scheduler
+        self._halt = halt
+        self._held_lr: float | None = None
+        self._skipped = self._skipped_in_a_row = 0
+        self._reference_has_moved = False
+        self._with_gradient: dict[str, Learner] = {}
+        """By the name of their gradient norm's metric."""
+        self._update_metrics: dict[str, float] = {}
+        policy.optimizer.lr = settings.learning_rate
+
+    @property
+    def updates_done(self) -> int:
+        """How many updates of an unfinished step the weights hold."""
+        return self.progress.done
+
+    @property
+    def dp_process_group(self) -> dist.ProcessGroup | None:
+        return self.policy.dp_group
+
+    def get_lr(self) -> float:
+        """Returns the rate in the optimizer's own parameter groups."""
+        return self.policy.optimizer.lr
+
+    def set_lr(self, lr: float | None) -> None:
+        """Holds the policy's rate at `lr`, also across a resume, until `set_lr(None)` hands it back to the schedule."""
+        if lr is not None and not 0 <= lr < math.inf:
+            raise ValueError(f"set_lr needs a rate of at least 0, or None, but got {lr}.")
+        self._held_lr = None if lr is None else float(lr)
+        self._apply_lr()
+
+    def _apply_lr(self) -> None:
+        step = max(self.trainer.global_step, 1)
+        share = float(self._scheduler.get_lr(1.0, step, cast(int, self.trainer.max_steps)))
+        self.policy.optimizer.lr = self._settings.learning_rate * share if self._held_lr is None else self._held_lr
+        if self.critic:
+            self.critic.learner.optimizer.lr = self.critic.settings.critic_learning_rate * share
+
+    def pre_train(self) -> None:
+        # The callbacks' `pre_train` has run: pass on what it measured, and what a checkpoint held of its last step.
+        self.trainer._log_metrics()
+
+    @needing_memory("training", "Lower pack_length or per_device_train_batch_size, or turn gradient_checkpointing on.")
+    def train_batch(self, batch: dict[str, Any], dry_run: bool = False) -> None:
+        self._apply_lr()
+        with self.stopwatch.measure("training"):
+            # A step that a checkpoint holds in part keeps its data: its old log-probs and values cannot be had again.
+            if not self.updates_done:
+                self._begin(batch)
+            progress = self.progress
+            if progress.updates and self._trains_policy and self.reference and not progress.has_reference_logprobs:
+                self._add_input("reference_logprobs", self.reference, self.objective.logprobs)
+                progress.has_reference_logprobs = True
+            self._all_but_the_last_update()
+        self.trained_advantages = mean_advantages(progress.data)
+        metrics = dict(progress.metrics)
+        if MEAN_GAP in self._update_metrics:
+            metrics[MEAN_GAP] = fmean([*progress.by_update[MEAN_GAP], self._update_metrics[MEAN_GAP]])
+            metrics[LARGEST_GAP] = progress.largest_gap
+        for name, value in metrics.items():
+            self.record_metric(name, value)
+
+    @property
+    def _trains_policy(self) -> bool:
+        return not self.critic or self.trainer.global_step > self.critic.settings.critic_warmup_steps
+
+    def _begin(self, batch: dict[str, Any]) -> None:
+        """Turns the episodes into data, and adds what must be computed before the first update."""
+        progress = self.progress = StepProgress()
+
+        def read_episodes() -> tuple[int, int]:
+            progress.data = data_of(batch)
+            return len(batch["episodes"]), sum(map(trained_tokens, progress.data))
+
+        def estimate_advantages() -> dict[str, float]:
+            assert self.critic is not None
+            rewards = [episode.reward for episode in batch["episodes"]]
+            progress.data, metrics = self.critic.with_advantages(progress.data, rewards)
+            return metrics
+
+        episodes, tokens = from_first_rank(read_episodes)
+        progress.updates = plan_updates(episodes, self.objective.settings)
+        progress.metrics = {**batch["metrics"], "batch/trained_tokens": tokens}
+        if episodes and self.critic:
+            self._add_input("old_values", self.critic.learner, MicroBatch.values)
+            progress.metrics |= from_first_rank(estimate_advantages)
+        if self._trains_policy and len(progress.updates) > 1:
+            self._add_input("old_logprobs", self.policy, self.objective.logprobs)
+
+    def _add_input(self, name: str, learner: Learner, read: Callable[[MicroBatch], Tensor]) -> None:
+        data = self.progress.data
+        results = learner.forward(data, read)
+        self.progress.data = [datum.with_inputs(**{name: values}) for datum, values in zip(data, results, strict=True)]
+
+    def _all_but_the_last_update(self) -> None:
+        """Leaves the last update's gradient in place."""
+        progress = self.progress
+        while progress.done < len(progress.updates):
+            self._compute_gradients(with_weights(progress.next_mini_batch(), self._denominator))
+            if progress.done == 0 and self._trains_policy and not self.accepts_gap(self._gap_before_any_update()):
+                self.discard_update()
+                return
+            if progress.done == len(progress.updates) - 1:
+                return
+            self._update()
+            # A step of many updates may take longer than a preemption waits.
+            if self._halt.agree():
+                raise Interrupted
+
+    def _compute_gradients(self, data: list[Datum]) -> None:
+        def run(learner: Learner, loss: Loss, norm_name: str) -> None:
+            output = learner.forward_backward(data, loss)
+            self._update_metrics |= {**output.metrics, _PACKED: output.packed_tokens}
+            self._with_gradient[norm_name] = learner
+
+        self._update_metrics = {}
+        if self.critic:
+            run(self.critic.learner, self.critic.loss, "critic/grad_norm")
+        if self._trains_policy:
+            run(self.policy, self.objective, "optim/grad_norm")
+            self.progress.largest_gap = max(self.progress.largest_gap, self._update_metrics.pop(LARGEST_GAP))
+
+    def _gap_before_any_update(self) -> float:
+        """Returns the mean gap between the sampler's and the trainer's log-probs, over the whole batch."""
+        if len(self.progress.updates) == 1:
+            return self._update_metrics[MEAN_GAP]
+        return from_first_rank(lambda: _mean_gap(self.progress.data))
+
+    def discard_update(self) -> None:
+        """Called before `optim_step`, this leaves the weights as they are."""
+        self._with_gradient.clear()
+
+    def optim_step(self) -> None:
+        with self.stopwatch.measure("training"):
+            self._update()
+        by_update = self.progress.by_update
+        self.progress = StepProgress()
+        self.finished_steps = self.trainer.global_step
+        by_update.pop(MEAN_GAP, None)
+        metrics = dict.fromkeys(_ALWAYS_LOGGED, 0.0) | {name: fmean(values) for name, values in by_update.items()}
+        metrics[_PACKED] = sum(by_update[_PACKED])
+        metrics |= {"lr": self.get_lr(), "optim/skipped_updates": self._skipped}
+        if self.critic:
+            metrics["critic/lr"] = self.critic.learner.optimizer.lr
+        for name, value in metrics.items():
+            self.record_metric(name, value)
+
+    def _update(self) -> None:
+        norms = {name: learner.gradient_norm() for name, learner in self._with_gradient.items()}
+        self.is_mid_update = True
+        # The policy and the critic skip together.
+        if not all(map(math.isfinite, norms.values())):
+            self._skip_update()
+        elif norms:
+            self._skipped_in_a_row = 0
+            settings = self._settings
+            for name, learner in self._with_gradient.items():
+                adam = AdamParams(
+                    learner.optimizer.lr, weight_decay=settings.weight_decay, max_grad_norm=settings.max_grad_norm
+                )
+                learner.optim_step(adam, norms[name])
+        for name, value in {**self._update_metrics, **norms}.items():
+            self.progress.by_update[name].append(value)
+        self._update_metrics = {}
+        self.progress.done += 1
+        self.zero_grads()
+        self.is_mid_update = False
+
+    def _skip_update(self) -> None:
+        self._skipped += 1
+        self._skipped_in_a_row += 1
+        log.warning("A gradient of step %d is not finite, so its update is skipped.", self.trainer.global_step)
+        if self._skipped_in_a_row >= self._settings.max_skipped_updates:
+            self._halt.request(
+                RunError(
+                    f"The gradient was not finite {self._skipped_in_a_row} times in a row. Those updates were skipped. "
+                    "Lower learning_rate, or check the scale of the rewards."
+                )
+            )
+
+    def zero_grads(self) -> None:
+        self._with_gradient.clear()
+        self.policy.zero_grads()
+        if self.critic:
+            self.critic.learner.zero_grads()
+
+    @torch.no_grad()
+    def move_reference(self, alpha: float) -> None:
+        """Both models are sharded alike, so each rank moves its own pieces."""
+        assert self.reference is not None
+        self._reference_has_moved = True
+        for name, value in self.reference.parameters.items():
+            get_local_tensor(value).lerp_(get_local_tensor(self.policy.parameters[name]), alpha)
+
+    def refuse_diverged(self, action: str) -> None:
+        """Raises if the state is beyond use, so that it replaces nothing good. Every rank must call this."""
+
+        def largest(state: Any) -> float:
+            pieces = [get_local_tensor(each) for each in tree_leaves(state)]
+            return torch.nn.utils.get_total_norm([each for each in pieces if each.numel()], math.inf).item()
+
+        is_sound = largest(self.state_dict(optim=False)) < _DIVERGED_WEIGHT and math.isfinite(
+            largest(self.state_dict())
+        )
+        if not all(all_gather_object(is_sound)):
+            raise RunError(
+                f"The model has diverged: at step {self.trainer.global_step}, weights are not finite or are beyond "
+                f"{_DIVERGED_WEIGHT:g}. They are not {action}, and earlier checkpoints are kept. "
+                "Lower learning_rate, and run the same command again."
+            )
+
+    def state_dict(self, *, optim: bool | None = None) -> dict[str, Any]:
+        """The live tensors. A reference that has never moved is the starting model, and is not saved."""
+        state = self.policy.state_dict(optim is not False)
+        if self.critic:
+            state["critic"] = self.critic.learner.state_dict(optim is not False)
+        if self.reference is not None and self._reference_has_moved:
+            state["reference"] = self.reference.state_dict(with_optimizer=False)["model"]
+        return state
+
+    def state_dict_to_load(self, metadata: Metadata, *, optim: bool | None = None) -> dict[str, Any]:
+        saved = {key.partition(".")[0] for key in metadata.state_dict_metadata}
+        if ("critic" in saved) != (self.critic is not None):
+            raise InputError(
+                "A run cannot gain or lose its critic. Undo the change of advantage_estimator, or start anew."
+            )
+        self._reference_has_moved = "reference" in saved
+        return self.state_dict(optim=optim)
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._reference_has_moved = "reference" in state_dict
+        tree_map(Tensor.copy_, self.state_dict(optim="optim" in state_dict), state_dict)
+
+    def control_state(self) -> dict[str, Any]:
+        """The small state that is saved with the Trainer's, where a change made in `post_step` is kept too."""
+        return {"held_lr": self._held_lr, "skipped": self._skipped, "skipped_in_a_row": self._skipped_in_a_row}
+
+    def load_control_state(self, state: dict[str, Any]) -> None:
+        self._skipped, self._skipped_in_a_row = state["skipped"], state["skipped_in_a_row"]
+        self.set_lr(state["held_lr"])
+        if self._held_lr is not None:
+            log.info("The rate is held at %g, as it was when saved. set_lr(None) releases it.", self._held_lr)
+
+    def unfinished_step(self) -> dict[str, Any]:
+        """What a save between two updates needs, beside the state from before the step."""
+        return {"progress": self.progress.state_dict(), "skipped": [self._skipped, self._skipped_in_a_row]}
+
+    def load_unfinished_step(self, state: dict[str, Any]) -> None:
+        self.progress = StepProgress.from_state_dict(state["progress"])
+        self._skipped, self._skipped_in_a_row = state["skipped"]
+
+    @property
+    def eval_batch_spec(self) -> EvalBatchSpec:
+        return EvalBatchSpec(rank_batch_size=self.policy.packer.row_tokens)
+
+    def eval_batch(self, batch: dict[str, Any], labels: Any = None) -> Tensor:
+        """Returns the log-probs of the episodes' sampled tokens, one episode after another."""
+        logprobs = self.policy.forward(data_of(batch) if get_rank() == 0 else [], self.objective.logprobs)
+        return torch.from_numpy(from_first_rank(lambda: np.concatenate(logprobs)))
+
+    def num_flops_per_token(self, seq_len: int) -> int:  # type: ignore[override]
+        return self.model.num_flops_per_token(seq_len)
+
+    def global_num_flops_in_batch(self, batch: dict[str, Any]) -> None:
+        return None
+
+
+def data_of(batch: dict[str, Any]) -> list[Datum]:
+    return [datum for number, episode in enumerate(batch["episodes"]) for datum in episode.to_data(number)]
+
+
+def _mean_gap(data: list[Datum]) -> float:
+    total = 0.0
+    for datum in data:
+        gaps = np.abs(datum.inputs["old_logprobs"] - datum.inputs["sampler_logprobs"])
+        total += float(gaps.sum(dtype=float, where=datum.inputs["mask"]))
+    return total / max(1, sum(map(trained_tokens, data)))
+
+
+def mean_advantages(data: list[Datum]) -> dict[int, float]:
+    sums: defaultdict[int, float] = defaultdict(float)
+    counts: Counter[int] = Counter()
+    for datum in data:
+        sums[datum.episode] += float(datum.per_target("advantages").sum(dtype=float))
+        counts[datum.episode] += len(datum.targets)
+    return {episode: sums[episode] / counts[episode] for episode in sums}

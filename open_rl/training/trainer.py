@@ -1,0 +1,275 @@
+"""OLMo-core's Trainer, set up for steps that take seconds or minutes. The loop is its own."""
+
+import contextlib
+import logging
+import traceback
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from olmo_core.distributed.utils import all_gather_object, broadcast_object, get_rank
+from olmo_core.train import Trainer
+from olmo_core.train.callbacks import Callback
+
+from open_rl.data.prompts import PromptSet
+from open_rl.devices.out_of_memory import is_out_of_memory
+from open_rl.engines.interface import Engine
+from open_rl.errors import InputError, RunError, first_line
+from open_rl.model.export import check_export_target, write_model
+from open_rl.model.source import ModelSource
+from open_rl.processes.halt import Halt, Interrupted
+from open_rl.rollout.loader import RolloutLoader
+from open_rl.run_folder import RunFolder
+from open_rl.stopwatch import Stopwatch
+from open_rl.terminal.display import Task
+from open_rl.training.checkpoints import Position, RunCheckpointer
+from open_rl.training.hooks import HookGuard
+from open_rl.training.states import checked_for_pickling, copy_without_large_tensors
+from open_rl.training.train_module import GRPOTrainModule
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class RLTrainer(Trainer):
+    """Callbacks reach the run's parts through these fields."""
+
+    train_module: GRPOTrainModule
+    data_loader: RolloutLoader
+    checkpointer: RunCheckpointer
+    source: ModelSource = field(kw_only=True)
+    """The model that the run started from."""
+    eval_prompts: PromptSet = field(kw_only=True)
+    settings: Mapping[str, Any] = field(kw_only=True)
+    """Every setting by its name, as config.yaml has it. Changing them would change nothing, so they are read-only."""
+    folder: RunFolder = field(kw_only=True)
+    halt: Halt = field(kw_only=True)
+    stopwatch: Stopwatch = field(kw_only=True)
+    metrics_collect_interval: int = 1
+    cancel_check_interval: int = 1
+    async_bookkeeping: bool | None = False
+    _is_saving: bool = False
+    _guard: HookGuard | None = None
+    _between_steps: dict[str, Any] | None = None
+    """The small state as it was before the current step."""
+    _is_rewound: bool = False
+    _of_unknown_reduction: tuple[str, ...] = ()
+    _unfinished_step: dict[str, Any] | None = None
+
+    @property
+    def engine(self) -> Engine:
+        return self.data_loader.sampler.engine
+
+    @property
+    def position(self) -> Position:
+        """How far the weights have got."""
+        return Position(self.train_module.finished_steps, self.train_module.updates_done)
+
+    @contextlib.contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        """Wrap `fit` in this, and whatever ends the run, the last consistent state is saved first."""
+        self._guard = HookGuard(self.callbacks, self.halt, lambda: (self.position, self.train_module.is_mid_update))
+        yield
+        self._guard.raise_failure()  # One from `post_train`, in which the checkpointer has had its turn.
+
+    def _iter_callbacks(self) -> Iterable[Callback]:
+        for callback in super()._iter_callbacks():
+            yield self._guard.guarding(callback) if self._guard else callback
+
+    def _iter_batches(self) -> Generator[dict[str, Any], None, None]:
+        self._remember_state()
+        for batch in super()._iter_batches():
+            yield batch
+            self._remember_state()
+        self._rewind()  # A halt has cut the sampling short.
+
+    def _fit_epoch(self) -> None:
+        assert self._guard is not None
+        try:
+            super()._fit_epoch()
+        except Interrupted:
+            self._rewind()
+        except BaseException as error:
+            self._guard.report(error)
+            self._save_before_failing(error)
+            raise
+        if self._guard.failure:
+            self._save_before_failing(self._guard.failure)
+            raise self._guard.failure
+
+    def _remember_state(self) -> None:
+        if getattr(self.callbacks.get("checkpointer"), "enabled", False):
+            # A callback need not have any state before the first checkpoint, so that is no failure yet.
+            state = self._small_state(lambda error: log.debug("A callback has no state to copy:", exc_info=error))
+            self._between_steps = copy_without_large_tensors(state)
+
+    def _rewind(self) -> None:
+        """Has the next save go back to before a step that will not be finished. Updates that were taken are kept."""
+        if self.global_step > self.position.steps:
+            self._metrics.pop(self.global_step, None)
+            self.global_step = self.position.steps
+            if self.position.updates:
+                self._unfinished_step = self.train_module.unfinished_step()
+                if get_rank() == 0:
+                    groups = self.data_loader.batch["groups"]
+                    self._unfinished_step["groups"] = self.data_loader.queue.groups_state(groups)
+        self.train_module.zero_grads()
+        self._is_rewound = self._between_steps is not None and self._between_steps["global_step"] == self.global_step
+
+    def _save_before_failing(self, error: BaseException) -> None:
+        assert self._guard is not None
+        save = getattr(self.callbacks.get("checkpointer"), "save_last_state", None)
+        if save is None or not self._guard.can_save or self.train_module.is_mid_update or self.halt.is_abandoned:
+            return
+        if is_out_of_memory(error):
+            traceback.clear_frames(error.__traceback__)  # They hold the activations.
+        self._rewind()
+        try:
+            save()
+        except Exception as second_error:
+            log.warning("The last state is not saved: %s", first_line(second_error))
+
+    def has_callback(self, cb_class: type[Callback]) -> bool:
+        """While it is being built, the Trainer adds a default for each kind that it finds missing. None suits RL."""
+        return self.train_module._trainer is not self or super().has_callback(cb_class)
+
+    @property
+    def is_canceled(self) -> bool:
+        return super().is_canceled or self.halt.agreed
+
+    def check_if_canceled(self) -> None:
+        if self.data_loader.queue.is_exhausted:
+            log.info("Every prompt has reached no_resampling_pass_rate, so the run finishes here.")
+            self.cancel_run("no prompt is left")
+        self.halt.agree()
+        super().check_if_canceled()
+
+    def _handle_os_signal(self, signalnum: int, stack_frame: FrameType | None) -> None:
+        self.halt.on_signal(signalnum, stack_frame)
+
+    def record_metric(self, name: str, *args: Any, **kwargs: Any) -> None:
+        # The Trainer's timings of saving and loading arrive at any time; `time/saving` has them under the right step.
+        if not name.startswith("checkpoint/"):
+            super().record_metric(name, *args, **kwargs)
+
+    def export_model(self, folder: str | Path, notes: dict[str, str] | None = None) -> None:
+        """Writes the weights as a Hugging Face folder, with `notes` as further files. Every rank must call this.
+
+        The folder must be new, empty or an earlier export.
+        """
+        with self.stopwatch.measure("saving"), Task("Exporting", None):
+            self.train_module.refuse_diverged("exported")
+            tensors = self.train_module.policy.weights()
+            failure = None
+            if get_rank() == 0:
+                try:
+                    target = check_export_target(folder, self.folder.path, self.source.folder)
+                    write_model(self.folder.model_files, tensors, target, notes)
+                except (InputError, RunError) as error:
+                    failure = error
+            deque(tensors, maxlen=0)  # Gathering is collective, so every rank goes through all of it.
+            if failure := broadcast_object(failure):
+                raise failure
+
+    def save_checkpoint(self, ephemeral: bool = False) -> Any:
+        with self._keeping_metrics():
+            return super().save_checkpoint(ephemeral)
+
+    def save_checkpoint_async(self, ephemeral: bool = False) -> Any:
+        with self._keeping_metrics():
+            return super().save_checkpoint_async(ephemeral)
+
+    @contextlib.contextmanager
+    def _keeping_metrics(self) -> Iterator[None]:
+        """A save would pass on half a step's metrics. They go into the checkpoint instead."""
+        self._is_saving = True
+        self.checkpointer.updates = self._updates_to_save
+        try:
+            yield
+        finally:
+            self._is_saving = False
+
+    def _log_metrics(self) -> None:
+        if not self._is_saving:
+            if self._guard and self._guard.failure:
+                self._keep_common_metrics()
+            super()._log_metrics()
+            # Release 0.1.0 did not save how its pending metrics are reduced. A later record of the name may say so.
+            for name in self._of_unknown_reduction:
+                self._metrics_reduce_type.pop(name, None)
+            self._of_unknown_reduction = ()
+
+    def _keep_common_metrics(self) -> None:
+        """A rank that has failed may have recorded fewer than the others, which would wait to reduce them."""
+        own = {(step, name) for step, row in self._metrics.items() for name in row}
+        for step, name in own - own.intersection(*all_gather_object(own)):
+            if self._metrics_reduce_type[name] is not None:
+                del self._metrics[step][name]
+
+    def state_dict(self) -> Any:
+        if self._is_rewound and self._between_steps:
+            state = self._between_steps
+        else:
+            state = self._small_state(self._guard.defer if self._guard else _raise)
+        return {**state, "unfinished_step": self._unfinished_step} if self._updates_to_save else state
+
+    @property
+    def _updates_to_save(self) -> int:
+        return self.position.updates if self.global_step == self.position.steps else 0
+
+    def _small_state(self, on_error: Callable[[Exception], None]) -> dict[str, Any]:
+        """All but weights and optimizer. A callback whose state cannot be saved is left out, lest it cost those."""
+        states = {}
+        for name, callback in self.callbacks.items():
+            try:
+                states[name] = checked_for_pickling(callback.state_dict())
+            except Exception as error:
+                on_error(error)
+        callbacks, self.callbacks = self.callbacks, {}  # Or the Trainer would ask each of them again.
+        try:
+            trainers_own = super().state_dict()
+        finally:
+            self.callbacks = callbacks
+        pending = {step: {name: value.item() for name, value in row.items()} for step, row in self._metrics.items()}
+        return {
+            **trainers_own,
+            "callbacks": states,
+            "train_module": self.train_module.control_state(),
+            "pending_metrics": pending,
+            "pending_reductions": {name: self._metrics_reduce_type[name] for row in pending.values() for name in row},
+            "callback_classes": {name: type(callback).__name__ for name, callback in self.callbacks.items()},
+        }
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        kept = {}
+        for name, callback in self.callbacks.items():
+            is_same = state_dict["callback_classes"].get(name) == type(callback).__name__
+            if is_same and name in state_dict["callbacks"]:
+                kept[name] = state_dict["callbacks"][name]
+            elif is_same:
+                log.warning("The state of the callback %s could not be saved, so it starts without one.", name)
+            elif name in state_dict["callbacks"]:
+                log.warning("The callback %s is of another class now, so it starts without its saved state.", name)
+        state_dict["callbacks"] = kept
+        super().load_state_dict(state_dict)
+        self.train_module.load_control_state(state_dict["train_module"])
+        self.train_module.finished_steps = self.global_step
+        pending, reductions = (
+            state_dict["pending_metrics"].get(self.global_step, {}),
+            state_dict.get("pending_reductions", {}),
+        )
+        for name, value in pending.items():
+            self.record_metric(name, value, reductions.get(name))
+        self._of_unknown_reduction = tuple(pending.keys() - reductions.keys())
+        if unfinished := state_dict.get("unfinished_step"):
+            self._unfinished_step = unfinished
+            self.train_module.load_unfinished_step(unfinished)
+            if get_rank() == 0:
+                self.data_loader.queue.replay(unfinished["groups"])
+
+
+def _raise(error: Exception) -> None:
+    raise error

@@ -1,0 +1,156 @@
+"""What flows through a run, in the order in which it is made: Completion, Turn, Sample, Group, Datum.
+
+Tokens are held in arrays, at 4 bytes each, and are never changed. The examples follow one sample: the prompt [5, 6, 7]
+is answered with [8, 9, 0], where 0 ends the answer.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from open_rl.data.prompts import Prompt
+
+Tokens = Sequence[int] | np.ndarray
+
+
+def as_tokens(tokens: Tokens) -> np.ndarray:
+    return np.asarray(tokens, np.int32)
+
+
+@dataclass(frozen=True, eq=False)
+class Completion:
+    """What one call of an engine sampled. `tokens`, `logprobs` and `text` make a new copy at each read."""
+
+    token_array: np.ndarray
+    """(sampled,) int32: [8, 9, 0]. It ends with the stop id, or with the token that completed a stop string."""
+    logprob_array: np.ndarray
+    """(sampled,) float32: [-0.7, -0.1, -0.2]."""
+    utf8: bytes
+    """The decoded text. As a `str`, one emoji would make each of its characters take 4 bytes."""
+    finish_reason: str
+    """`stop` or `length`."""
+    policy_step: int | None = None
+    """The step of the weights that began it, where an engine may have begun it later than it was asked."""
+
+    @property
+    def length(self) -> int:
+        return len(self.token_array)
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.token_array.tolist()
+
+    @property
+    def logprobs(self) -> list[float]:
+        return self.logprob_array.tolist()
+
+    @property
+    def text(self) -> str:
+        return self.utf8.decode()
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """One call of an engine: the ids that it was given, and those that it sampled."""
+
+    prompt: np.ndarray
+    """(given,) int32: [5, 6, 7]. In a later turn this is the whole context, earlier turns included."""
+    completion: Completion
+
+
+@dataclass
+class Score:
+    """What the rewards together make of a sample."""
+
+    reward: float | None = None
+    """None for an unscored sample, which is left out of the baseline and the loss."""
+    correct: bool = False
+    """Whether every verifier passed; without verifiers, whether the reward is at least 1."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    failure: str | None = None
+    detail: str = ""
+
+
+@dataclass
+class Sample:
+    """One attempt at a prompt, with its score. A plain answer has one turn."""
+
+    turns: list[Turn]
+    score: Score
+
+    @property
+    def completion(self) -> Completion:
+        """The last turn's."""
+        return self.turns[-1].completion
+
+    @property
+    def text(self) -> str:
+        return self.completion.text
+
+    @property
+    def length(self) -> int:
+        """How many tokens were sampled, in all turns."""
+        return sum(turn.completion.length for turn in self.turns)
+
+
+@dataclass
+class Group:
+    """The samples of one prompt, whose rewards are compared with each other."""
+
+    prompt: "Prompt"
+    policy_step: int
+    """The step of the newest weights when the group was asked for."""
+    samples: list[Sample]
+
+    def began_at(self, sample: Sample) -> int:
+        """Returns the step of the weights that sampled the sample's first token."""
+        reported = sample.turns[0].completion.policy_step
+        return self.policy_step if reported is None else reported
+
+
+@dataclass(frozen=True, eq=False)
+class Datum:
+    """One sequence to train on. It is all that a learner sees: there is no prompt, completion or reward in it."""
+
+    tokens: np.ndarray
+    """(length,) integers: [5, 6, 7, 8, 9]. The last sampled token predicts nothing, so it is left out."""
+    positions: np.ndarray
+    """(targets,) indices of the tokens that predict something: [2, 3, 4]."""
+    targets: np.ndarray
+    """(targets,) what each of those predicts: [8, 9, 0]."""
+    inputs: dict[str, np.ndarray] = field(default_factory=dict)
+    """For the loss. Each is (targets,), or () for one value that holds for every target:
+    {"sampler_logprobs": [-0.7, -0.1, -0.2], "advantages": 0.5}."""
+    episode: int = 0
+    """Data with the same number are parts of one episode."""
+
+    def __post_init__(self) -> None:
+        if self.tokens.ndim != 1 or self.targets.ndim != 1 or not len(self.targets):
+            raise ValueError("A Datum needs flat arrays of tokens and targets, with at least one target.")
+        if self.positions.shape != self.targets.shape:
+            raise ValueError(f"A Datum has {len(self.targets)} targets, and {len(self.positions)} positions for them.")
+        for name, values in self.inputs.items():
+            if values.shape not in ((), self.targets.shape):
+                raise ValueError(
+                    f"{name} has shape {values.shape}. Give one value for each of the {len(self.targets)} targets."
+                )
+
+    @classmethod
+    def of(cls, prompt: Tokens, completion: Tokens, episode: int = 0) -> "Datum":
+        """Returns the datum in which the completion's tokens are the targets."""
+        targets = as_tokens(completion)
+        tokens = np.concatenate([as_tokens(prompt), targets[:-1]])
+        return cls(tokens, np.arange(len(prompt) - 1, len(tokens), dtype=np.int32), targets, episode=episode)
+
+    def with_inputs(self, **inputs: Any) -> "Datum":
+        """Returns a copy that also has these inputs. It shares its arrays with this one."""
+        added = {name: np.asarray(values) for name, values in inputs.items()}
+        return dataclasses.replace(self, inputs={**self.inputs, **added})
+
+    def per_target(self, name: str) -> np.ndarray:
+        """Returns an input as (targets,), also where it is held as one value."""
+        return np.broadcast_to(self.inputs[name], self.targets.shape)

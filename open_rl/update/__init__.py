@@ -1,1 +1,0 @@
-"""The parts of an update that `GRPOTrainModule` puts together."""

@@ -1,0 +1,171 @@
+"""The pool, the reply reader and the weight sync, against servers that speak vLLM's routes and hold no model."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from open_rl import RunError
+from open_rl.engines.interface import Sampling, Session
+from open_rl.engines.settings import EngineSettings
+from open_rl.engines.vllm import pool, sync
+from open_rl.engines.vllm.server import Requirements
+from open_rl.engines.vllm.start import connect, running_servers
+from open_rl.engines.vllm.transfer import TransferGroup
+from open_rl.processes.halt import Halt
+from open_rl.run_folder import RunFolder
+from tests import tiny
+from tests.simulated_vllm import SimulatedEngine, reply_of
+
+CONFIG = SimpleNamespace(num_key_value_heads=1, tie_word_embeddings=False)
+TWO_NODES = ["127.0.0.1", "127.0.0.1", "127.0.0.1", "127.0.0.2"]
+
+
+def weights_of(version):
+    return {f"w{number}": torch.arange(40.0) * (version + 1) / (number + 3) for number in range(6)}
+
+
+def bit_sums(version, dtype=torch.bfloat16):
+    bits = {2: torch.int16, 4: torch.int32}[dtype.itemsize]
+    return {name: sum(value.to(dtype).view(bits).tolist()) for name, value in weights_of(version).items()}
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    monkeypatch.setattr(sync, "_BUCKET_BYTES", 160)
+
+    def start(servers, timeout=60):
+        for server in servers:
+            stack.callback(server.close)
+        settings = EngineSettings(vllm_server_urls=[s.url for s in servers], vllm_timeout=timeout, vllm_max_restarts=0)
+        halt, gathered = Halt(), []
+        parts = Requirements(CONFIG, 99, 1.0), settings, tiny.make_tokenizer(), RunFolder(tmp_path), torch.device("cpu")
+        engine = connect(running_servers(settings), *parts, halt, stack)
+
+        def load(version):
+            """Returns the dtype of each gathering."""
+
+            def weights(dtype):
+                gathered.append(dtype)
+                return ((name, value.to(dtype)) for name, value in weights_of(version).items())
+
+            gathered.clear()
+            engine.load_weights(weights, version)
+            assert halt.cause is None
+            return gathered
+
+        return engine, load
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def broadcasts(monkeypatch):
+    """The bytes of each broadcast that the trainer begins. The servers make theirs in this process too."""
+    sizes, start_broadcast = [], TransferGroup.start_broadcast
+
+    def counting(group, bucket):
+        if group._group.rank() == 0 and len(bucket) > 1:
+            sizes.append(bucket.nbytes)
+        return start_broadcast(group, bucket)
+
+    monkeypatch.setattr(TransferGroup, "start_broadcast", counting)
+    return sizes
+
+
+def test_weights_are_gathered_in_the_engines_dtype_and_sent_once_for_each_node(start, broadcasts):
+    servers = [SimulatedEngine(address=address) for address in TWO_NODES]
+    _, load = start(servers)
+    for version in (0, 1):
+        broadcasts.clear()
+        assert load(version) == [torch.bfloat16] and sum(broadcasts) == 2 * (6 * 40 * 2)
+        assert all(server.checksums == bit_sums(version) and not server.is_paused for server in servers)
+    assert all(server.calls.count("/init_weight_transfer_engine") == 1 for server in servers)
+
+
+def test_engines_of_different_dtypes_each_get_their_own_rounding(start):
+    servers = [SimulatedEngine(dtype=dtype) for dtype in ("bfloat16", "float16")]
+    assert start(servers)[1](0) == [torch.float32]
+    assert [server.checksums for server in servers] == [bit_sums(0), bit_sums(0, torch.float16)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "route"),
+    [
+        ("dies", "/init_weight_transfer_engine"),
+        ("dies", "/start_weight_update"),
+        ("dies", "/update_weights"),
+        ("hangs", "/update_weights"),
+    ],
+)
+def test_an_engine_that_fails_in_a_sync_costs_the_others_of_its_node_nothing(start, broadcasts, fault, route):
+    async def fail(called):
+        if called == route:
+            await (failing.die() if fault == "dies" else asyncio.Event().wait())
+
+    servers = [SimulatedEngine(address=address) for address in TWO_NODES]
+    failing, others = servers[1], [servers[0], *servers[2:]]
+    failing.fault = fail
+    engine, load = start(servers, timeout=2)
+    for version in (0, 1):
+        broadcasts.clear()
+        load(version)
+        assert all(server.checksums == bit_sums(version) and not server.is_paused for server in others)
+        assert [server.url for server in engine.pool.having("live")] == [server.url for server in others]
+    assert sum(broadcasts) == 2 * (6 * 40 * 2)
+    # A server with half of the new weights must not sample.
+    calls = servers[0].calls
+    assert calls.index("/resume") > calls.index("/finish_weight_update")
+
+
+def echo(body):
+    return reply_of([*body["token_ids"], 3 + body["sampling_params"]["seed"]], [-0.25, -0.1])
+
+
+def sample_groups(engine, groups, size):
+    async def sample():
+        sessions = [Session(group, number) for group in range(groups) for number in range(size)]
+        calls = (engine.sample(np.array([13 + s.group]), Sampling(2), seed=s.sample, session=s) for s in sessions)
+        return await asyncio.wait_for(asyncio.gather(*calls), 100)
+
+    return asyncio.run(sample())
+
+
+def test_a_group_stays_on_one_server_and_a_lost_servers_requests_go_to_the_others(start, monkeypatch):
+    def noting(number):
+        return lambda body: asked[number].update(body["token_ids"]) or echo(body)
+
+    async def die_at_a_sample(route):
+        if route.endswith("generate"):
+            await servers[0].die()
+
+    monkeypatch.setattr(pool, "_MAX_LOAD", 4)
+    asked = [Counter(), Counter()]
+    servers = [SimulatedEngine(noting(number)) for number in range(2)]
+    engine, load = start(servers)
+    load(0)
+    expected = [letter + digit for letter in "abcdefgh" for digit in "012"]
+    completions = sample_groups(engine, 8, 3)
+    assert [each.text for each in completions] == expected
+    assert completions[0].tokens == [13, 3] and completions[0].logprobs == pytest.approx([-0.25, -0.1])
+    assert all(set(counts.values()) == {3} for counts in asked)
+
+    servers[0].fault = die_at_a_sample
+    assert [each.text for each in sample_groups(engine, 8, 3)] == expected
+
+
+def test_an_unreadable_reply_and_the_readers_death_are_errors_and_no_hang(start):
+    server = SimulatedEngine(lambda body: b'{"choices": []}')
+    engine, load = start([server])
+    load(0)
+    with pytest.raises(RunError, match="sent a sample that cannot be read"):
+        sample_groups(engine, 1, 1)
+    server.answer = lambda body: engine.pool.readers[0].child.process.kill() or echo(body)
+    for _ in range(2):
+        with pytest.raises(RunError, match="reads vLLM's replies ended with status -9"):
+            sample_groups(engine, 1, 1)
