@@ -26,13 +26,15 @@ class EarlyStop(MetricWatcher):
 
     def post_attach(self) -> None:
         super().post_attach()
-        self._best, self._misses = None, 0
+        self._best = None
+        self._misses = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self._best, "misses": self._misses, "planned_steps": self.trainer.max_steps}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._best, self._misses = state_dict["best"], state_dict["misses"]
+        self._best = state_dict["best"]
+        self._misses = state_dict["misses"]
         if self._misses >= self.patience and state_dict["planned_steps"] != self.trainer.max_steps:
             self._misses = 0  # The user has extended a run that this callback had finished.
 
@@ -41,7 +43,8 @@ class EarlyStop(MetricWatcher):
 
     def on_value(self, merit: float) -> None:
         if self._best is None or merit > self._best + self.min_delta:
-            self._best, self._misses = merit, 0
+            self._best = merit
+            self._misses = 0
         else:
             self._misses += 1
         self._stop_if_due()

@@ -47,5 +47,5 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote."""
+    """Returns a library's error, short enough to quote."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

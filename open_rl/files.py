@@ -77,7 +77,7 @@ def _json_line(row: dict[str, Any]) -> bytes:
 
 
 def read_jsonl(path: Path) -> list[dict[str, Any]]:
-    """The rows of a file of ours; none if it is missing. A last line that a kill cut short is left out."""
+    """Returns the rows of a file of ours; none if it is missing. A last line that a kill cut short is left out."""
     rows = []
     for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
         try:

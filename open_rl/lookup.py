@@ -17,7 +17,7 @@ _UNNAMED = "<given from Python"
 
 
 def shipped(folder: str) -> Path:
-    """The repository's `configs` or `callbacks` folder; an installed package has a copy inside it."""
+    """Returns the repository's `configs` or `callbacks` folder; an installed package has a copy inside it."""
     installed = _PACKAGE / "shipped" / folder
     return installed if installed.is_dir() else _PACKAGE.parent / folder
 
@@ -29,7 +29,7 @@ def child_environment() -> dict[str, str]:
 
 
 def find_file(name: str, folder: str, suffix: str) -> Path | None:
-    """The file at `name`, or else the shipped one that `x`, `x.suffix` or `folder/x.suffix` names."""
+    """Returns the file at `name`, or else the shipped one that `x`, `x.suffix` or `folder/x.suffix` names."""
     path = Path(name).expanduser()
     if path.is_file():
         return path
@@ -38,7 +38,7 @@ def find_file(name: str, folder: str, suffix: str) -> Path | None:
 
 
 def load_object(reference: str, setting_name: str) -> Any:
-    """The object that `file.py:name` or `module:name` refers to."""
+    """Returns the object that `file.py:name` or `module:name` refers to."""
     refuse_placeholder(reference, setting_name)
     location, _, name = reference.rpartition(":")
     if not location or not name.isidentifier():
@@ -75,8 +75,9 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def reference_to(thing: Any) -> str:
-    """How a config file names `thing`: a reference that `load_object` reads, or else a placeholder."""
-    module, name = inspect.getmodule(thing), getattr(thing, "__qualname__", "")
+    """Returns how a config file names `thing`: a reference that `load_object` reads, or else a placeholder."""
+    module = inspect.getmodule(thing)
+    name = getattr(thing, "__qualname__", "")
     if module is None or module.__name__ == "__main__" or getattr(module, name, None) is not thing:
         return f"{_UNNAMED}: {name or type(thing).__name__}>"
     return f"{module.__file__ if module.__name__.startswith('open_rl_user_') else module.__name__}:{name}"

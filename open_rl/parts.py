@@ -106,7 +106,7 @@ def build_engine(plan: Plan, model: TreeTransformer, folder: RunFolder, halt: Ha
 
 
 def build_sampler(plan: Plan, engine: Engine, scorer: Scorer | None, halt: Halt, stack: ExitStack) -> Sampler:
-    """The rank that has the scorer gets the producer."""
+    """Builds every rank's sampler, and on the rank that has the scorer the producer."""
     producer = stack.enter_context(closing(Producer(engine, scorer, plan.config.run.seed))) if scorer else None
     return Sampler(engine, halt, producer)
 

@@ -33,6 +33,8 @@ _BUSY_ROW = {"cpu": 512, "cuda": 4096}
 
 @dataclass(frozen=True)
 class Plan:
+    """A checked run: its resolved settings, model files, prompts and callbacks."""
+
     config: Config
     """With the settings that were left unset filled in."""
     source: ModelSource
@@ -44,7 +46,8 @@ class Plan:
 
     @property
     def steps(self) -> int:
-        run, rollout = self.config.run, self.config.rollout
+        run = self.config.run
+        rollout = self.config.rollout
         if run.total_episodes:
             return run.total_episodes // rollout.samples_per_step
         return run.num_training_steps or math.ceil(len(self.prompts) / rollout.num_unique_prompts_rollout)
@@ -99,7 +102,8 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
         _check_training(config)
     elif not data.dataset_mixer_eval_list:
         raise InputError("There is nothing to evaluate on. Set dataset_mixer_eval_list.")
-    callbacks, verifiers = build_callbacks(config), VerifierChoice(config.reward)
+    callbacks = build_callbacks(config)
+    verifiers = VerifierChoice(config.reward)
     mixes = [
         parse_mixer(data.dataset_mixer_list, data.dataset_mixer_list_splits, "dataset_mixer_list", "train"),
         parse_mixer(
@@ -107,7 +111,8 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
         ),
     ]
     source = open_model(config.model)
-    encoder, needs_answer = PromptEncoder(source.tokenizer, data), verifiers.needs_answer
+    encoder = PromptEncoder(source.tokenizer, data)
+    needs_answer = verifiers.needs_answer
     prompts = PromptSet(mixes[0] if for_training else [], encoder, data, needs_answer)
     eval_prompts = PromptSet(mixes[1], encoder, data, needs_answer)
     for part in (*prompts.parts, *eval_prompts.parts):
@@ -167,7 +172,8 @@ def _check_training(config: Config) -> None:
 
 
 def _check_lengths(plan: Plan) -> None:
-    model, name = plan.source.config, plan.source.name
+    model = plan.source.config
+    name = plan.source.name
     for setting_name, (prompts, response_length) in plan.demands.items():
         if prompts.largest_token >= model.vocab_size:
             raise InputError(

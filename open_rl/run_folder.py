@@ -22,6 +22,8 @@ FORMAT_VERSION = 1
 
 @dataclass
 class Result:
+    """What `fit` returns."""
+
     metrics: dict[str, float]
     """The last step's row of metrics.jsonl."""
     model_dir: Path | None
@@ -61,6 +63,8 @@ class RunRecord:
 
 
 class RunFolder:
+    """The paths within a run's `output_dir`."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
@@ -148,7 +152,7 @@ class RunFolder:
 
 
 def numbered(folder: Path) -> dict[int, Path]:
-    """The `step{N}` folders and `step{N}.jsonl` files in `folder`, by rising step."""
+    """Returns the `step{N}` folders and `step{N}.jsonl` files in `folder`, by rising step."""
     matches = ((re.fullmatch(r"step(\d+)(\.jsonl)?", path.name), path) for path in folder.glob("step*"))
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
 

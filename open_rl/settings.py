@@ -54,7 +54,7 @@ class Settings:
         """Refuses values that contradict each other."""
 
     def changed(self, *names: str) -> list[str]:
-        """Those of `names` (by default, of all settings) that differ from their defaults."""
+        """Returns those of `names` (by default, of all settings) that differ from their defaults."""
         return [
             field.name
             for field in declared(type(self))
@@ -86,7 +86,8 @@ def without_none(kind: Any) -> Any:
 
 def convert(name: str, value: Any, kind: Any) -> Any:
     """`value` as a `kind`. Types other than plain scalars and lists pass through."""
-    optional, kind = without_none(kind) is not kind, without_none(kind)
+    optional = without_none(kind) is not kind
+    kind = without_none(kind)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if optional and (value is None or (isinstance(value, str) and value in ("null", "None"))):

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 
 class Stopwatch:
+    """Seconds by part of a step."""
+
     def __init__(self) -> None:
         self._seconds: defaultdict[str, float] = defaultdict(float)
 
@@ -23,5 +25,6 @@ class Stopwatch:
 
     def lap(self) -> defaultdict[str, float]:
         """Seconds by part since the last lap."""
-        seconds, self._seconds = self._seconds, defaultdict(float)
+        seconds = self._seconds
+        self._seconds = defaultdict(float)
         return seconds

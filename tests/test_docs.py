@@ -41,6 +41,9 @@ def test_the_pages_examples_work(page, cli, tiny_model, tmp_path, monkeypatch):
             with monkeypatch.context() as patch:
                 patch.setattr(Config, "__post_init__", shrink)
                 if language == "python":
+                    block = block.replace(
+                        'ModelSettings("HuggingFaceTB/SmolLM2-135M-Instruct")', f'ModelSettings("{tiny_model()}")'
+                    )
                     exec(block, {"__name__": "__main__"})
                 for command in commands(block) if language == "bash" else ():
                     status, _, errors = cli(*command)

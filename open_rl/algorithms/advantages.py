@@ -32,7 +32,8 @@ def whiten(values: list[Tensor], masks: list[Tensor]) -> list[Tensor]:
     every = torch.cat(values)[torch.cat(masks)].double()
     if every.min() == every.max():
         return [torch.zeros_like(each) for each in values]
-    mean, deviation = every.mean(), every.std(correction=0) + 1e-8
+    mean = every.mean()
+    deviation = every.std(correction=0) + 1e-8
     return [((each.double() - mean) / deviation).float() for each in values]
 
 
@@ -47,7 +48,9 @@ def whiten_rewards(rewards: list[float], lengths: list[int]) -> list[float]:
 
 def gae(values: Tensor, reward: float, gamma: float, lam: float) -> Tensor:
     """`values[t]` is of the state before token t. The reward comes with the last token, and nothing follows it."""
-    advantages, running, upcoming = [], 0.0, reward
+    advantages = []
+    running = 0.0
+    upcoming = reward
     for value in reversed(values.tolist()):
         running = upcoming - value + gamma * lam * running
         upcoming = gamma * value

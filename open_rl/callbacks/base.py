@@ -11,6 +11,8 @@ from open_rl.training.trainer import RLTrainer
 
 @dataclass
 class RunCallback(Callback):
+    """A callback with typed access to the run's parts."""
+
     @property
     def rl(self) -> RLTrainer:
         """`trainer`, with the type that shows the run's parts."""

@@ -34,7 +34,8 @@ class PruningCheckpointer(CheckpointerCallback, RunCallback):
 
     def __post_init__(self) -> None:
         if self.save_interval is not None and self.save_interval <= 0:
-            self.enabled, self.save_interval = False, None
+            self.enabled = False
+            self.save_interval = None
         if not self.enabled and self.fixed_steps:
             raise InputError("fixed_steps is given, but saving is off. Set save_interval to null to save only those.")
         if self.max_checkpoints == -1:
@@ -68,9 +69,11 @@ class PruningCheckpointer(CheckpointerCallback, RunCallback):
                 )
         super().pre_train()
         position = self.rl.position
-        self._saved, self._has_failed = Position(0), False
+        self._saved = Position(0)
+        self._has_failed = False
         if broadcast_object(position in self._folder.by_position()):
-            self._saved, self._latest_checkpoint_step = position, self.step
+            self._saved = position
+            self._latest_checkpoint_step = self.step
             self._latest_checkpoint_path = str(self._folder.path / position.folder_name)
             self._saved_mid_step = not position.updates
         self._prune()

@@ -20,7 +20,7 @@ class EvalCallback(EvalSettings, RunCallback):
     _evaluated_step: int = -1
 
     def sampling(self, training: Sampling) -> Sampling:
-        """The training's way of sampling, with the eval's own settings on top."""
+        """Returns the training's way of sampling, with the eval's own settings on top."""
         own = {"max_tokens": self.eval_response_length, "temperature": self.eval_temperature, "top_p": self.eval_top_p}
         changes: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
         return dataclasses.replace(training, **changes)

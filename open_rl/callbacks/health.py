@@ -27,7 +27,8 @@ class HealthCallback(RunCallback):
         return {"first_entropy": self._first_entropy, "given": self._given}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._first_entropy, self._given = state_dict["first_entropy"], state_dict["given"]
+        self._first_entropy = state_dict["first_entropy"]
+        self._given = state_dict["given"]
 
     def pre_step(self, batch: dict[str, Any]) -> None:
         if self.is_leader:
@@ -51,9 +52,11 @@ class HealthCallback(RunCallback):
         return mean / (self._mean(per) or 1.0) if per else mean
 
     def _signs(self) -> dict[str, tuple[bool, str]]:
-        all_zero, filtered = self._mean("all_zero") == 1, self._mean("batch/filtered_prompts", "batch/sampled_prompts")
+        all_zero = self._mean("all_zero") == 1
+        filtered = self._mean("batch/filtered_prompts", "batch/sampled_prompts")
         all_unscored = self._mean("val/unscored_rate") == 1
-        cut_off, entropy = 1 - self._mean("val/stop_rate"), self._mean("sampler/entropy")
+        cut_off = 1 - self._mean("val/stop_rate")
+        entropy = self._mean("sampler/entropy")
         sampling, scoring = (
             self._mean(f"time/{part}", "time/total") for part in ("trainer_waiting_for_data", "rewards")
         )

@@ -44,7 +44,8 @@ class MetricsCallback(RunCallback):
 
     def _rewrite(self) -> None:
         """Ends the file with the last row. Later ones are from steps that will be trained again."""
-        path, step = self.rl.folder.metrics, self._last_row.get("step", 0)
+        path = self.rl.folder.metrics
+        step = self._last_row.get("step", 0)
         earlier = [row for row in read_jsonl(path) if row["step"] < step]
         write_jsonl(path, [*earlier, self._last_row] if self._last_row else earlier)
 

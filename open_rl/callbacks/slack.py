@@ -53,7 +53,8 @@ class SlackAlerts(SlackNotifierCallback, Tracker):
         text = f"Run `{self.name or run_name}` {message}\nIt is at step {step:,}."
         if job := os.environ.get(slack_notifier.BEAKER_JOB_ID_ENV_VAR):
             text += f" Its Beaker job is {job}."
-        body, headers = json.dumps({"text": text}).encode(), {"Content-Type": "application/json"}
+        body = json.dumps({"text": text}).encode()
+        headers = {"Content-Type": "application/json"}
         with self.failing_softly():
             try:
                 urllib.request.urlopen(urllib.request.Request(self._url, body, headers), timeout=_SECONDS).close()

@@ -26,7 +26,8 @@ class TensorBoardTracker(Tracker):
                 self._writer.add_scalar(name, value, step)
 
     def close(self) -> None:
-        writer, self._writer = self._writer, None
+        writer = self._writer
+        self._writer = None
         if writer:
             with self.failing_softly():
                 writer.close()

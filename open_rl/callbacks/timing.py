@@ -54,7 +54,7 @@ class TimingCallback(RunCallback):
         self.record(metrics | self._utilisation(metrics["time/training"]))
 
     def _utilisation(self, seconds: float) -> dict[str, float]:
-        """In percent, counting 6 FLOP a weight for each token that the policy computed."""
+        """Returns the MFU in percent, counting 6 FLOP a weight for each token that the policy computed."""
         peak = peak_flops()
         if peak is None or not seconds:
             return {}

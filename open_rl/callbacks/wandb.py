@@ -88,7 +88,8 @@ class WandBTracker(WandBCallback, Tracker):
         self.finalize(0 if cause is None else _KILLED if isinstance(cause, Stopped) else 1)
 
     def finalize(self, exit_code: int = 0) -> None:
-        run, self._run = self._run, None
+        run = self._run
+        self._run = None
         if run:
             with self.failing_softly():
                 run.finish(exit_code=exit_code)

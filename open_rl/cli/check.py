@@ -26,7 +26,8 @@ def run(arguments: list[str]) -> None:
 def describe(plan: "Plan") -> str:
     from open_rl.learner.memory import STATE, estimate_memory
 
-    config, rollout = plan.config, plan.config.rollout
+    config = plan.config
+    rollout = plan.config.rollout
     passes = plan.steps * rollout.num_unique_prompts_rollout / len(plan.prompts)
     parameters, memory = estimate_memory(plan.source.config, plan.row_tokens, config.learner)
     tokens_at_once = (
@@ -58,7 +59,8 @@ def describe(plan: "Plan") -> str:
 
 
 def _processes(config: Config) -> str:
-    learners, engine = config.learner.learners_by_node, config.engine
+    learners = config.learner.learners_by_node
+    engine = config.engine
     replicas, shards = config.learner.replicas_and_shards
     text = f"{sum(learners)} learners on {len(learners)} nodes" if learners != [1] else "1 learner"
     if sum(learners) > 1:

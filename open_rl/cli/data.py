@@ -30,7 +30,8 @@ def run(arguments: list[str]) -> None:
         from open_rl.data.prompts import PromptSet
         from open_rl.model.source import open_model
 
-    data, choice = config.data, VerifierChoice(config.reward)
+    data = config.data
+    choice = VerifierChoice(config.reward)
     mix = parse_mixer(data.dataset_mixer_list, data.dataset_mixer_list_splits, "dataset_mixer_list", "train")
     with reporting():
         parts = [Examples(ingredient, data, lambda _: False) for ingredient in mix]

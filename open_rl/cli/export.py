@@ -21,7 +21,8 @@ def run(arguments: list[str]) -> None:
     check_path(positional[0], "RUN_DIR")
     check_path(positional[1], "OUT")
     step = convert("--step", flags[-1][1][0], int) if flags else None
-    folder, target = RunFolder(Path(positional[0]).expanduser()), Path(positional[1]).expanduser().absolute()
+    folder = RunFolder(Path(positional[0]).expanduser())
+    target = Path(positional[1]).expanduser().absolute()
     record = folder.read_record() if folder.record.exists() else None
     if record is None:
         raise InputError(f"{folder.path} holds no run. Give the output_dir of one.")

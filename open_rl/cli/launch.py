@@ -18,7 +18,8 @@ def describe_options() -> str:
 def run(arguments: list[str]) -> None:
     if "--" not in arguments[:-1]:
         raise InputError("launch needs a command after --, such as: -- open-rl train CONFIG.yaml")
-    options, command = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
+    options = arguments[: arguments.index("--")]
+    command = arguments[arguments.index("--") + 1 :]
     job = parse_options(options, BeakerSettings)
     starts = [
         n + 2

@@ -10,7 +10,7 @@ from typing import Any
 
 from open_rl.cli.flags import describe_settings, parse_settings
 from open_rl.config import PARTS, Config, load_config
-from open_rl.data.columns import Example, column_key, understand
+from open_rl.data.columns import Example, column_key, read_example
 from open_rl.errors import InputError
 from open_rl.files import check_path
 
@@ -29,14 +29,16 @@ def run(arguments: list[str]) -> None:
         raise InputError(
             f"score takes one file of rows with completion and ground_truth, but got {' '.join(files) or 'none'}."
         )
-    config, path = load_config(None, settings), Path(files[0]).expanduser()
+    config = load_config(None, settings)
+    path = Path(files[0]).expanduser()
     config.reward.refuse_unused(["non_stop_penalty", "overlong_buffer_length"], "here, where samples have no tokens")
 
     from open_rl.rewards.scorer import Scorer
     from open_rl.rewards.selection import VerifierChoice
     from open_rl.terminal.display import reporting
 
-    choice, first = VerifierChoice(config.reward), None
+    choice = VerifierChoice(config.reward)
+    first = None
     for place, _, example, _ in _rows(path, config):
         choice.check(example, place)
         first = first or example
@@ -75,7 +77,7 @@ def _rows(path: Path, config: Config) -> Iterator[tuple[str, dict[str, Any], Exa
             text = text[-1].get("content")
         if text is None or isinstance(text, list | dict):
             raise InputError(f"{place} has no text under completion. Its columns: {', '.join(row)}.")
-        example = understand(row, place, config.data)
+        example = read_example(row, place, config.data)
         if config.reward.verifier or ("prompt_tokens" in row and "verifier" not in row):
             example.verifier = None  # In a run's own eval files, `dataset` is the source and no verifier.
         yield place, row, example, str(text)

@@ -22,7 +22,8 @@ def run(arguments: list[str]) -> None:
 
 def summary(result: Result, has_verifiers: bool) -> str:
     """Only verifiers say what is right. Without them, this shows rewards."""
-    folder, lines = RunFolder(result.output_dir), []
+    folder = RunFolder(result.output_dir)
+    lines = []
     evals = [row for row in read_jsonl(folder.metrics) if "eval/pass_at_1" in row]
     if evals:
         ends = evals[:1] + evals[1:][-1:]

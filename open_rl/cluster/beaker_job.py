@@ -111,8 +111,10 @@ def build_spec(job: BeakerSettings, command: list[str]) -> Any:
         import beaker
     except ImportError:
         raise InputError("launch needs beaker-py. Install open-rl's beaker extra.") from None
-    values, secrets = {"WANDB_RUN_ID": uuid.uuid4().hex[:16], **_by_name(job.env)}, _by_name(job.secret)
-    image, nodes = str(job.image), job.num_nodes or 1
+    values = {"WANDB_RUN_ID": uuid.uuid4().hex[:16], **_by_name(job.env)}
+    secrets = _by_name(job.secret)
+    image = str(job.image)
+    nodes = job.num_nodes or 1
     several: dict[str, Any] = dict.fromkeys(("leader_selection", "propagate_failure", "propagate_preemption"), True)
     several["synchronized_start_timeout"] = "30m"
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

@@ -10,6 +10,8 @@ from open_rl.errors import InputError
 
 @dataclass
 class Node:
+    """This machine's place in the job."""
+
     number: int = 0
     leader: str = "127.0.0.1"
     port: int = 0

@@ -21,6 +21,8 @@ _GRACE_SECONDS = {True: 2, False: 20}
 
 
 class Watch:
+    """Follows one node's learners until the job has ended."""
+
     def __init__(
         self,
         config: Config,
@@ -30,9 +32,12 @@ class Watch:
         exchange: Path,
         signals: list[int],
     ) -> None:
-        self._counts, self._node = config.learner.learners_by_node, node.number
+        self._counts = config.learner.learners_by_node
+        self._node = node.number
         self._store = dist.PrefixStore("open_rl job", store)
-        self._learners, self._exchange, self._signals = learners, exchange, signals
+        self._learners = learners
+        self._exchange = exchange
+        self._signals = signals
         self._signal: int | None = None
         self._told = self._passed_on = 0
         self._heard: dict[int, tuple[int, float]] = {}
@@ -95,7 +100,7 @@ class Watch:
                 process.wait(max(0, deadline - time.monotonic()))
 
     def _own_failure(self) -> Failure | None:
-        """A rank's death comes first, and then the earliest error: the later ones follow from it."""
+        """Returns a rank's death, or else the earliest error: the later ones follow from it."""
         failed = {rank: process.returncode for rank, process in self._learners.items() if process.poll()}
         for rank, code in failed.items():
             if not outcome_file(self._exchange, rank).exists():
@@ -120,7 +125,8 @@ class Watch:
     def _leave(self) -> None:
         """The store lives in the leader, which therefore leaves last."""
         self._store.set(f"left {self._node}", "")
-        deadline, others = time.monotonic() + 30, [f"left {node}" for node in range(len(self._counts))]
+        deadline = time.monotonic() + 30
+        others = [f"left {node}" for node in range(len(self._counts))]
         while self._node == 0 and time.monotonic() < deadline and not self._store.check(others):
             time.sleep(0.1)
 

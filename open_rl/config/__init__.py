@@ -147,7 +147,7 @@ _LENGTHS = ("num_training_steps", "total_episodes")
 
 
 def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
-    """The file's settings, then the overrides on top."""
+    """Returns the file's settings, then the overrides on top."""
     values: dict[str, Any] = {}
     for layer in (read_config_file(path) if path else {}, overrides or {}):
         layer = _normalise(layer)
@@ -170,7 +170,7 @@ def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | N
 
 
 def canonical_name(name: str) -> str:
-    """The setting that `name` spells."""
+    """Returns the setting that `name` spells."""
     canonical = name.replace("-", "_")
     canonical = _ALIASES.get(canonical, canonical)
     if canonical not in SETTINGS:

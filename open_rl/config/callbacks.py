@@ -35,6 +35,8 @@ from open_rl.settings import convert
 
 @dataclasses.dataclass
 class BuiltIn:
+    """A built-in callback's class, with the fields that the flat settings give it."""
+
     kind: type[Callback]
     fields: dict[str, Any] = dataclasses.field(default_factory=dict)
     needs: str | None = None
@@ -44,7 +46,8 @@ class BuiltIn:
 def built_ins(config: Config) -> dict[str, BuiltIn]:
     saving = config.checkpoint
     needs_vllm = None if config.engine.uses_vllm else "vllm_num_engines or vllm_server_urls"
-    tracking, is_on_beaker = config.tracking, "BEAKER_JOB_ID" in os.environ
+    tracking = config.tracking
+    is_on_beaker = "BEAKER_JOB_ID" in os.environ
     project = tracking.wandb_project or os.environ.get("WANDB_PROJECT", "open_rl")
     wandb = {"project": project, "entity": tracking.wandb_entity, "name": config.run.name, "group": config.run.exp_name}
     moving = {name: getattr(config.algorithm, name) for name in ("ref_policy_update_freq", "alpha")}
@@ -74,7 +77,8 @@ def built_ins(config: Config) -> dict[str, BuiltIn]:
 
 
 def build_callbacks(config: Config) -> dict[str, Callback]:
-    known, overrides = built_ins(config), config.run.callbacks
+    known = built_ins(config)
+    overrides = config.run.callbacks
     callbacks = {}
     for name in {**known, **overrides}:
         try:

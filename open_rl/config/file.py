@@ -39,7 +39,7 @@ _TypedLoader.add_implicit_resolver(
 
 
 def parse_value(text: str) -> Any:
-    """A callback's field, as given on the command line."""
+    """Returns a callback's field, as given on the command line."""
     try:
         check_limits(text, "A callback's field")
         return None if text == "None" else yaml.load(text, _TypedLoader)
@@ -48,7 +48,7 @@ def parse_value(text: str) -> Any:
 
 
 def read_config_file(name: str | Path) -> dict[str, Any]:
-    """The settings in the file at `name`, or in the shipped recipe of that name."""
+    """Returns the settings in the file at `name`, or in the shipped recipe of that name."""
     path = find_file(str(name), "configs", ".yaml")
     if path is None:
         recipes = ", ".join(sorted(recipe.stem for recipe in shipped("configs").glob("*.yaml")))

@@ -11,7 +11,8 @@ def last_boxed(text: str) -> str | None:
     boxes = list(_BOX.finditer(text))
     if not boxes:
         return None
-    start, depth = boxes[-1].end(), 0
+    start = boxes[-1].end()
+    depth = 0
     if not text.startswith("{", start):
         return re.split(r"[\s$]", text[start:], maxsplit=1)[0]
     for brace in _BRACE.finditer(text, start):

@@ -16,7 +16,8 @@ from open_rl.files import check_path, write_failure
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_BATCH_ROWS, _BATCH_SIZE = 4096, 2**20
+_BATCH_ROWS = 4096
+_BATCH_SIZE = 2**20
 
 # Rows are read by this package's code, so a change to it makes them anew.
 _CODE = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()
@@ -68,7 +69,8 @@ def in_batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list
         size += size_of(item)
         if len(batch) == _BATCH_ROWS or size >= _BATCH_SIZE:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 

@@ -50,7 +50,7 @@ def column_key(name: Any) -> str:
     return "_".join(str(name).replace("-", " ").split()).casefold()
 
 
-def understand(row: dict[str, Any], place: str, settings: DataSettings) -> Example:
+def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Example:
     names = {column_key(name): name for name in row}
 
     def find(named: str | None, usual: tuple[str, ...]) -> tuple[str | None, Any]:
@@ -76,14 +76,17 @@ def understand(row: dict[str, Any], place: str, settings: DataSettings) -> Examp
         answer = _structured(answer)
     elif answer_key in ("answer", "solution") and isinstance(answer, str):
         if answer_key == "solution" and (boxed := last_boxed(answer)) is not None:
-            answer, usual = boxed, "math"
+            answer = boxed
+            usual = "math"
         elif final := _GSM8K_ENDING.search(answer):
-            answer, usual = final[1], "gsm8k"
+            answer = final[1]
+            usual = "gsm8k"
         elif answer_key == "solution" and usual == "math" and len(answer.split()) > 8:
             answer = None  # A worked solution with no box.
     elif answer is None and "instruction_id_list" in names:
         kinds, arguments = (_structured(row.get(names.get(key, key))) for key in ("instruction_id_list", "kwargs"))
-        answer, usual = repr([{"instruction_id": kinds, "kwargs": arguments}]) if kinds else None, "ifeval"
+        answer = repr([{"instruction_id": kinds, "kwargs": arguments}]) if kinds else None
+        usual = "ifeval"
     if not all(isinstance(name, str) for name in (verifier if isinstance(verifier, list) else [verifier or ""])):
         raise InputError(f"{place} must name its verifier with text, but has {verifier!r:.80}.")
     if isinstance(prompt, str) and _WRITTEN_MESSAGES.match(prompt):
@@ -132,7 +135,8 @@ def _messages(prompt: Any, place: str) -> list[dict[str, str]]:
     messages = []
     for turn in prompt if isinstance(prompt, list) else [prompt]:
         fields = {column_key(name): value for name, value in turn.items()} if isinstance(turn, dict) else {}
-        role, content = fields.get("role"), fields.get("content")
+        role = fields.get("role")
+        content = fields.get("content")
         if isinstance(content, list) and all(
             isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
         ):

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from open_rl.data.cache import cache_key, cached_table
-from open_rl.data.columns import Example, understand
+from open_rl.data.columns import Example, read_example
 from open_rl.data.files import MAX_ROW_SIZE, check_depth, too_large
 from open_rl.data.mixer import Ingredient
 from open_rl.data.settings import DataSettings
@@ -102,7 +102,7 @@ def _understood(source: Source, settings: DataSettings) -> Iterator[tuple]:
     with Task(f"Reading {source.name}", None) as task:
         for number, (place, row) in enumerate(source.rows(), 1):
             check_depth(row, place)
-            example = understand(row, place, settings)
+            example = read_example(row, place, settings)
             if len(stored := pickle.dumps(example)) > MAX_ROW_SIZE:
                 raise too_large(place)
             checked = json.dumps([example.ground_truth, example.verifier, example.usual_verifier], default=str)

@@ -19,10 +19,11 @@ import pyarrow.parquet as pq
 from open_rl.data.columns import WrittenFloat, column_key
 from open_rl.errors import InputError, first_line
 
-Row = tuple[str, dict[str, Any]]
+PlacedRow = tuple[str, dict[str, Any]]
 """Where a row is, for messages, and its columns."""
 
-MAX_ROW_SIZE, MAX_DEPTH = 4 * 2**20, 32
+MAX_ROW_SIZE = 4 * 2**20
+MAX_DEPTH = 32
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _HEADER_WITHIN = 30
 
@@ -31,7 +32,7 @@ def format_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_file(path: Path, header_names: Collection[str]) -> Iterator[Row]:
+def read_file(path: Path, header_names: Collection[str]) -> Iterator[PlacedRow]:
     """A table's header is the line that has the most of `header_names`."""
     try:
         if format_of(path) == ".parquet":
@@ -46,7 +47,7 @@ def read_file(path: Path, header_names: Collection[str]) -> Iterator[Row]:
         raise InputError(f"Cannot read {path} ({first_line(error)}). Write the file again.") from None
 
 
-def arrow_rows(name: str, batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[Row]:
+def arrow_rows(name: str, batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[PlacedRow]:
     numbers = itertools.count(1)
     for batch in batches:
         for index, field in enumerate(batch.schema):
@@ -119,7 +120,7 @@ def _is_one_row_a_line(path: Path) -> bool:
     return not (first.strip() in ("[", "{") or (first.startswith("[{") and not rest.strip()))
 
 
-def _read_json(path: Path) -> Iterator[Row]:
+def _read_json(path: Path) -> Iterator[PlacedRow]:
     rows: Iterable[tuple[str, Any]]
     if _is_one_row_a_line(path):
         lines = ((number, line) for number, line in enumerate(_lines(path), 1) if line.strip())
@@ -151,7 +152,8 @@ def _rows_within(content: Any, path: Path) -> list[Any]:
 def _records(path: Path, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
     """The cells of each row that is not blank, with the line that it starts on."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
-    reader, line = csv.reader(_lines(path), skipinitialspace=True, **dialect), 1
+    reader = csv.reader(_lines(path), skipinitialspace=True, **dialect)
+    line = 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
@@ -163,7 +165,7 @@ def _records(path: Path, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
         raise InputError(f"{path}, line {line} has a stray or unclosed quote ({error}). Mend that row.") from None
 
 
-def _read_table(path: Path, header_names: Collection[str]) -> Iterator[Row]:
+def _read_table(path: Path, header_names: Collection[str]) -> Iterator[PlacedRow]:
     candidates = [
         (sum(column_key(cell) in header_names for cell in cells), -line, len(cells), delimiter, cells)
         for delimiter in ",;\t|"

@@ -36,7 +36,8 @@ def _runs_answers(kind: type) -> bool:
     """Whether scoring can reach `eval` or its like, through any function of the task's module."""
     tree = ast.parse(inspect.getsource(inspect.getmodule(kind)))  # type: ignore[arg-type]
     functions = [(node.name, ast.unparse(node)) for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
-    reached, sources = {"score_answer"}, ""
+    reached = {"score_answer"}
+    sources = ""
     for _ in functions:
         sources = "\n".join(source for name, source in functions if name in reached)
         reached |= set(re.findall(r"(\w+)\(", sources))

@@ -22,6 +22,8 @@ _SCHEMA = pa.schema(
 
 @dataclass
 class Prompt:
+    """One row of the data, tokenised."""
+
     row: int
     """Position in the mixed data, counting dropped rows too."""
     source: str
@@ -30,6 +32,8 @@ class Prompt:
 
 
 class PromptSet:
+    """The prompts of one mix of sources, by index."""
+
     def __init__(
         self, mix: list[Ingredient], encoder: PromptEncoder, settings: DataSettings, needs_answer: NeedsAnswer
     ) -> None:
@@ -40,7 +44,10 @@ class PromptSet:
         ]
         self.longest = self.largest_token = 0
         self._tokens: list[pa.ChunkedArray] = []
-        entries, digests, contents, offset = [np.empty((0, 4), int)], [np.empty(0, np.uint64)], hashlib.sha256(), 0
+        entries = [np.empty((0, 4), int)]
+        digests = [np.empty(0, np.uint64)]
+        contents = hashlib.sha256()
+        offset = 0
         limit = settings.max_prompt_token_length
         for number, part in enumerate(self.parts):
             rows = np.unique(part.rows[part.kept])
@@ -59,7 +66,8 @@ class PromptSet:
             digests.append(table["digest"].to_numpy()[place[kept]])
             contents.update(digests[-1].tobytes() + part.column("digest")[kept].tobytes())
             offset += len(part.rows)
-        self._entries, self._digests = np.concatenate(entries), np.concatenate(digests)
+        self._entries = np.concatenate(entries)
+        self._digests = np.concatenate(digests)
         self.fingerprint = contents.hexdigest()[:16]
 
     def __len__(self) -> int:

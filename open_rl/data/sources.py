@@ -12,7 +12,7 @@ import datasets
 
 from open_rl.data import arithmetic, gym
 from open_rl.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, VERIFIER_COLUMNS, column_key
-from open_rl.data.files import FORMATS, Row, arrow_rows, format_of, read_file
+from open_rl.data.files import FORMATS, PlacedRow, arrow_rows, format_of, read_file
 from open_rl.data.mixer import Ingredient
 from open_rl.data.settings import DataSettings
 from open_rl.errors import InputError, first_line
@@ -26,7 +26,7 @@ class Source:
     name: str
     version: str
     """Changes whenever the rows do."""
-    rows: Callable[[], Iterator[Row]]
+    rows: Callable[[], Iterator[PlacedRow]]
 
 
 def open_source(ingredient: Ingredient, settings: DataSettings) -> Source:

@@ -18,6 +18,8 @@ Weights = Callable[["torch.dtype"], Iterator[tuple[str, "torch.Tensor"]]]
 
 @dataclass(frozen=True)
 class Sampling:
+    """How tokens are drawn, and when a sample ends."""
+
     max_tokens: int
     temperature: float = 1.0
     """0 is greedy."""

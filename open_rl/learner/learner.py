@@ -47,6 +47,8 @@ class Output:
 
 
 class StepResult(NamedTuple):
+    """What `optim_step` did."""
+
     gradient_norm: float
     """Before clipping."""
     is_skipped: bool

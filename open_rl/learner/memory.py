@@ -12,10 +12,11 @@ STATE = "weights, gradients and Adam"
 def estimate_memory(
     config: PreTrainedConfig, row_tokens: int, settings: LearnerSettings
 ) -> tuple[int, dict[str, float]]:
-    """The parameter count, and bytes by purpose."""
+    """Returns the parameter count, and bytes by purpose."""
     parameters = sum(parameter.numel() for parameter in build_transformer(config, torch.float32).parameters())
     # What a block keeps of each token for the backward pass: its norms, attention and feed-forward.
-    layers, split = config.num_hidden_layers, settings.tensor_parallel_degree
+    layers = config.num_hidden_layers
+    split = settings.tensor_parallel_degree
     block = 10 * config.hidden_size + 4 * config.intermediate_size / split
     kept = settings.activation_memory_budget
     kept = 0 if settings.gradient_checkpointing and kept == 1 else kept

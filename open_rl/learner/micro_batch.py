@@ -68,7 +68,7 @@ class MicroBatch:
 
 @dataclass
 class Losses:
-    """What a loss makes of a micro-batch."""
+    """What a loss makes of a micro-batch. It must give the same names, in the same order, for every one."""
 
     per_target: Tensor
     """The learner multiplies these by the input `weights`, and takes the gradient of the sum."""

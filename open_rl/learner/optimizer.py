@@ -24,6 +24,8 @@ class AdamParams:
 
 
 class Optimizer:
+    """AdamW, with its settings given anew for each update."""
+
     def __init__(self, model: nn.Module) -> None:
         self._parameters = named_parameters(model)
         self.adamw = AdamWConfig(lr=0.0, fused=True).build(model)

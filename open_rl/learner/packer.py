@@ -48,6 +48,8 @@ class CostModel:
 
 @dataclass
 class PackedRow:
+    """Sequences that go through the model together, as one prefix tree."""
+
     members: list[int]
     """Indices of its sequences."""
     tokens: int
@@ -56,6 +58,8 @@ class PackedRow:
 
 @dataclass(frozen=True)
 class Packer:
+    """Splits sequences into rows for a number of data-parallel ranks."""
+
     row_tokens: int
     """The most tokens in a row, counting a shared prefix once. A longer sequence gets a row to itself."""
     ranks: int = 1

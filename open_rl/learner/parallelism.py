@@ -21,6 +21,8 @@ from open_rl.model.transformer import TreeTransformer
 
 @dataclass
 class Parallelism:
+    """The learners' device mesh, and how a model is laid out on it."""
+
     settings: LearnerSettings
     mesh: Any = None
     """None with a single learner."""

@@ -45,7 +45,8 @@ class LearnerSettings(Settings):
 
     @property
     def replicas_and_shards(self) -> tuple[int, int]:
-        learners, split = sum(self.learners_by_node), self.tensor_parallel_degree
+        learners = sum(self.learners_by_node)
+        split = self.tensor_parallel_degree
         replicas = self.fsdp_num_replicas or max(1, learners // split // (self.fsdp_shard_degree or learners))
         shards = self.fsdp_shard_degree or max(1, learners // split // replicas)
         if replicas * shards * split != learners:

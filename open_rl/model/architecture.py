@@ -105,7 +105,8 @@ def _rope_parameters(config: PreTrainedConfig, kind: str) -> dict[str, Any]:
 
 
 def _rope_frequencies(config: PreTrainedConfig, kind: str) -> tuple[torch.Tensor, float]:
-    rope, dim = _rope_parameters(config, kind), head_dim(config)
+    rope = _rope_parameters(config, kind)
+    dim = head_dim(config)
     if rope["rope_type"] == "default":
         return 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim), 1.0
     # OLMo-core's scalings lack some of transformers' options, so the frequencies come from the source.
@@ -135,8 +136,9 @@ def _olmo_config(config: PreTrainedConfig) -> TransformerConfig:
 
 
 def build_transformer(config: PreTrainedConfig, compute_dtype: torch.dtype, as_critic: bool = False) -> TreeTransformer:
-    """The model on the meta device, without weights. A critic's output layer gives one value."""
-    olmo_config, is_gemma = _olmo_config(config), config.model_type == "gemma3_text"
+    """Returns the model on the meta device, without weights. A critic's output layer gives one value."""
+    olmo_config = _olmo_config(config)
+    is_gemma = config.model_type == "gemma3_text"
     model = TreeTransformer(
         d_model=olmo_config.d_model,
         vocab_size=olmo_config.vocab_size,
@@ -147,7 +149,8 @@ def build_transformer(config: PreTrainedConfig, compute_dtype: torch.dtype, as_c
         tie_word_embeddings=config.tie_word_embeddings and not as_critic,
         init_device="meta",
     )
-    model.hf_config, model.compute_dtype = config, compute_dtype
+    model.hf_config = config
+    model.compute_dtype = compute_dtype
     if as_critic:
         model.lm_head.w_out = torch.nn.Linear(config.hidden_size, 1, device="meta")
     model.layer_types = layer_types(config)

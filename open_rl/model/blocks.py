@@ -42,7 +42,7 @@ class LayoutAttention(Attention):
             return layout.attend(self.layer, q, k, v, self.scale, self.window_size).flatten(1).unsqueeze(0)
 
     def _apply_rope(self, q: Tensor, k: Tensor, _: Any, sin: Tensor, cos: Tensor, *__: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        """The same rotation as OLMo-core's, in half the operations, which decoding feels."""
+        """Returns the same rotation as OLMo-core's, in half the operations, which decoding feels."""
         return _rotate(q, sin, cos), _rotate(k, sin, cos)
 
 

@@ -40,7 +40,8 @@ def _logits(hidden: Tensor, weight: Tensor) -> Tensor:
 
 def _locate(words: slice, position: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Whether each target is in the slice, and if so where in the slice's flattened logits."""
-    width, column = words.stop - words.start, targets - words.start
+    width = words.stop - words.start
+    column = targets - words.start
     return (column >= 0) & (column < width), position * width + column.clamp(0, width - 1)
 
 
@@ -50,7 +51,8 @@ class _SlicedLogprobs(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, position: Tensor, targets: Tensor, keep: bool, with_entropy: bool
     ) -> tuple[Tensor, Tensor]:
         chosen = torch.zeros(len(targets), device=hidden.device)
-        lse, mean_logit = torch.full((len(hidden),), -torch.inf, device=hidden.device), chosen.new_zeros(len(hidden))
+        lse = torch.full((len(hidden),), -torch.inf, device=hidden.device)
+        mean_logit = chosen.new_zeros(len(hidden))
         ctx.kept = {}
         ctx.set_materialize_grads(False)
         for words in _slices(hidden, weight):
@@ -70,13 +72,15 @@ class _SlicedLogprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, position, targets, lse, entropy = ctx.saved_tensors
-        grad_hidden, running = torch.zeros_like(hidden, dtype=torch.float32), running_gradient(weight)
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        running = running_gradient(weight)
         grad_weight = torch.zeros_like(weight) if running is None else running
         grad_by_position = grad.new_zeros(len(hidden)).index_add_(0, position, grad)
         for words in _slices(hidden, weight):
             logits = ctx.kept.pop(words.start) if words.start in ctx.kept else _logits(hidden, weight[words])
             # By the logits, a log-prob's derivative is one-hot minus p, and the entropy's is -p (log p + entropy).
-            logprobs, factor = logits.sub_(lse[:, None]), -grad_by_position[:, None]
+            logprobs = logits.sub_(lse[:, None])
+            factor = -grad_by_position[:, None]
             if grad_entropy is not None:
                 factor = factor - grad_entropy[:, None] * (logprobs + entropy[:, None])
             grad_logits = logprobs.exp_().mul_(factor)

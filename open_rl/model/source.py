@@ -25,6 +25,8 @@ _WEIGHT_FORMATS = (
 
 @dataclass
 class ModelSource:
+    """A Hugging Face model's config, tokenizer and files, with no weights loaded."""
+
     name: str
     folder: Path
     """The local folder, or the hub's snapshot, which may hold no weights yet."""
@@ -70,7 +72,7 @@ class ModelSource:
 
 
 def open_critic(name: str, policy: ModelSource, settings: ModelSettings) -> ModelSource:
-    """The critic reads the policy's token ids, so it must share its vocabulary."""
+    """Opens the critic's files. It reads the policy's token ids, so it must share its vocabulary."""
     has_tokenizer = not Path(name).expanduser().is_dir() or any(Path(name).expanduser().glob("tokenizer*"))
     own = dataclasses.replace(settings, model_name_or_path=name, model_revision=None, tokenizer_name_or_path=None)
     try:
@@ -89,7 +91,8 @@ def open_critic(name: str, policy: ModelSource, settings: ModelSettings) -> Mode
 def open_model(
     settings: ModelSettings, as_critic: bool = False, tokenizer: PreTrainedTokenizerBase | None = None
 ) -> ModelSource:
-    name, revision = settings.require_name(), settings.model_revision
+    name = settings.require_name()
+    revision = settings.model_revision
     folder = Path(name).expanduser()
     if folder.is_dir():
         settings.refuse_unused(["model_revision"], f"because {name} is a local folder")

@@ -24,6 +24,8 @@ class ReadoutHead(LMHead):
 
 
 class TreeTransformer(Transformer):
+    """The model that is trained, and that the embedded engine samples from."""
+
     hf_config: PreTrainedConfig
     compute_dtype: torch.dtype
     is_plain: bool = True
@@ -51,5 +53,6 @@ class TreeTransformer(Transformer):
 def _rotation(positions: Tensor, inverse_frequencies: Tensor, factor: float, dtype: torch.dtype) -> dict[str, Tensor]:
     """(tokens, 1, head_dim). The sines carry the sign of the half that they multiply."""
     angles = positions[:, None, None].float() * inverse_frequencies.to(positions.device, non_blocking=True)
-    sin, cos = angles.sin() * factor, angles.cos() * factor
+    sin = angles.sin() * factor
+    cos = angles.cos() * factor
     return {"sin": torch.cat([-sin, sin], -1).to(dtype), "cos": torch.cat([cos, cos], -1).to(dtype)}

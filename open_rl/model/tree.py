@@ -15,6 +15,8 @@ from open_rl.types import Tokens, as_tokens
 
 @dataclass
 class PrefixTree:
+    """Sequences with each shared prefix held once. Its arrays have an entry for each distinct token."""
+
     tokens: np.ndarray
     positions: np.ndarray
     """Each token's position within its own sequence."""

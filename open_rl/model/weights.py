@@ -45,7 +45,7 @@ _FAMILY_NAMES = {
 
 
 def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """By OLMo-core's names, whatever wraps the blocks. A tied output layer is not listed."""
+    """Returns the parameters by OLMo-core's names, whatever wraps the blocks. A tied output layer is not listed."""
     return {name.replace("._checkpoint_wrapped_module", ""): value for name, value in model.named_parameters()}
 
 

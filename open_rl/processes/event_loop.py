@@ -17,6 +17,8 @@ def open_session() -> aiohttp.ClientSession:
 
 
 class EventLoop:
+    """Runs coroutines for other threads."""
+
     def __init__(self, name: str) -> None:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name=name, daemon=True)

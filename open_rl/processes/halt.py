@@ -18,6 +18,8 @@ class Interrupted(Exception):
 
 
 class Halt:
+    """Holds the reason to stop, until every rank has agreed on it."""
+
     def __init__(self) -> None:
         self.cause: Failure | None = None
         self.agreed = False
@@ -34,7 +36,8 @@ class Halt:
     def agree(self) -> bool:
         """Whether any rank wants to halt. Every rank must call this at the same point."""
         if causes := [cause for cause in all_gather_object(self.cause) if cause is not None]:
-            self.cause, self.agreed = causes[0], True
+            self.cause = causes[0]
+            self.agreed = True
         return self.agreed
 
     def on_signal(self, number: int, frame: FrameType | None) -> None:
@@ -51,7 +54,8 @@ class Halt:
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
-        before, self._is_interruptible = self._is_interruptible, True
+        before = self._is_interruptible
+        self._is_interruptible = True
         try:
             yield
         finally:

@@ -25,6 +25,8 @@ COLLECTIVE_TIMEOUT = timedelta(hours=3)
 
 @dataclass
 class _Failed:
+    """What the first rank sends in place of a result that it could not make."""
+
     error: Failure
 
 

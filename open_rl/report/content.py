@@ -29,7 +29,10 @@ CHARTS = {
 }
 _ONLY_WITH_UPDATE = ("optim/grad_norm", "loss/kl_avg")  # A step that trains on nothing logs these as 0.
 _TIMES = {"trainer_waiting_for_data": "sampling", "weight_sync": "weight sync"}
-_MOST_POINTS, _MOST_SAMPLE_STEPS, _MOST_GROUPS, _LONGEST_TEXT = 1000, 12, 3, 4000
+_MOST_POINTS = 1000
+_MOST_SAMPLE_STEPS = 12
+_MOST_GROUPS = 3
+_LONGEST_TEXT = 4000
 
 
 def page_content(folders: list[Path]) -> dict[str, Any]:
@@ -90,7 +93,8 @@ def _curve(rows: list[dict[str, Any]], metric: str) -> dict[str, Any] | None:
 
 def _seconds(rows: list[dict[str, Any]]) -> dict[str, float]:
     """For an average step."""
-    rows, sums = [row for row in rows if _is_number(row.get("time/total"))], defaultdict[str, float](float)
+    rows = [row for row in rows if _is_number(row.get("time/total"))]
+    sums = defaultdict[str, float](float)
     for row in rows:
         for name, value in row.items():
             if name.startswith("time/") and _is_number(value):
@@ -127,7 +131,8 @@ def _group(samples: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _shortened(text: Any) -> str:
-    text, half = str(text), _LONGEST_TEXT // 2
+    text = str(text)
+    half = _LONGEST_TEXT // 2
     return (
         text
         if len(text) <= _LONGEST_TEXT

@@ -11,6 +11,8 @@ from open_rl.lookup import load_object
 
 
 class RewardFunction:
+    """Calls one of the user's functions with the arguments that it names."""
+
     def __init__(self, function: str | Callable) -> None:
         self.function = load_object(function, "reward_fn") if isinstance(function, str) else function
         if isinstance(self.function, type):

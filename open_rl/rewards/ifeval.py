@@ -165,7 +165,8 @@ def _bind(kind: str, arguments: dict[str, Any]) -> Callable[[str], bool]:
 
 
 def followed_share(completion: str, ground_truth: str) -> float:
-    checks, text = instructions(ground_truth), without_thinking(completion)
+    checks = instructions(ground_truth)
+    text = without_thinking(completion)
     if text.lstrip().startswith("<answer>") and text.rstrip().endswith("</answer>") and text.count("<answer>") == 1:
         text = tagged_answer(text) or ""
     return sum(check(text) for check in checks) / len(checks) if text.strip() else 0.0

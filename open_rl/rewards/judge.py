@@ -39,8 +39,11 @@ def read_verdict(reply: str) -> Outcome:
 
 
 class Judge:
+    """Asks the judge for verdicts, several at a time."""
+
     def __init__(self, settings: RewardSettings) -> None:
-        self._settings, self._key = settings, os.environ.get(settings.llm_judge_key_variable, "").strip()
+        self._settings = settings
+        self._key = os.environ.get(settings.llm_judge_key_variable, "").strip()
         self._url = str(settings.llm_judge_url).rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self._slots = asyncio.Semaphore(settings.llm_judge_concurrency)
         self._loop = EventLoop("judge")

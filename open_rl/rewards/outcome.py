@@ -11,6 +11,8 @@ ANSWERS_FAULT = "answer"
 
 @dataclass
 class Outcome:
+    """One reward's value for one sample, or why there is none."""
+
     value: float | None = None
     extras: dict[str, float] = field(default_factory=dict)
     failure: str | None = None

@@ -32,6 +32,8 @@ _STALLED_SHARE = 0.05  # A worker that got less of a core than this was held up 
 
 @dataclass
 class Job:
+    """Samples of one prompt for one reward to score together."""
+
     reward: int | tuple[str, str]
     example: Example
     texts: list[str]
@@ -42,18 +44,24 @@ class Job:
     queued_at: float = field(default_factory=time.monotonic)
 
     def only(self, members: list[int]) -> "Job":
-        texts, tokens = [self.texts[n] for n in members], [self.tokens[n] for n in members]
+        texts = [self.texts[n] for n in members]
+        tokens = [self.tokens[n] for n in members]
         return Job(self.reward, self.example, texts, tokens, [self.deliver[n] for n in members], is_second_try=True)
 
 
 class WorkerPool:
+    """The processes that run rewards."""
+
     def __init__(self, recipe: tuple, timeout: float, limit: int | None) -> None:
         """`recipe` holds the arguments of `Rewards`. Raises `InputError` if they cannot be built."""
-        self._recipe, self._timeout, self._limit = recipe, timeout, limit
+        self._recipe = recipe
+        self._timeout = timeout
+        self._limit = limit
         self._jobs: queue.Queue[Job | None] = queue.Queue()
         self._processes: dict[threading.Thread, WorkerProcess] = {}
         self._threads: list[threading.Thread] = []
-        self._closed, self._has_jobs = threading.Event(), threading.Event()
+        self._closed = threading.Event()
+        self._has_jobs = threading.Event()
         self._cpu_share: float | None = None
         self._slowest_sample = 0.0
         self._sources: dict[str, bytes] = {}
@@ -95,7 +103,8 @@ class WorkerPool:
         """Doubles the workers while jobs queue: up to the cores if rewards compute, and beyond if they wait."""
         while self._has_jobs.wait() and not self._closed.wait(_PATIENCE_SECONDS):
             with self._jobs.mutex:
-                oldest, waiting = next(iter(self._jobs.queue), None), len(self._jobs.queue)
+                oldest = next(iter(self._jobs.queue), None)
+                waiting = len(self._jobs.queue)
                 if oldest is None:
                     self._has_jobs.clear()
             if oldest and time.monotonic() - oldest.queued_at > _PATIENCE_SECONDS:
@@ -180,7 +189,8 @@ class WorkerPool:
         return process.build()
 
     def _score_in_process(self, task: Any, seconds: float) -> list[Outcome]:
-        count, cpu_before = len(task[2]), 0.0
+        count = len(task[2])
+        cpu_before = 0.0
         try:
             if self._processes[threading.current_thread()].process.poll() is not None:
                 self._processes[threading.current_thread()].kill()  # What it had started may still run.

@@ -46,7 +46,8 @@ class WorkerProcess:
                 env={"OMP_NUM_THREADS": "1", **child_environment()},
             )
         self.process = self._child.process
-        self._packed, self._sources = packed, sources
+        self._packed = packed
+        self._sources = sources
 
     def build(self) -> list[tuple[str, bool]]:
         """Returns each function's name, and whether it takes batches."""

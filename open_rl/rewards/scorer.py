@@ -40,11 +40,14 @@ class Part:
 
 
 class Scorer:
+    """Adds up the run's rewards for each sample."""
+
     def __init__(
         self, settings: RewardSettings, choice: VerifierChoice, example: Example | None, load_model: bool = True
     ) -> None:
         """`example` is a row to check the functions' parameters against."""
-        self.settings, self._choice = settings, choice
+        self.settings = settings
+        self._choice = choice
         self.judge: Judge | None = None
         self._reported: set[tuple[str, str | None]] = set()
         if settings.reward_model_path:
@@ -88,11 +91,13 @@ class Scorer:
 
     def combine(self, parts: list[Part], outcomes: list[Outcome], text: str) -> Score:
         """A failure that is not the answer's leaves the sample unscored. A None leaves out one term, as in TRL."""
-        score, passed = Score(), []
+        score = Score()
+        passed = []
         for part, outcome in zip(parts, outcomes, strict=True):
             if outcome.failure:
                 self._report(part.name, outcome)
-                score.failure, score.detail = outcome.failure, f"{part.name}: {outcome.detail.splitlines()[-1]}"
+                score.failure = outcome.failure
+                score.detail = f"{part.name}: {outcome.detail.splitlines()[-1]}"
                 if outcome.failure != ANSWERS_FAULT:
                     return Score(failure=score.failure, detail=score.detail)
             score.metrics |= {f"{part.name}_{name}": value for name, value in outcome.extras.items()}
@@ -138,7 +143,10 @@ class GroupScores:
     def __init__(self, scorer: Scorer, example: Example, parts: list[Part], size: int) -> None:
         self.result: Future[list[Score]] = Future()
         self.result.set_running_or_notify_cancel()  # The workers set it, even if nothing waits for it any more.
-        self._scorer, self._example, self._parts, self._size = scorer, example, parts, size
+        self._scorer = scorer
+        self._example = example
+        self._parts = parts
+        self._size = size
         self._samples: dict[int, tuple[str, Sequence[int]]] = {}
         self._outcomes: dict[tuple[int, int], Outcome] = {}
         self._lock = threading.RLock()

@@ -37,7 +37,8 @@ class VerifierChoice:
         """Each verifier's name with its ground truth."""
         if not self._settings.uses_verifiers:
             return []
-        names, truth = self.names(example.verifier, example.usual_verifier), example.ground_truth
+        names = self.names(example.verifier, example.usual_verifier)
+        truth = example.ground_truth
         if not names:
             raise ValueError(f"it names no verifier. Set verifier to one of {', '.join(VERIFIERS)}, or set reward_fn")
         truths = truth if isinstance(truth, list) else [truth] * (len(names) if truth is None else 1)

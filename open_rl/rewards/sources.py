@@ -15,7 +15,8 @@ def freeze_sources(known: dict[str, bytes]) -> Callable[[], dict[str, bytes]]:
 
     Returns a function that gives the other files that were read since its last call.
     """
-    get_code, get_data = SourceFileLoader.get_code, SourceFileLoader.get_data
+    get_code = SourceFileLoader.get_code
+    get_data = SourceFileLoader.get_data
     new: dict[str, bytes] = {}
 
     def get_first_data(loader: SourceFileLoader, path: str) -> bytes:

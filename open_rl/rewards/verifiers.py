@@ -49,7 +49,8 @@ def _expected_number(ground_truth: str) -> Decimal:
 
 def gsm8k(completion: str, ground_truth: str) -> float:
     """Whether the last number in the completion is the answer. A denominator or an exponent is none."""
-    expected, text = _expected_number(ground_truth), _without_marks(completion)
+    expected = _expected_number(ground_truth)
+    text = _without_marks(completion)
     numbers = list(_NUMBER.finditer(text))
     is_part = bool(numbers) and re.search(r"(\d/|\^\{?|\d\}\{)$", text[: numbers[-1].start()][-3:])
     return float(bool(numbers) and not is_part and _value(numbers[-1]) == expected)
@@ -83,7 +84,8 @@ def string_matcher(completion: str, ground_truth: str) -> float:
 
 
 def string_f1(completion: str, ground_truth: str) -> float:
-    found, expected = Counter(_stated(completion)), Counter(_words(ground_truth))
+    found = Counter(_stated(completion))
+    expected = Counter(_words(ground_truth))
     return 2 * (found & expected).total() / max(1, found.total() + expected.total())
 
 
@@ -97,7 +99,8 @@ def think_answer_format(completion: str, ground_truth: str = "") -> float:
 def reasoning_gym(completion: str, ground_truth: str) -> float:
     from open_rl.data.gym import task
 
-    truth, answer = json.loads(ground_truth), tagged_answer(without_thinking(completion))
+    truth = json.loads(ground_truth)
+    answer = tagged_answer(without_thinking(completion))
     generator = task(truth["task"], truth["options"])
     return 0.0 if answer is None else float(generator.score_answer(answer, generator[truth["index"]]))
 

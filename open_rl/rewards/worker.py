@@ -26,6 +26,8 @@ _VERIFIER_BYTES = 2**30  # What a verifier may take for one answer.
 
 
 class Rewards:
+    """The functions and verifiers that one worker has built."""
+
     def __init__(self, functions: list[Any], verifiers: list[str], example: Example | None) -> None:
         with _ending_forks():
             self.functions = [RewardFunction(function) for function in functions]
@@ -92,7 +94,8 @@ def main(connection: Connection) -> None:
         return
     connection.send((rewards.describe(), take_new_sources()))
     while True:
-        task, started = connection.recv(), time.process_time()
+        task = connection.recv()
+        started = time.process_time()
         is_verifier = isinstance(task[0], tuple)
         with _bounding_memory() if is_verifier else contextlib.nullcontext():
             outcomes = rewards.score(*task)

@@ -77,6 +77,8 @@ class Episode:
 
 
 class Batch(TypedDict):
+    """What a step trains on, as callbacks see it in `pre_step`."""
+
     episodes: list[Episode]
     """The samples to train on."""
     groups: list[Group]

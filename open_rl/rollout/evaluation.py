@@ -33,7 +33,7 @@ def evaluate(sampler: Sampler, prompts: PromptSet, size: int, sampling: Sampling
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:
-    """The unbiased estimate of the chance that one of k samples is correct."""
+    """Returns the unbiased estimate of the chance that one of k samples is correct."""
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 

@@ -40,6 +40,8 @@ class PromptStream:
 
 
 class _Queued(NamedTuple):
+    """A group that is being sampled, or waits for its step."""
+
     position: int
     """In the stream."""
     group: PendingGroup

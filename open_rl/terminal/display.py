@@ -29,7 +29,10 @@ class Task:
     """A long wait: a bar on a terminal, and elsewhere a plain line every half minute."""
 
     def __init__(self, description: str, total: int | None, quiet: bool = False) -> None:
-        self.description, self.total, self.done, self.note = description, total, 0, ""
+        self.description = description
+        self.total = total
+        self.done = 0
+        self.note = ""
         self.reported = time.monotonic()
         self._live = _live
         if self._live:
@@ -48,13 +51,15 @@ class Task:
         return f"{self.done:,} so far" if self.done else "still going"
 
     def advance(self, count: int = 1, note: str = "") -> None:
-        self.done, self.note = self.done + count, note
+        self.done = self.done + count
+        self.note = note
         if live := self._live:
             with contextlib.suppress(KeyError):  # Another thread has just closed it.
                 live.update(self._id, completed=self.done, total=self.total, note=note)
 
     def close(self) -> None:
-        live, self._live = self._live, None
+        live = self._live
+        self._live = None
         if live:
             live.remove_task(self._id)
         elif self in _plain_tasks:
@@ -140,7 +145,8 @@ class RunLog(MemoryHandler):
 def reporting(show: bool = True) -> Iterator[RunLog]:
     """Takes over logging and the terminal, and gives both back afterwards."""
     global _live
-    run_log, root = RunLog(), logging.getLogger()
+    run_log = RunLog()
+    root = logging.getLogger()
     with contextlib.ExitStack() as stack:
         stack.callback(run_log.close)
         stack.callback(root.setLevel, root.level)
@@ -179,7 +185,8 @@ def _send_libraries_to_the_log(stack: contextlib.ExitStack) -> None:
         if name in sys.modules:
             logger = logging.getLogger(name)
             stack.callback(vars(logger).update, handlers=logger.handlers, propagate=logger.propagate)
-            logger.handlers, logger.propagate = [], True
+            logger.handlers = []
+            logger.propagate = True
     for library in filter(None, (sys.modules.get(f"{name}.utils.logging") for name in ("datasets", "transformers"))):
         if library.is_progress_bar_enabled():
             library.disable_progress_bar()

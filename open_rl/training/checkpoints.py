@@ -32,7 +32,9 @@ from open_rl.run_folder import RunRecord
 
 log = logging.getLogger(__name__)
 
-_OWNER, _CHECKSUMS, _AFTER_STEP = "open_rl.json", "checksums.json", "after_step.pkl"
+_OWNER = "open_rl.json"
+_CHECKSUMS = "checksums.json"
+_AFTER_STEP = "after_step.pkl"
 _UNFINISHED_STEP = "train/unfinished_step.pt"
 _BEFORE_CHECKSUM = b"\nCRC-32 "
 
@@ -53,13 +55,15 @@ class Position(NamedTuple):
 
 
 def checkpoints_in(folder: Path) -> dict[Position, Path]:
-    """Everything in `folder` that is named like a checkpoint, the oldest first."""
+    """Returns everything in `folder` that is named like a checkpoint, the oldest first."""
     matches = ((re.fullmatch(r"step(\d+)(?:\+(\d+))?", path.name), path) for path in folder.glob("step*"))
     return dict(sorted((Position(int(match[1]), int(match[2] or 0)), path) for match, path in matches if match))
 
 
 @dataclass
 class RunCheckpointer(Checkpointer):
+    """OLMo-core's checkpointer, adding the run's record and checksums."""
+
     record: RunRecord = field(kw_only=True)
 
     updates: int = 0
@@ -117,7 +121,7 @@ class RunCheckpointer(Checkpointer):
 
 
 def _load_unfinished_step(path: Path) -> dict[str, Any]:
-    """The first rank gets all of it, and the others get it without its samples."""
+    """Returns the saved step: whole on the first rank, and without its samples on the others."""
     if get_rank() > 0:
         return cast(dict[str, Any], broadcast_object(None))
     whole = torch.load(path, weights_only=False)
@@ -160,7 +164,7 @@ def _train_state(path: Path) -> dict[str, Any]:
 
 
 def read_weights(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
-    """The policy's whole tensors, whatever number of ranks saved them."""
+    """Returns the policy's whole tensors, whatever number of ranks saved them."""
     yield from next(load_keys(path / "model_and_optim", ["model"])).items()
 
 
@@ -169,7 +173,7 @@ def is_complete(path: Path) -> bool:
 
 
 def damage(path: Path, with_after_step: bool = True) -> str | None:
-    """What is wrong with a complete checkpoint, if anything. Reads all of it."""
+    """Returns what is wrong with a complete checkpoint, if anything. Reads all of it."""
     if owner(path) is None:
         return f"{_OWNER} is missing or unreadable"
     try:
@@ -185,7 +189,8 @@ def damage(path: Path, with_after_step: bool = True) -> str | None:
 
 
 def _is_after_step_whole(path: Path) -> bool:
-    stored, checked = (path / _AFTER_STEP).read_bytes(), _train_state(path)
+    stored = (path / _AFTER_STEP).read_bytes()
+    checked = _train_state(path)
     content, _, checksum = stored.rpartition(_BEFORE_CHECKSUM)
     if checked.get("after_step_has_checksum") and checksum != b"%08x" % zlib.crc32(content):
         return False
@@ -201,19 +206,20 @@ class CheckpointFolder:
     """Sees the checkpoints of one run, in a folder that may hold other things."""
 
     def __init__(self, path: Path, run_id: str) -> None:
-        self.path, self.run_id = path, run_id
+        self.path = path
+        self.run_id = run_id
 
     def is_ours(self, path: Path) -> bool:
         record = owner(path)
         return record is not None and record.run_id == self.run_id
 
     def by_position(self) -> dict[Position, Path]:
-        """This run's complete checkpoints, the oldest first."""
+        """Returns this run's complete checkpoints, the oldest first."""
         found = checkpoints_in(self.path).items()
         return {position: path for position, path in found if self.is_ours(path) and is_complete(path)}
 
     def complete(self) -> dict[int, Path]:
-        """Those of whole steps."""
+        """Returns the checkpoints of whole steps, by step."""
         return {position.steps: path for position, path in self.by_position().items() if not position.updates}
 
     def newest_whole(self) -> Path | None:

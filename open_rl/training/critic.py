@@ -14,6 +14,8 @@ from open_rl.types import Datum
 
 
 class Critic:
+    """Drives the value model's Learner."""
+
     def __init__(self, learner: Learner, settings: CriticSettings) -> None:
         self.learner = learner
         self.settings = settings

@@ -35,13 +35,17 @@ _AFTER_THE_UPDATE = (
 _HOOKS = _BEFORE_THE_UPDATE + _AFTER_THE_UPDATE
 _AS_LONG_AS_ANY_HOOK = timedelta(hours=3)
 # How long a rank that has failed waits for the others. They may be stuck in a collective that it never reached.
-_PATIENCE_IN_A_HOOK, _PATIENCE_ELSEWHERE = timedelta(seconds=120), timedelta(seconds=10)
+_PATIENCE_IN_A_HOOK = timedelta(seconds=120)
+_PATIENCE_ELSEWHERE = timedelta(seconds=10)
 
 
 class HookGuard:
+    """Catches what hooks raise, and has the ranks agree on it."""
+
     def __init__(self, callbacks: dict[str, Callback], halt: Halt, position: Callable[[], object]) -> None:
         """`position` says how far this rank's weights have got. Ranks can save together only if theirs are equal."""
-        self._halt, self._position = halt, position
+        self._halt = halt
+        self._position = position
         # A group of its own, so that these calls never pair up with a collective that a failed rank has skipped.
         self._group = dist.new_group(backend="gloo", timeout=_AS_LONG_AS_ANY_HOOK) if is_distributed() else None
         own = {(name, hook) for name, callback in callbacks.items() for hook in _HOOKS if overrides(callback, hook)}
@@ -70,7 +74,8 @@ class HookGuard:
             self.defer(caught)
         if (id(callback), hook) not in self._common and is_distributed():
             return
-        error, self._unshared = self._unshared, None
+        error = self._unshared
+        self._unshared = None
         if self._share(error, _PATIENCE_IN_A_HOOK):
             self._failed.add(id(callback))  # Its state may differ between the ranks now, and so its collectives.
         if not self.can_save:
@@ -107,7 +112,8 @@ class HookGuard:
         first = next(failure for failure, _ in notes if failure)
         self.can_save &= all(position == self._position() for _, position in notes)
         self.failure = self.failure or error or first
-        self._halt.cause, self._halt.agreed = self._halt.cause or first, True
+        self._halt.cause = self._halt.cause or first
+        self._halt.agreed = True
         return True
 
     def _has_any_failed(self, has_failed: bool, patience: timedelta) -> bool:
@@ -123,7 +129,8 @@ class _GuardedCallback:
     """Stands in for a callback in the Trainer's loops."""
 
     def __init__(self, callback: Callback, guard: HookGuard) -> None:
-        self._callback, self._guard = callback, guard
+        self._callback = callback
+        self._guard = guard
 
     def __getattr__(self, name: str) -> Any:
         # A background save ends in a thread, from which the ranks cannot meet.

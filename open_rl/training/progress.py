@@ -12,6 +12,8 @@ from open_rl.types import Datum
 
 @dataclass
 class StepProgress:
+    """The data and metrics of the step that is under way."""
+
     data: list[Datum] = field(default_factory=list)
     """Held by the first rank alone. The rest is the same on every rank."""
     updates: list[range] = field(default_factory=list)

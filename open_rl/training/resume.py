@@ -24,11 +24,14 @@ from open_rl.training.checkpoints import (
 log = logging.getLogger(__name__)
 
 Identity = dict[str, dict[str, str]]
-_SAMPLED_BLOCKS, _BLOCK_BYTES = 1024, 2**18
+_SAMPLED_BLOCKS = 1024
+_BLOCK_BYTES = 2**18
 
 
 @dataclass
 class Start:
+    """Where a run starts."""
+
     record: RunRecord
     checkpoint: Path | None = None
     is_finished: bool = False
@@ -62,7 +65,8 @@ def find_start(identity: Identity, steps: int, requested: str | None, folder: Ru
                 f"resume_from_checkpoint names {named}, but this run has got to {checkpoint}. "
                 "Remove the setting to go on from there, or choose another output_dir to branch off."
             )
-        checkpoint, record.started_from = checkpoint or named, requested
+        checkpoint = checkpoint or named
+        record.started_from = requested
     if checkpoint is None and record.finished_at is not None:
         raise InputError(
             f"{folder.path} finished at step {record.finished_at} and has no checkpoint in {checkpoint_dir} to go on "
@@ -79,8 +83,10 @@ def find_start(identity: Identity, steps: int, requested: str | None, folder: Ru
         # A W&B run cannot go back: it would drop the steps that are done again, and keep the abandoned ones.
         record.tracking_id = f"{record.tracking_id.partition('-redo')[0]}-redo{uuid.uuid4().hex[:6]}"
     checkpoints.clear_half_written()
-    record.output_dir, record.checkpoint_dir = str(folder.path.resolve()), str(checkpoint_dir.resolve())
-    record.finished_at, record.planned_steps = None, steps
+    record.output_dir = str(folder.path.resolve())
+    record.checkpoint_dir = str(checkpoint_dir.resolve())
+    record.finished_at = None
+    record.planned_steps = steps
     return Start(record, checkpoint)
 
 
@@ -153,7 +159,7 @@ def identify(source: ModelSource, prompts: PromptSet, eval_prompts: PromptSet, s
 
 
 def _model_fingerprint(source: ModelSource) -> str:
-    """Of the content, so that a model may move. Files over 256 MiB are sampled."""
+    """Hashes the files' content, so that a model may move. Files over 256 MiB are sampled."""
     digest = hashlib.sha256((source.folder / "config.json").read_bytes())
     for path in source.weight_files():
         try:

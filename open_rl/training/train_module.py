@@ -287,7 +287,7 @@ class GRPOTrainModule(TrainModule):
             )
 
     def state_dict(self, *, optim: bool | None = None) -> dict[str, Any]:
-        """The live tensors. A reference that has never moved is the starting model, and is not saved."""
+        """Returns the live tensors. A reference that has never moved is the starting model, and is not saved."""
         state = self.policy.state_dict(optim is not False)
         if self.critic:
             state["critic"] = self.critic.learner.state_dict(optim is not False)
@@ -310,17 +310,18 @@ class GRPOTrainModule(TrainModule):
         tree_map(Tensor.copy_, self.state_dict(optim="optim" in state_dict), state_dict)
 
     def control_state(self) -> dict[str, Any]:
-        """The small state that is saved with the Trainer's, where a change made in `post_step` is kept too."""
+        """Returns the small state that is saved with the Trainer's, where a change made in `post_step` is kept too."""
         return {"held_lr": self._held_lr, "skipped": self._skipped, "skipped_in_a_row": self._skipped_in_a_row}
 
     def load_control_state(self, state: dict[str, Any]) -> None:
-        self._skipped, self._skipped_in_a_row = state["skipped"], state["skipped_in_a_row"]
+        self._skipped = state["skipped"]
+        self._skipped_in_a_row = state["skipped_in_a_row"]
         self.set_lr(state["held_lr"])
         if self._held_lr is not None:
             log.info("The rate is held at %g, as it was when saved. set_lr(None) releases it.", self._held_lr)
 
     def unfinished_step(self) -> dict[str, Any]:
-        """What a save between two updates needs, beside the state from before the step."""
+        """Returns what a save between two updates needs, beside the state from before the step."""
         return {"progress": self.progress.state_dict(), "skipped": [self._skipped, self._skipped_in_a_row]}
 
     def load_unfinished_step(self, state: dict[str, Any]) -> None:

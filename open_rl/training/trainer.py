@@ -257,10 +257,8 @@ class RLTrainer(Trainer):
         super().load_state_dict(state_dict)
         self.train_module.load_control_state(state_dict["train_module"])
         self.train_module.finished_steps = self.global_step
-        pending, reductions = (
-            state_dict["pending_metrics"].get(self.global_step, {}),
-            state_dict.get("pending_reductions", {}),
-        )
+        pending = state_dict["pending_metrics"].get(self.global_step, {})
+        reductions = state_dict.get("pending_reductions", {})
         for name, value in pending.items():
             self.record_metric(name, value, reductions.get(name))
         self._of_unknown_reduction = tuple(pending.keys() - reductions.keys())

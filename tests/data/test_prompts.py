@@ -123,8 +123,8 @@ def test_dropped_rows_are_counted_and_overlap_with_eval_is_reported(cli, base_se
 
 
 def test_rows_are_read_once_until_the_file_changes(cli, tmp_path, monkeypatch):
-    data, calls, understand = tiny.write_rows(tmp_path / "d.jsonl", tiny.questions([91])), [], examples.understand
-    monkeypatch.setattr(examples, "understand", lambda *arguments: calls.append(1) or understand(*arguments))
+    data, calls, read_example = tiny.write_rows(tmp_path / "d.jsonl", tiny.questions([91])), [], examples.read_example
+    monkeypatch.setattr(examples, "read_example", lambda *arguments: calls.append(1) or read_example(*arguments))
     assert cli("data", data) == cli("data", data) and len(calls) == 1
     assert printed_rows(cli("data", tiny.write_rows(data, tiny.questions([92]))))[0]["ground_truth"] == "3"
 

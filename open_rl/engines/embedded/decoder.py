@@ -32,6 +32,8 @@ _CACHE_SHARE = 0.8  # Of the free memory. The rest is for attention's temporarie
 
 @dataclass
 class Request:
+    """One sample to decode."""
+
     prompt: Tokens
     seed: int
     result: Future[Completion] = field(default_factory=Future)
@@ -39,6 +41,8 @@ class Request:
 
 @dataclass
 class _Sample:
+    """A request while it is being decoded."""
+
     request: Request
     leaf: int
     """The tree's index of the prompt's last token but one, or -1. The last one is the first to be decoded from."""

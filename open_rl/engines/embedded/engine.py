@@ -20,12 +20,16 @@ from open_rl.types import Completion
 
 
 class _Waiting(NamedTuple):
+    """A call of `sample` that waits for the next round."""
+
     session: Session
     sampling: Sampling
     request: Request
 
 
 class EmbeddedEngine:
+    """Collects the episodes' requests, and shares each round out to the ranks' decoders."""
+
     def __init__(self, decoder: Decoder, halt: Halt) -> None:
         self.decoder = decoder
         self._halt = halt

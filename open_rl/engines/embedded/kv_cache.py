@@ -42,6 +42,8 @@ def _heads_first(tensor: Tensor) -> Tensor:
 
 @dataclass
 class Tile:
+    """A stretch of the prompts' tree, with its keys and values once it is prefilled."""
+
     start: int
     stop: int
     reach: int
@@ -50,6 +52,8 @@ class Tile:
 
 
 class PromptCache:
+    """The keys and values of the prompts."""
+
     def __init__(self, tree: PrefixTree, tile_size: int, device: torch.device) -> None:
         self.device = device
         self.tokens, self.positions, self.subtree_end = (
@@ -68,7 +72,7 @@ class PromptCache:
         return sum(tile.stop - tile.start for tile in self.live)
 
     def missing(self, leaf: int) -> list[Tile]:
-        """The tiles to prefill, in order, before a sample can start below token `leaf`."""
+        """Returns the tiles to prefill, in order, before a sample can start below token `leaf`."""
         return self._tiles[self._prefilled : leaf // self._tile_size + 1]
 
     def add(self, tile: Tile) -> "PrefillLayout":
@@ -92,7 +96,8 @@ class _PromptReader:
     """Attention from queries to the prompt tokens at or above their `anchors` in the tree."""
 
     def __init__(self, cache: PromptCache, anchors: np.ndarray, positions: Tensor) -> None:
-        self._cache, self._positions = cache, positions
+        self._cache = cache
+        self._positions = positions
         self._anchors = torch.from_numpy(anchors).to(cache.device)
         self._tiles: list[tuple[Tile, Tensor | None]] = []
         for tile in cache.live:
@@ -110,17 +115,21 @@ class _PromptReader:
             part, part_lse = attend_partially(
                 _heads_first(q if rows is None else q[rows]), *tile.layers[layer], bias, scale
             )
-            part, part_lse = part[0].transpose(0, 1), part_lse[0].T
+            part = part[0].transpose(0, 1)
+            part_lse = part_lse[0].T
             if rows is None:
                 merge_(out, lse, part, part_lse)
             else:
-                merged, merged_lse = out[rows], lse[rows]
+                merged = out[rows]
+                merged_lse = lse[rows]
                 merge_(merged, merged_lse, part, part_lse)
-                out[rows], lse[rows] = merged, merged_lse
+                out[rows] = merged
+                lse[rows] = merged_lse
 
     def _bias(self, tile: Tile, rows: Tensor | None, window: int | None, dtype: torch.dtype) -> Tensor:
         if (tile.start, window) not in self._biases:
-            cache, queries = self._cache, slice(None) if rows is None else rows
+            cache = self._cache
+            queries = slice(None) if rows is None else rows
             keys = torch.arange(tile.start, tile.stop, device=cache.device)
             distance = self._positions[queries][:, None] - cache.positions[keys]
             mask = visible(self._anchors[queries][:, None], keys, cache.subtree_end[keys], distance, window)
@@ -129,14 +138,18 @@ class _PromptReader:
 
 
 class PrefillLayout:
+    """One tile of the prompts, as a row for the model."""
+
     def __init__(self, cache: PromptCache, tile: Tile) -> None:
-        self.tokens, self.positions = cache.tokens[tile.start : tile.stop], cache.positions[tile.start : tile.stop]
+        self.tokens = cache.tokens[tile.start : tile.stop]
+        self.positions = cache.positions[tile.start : tile.stop]
         self._tile = tile
         self._reader = _PromptReader(cache, np.arange(tile.start, tile.stop), self.positions)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         self._tile.layers.append((_heads_first(k).contiguous(), _heads_first(v).contiguous()))
-        out, lse = torch.zeros_like(q), torch.full(q.shape[:-1], -torch.inf, device=q.device)
+        out = torch.zeros_like(q)
+        lse = torch.full(q.shape[:-1], -torch.inf, device=q.device)
         self._reader.merge_into(out, lse, layer, q, scale, window)
         return out
 
@@ -145,7 +158,9 @@ class SampleCache:
     """Running samples fill the first slots without gaps."""
 
     def __init__(self, layers: int, slots: int, length: int) -> None:
-        self._layers, self._slots, self._length = layers, slots, length
+        self._layers = layers
+        self._slots = slots
+        self._length = length
         self._store: Tensor | None = None
 
     def layer(self, layer: int, k: Tensor) -> Tensor:
@@ -178,7 +193,8 @@ class DecodeLayout:
         self._filler = -self._count % ROWS_AT_ONCE if self._count > ROWS_AT_ONCE else 0
         columns = torch.tensor([tokens, positions, lengths], device=prompts.device)
         self.tokens, self.positions = F.pad(columns[:2], (0, self._filler))
-        self._slots, self._lengths = torch.arange(self._count, device=prompts.device), columns[2]
+        self._slots = torch.arange(self._count, device=prompts.device)
+        self._lengths = columns[2]
         self._distance = self._lengths.view(-1, 1, 1, 1) - torch.arange(max(lengths) + 1, device=prompts.device)
         self._samples = samples
         self._reader = _PromptReader(prompts, np.array(leaves), columns[1])
@@ -189,11 +205,15 @@ class DecodeLayout:
             in_window = self._distance < window if window is not None else True
             self._biases[window] = as_bias((self._distance >= 0) & in_window, q.dtype)
         if self._filler:
-            q, k, v = q[: self._count], k[: self._count], v[: self._count]
+            q = q[: self._count]
+            k = k[: self._count]
+            v = v[: self._count]
         keys, values = self._samples.layer(layer, k)[:, : self._count, :, : self._distance.shape[-1]]
-        keys[self._slots, :, self._lengths], values[self._slots, :, self._lengths] = k, v
+        keys[self._slots, :, self._lengths] = k
+        values[self._slots, :, self._lengths] = v
         # Heads that share a key head go in as several queries of it, so that its keys are read once.
         out, lse = attend_partially(q.unflatten(1, (k.shape[1], -1)), keys, values, self._biases[window], scale)
-        out, lse = out.flatten(1, 2), lse.flatten(1, 2)
+        out = out.flatten(1, 2)
+        lse = lse.flatten(1, 2)
         self._reader.merge_into(out, lse, layer, q, scale, window)
         return F.pad(out, (0, 0, 0, 0, 0, self._filler)) if self._filler else out

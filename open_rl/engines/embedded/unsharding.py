@@ -16,7 +16,7 @@ from open_rl.model.weights import named_parameters
 
 @contextlib.contextmanager
 def unsharded(model: TreeTransformer) -> Iterator[TreeTransformer]:
-    """The model, whole and unwrapped, so that each rank can sample at its own pace. Every rank must enter.
+    """Yields the model, whole and unwrapped, so that each rank can sample at its own pace. Every rank must enter.
 
     Weights that are not sharded are shared, not copied.
     """

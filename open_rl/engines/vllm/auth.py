@@ -11,7 +11,8 @@ class RequireToken:
     """ASGI middleware that guards every route."""
 
     def __init__(self, app: Any) -> None:
-        self._app, self._expected = app, f"Bearer {os.environ[TOKEN_VARIABLE]}".encode()
+        self._app = app
+        self._expected = f"Bearer {os.environ[TOKEN_VARIABLE]}".encode()
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         given = dict(scope.get("headers", ())).get(b"authorization", b"")

@@ -17,7 +17,7 @@ _FUSED = {
 
 
 def checksum(tensor: Tensor) -> int:
-    """The sum of the elements' bit patterns. It is exact, and the same however a tensor is fused, split or padded."""
+    """Returns the sum of the elements' bit patterns. It is the same however a tensor is fused, split or padded."""
     bits = tensor.detach().flatten().view({2: torch.int16, 4: torch.int32}[tensor.element_size()])
     if bits.is_cuda:
         return int(sum(piece.sum() for piece in bits.split(2**24)))
@@ -25,7 +25,7 @@ def checksum(tensor: Tensor) -> int:
 
 
 def mismatches(sent: dict[str, int], held: list[dict[str, int]], config: PreTrainedConfig) -> list[str]:
-    """The parameters that the workers do not hold as sent. vLLM fuses some, and splits or repeats them over workers."""
+    """Returns the parameters that the workers do not hold as sent. vLLM fuses, splits or repeats some."""
 
     def fused(sums: dict[str, int]) -> Counter[str]:
         totals: Counter[str] = Counter()

@@ -24,6 +24,8 @@ from open_rl.types import Completion
 
 
 class VLLMEngine:
+    """Samples on a pool of servers, and keeps their weights up to date."""
+
     def __init__(self, halt: Halt, pool: ServerPool | None = None, sender: WeightSender | None = None) -> None:
         """Only the first rank has a pool and a sender."""
         self.pool = pool

@@ -9,6 +9,8 @@ from open_rl.errors import InputError
 
 @dataclass
 class Place:
+    """Where one engine runs."""
+
     node: int
     devices: list[int]
     """GPUs where there are any, and otherwise cores."""
@@ -26,14 +28,15 @@ def engine_places(settings: EngineSettings, learners: list[int], gpus: int) -> l
 
 
 def learner_cores(settings: EngineSettings, learners: list[int], node: int) -> int | None:
-    """How many cores a learner may keep busy; None if it has the node to itself."""
+    """Returns how many cores a learner may keep busy; None if it has the node to itself."""
     processes = learners[node] + _cpu_engine_nodes(settings.vllm_num_engines, learners).count(node)
     return len(_core_shares(processes)[0]) if processes > 1 else None
 
 
 def _gpu_places(settings: EngineSettings, learners: list[int], gpus: int) -> list[Place]:
     """Learners take a node's first GPUs, and engines fill the rest, node by node."""
-    engines, width = settings.vllm_num_engines, settings.vllm_tensor_parallel_size
+    engines = settings.vllm_num_engines
+    width = settings.vllm_tensor_parallel_size
     if settings.single_gpu_mode:
         free = [Place(0, [0])]
     else:

@@ -32,7 +32,7 @@ _SERVERS_PER_READER = 8
 
 
 def _spare_files() -> int:
-    """Each request holds a connection, and a usual soft limit of 1,024 files is less than one eval needs."""
+    """Raises the limit on open files, and returns how many are to spare. An eval needs over the usual 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
     if 0 <= soft < wanted:
@@ -49,6 +49,8 @@ class _Queued(NamedTuple):
 
 
 class ServerPool:
+    """The servers of a run. Its coroutines must be given to `run`."""
+
     def __init__(
         self,
         servers: list[Server],
@@ -143,7 +145,7 @@ class ServerPool:
             heapq.heappop(self._queue)
 
     def _server_for(self, group: int) -> Server | None:
-        """A group's requests come together and follow its first, so that one prefix cache computes their prompt."""
+        """Chooses a server. A group's requests follow its first, so that one prefix cache computes their prompt."""
         if self._last_placed:
             last_group, server = self._last_placed
             if group == last_group and server.state == "live":

@@ -40,7 +40,7 @@ class EngineHost(Protocol):
 def serve_arguments(
     settings: EngineSettings, model_files: Path, dtype: str, context: int, detokenize: bool
 ) -> list[str]:
-    """The engine starts with no weights: the first sync brings the trainer's, and proves that they arrived."""
+    """Returns the arguments of `vllm serve`. It starts with no weights, since the first sync brings the trainer's."""
     arguments = [str(model_files.resolve()), "--load-format=dummy", f"--dtype={dtype}", f"--max-model-len={context}"]
     arguments += ["--enable-scale-out", "--generation-config=vllm", "--logprobs-mode=processed_logprobs"]
     arguments += [f"--worker-extension-cls={EXTENSION}", f"--weight-transfer-config={json.dumps({'backend': BACKEND})}"]
@@ -60,6 +60,8 @@ def serve_arguments(
 
 
 class EngineProcess:
+    """Hosts an engine on this node."""
+
     def __init__(
         self,
         arguments: list[str],
@@ -100,7 +102,8 @@ class EngineProcess:
         return f"http://{self._address}:{port}"
 
     def stop(self) -> None:
-        child, self.child = self.child, None
+        child = self.child
+        self.child = None
         if child:
             status = child.process.poll()
             child.kill()

@@ -33,7 +33,8 @@ def _access_file(folder: RunFolder) -> Path:
 @contextlib.contextmanager
 def granting_access(folder: RunFolder, arguments: list[str]) -> Iterator[str]:
     """Yields the run's token."""
-    path, token = _access_file(folder), secrets.token_urlsafe(32)
+    path = _access_file(folder)
+    token = secrets.token_urlsafe(32)
     path.parent.mkdir(exist_ok=True)
     path.unlink(missing_ok=True)
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
@@ -47,8 +48,12 @@ def granting_access(folder: RunFolder, arguments: list[str]) -> Iterator[str]:
 
 
 class RemoteEngine:
+    """Hosts an engine on another node, by asking that node."""
+
     def __init__(self, number: int, log: Path) -> None:
-        self.log, self._number, self._starts = log, number, 0
+        self.log = log
+        self._number = number
+        self._starts = 0
         self._store = _connect(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 
     @property
@@ -79,13 +84,15 @@ def hosting_engines(everywhere: list[Place], folder: RunFolder, node: int, host:
     processes: dict[int, EngineProcess] = {}
 
     def serve() -> None:
-        store, starts = _connect(host, port), dict.fromkeys(places, 0)
+        store = _connect(host, port)
+        starts = dict.fromkeys(places, 0)
         with contextlib.suppress(dist.DistNetworkError):  # The leader has ended, and so will this node.
             while not leaving.wait(0.25):
                 for number, place in places.items():
                     if store.check([f"{number} start {starts[number] + 1}"]):
                         starts[number] += 1
-                        access, log = json.loads(_access_file(folder).read_bytes()), folder.engine_log(number)
+                        access = json.loads(_access_file(folder).read_bytes())
+                        log = folder.engine_log(number)
                         fresh = EngineProcess(
                             access["arguments"],
                             log,

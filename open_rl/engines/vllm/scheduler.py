@@ -12,6 +12,8 @@ from vllm.v1.request import Request, RequestStatus
 
 
 class SaltingScheduler(Scheduler):
+    """vLLM's scheduler, with a new salt in place of each reset of the prefix cache."""
+
     _resets = 0
 
     def add_request(self, request: Request) -> None:

@@ -34,6 +34,8 @@ _HOW_TO_SERVE = (
 
 
 class ServerRefusal(RunError):
+    """The server has answered a call with an error status."""
+
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
@@ -52,6 +54,8 @@ class Requirements:
 
 
 class Server:
+    """One vLLM server: its calls, and what is known of it."""
+
     def __init__(self, name: str, url: str, host: EngineHost | None, token: str | None, timeout: float) -> None:
         """`host` is None for a server that the user has started."""
         self.name = name
@@ -94,7 +98,7 @@ class Server:
             raise ServerLost(f"its connection failed: {first_line(error)}") from None
 
     async def _until_given_up(self, call: Coroutine) -> Any:
-        """The pool cancels the calls of a server that it gives up."""
+        """Awaits the call. Raises `ServerLost` if the pool gives this server up meanwhile."""
         task = asyncio.create_task(call)
         self.calls.add(task)
         try:
@@ -142,7 +146,8 @@ class Server:
             required.temperature != 1 or model["logprobs_mode"] != "raw_logprobs"
         ):
             raise InputError(f"{self.name} gives {model['logprobs_mode']}, which ignore temperature. {_HOW_TO_SERVE}")
-        self.dtype, self.has_tokenizer = model["dtype"].removeprefix("torch."), not model["skip_tokenizer_init"]
+        self.dtype = model["dtype"].removeprefix("torch.")
+        self.has_tokenizer = not model["skip_tokenizer_init"]
         for kind in ("data", "pipeline"):
             if config["parallel_config"][f"{kind}_parallel_size"] > 1:
                 raise InputError(

@@ -49,6 +49,8 @@ class _Link:
 
 
 class WeightSender:
+    """Runs a weight sync on the first rank."""
+
     def __init__(self, pool: ServerPool, config: PreTrainedConfig, model_files: Path, device: torch.device) -> None:
         """Transfers to a GPU engine start from `device`: over NCCL from a GPU, and over gloo from host memory."""
         self._pool = pool

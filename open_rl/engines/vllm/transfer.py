@@ -21,7 +21,9 @@ class TransferGroup:
     """Rank 0 is the trainer, and the others are the engines' tensor-parallel workers."""
 
     def __init__(self, store: dist.TCPStore, rank: int, size: int, device: torch.device, seconds: float) -> None:
-        self.device, self._store, self._timeout = device, store, timedelta(seconds=seconds)
+        self.device = device
+        self._store = store
+        self._timeout = timedelta(seconds=seconds)
         self._group: Any
         if device.type == "cuda":
             options: Any = dist.ProcessGroupNCCL.Options()

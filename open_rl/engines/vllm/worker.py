@@ -17,6 +17,8 @@ from open_rl.engines.vllm.transfer import BACKEND, TransferGroup
 
 @dataclass
 class Meeting(WeightTransferInitInfo):
+    """Where the trainer waits for an engine to join its transfer group."""
+
     address: str
     port: int
     size: int
@@ -28,11 +30,16 @@ class Meeting(WeightTransferInitInfo):
 
 @dataclass
 class Bucket(WeightTransferUpdateInfo):
+    """The tensors of the next broadcast, by name."""
+
     shapes: dict[str, list[int]]
 
 
 class Receiver(WeightTransferEngine):
-    init_info_cls, update_info_cls = Meeting, Bucket
+    """An engine's end of the weight transfer."""
+
+    init_info_cls = Meeting
+    update_info_cls = Bucket
     group: TransferGroup | None = None
 
     def init_transfer_engine(self, meeting: Meeting) -> None:

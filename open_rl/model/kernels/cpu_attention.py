@@ -46,22 +46,27 @@ class _BlockAttention(torch.autograd.Function):
         out = torch.zeros_like(q, dtype=torch.float32)
         lse = torch.full(q.shape[:-1], -torch.inf)
         for block in blocks:
-            queries, keys = (0, slice(None), block.queries), (slice(None), slice(None), block.keys)
+            queries = (0, slice(None), block.queries)
+            keys = (slice(None), slice(None), block.keys)
             part, part_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
                 q[:, :, block.queries], k[keys], v[keys], 0.0, block.bias is None, attn_mask=block.bias, scale=scale
             )
             merge_(out[queries], lse[queries], part[0], part_lse[0])
         out = out.to(q.dtype)
         ctx.save_for_backward(q, k, v, out, lse)
-        ctx.blocks, ctx.scale = blocks, scale
+        ctx.blocks = blocks
+        ctx.scale = scale
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
-        grad_q, grad_k, grad_v = torch.zeros_like(q), torch.empty_like(k), torch.empty_like(v)
+        grad_q = torch.zeros_like(q)
+        grad_k = torch.empty_like(k)
+        grad_v = torch.empty_like(v)
         for block in ctx.blocks:
-            queries, keys = (slice(None), slice(None), block.queries), (slice(None), slice(None), block.keys)
+            queries = (slice(None), slice(None), block.queries)
+            keys = (slice(None), slice(None), block.keys)
             # Given the merged output and log-sum-exp, the kernel returns exactly this block's share.
             part_q, grad_k[keys], grad_v[keys] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 *(grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries], 0.0, block.bias is None),

@@ -30,6 +30,8 @@ class _Lookup(torch.autograd.Function):
 
 
 class LeanEmbedding(nn.Embedding):
+    """An embedding that adds into its gradient in place."""
+
     def forward(self, input: Tensor) -> Tensor:
         if not is_plain_cpu(self.weight.detach(), self.weight):
             return super().forward(input)
@@ -57,6 +59,8 @@ class _Norm(torch.autograd.Function):
 
 
 class LeanNorm(RMSNorm):
+    """An RMS norm that keeps only its input and scale for the backward pass."""
+
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
         if not is_plain_cpu(x, weight):
@@ -78,7 +82,8 @@ class _GatedOutput(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         gate, up, weight = ctx.saved_tensors
         grad = grad.contiguous()
-        activated, grad_inner = F.silu(gate), product(grad, weight.T)
+        activated = F.silu(gate)
+        grad_inner = product(grad, weight.T)
         grad_weight = weight_gradient(weight, activated * up, grad)
         grad_up = activated.mul_(grad_inner)
         return torch.ops.aten.silu_backward(grad_inner.mul_(up), gate), grad_up, grad_weight

@@ -72,14 +72,14 @@ def accumulating_in_place() -> Iterator[None]:
 
 
 def running_gradient(weight: Tensor) -> Tensor | None:
-    """The gradient to add into, or None where autograd must be handed a new one."""
+    """Returns the gradient to add into, or None where autograd must be handed a new one."""
     if _in_place.get() and type(weight) is nn.Parameter and weight.requires_grad and not weight._backward_hooks:
         return weight.grad
     return None
 
 
 def weight_gradient(weight: Tensor, rows: Tensor, grad: Tensor) -> Tensor | None:
-    """What a backward pass returns for `weight`, given the gradient of `rows @ weight.T`."""
+    """Returns what a backward pass returns for `weight`, given the gradient of `rows @ weight.T`."""
     if (total := running_gradient(weight)) is None:
         return product(grad.T, rows.T)
     add_product_(total, grad.T, rows.T)
@@ -100,6 +100,8 @@ class _Product(torch.autograd.Function):
 
 
 class FastLinear(nn.Linear):
+    """A linear layer that multiplies through `product`."""
+
     def forward(self, input: Tensor) -> Tensor:
         if not is_plain_cpu(input, self.weight):
             return super().forward(input)

@@ -81,7 +81,7 @@ class FlexLayout:
 def _visible_blocks(
     subtree_end: np.ndarray, positions: np.ndarray, window_end: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """By (query block, key block): where the kernel must apply the mask, and where every query sees every key."""
+    """Returns two tables by (query block, key block): where the mask applies, and where all see all."""
     subtree_end, positions, window_end = (table.reshape(-1, _BLOCK) for table in (subtree_end, positions, window_end))
     key_start = np.arange(len(positions)) * _BLOCK
     query_start = key_start[:, None]
