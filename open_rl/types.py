@@ -36,6 +36,13 @@ class Completion:
     policy_step: int | None = None
     """The step of the weights that began it, where an engine may have begun it later than it was asked."""
 
+    @classmethod
+    def of(
+        cls, tokens: Tokens, logprobs: Sequence[float], text: str, finish_reason: str, policy_step: int | None = None
+    ) -> "Completion":
+        utf8 = text.encode(errors="surrogatepass")
+        return cls(as_tokens(tokens), np.array(logprobs, np.float32), utf8, finish_reason, policy_step)
+
     @property
     def length(self) -> int:
         return len(self.token_array)
@@ -50,7 +57,7 @@ class Completion:
 
     @property
     def text(self) -> str:
-        return self.utf8.decode()
+        return self.utf8.decode(errors="surrogatepass")
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,6 +33,7 @@ def run(arguments: list[str]) -> None:
     path = Path(files[0]).expanduser()
     config.reward.refuse_unused(["non_stop_penalty", "overlong_buffer_length"], "here, where samples have no tokens")
 
+    from open_rl.processes.event_loop import EventLoop
     from open_rl.rewards.scorer import Scorer
     from open_rl.rewards.selection import VerifierChoice
     from open_rl.terminal.display import reporting
@@ -54,11 +55,9 @@ def run(arguments: list[str]) -> None:
         failure = {"failure": score.failure} if score.failure else {}
         print(json.dumps({**row, "reward": score.reward, **failure, **score.metrics}, default=str))
 
-    with reporting(), closing(Scorer(config.reward, choice, first)) as scorer:
+    with reporting(), closing(Scorer(config.reward, choice, first)) as scorer, closing(EventLoop("score")) as loop:
         for _, row, example, text in _rows(path, config):
-            group = scorer.start_group(example, 1)
-            group.add(0, text, [])
-            pending.append((row, group.result))
+            pending.append((row, loop.run(scorer.score_texts(example, [text]))))
             if len(pending) > _ROWS_AHEAD:
                 print_oldest()
         while pending:

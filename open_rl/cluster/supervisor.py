@@ -66,7 +66,7 @@ def _is_local(node: Node) -> bool:
 
 @contextlib.contextmanager
 def _running_learners(config: Config, node: Node, port: int, exchange: Path) -> Iterator[dict[int, subprocess.Popen]]:
-    """They get torchrun's variables. Its agent would not do: it gives a save 30 s, and needs a learner on each node."""
+    """They get torchrun's variables. Its agent limits the time for a save, and needs learners on each node."""
     try:
         (exchange / "config").write_bytes(pickle.dumps(sys.path) + cloudpickle.dumps(config))
     except Exception as error:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
-from open_rl.types import Completion, as_tokens
+from open_rl.types import Completion
 
 if TYPE_CHECKING:
     import torch
@@ -72,4 +72,4 @@ def make_completion(
     """Returns what was sampled as arrays, with its text. A stop id is no part of the text."""
     shown = tokens[:-1] if tokens[-1] in sampling.stop_ids else tokens
     text = str(tokenizer.decode(list(shown), skip_special_tokens=True))
-    return Completion(as_tokens(tokens), np.array(logprobs, np.float32), text.encode(), finish_reason, policy_step)
+    return Completion.of(tokens, logprobs, text, finish_reason, policy_step)

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import re
-from collections.abc import Callable
 
 import aiohttp
 
@@ -14,6 +13,7 @@ from open_rl.processes.event_loop import EventLoop
 from open_rl.rewards.outcome import Outcome
 from open_rl.rewards.sections import without_thinking
 from open_rl.rewards.settings import RewardSettings
+from open_rl.types import Completion
 
 _INSTRUCTIONS = (
     "You grade a response. The user's message is one JSON object with the conversation, the response, and perhaps a "
@@ -48,19 +48,18 @@ class Judge:
         self._slots = asyncio.Semaphore(settings.llm_judge_concurrency)
         self._loop = EventLoop("judge")
 
-    def submit(self, example: Example, truth: str | None, text: str, deliver: Callable[[Outcome], None]) -> None:
+    async def score(self, truth: str | None, example: Example, completions: list[Completion]) -> list[Outcome]:
+        verdicts = [self._loop.run(self._judge_when_free(truth, example, each.text)) for each in completions]
+        return [await asyncio.wrap_future(verdict) for verdict in verdicts]
+
+    async def _judge_when_free(self, truth: str | None, example: Example, text: str) -> Outcome:
         data = {
             "conversation": example.messages,
             **({"reference": truth} if truth else {}),
             "response": without_thinking(text),
         }
-
-        async def judge() -> None:
-            async with self._slots:
-                outcome = await self._judge(json.dumps(data, ensure_ascii=False))
-            deliver(outcome)
-
-        self._loop.run(judge())
+        async with self._slots:
+            return await self._judge(json.dumps(data, ensure_ascii=False))
 
     def close(self) -> None:
         self._loop.close()

@@ -1,5 +1,7 @@
 """Scoring processes, each fed by a thread. One that hangs or crashes is replaced, and more start under load."""
 
+import array
+import asyncio
 import dataclasses
 import functools
 import logging
@@ -20,6 +22,7 @@ from open_rl.errors import InputError, first_line
 from open_rl.rewards.outcome import ANSWERS_FAULT, Outcome
 from open_rl.rewards.process import WorkerProcess, pack
 from open_rl.rewards.worker import Rewards
+from open_rl.types import Completion
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +84,20 @@ class WorkerPool:
         if self._limit not in (0, 1):
             threading.Thread(target=self._grow, name="reward pool", daemon=True).start()
 
-    def submit(self, job: Job) -> None:
+    async def score(
+        self, reward: int | tuple[str, str], example: Example, completions: list[Completion]
+    ) -> list[Outcome]:
+        """`reward` is a function's number, or a verifier's name with its ground truth."""
+        outcomes: list[Future[Outcome]] = [Future() for _ in completions]
+        for outcome in outcomes:
+            outcome.set_running_or_notify_cancel()  # A worker sets it, even if nothing waits for it any more.
+        # As compact as NumPy's arrays, but a worker reads these without importing that.
+        tokens: list[Sequence[int]] = [array.array("i", each.token_array.tobytes()) for each in completions]
+        texts = [each.text for each in completions]
+        self._submit(Job(reward, example, texts, tokens, [outcome.set_result for outcome in outcomes]))
+        return [await asyncio.wrap_future(outcome) for outcome in outcomes]
+
+    def _submit(self, job: Job) -> None:
         self._jobs.put(job)
         self._has_jobs.set()
 
@@ -172,12 +188,12 @@ class WorkerPool:
                 if len(alone) < len(job.texts):
                     return
             if passed := sorted(member for member, found in alone.items() if not found.failure):
-                self.submit(job.only(passed))
+                self._submit(job.only(passed))
             for member in alone.keys() - passed:
                 job.deliver[member](alone[member])
 
         for index in range(len(job.texts)):
-            self.submit(dataclasses.replace(job.only([index]), deliver=[functools.partial(note, index)]))
+            self._submit(dataclasses.replace(job.only([index]), deliver=[functools.partial(note, index)]))
 
     def _seconds_for(self, job: Job) -> float:
         """At first a batch gets one sample's limit, unless samples are known to be slow, so a hang shows soon."""

@@ -32,7 +32,9 @@ def pack(functions: list[Any], *rest: Any) -> bytes:
 
 
 class WorkerProcess:
-    """Not a pool from a library: those cannot end one task with all that it has started, or tell how much it ran."""
+    """One worker. A pool from a library would not do: loky's has no time limit for a task, and breaks as a whole in a
+    crash; pebble's cannot grow, and a time-out leaves the task's children running.
+    """
 
     def __init__(self, packed: bytes, sources: dict[str, bytes]) -> None:
         """`sources` holds the user's files as a worker first read them. This worker imports those, and adds to them."""

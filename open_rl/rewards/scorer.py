@@ -1,24 +1,23 @@
 """Scores samples as they arrive: with the row's verifiers, the user's functions, a reward model and a judge."""
 
-import array
+import asyncio
 import functools
 import logging
-import threading
 from collections import Counter
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from open_rl.data.columns import Example
 from open_rl.errors import RunError
+from open_rl.rewards.interface import Reward
 from open_rl.rewards.model import check_reward_model, reward_model_class
 from open_rl.rewards.outcome import ANSWERS_FAULT, Outcome
-from open_rl.rewards.pool import Job, WorkerPool
+from open_rl.rewards.pool import WorkerPool
 from open_rl.rewards.selection import VerifierChoice
 from open_rl.rewards.settings import RewardSettings
 from open_rl.rewards.verifiers import JUDGE, think_answer_format
-from open_rl.types import Score, Tokens, as_tokens
+from open_rl.types import Completion, Score, Turn, as_tokens
 
 if TYPE_CHECKING:
     from open_rl.rewards.judge import Judge
@@ -32,11 +31,10 @@ class Part:
 
     name: str
     weight: float
-    pool: WorkerPool | None
-    """None is the judge."""
-    reward: int | tuple[str, str]
+    reward: Reward
     batch_size: int | None = 1
-    """None is the whole group."""
+    """How many samples it is given at once. None is the whole group."""
+    is_verifier: bool = False
 
 
 class Scorer:
@@ -59,14 +57,13 @@ class Scorer:
         for number, (name, is_batched) in enumerate(self._pools[0].functions):
             weight = settings.reward_weights[number] if settings.reward_weights else 1.0
             label = name if names.count(name) == 1 and name not in choice.used else f"{name}_{number + 1}"
-            self._own_parts.append(
-                Part(label, weight, self._pools[0], number, settings.reward_batch_size if is_batched else 1)
-            )
+            batch_size = settings.reward_batch_size if is_batched else 1
+            self._own_parts.append(Part(label, weight, functools.partial(self._pools[0].score, number), batch_size))
         try:
             if settings.reward_model_path and load_model:
                 model = reward_model_class(settings.reward_model_path, settings.reward_model_device)
                 self._pools.append(WorkerPool(([model], [], None), settings.reward_timeout, 1))
-                self._own_parts.append(Part("reward_model", 1.0, self._pools[1], 0))
+                self._own_parts.append(Part("reward_model", 1.0, functools.partial(self._pools[1].score, 0)))
         except BaseException:
             self.close()
             raise
@@ -81,15 +78,43 @@ class Scorer:
         if self.judge:
             self.judge.close()
 
-    def start_group(self, example: Example, size: int) -> "GroupScores":
-        weight = self.settings.verification_reward
-        checks = [
-            Part(name, weight, None if name == JUDGE else self._pools[0], (name, truth))
-            for name, truth in self._choice.checks(example)
-        ]
-        return GroupScores(self, example, checks + self._own_parts, size)
+    async def score(self, example: Example, episodes: Sequence[Awaitable[list[Turn]]]) -> list[Score]:
+        """Scores one group. Each term starts as soon as its samples are there, while the others are still sampled.
 
-    def combine(self, parts: list[Part], outcomes: list[Outcome], text: str) -> Score:
+        The episodes are awaited more than once, so they must be tasks or futures.
+        """
+
+        async def score_batch(part: Part, batch: Sequence[Awaitable[list[Turn]]]) -> list[Outcome]:
+            return await part.reward(example, [(await episode)[-1].completion for episode in batch])
+
+        async def score_part(part: Part) -> list[Outcome]:
+            size = part.batch_size or len(episodes)
+            batches = [episodes[start : start + size] for start in range(0, len(episodes), size)]
+            by_batch = await asyncio.gather(*(score_batch(part, batch) for batch in batches))
+            return [outcome for outcomes in by_batch for outcome in outcomes]
+
+        parts = [self._verifier(name, truth) for name, truth in self._choice.checks(example)] + self._own_parts
+        by_part = await asyncio.gather(*map(score_part, parts))
+        scores = []
+        for index, episode in enumerate(episodes):
+            turns = await episode
+            scores.append(self._combine(parts, [outcomes[index] for outcomes in by_part], turns[-1].completion))
+        return scores
+
+    async def score_texts(self, example: Example, texts: list[str]) -> list[Score]:
+        """Scores a group of answers that were not sampled here, and so have no tokens."""
+        episodes: list[asyncio.Future[list[Turn]]] = [asyncio.Future() for _ in texts]
+        for episode, text in zip(episodes, texts, strict=True):
+            episode.set_result([Turn(as_tokens([]), Completion.of([], [], text, "stop"))])
+        return await self.score(example, episodes)
+
+    def _verifier(self, name: str, truth: str) -> Part:
+        reward: Reward = functools.partial(self._pools[0].score, (name, truth))
+        if self.judge and name == JUDGE:
+            reward = functools.partial(self.judge.score, truth)
+        return Part(name, self.settings.verification_reward, reward, is_verifier=True)
+
+    def _combine(self, parts: list[Part], outcomes: list[Outcome], completion: Completion) -> Score:
         """A failure that is not the answer's leaves the sample unscored. A None leaves out one term, as in TRL."""
         score = Score()
         passed = []
@@ -104,12 +129,12 @@ class Scorer:
             if outcome.value is not None:
                 score.reward = (score.reward or 0.0) + part.weight * outcome.value
                 score.metrics[f"{part.name}_reward"] = part.weight * outcome.value
-                if isinstance(part.reward, tuple):
+                if part.is_verifier:
                     passed.append(outcome.value == 1)
                     score.metrics[f"{part.name}_correct_rate"] = float(passed[-1])
         score.correct = all(passed) if passed else score.reward is not None and score.reward >= 1
         if self.settings.apply_r1_style_format_reward and (score.reward is not None or not parts):
-            score.metrics["format_rate"] = has_form = think_answer_format(text)
+            score.metrics["format_rate"] = has_form = think_answer_format(completion.text)
             reward = score.reward or 0.0
             if self.settings.additive_format_reward:
                 score.reward = reward + has_form * self.settings.r1_style_format_reward
@@ -135,51 +160,3 @@ class Scorer:
             f"{self.settings.max_reward_failure_share:g}. The first: {failed[0].detail}. "
             "`open-rl score` tries a reward alone."
         )
-
-
-class GroupScores:
-    """Each term is started as soon as its samples are there. `result` resolves when all are in."""
-
-    def __init__(self, scorer: Scorer, example: Example, parts: list[Part], size: int) -> None:
-        self.result: Future[list[Score]] = Future()
-        self.result.set_running_or_notify_cancel()  # The workers set it, even if nothing waits for it any more.
-        self._scorer = scorer
-        self._example = example
-        self._parts = parts
-        self._size = size
-        self._samples: dict[int, tuple[str, Sequence[int]]] = {}
-        self._outcomes: dict[tuple[int, int], Outcome] = {}
-        self._lock = threading.RLock()
-
-    def add(self, index: int, text: str, tokens: Tokens) -> None:
-        with self._lock:
-            # As compact as NumPy's array, but a worker reads it without importing that.
-            self._samples[index] = text, array.array("i", as_tokens(tokens).tobytes())
-            for number, part in enumerate(self._parts):
-                size = part.batch_size or self._size
-                batch = range(self._size)[index - index % size :][:size]
-                if all(member in self._samples for member in batch):
-                    deliver = [functools.partial(self._deliver, member, number) for member in batch]
-                    texts, ids = ([self._samples[member][field] for member in batch] for field in (0, 1))
-                    if part.pool:
-                        part.pool.submit(Job(part.reward, self._example, texts, ids, deliver))  # type: ignore[arg-type]
-                    elif self._scorer.judge and isinstance(part.reward, tuple):
-                        self._scorer.judge.submit(self._example, part.reward[1], text, deliver[0])
-            self._finish_if_complete()
-
-    def _deliver(self, index: int, number: int, outcome: Outcome) -> None:
-        with self._lock:
-            self._outcomes[index, number] = outcome
-            self._finish_if_complete()
-
-    def _finish_if_complete(self) -> None:
-        if len(self._samples) == self._size and len(self._outcomes) == self._size * len(self._parts):
-            by_sample = [
-                [self._outcomes[index, number] for number in range(len(self._parts))] for index in range(self._size)
-            ]
-            scores = [
-                self._scorer.combine(self._parts, outcomes, self._samples[index][0])
-                for index, outcomes in enumerate(by_sample)
-            ]
-            self._samples.clear()  # The group may wait for several steps, and its samples hold all this too.
-            self.result.set_result(scores)

@@ -1,6 +1,6 @@
 """The producer turns prompts into groups of scored samples. A run has one, on the first rank, in a thread of its own.
 
-Each episode is a coroutine that awaits the engine, and hands its text to the scorer as soon as it has that.
+Each episode is a coroutine that awaits the engine. The scorer awaits the episodes, and scores each as it ends.
 """
 
 import asyncio
@@ -19,11 +19,11 @@ from open_rl.data.prompts import Prompt
 from open_rl.engines.interface import Engine, Sampling, Session
 from open_rl.errors import RunError
 from open_rl.processes.event_loop import EventLoop
-from open_rl.rewards.scorer import GroupScores, Scorer
+from open_rl.rewards.scorer import Scorer
 from open_rl.rewards.settings import LARGEST_REWARD
 from open_rl.stopwatch import Stopwatch
 from open_rl.terminal.display import Task
-from open_rl.types import Group, Sample, Turn, as_tokens
+from open_rl.types import Group, Sample, Score, Turn, as_tokens
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class PendingGroup:
     prompt: Prompt
     policy_step: int
     episodes: list[asyncio.Task[list[Turn]]]
-    scores: GroupScores
+    scores: asyncio.Task[list[Score]]
 
 
 class Producer:
@@ -84,16 +84,14 @@ class Producer:
         """Begins `size` episodes for each (epoch, prompt). They go on whether or not anything waits for them."""
         groups = []
         for epoch, prompt in prompts:
-            group = PendingGroup(prompt, step, [], self.scorer.start_group(prompt.example, size))
             tokens = as_tokens(prompt.tokens)
-            group_number = next(self._group_numbers)
+            group = next(self._group_numbers)
+            episodes = []
             for number in range(size):
                 seed = sample_seed(self.seed, epoch, prompt.row, number)
-                episode = self._episode(tokens, sampling, seed, Session(group_number, number), group.scores)
-                group.episodes.append(asyncio.create_task(episode))
-                group.episodes[-1].add_done_callback(self._on_episode_end)
+                episodes.append(_begin(self._episode(tokens, sampling, seed, Session(group, number))))
             self._live_episodes += size
-            groups.append(group)
+            groups.append(PendingGroup(prompt, step, episodes, _begin(self.scorer.score(prompt.example, episodes))))
         await asyncio.sleep(0)  # Lets each episode reach the engine.
         self._changed.set()
         return groups
@@ -105,7 +103,7 @@ class Producer:
         groups = []
         with stopwatch.measure("rewards"):
             for group in pending:
-                scores = await asyncio.wrap_future(group.scores.result)
+                scores = await group.scores
                 samples = [
                     Sample(episode.result(), score) for episode, score in zip(group.episodes, scores, strict=True)
                 ]
@@ -125,17 +123,19 @@ class Producer:
                         "Scale reward_fn or reward_weights down."
                     )
 
-    async def _episode(
-        self, tokens: np.ndarray, sampling: Sampling, seed: int, session: Session, scores: GroupScores
-    ) -> list[Turn]:
-        completion = await self.engine.sample(tokens, sampling, seed=seed, session=session)
-        scores.add(session.sample, completion.text, completion.token_array)
-        return [Turn(tokens, completion)]
+    async def _episode(self, tokens: np.ndarray, sampling: Sampling, seed: int, session: Session) -> list[Turn]:
+        try:
+            completion = await self.engine.sample(tokens, sampling, seed=seed, session=session)
+            return [Turn(tokens, completion)]
+        finally:
+            self._live_episodes -= 1
+            if self.progress:
+                self.progress.advance()
+            self._changed.set()
 
-    def _on_episode_end(self, episode: asyncio.Task) -> None:
-        if not episode.cancelled():
-            episode.exception()  # `collect` raises it. This keeps asyncio from also logging it if the run ends first.
-        self._live_episodes -= 1
-        if self.progress:
-            self.progress.advance()
-        self._changed.set()
+
+def _begin(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    task = asyncio.create_task(coroutine)
+    # `collect` raises its error. Reading that here keeps asyncio from also logging it if the run ends first.
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return task

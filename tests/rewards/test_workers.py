@@ -1,5 +1,6 @@
 """Scoring processes under what users' rewards and machines do to them."""
 
+import asyncio
 import mmap
 import os
 import signal
@@ -30,10 +31,8 @@ def scoring():
         scorers.append(scorer)
 
         def score(*texts):
-            group = scorer.start_group(EXAMPLE, len(texts))
-            for index, text in enumerate(texts):
-                group.add(index, text, [])
-            return [(each.reward, each.failure) for each in group.result.result(100)]
+            scores = asyncio.run(asyncio.wait_for(scorer.score_texts(EXAMPLE, texts), 100))
+            return [(each.reward, each.failure) for each in scores]
 
         return score
 
