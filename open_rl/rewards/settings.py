@@ -33,7 +33,7 @@ class RewardSettings(Settings):
     llm_judge_key_variable: str = setting("OPENAI_API_KEY", "The environment variable that holds the judge's key.")
     llm_judge_timeout: float = setting(60.0, "Seconds for one request to the judge.", above=0)
     llm_judge_retries: int = setting(3, "Further tries after a time-out, a 429 or a server error.", minimum=0)
-    llm_judge_concurrency: int = setting(16, "Requests to the judge at one time, from each sampling rank.", minimum=1)
+    llm_judge_concurrency: int = setting(16, "Requests to the judge at one time.", minimum=1)
     apply_r1_style_format_reward: bool = setting(False, "Ask for the form ...</think> <answer>...</answer>.")
     additive_format_reward: bool = setting(False, "Add a reward for that form. Otherwise bad form gets at most 0.")
     r1_style_format_reward: float = setting(1.0, "The reward that is added for the form.")

@@ -71,11 +71,12 @@ def test_no_step_is_lost_to_a_killed_a_stopped_or_a_stuck_engine(fit, model, tmp
 def test_an_engine_that_hangs_in_a_transfer_takes_no_other_with_it(fit, model, monkeypatch):
     send, trainers, states = sync.WeightSender._send_bucket, [], []
 
-    def hang_the_first(sender, bucket, servers):
-        if trainers and trainers[0].global_step == 2:
+    def hang_the_first(sender, bucket, links):
+        if trainers and trainers[0].global_step == 2 and trainers[0].engine.pool.servers[0].state == "live":
+            assert [len(link.servers) for link in links] == [2]
             for process in processes_of(trainers[0], 0):
                 process.send_signal(signal.SIGSTOP)
-        send(sender, bucket, servers)
+        send(sender, bucket, links)
 
     def watch(trainer):
         trainers.append(trainer)
