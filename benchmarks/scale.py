@@ -20,6 +20,7 @@ import time
 import tracemalloc
 from datetime import timedelta
 from pathlib import Path
+from statistics import median
 from unittest import mock
 
 import numpy as np
@@ -30,7 +31,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.workloads import MODEL
 from open_rl.algorithms.settings import AlgorithmSettings
-from open_rl.callbacks.traces import trace_rows
+from open_rl.callbacks.traces import Trace
 from open_rl.data.columns import Example
 from open_rl.data.prompts import Prompt
 from open_rl.engines.interface import Sampling
@@ -38,7 +39,6 @@ from open_rl.engines.settings import EngineSettings
 from open_rl.engines.vllm.server import Requirements
 from open_rl.engines.vllm.start import connect, running_servers
 from open_rl.engines.vllm.transfer import TransferGroup
-from open_rl.files import write_jsonl
 from open_rl.learner.learner import shares_by_rank
 from open_rl.learner.packer import CostModel, Packer
 from open_rl.model.architecture import build_transformer
@@ -46,6 +46,7 @@ from open_rl.model.tree import build_tree
 from open_rl.model.weights import hf_weights
 from open_rl.processes.halt import Halt
 from open_rl.processes.network import LOOPBACK, open_store
+from open_rl.processes.ranks import receive, send
 from open_rl.rewards.scorer import Scorer
 from open_rl.rewards.selection import VerifierChoice
 from open_rl.rewards.settings import RewardSettings
@@ -160,21 +161,24 @@ def on_the_first_core():
         os.sched_setaffinity(0, [SECOND_CORE])
 
 
-def small_operations_a_second(is_over):
-    tensor, count, started = torch.zeros(8), 0, time.perf_counter()
+def small_operations(is_over):
+    """Does them until it is over. Returns their rate, the seconds that this thread was held up, and all seconds."""
+    tensor, count = torch.zeros(8), 0
     with on_the_first_core():
+        started, own_time = time.perf_counter(), time.thread_time()
         while not is_over():
             for _ in range(1000):
                 tensor.add_(1)
             count += 1000
-    return count / (time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        return count / seconds, seconds - (time.thread_time() - own_time), seconds
 
 
 def undisturbed_rate():
     """The second core is kept busy here too, since the two may share their hardware."""
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
         deadline = time.monotonic() + 2
-        rate = small_operations_a_second(lambda: time.monotonic() > deadline)
+        rate, _, _ = small_operations(lambda: time.monotonic() > deadline)
         busy.kill()
     return rate
 
@@ -195,10 +199,15 @@ def reading(producer, samples):
 
 
 def disturbance(producer, samples):
-    before = undisturbed_rate()
-    during = small_operations_a_second(sample(producer, samples).done)
-    usual = (before + undisturbed_rate()) / 2
-    print(f"  Small torch operations while replies pour in: {usual / during:.2f} times as long")
+    """A shared machine's speed drifts, so this takes turns, and also gives a share that does not depend on speed."""
+    ratios, shares = [], []
+    for _ in range(3):
+        usual = undisturbed_rate()
+        rate, held_up, seconds = small_operations(sample(producer, samples).done)
+        ratios.append(usual / rate)
+        shares.append(held_up / seconds)
+    print(f"  Small torch operations while replies pour in: {median(ratios):.2f} times as long,", end=" ")
+    print(f"and held up for {median(shares):.1%} of the time")
 
 
 def memory(producer, samples, folder):
@@ -220,7 +229,7 @@ def receive_for_ever(port):
     """Stands in for the other 63 ranks."""
     dist.init_process_group("gloo", store=dist.TCPStore(LOOPBACK, port), rank=1, world_size=2)
     while True:
-        dist.recv_object_list([None], 0)
+        receive(0)
 
 
 def waiting(producer, samples, folder, stack):
@@ -228,26 +237,31 @@ def waiting(producer, samples, folder, stack):
     batches = iter(make_loader(producer, samples, folder))
     next(batches)
     producer.engine.drain()
-    time.sleep(2)  # The last rewards.
-    seconds = Stopwatch()
-    with on_the_first_core():
-        with seconds.measure("batch"):
-            batch = next(batches)
-        with seconds.measure("packing"):
-            data = with_weights(data_of(batch), "token")
-            shares = shares_by_rank(data, Packer(PROMPT_LENGTH + LENGTH, RANKS, CostModel.of(QWEN3_4B)))
-            build_tree([datum.tokens for datum in shares[0][0].values()])
-            advantages = mean_advantages(data)
-        with seconds.measure("traces"):
-            write_jsonl(folder / "trace.jsonl", trace_rows(batch, advantages))
     store = open_store(LOOPBACK, (LOOPBACK, 0), timedelta(minutes=5))
     start_process(stack, receive_for_ever, store.port)
     dist.init_process_group("gloo", store=store, rank=0, world_size=2)
+    send(None, 1)
+    seconds = Stopwatch()
+    with on_the_first_core(), seconds.measure("batch"):
+        batch = next(batches)
+    with on_the_first_core(), seconds.measure("packing"):
+        data = with_weights(data_of(batch), "token")
+        shares = shares_by_rank(data, Packer(PROMPT_LENGTH + LENGTH, RANKS, CostModel.of(QWEN3_4B)))
+        build_tree([datum.tokens for datum in shares[0][0].values()])
+        advantages = mean_advantages(data)
     with on_the_first_core(), seconds.measure("sending"):
         for share in shares[1:]:
-            dist.send_object_list([share], 1)
+            send(share, 1)
+    trace = Trace(folder / "trace.jsonl", batch)
+    with seconds.measure("traces"):
+        trace.write_ahead()
+    # Small operations stand in for the training, until the trace is there. The time that they lose counts too.
+    _, held_up, _ = small_operations(lambda: (folder / ".ahead.jsonl").exists())
+    with on_the_first_core(), seconds.measure("traces"):
+        trace.finish(advantages)
     stack.callback(dist.destroy_process_group)
     parts = seconds.lap()
+    parts["traces"] += held_up
     print(f"  Learners kept waiting: {sum(parts.values()):.2f} s (", end="")
     print(", ".join(f"{name} {value:.2f}" for name, value in parts.items()) + ")")
     sent = [len(pickle.dumps(share)) for share in shares]

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import orjson
+import msgspec
 
 from open_rl.errors import InputError, RunError, first_line
 
@@ -47,8 +47,13 @@ def write_file(path: Path, content: str | bytes) -> None:
     _write_pieces(path, [content.encode() if isinstance(content, str) else content])
 
 
+def partial_file(path: Path) -> Path:
+    """Returns where the file is until it is whole."""
+    return path.with_name(f".{path.name}.partial")
+
+
 def _write_pieces(path: Path, pieces: Iterable[bytes]) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+    partial = partial_file(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
@@ -68,12 +73,12 @@ def write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 
 
 def _json_line(row: dict[str, Any]) -> bytes:
-    # orjson is ten times as fast on arrays, but refuses some of what users' data holds, such as very large integers.
+    # msgspec is far faster on arrays, but would write some of what users' data holds otherwise, such as NaN.
     fields = {
-        name: value if hasattr(value, "ndim") else orjson.Fragment(json.dumps(value, default=str))
+        name: value.tolist() if hasattr(value, "ndim") else msgspec.Raw(json.dumps(value, default=str))
         for name, value in row.items()
     }
-    return orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
+    return msgspec.json.encode(fields) + b"\n"
 
 
 def read_jsonl(path: Path) -> list[dict[str, Any]]:

@@ -4,7 +4,7 @@ import asyncio
 import math
 from datetime import timedelta
 
-import orjson
+import msgspec
 import torch
 import torch.distributed as dist
 from aiohttp import web
@@ -22,7 +22,7 @@ def reply_of(tokens, logprobs):
     ]
     content = [{**each, "top_logprobs": [each]} for each in chosen]
     choice = {"index": 0, "logprobs": {"content": content}, "finish_reason": "length", "token_ids": tokens}
-    return orjson.dumps({"choices": [{**choice, "weight_versions": None}]})
+    return msgspec.json.encode({"choices": [{**choice, "weight_versions": None}]})
 
 
 class SimulatedEngine:

@@ -1,10 +1,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
 from open_rl.callbacks.base import RunCallback
 from open_rl.files import write_jsonl
-from open_rl.rollout.batch import Batch
+from open_rl.processes.writer import BackgroundWrite
+from open_rl.rollout.batch import Batch, Episode
+from open_rl.types import Group, Sample
+
+# From here on, writing a trace takes longer than starting a process for it.
+_LARGE_BATCH_TOKENS = 500_000
 
 
 @dataclass
@@ -13,29 +19,89 @@ class TracesCallback(RunCallback):
 
     priority: ClassVar[int] = 15
 
-    def post_train_batch(self) -> None:
+    _trace: "Trace | None" = None
+
+    def pre_step(self, batch: dict[str, Any]) -> None:
         if self.is_leader:
-            rows = trace_rows(self.rl.data_loader.batch, self.rl.train_module.trained_advantages)
+            self._trace = Trace(self.rl.folder.traces / f"step{self.step}.jsonl", self.rl.data_loader.batch)
+            # A critic's advantages are not known yet.
+            if batch["metrics"]["batch/sampled_tokens"] >= _LARGE_BATCH_TOKENS and not self.rl.train_module.critic:
+                self._trace.write_ahead()
+
+    def post_train_batch(self) -> None:
+        if self._trace:
             with self.rl.stopwatch.measure("saving"):
-                write_jsonl(self.rl.folder.traces / f"step{self.step}.jsonl", rows)
+                self._trace.finish(self.rl.train_module.trained_advantages)
+            self._trace = None
+
+    def close(self) -> None:
+        if self._trace:
+            self._trace.abandon()
 
 
-def trace_rows(batch: Batch, trained: dict[int, float]) -> Iterator[dict[str, Any]]:
-    """`trained` has the mean advantage with which each of the batch's episodes was trained."""
-    by_episode = {episode: trained[index] for index, episode in enumerate(batch["episodes"]) if index in trained}
-    for number, (group, entries) in enumerate(zip(batch["groups"], batch["advantages"], strict=True)):
-        for sample, entry in zip(group.samples, entries, strict=True):
-            yield {
-                "group": number,
-                "row": group.prompt.row,
-                "prompt_tokens": sample.turns[0].prompt,
-                "completion_tokens": sample.completion.token_array,
-                # As float32 they would be written with fewer digits, which JSON's readers take for other numbers.
-                "logprobs": sample.completion.logprob_array.astype(float),
-                "completion": sample.text,
-                "ground_truth": group.prompt.example.ground_truth,
-                "reward": sample.score.reward,
-                "advantage": entry if isinstance(entry, float) else by_episode.get(entry, entry.advantage),
-                "finish_reason": sample.completion.finish_reason,
-                "policy_step": group.began_at(sample),
-            }
+class _Line(NamedTuple):
+    """A sample, with all that may still change about it until the step has been trained."""
+
+    number: int
+    group: Group
+    sample: Sample
+    reward: float | None
+    advantage: float
+
+
+class Trace:
+    """One step's file. It can be written while the step trains, and is written again if anything changes meanwhile."""
+
+    def __init__(self, path: Path, batch: Batch) -> None:
+        self._path = path
+        self._batch = batch
+        self._ahead: BackgroundWrite | None = None
+        self._expected: list[_Line] = []
+
+    def write_ahead(self) -> None:
+        self._expected = self._lines({})
+        self._ahead = BackgroundWrite(self._path.with_name(".ahead.jsonl"), _rows(self._expected))
+
+    def finish(self, trained: dict[int, float]) -> None:
+        """`trained` has the mean advantage with which each of the batch's episodes was trained."""
+        lines = self._lines(trained)
+        if self._ahead and lines == self._expected and self._ahead.finish():
+            self._ahead.path.replace(self._path)
+        else:
+            self.abandon()
+            write_jsonl(self._path, _rows(lines))
+
+    def abandon(self) -> None:
+        if self._ahead:
+            self._ahead.abandon()
+
+    def _lines(self, trained: dict[int, float]) -> list[_Line]:
+        by_episode = {episode: trained.get(index) for index, episode in enumerate(self._batch["episodes"])}
+
+        def advantage(entry: Episode | float) -> float:
+            if not isinstance(entry, Episode):
+                return entry
+            return entry.advantage if (mean := by_episode.get(entry)) is None else mean
+
+        lines = []
+        for number, (group, entries) in enumerate(zip(self._batch["groups"], self._batch["advantages"], strict=True)):
+            for sample, entry in zip(group.samples, entries, strict=True):
+                lines.append(_Line(number, group, sample, sample.score.reward, advantage(entry)))
+        return lines
+
+
+def _rows(lines: list[_Line]) -> Iterator[dict[str, Any]]:
+    for number, group, sample, reward, advantage in lines:
+        yield {
+            "group": number,
+            "row": group.prompt.row,
+            "prompt_tokens": sample.turns[0].prompt,
+            "completion_tokens": sample.completion.token_array,
+            "logprobs": sample.completion.logprob_array,
+            "completion": sample.text,
+            "ground_truth": group.prompt.example.ground_truth,
+            "reward": reward,
+            "advantage": advantage,
+            "finish_reason": sample.completion.finish_reason,
+            "policy_step": group.began_at(sample),
+        }

@@ -2,17 +2,15 @@
 
 import contextlib
 import itertools
-import pickle
 import threading
 import uuid
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from olmo_core.distributed.utils import broadcast_object, get_rank
 
-from open_rl.processes.ranks import COLLECTIVE_TIMEOUT
+from open_rl.processes.ranks import COLLECTIVE_TIMEOUT, receive, send
 
 _CLOSING = 0  # In place of an asking rank. The first rank never asks.
 _FOR_EVER = timedelta(days=20)  # The store counts milliseconds in 32 bits.
@@ -45,11 +43,7 @@ class OnDemand:
     def fetch(self) -> Any:
         """On another rank, returns a copy of what is on offer."""
         self._ask(get_rank())
-        size = torch.zeros(1, dtype=torch.int64)
-        dist.recv(size, 0, self._group)
-        content = torch.empty(int(size), dtype=torch.uint8)
-        dist.recv(content, 0, self._group)
-        return pickle.loads(content.numpy().data)
+        return receive(0, self._group)
 
     def close(self) -> None:
         if self._thread:
@@ -71,6 +65,4 @@ class OnDemand:
                 store.delete_key(key)
                 if rank == _CLOSING:
                     return
-                content = torch.frombuffer(bytearray(pickle.dumps(self._value)), dtype=torch.uint8)
-                dist.send(torch.tensor([len(content)]), rank, self._group)
-                dist.send(content, rank, self._group)
+                send(self._value, rank, self._group)

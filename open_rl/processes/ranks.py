@@ -4,6 +4,8 @@ Every rank must make the same calls, in the same order. If the first rank fails 
 they all raise, so that they can still save together.
 """
 
+import io
+import pickle
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -52,26 +54,26 @@ def from_first_rank(make: Callable[[], T]) -> T:
 def scatter(make_shares: Callable[[], Sequence[T]]) -> T:
     """Calls `make_shares` on the first rank alone, and returns this rank's share. No rank is sent another's."""
     if get_rank() > 0:
-        return _unwrap(_receive(0))
+        return _unwrap(receive(0))
     others = range(1, get_world_size())
     try:
         shares = make_shares()
     except Exception as error:
         for rank in others:
-            _send(_Failed(for_other_ranks(error)), rank)
+            send(_Failed(for_other_ranks(error)), rank)
         raise
     # One at a time: torch's own scatter would hold every share at once, each padded to the largest.
     for rank in others:
-        _send(shares[rank], rank)
+        send(shares[rank], rank)
     return shares[0]
 
 
 def gather(share: T) -> list[T]:
     """Returns every rank's share on the first rank, and an empty list on the others."""
     if get_rank() > 0:
-        _send(share, 0)
+        send(share, 0)
         return []
-    return [share, *(_receive(rank) for rank in range(1, get_world_size()))]
+    return [share, *(receive(rank) for rank in range(1, get_world_size()))]
 
 
 def for_other_ranks(error: BaseException) -> Failure:
@@ -81,14 +83,21 @@ def for_other_ranks(error: BaseException) -> Failure:
     return RunError(f"Rank {get_rank()} failed:\n{''.join(traceback.format_exception(error)).strip()}")
 
 
-def _send(content: Any, rank: int) -> None:
-    dist.send_object_list([content], rank)
+def send(content: Any, rank: int, group: dist.ProcessGroup | None = None) -> None:
+    """Like torch's `send_object_list`, with fewer copies of the content."""
+    buffer = io.BytesIO()
+    pickle.dump(content, buffer, protocol=5)
+    payload = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
+    dist.send(torch.tensor([len(payload)]), rank, group)
+    dist.send(payload, rank, group)
 
 
-def _receive(rank: int) -> Any:
-    received = [None]
-    dist.recv_object_list(received, rank)
-    return received[0]
+def receive(rank: int, group: dist.ProcessGroup | None = None) -> Any:
+    size = torch.zeros(1, dtype=torch.int64)
+    dist.recv(size, rank, group)
+    payload = torch.empty(int(size), dtype=torch.uint8)
+    dist.recv(payload, rank, group)
+    return pickle.loads(payload.numpy().data)
 
 
 def _unwrap(received: Any) -> Any:

@@ -26,7 +26,7 @@ class Episode:
     sample: Sample
     reward: float
     advantage: float
-    """What the estimator gave. Once `advantages` has been read, that is what counts."""
+    """What the estimator gave, in float32. Once `advantages` has been read, that is what counts."""
 
     @cached_property
     def advantages(self) -> Tensor:
@@ -104,7 +104,7 @@ def make_batch(groups: list[Group], settings: AlgorithmSettings, filter_equal: b
     if episodes and settings.advantage_estimator == "reinforce_pp":
         whitened = whiten_rewards([each.reward for each in episodes], [each.sample.length for each in episodes])
         for episode, advantage in zip(episodes, whitened, strict=True):
-            episode.advantage = advantage
+            episode.advantage = float(np.float32(advantage))
     return Batch(episodes=episodes, groups=groups, advantages=advantages, metrics=batch_metrics(groups, filtered))
 
 
@@ -126,4 +126,4 @@ def _episode(sample: Sample, advantage: float, settings: AlgorithmSettings) -> E
     is_masked = settings.mask_truncated_completions and sample.completion.finish_reason == "length"
     if sample.score.reward is None or is_masked:
         return None
-    return Episode(sample, sample.score.reward, advantage)
+    return Episode(sample, sample.score.reward, float(np.float32(advantage)))

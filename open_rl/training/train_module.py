@@ -360,6 +360,7 @@ def mean_advantages(data: list[Datum]) -> dict[int, float]:
     sums: defaultdict[int, float] = defaultdict(float)
     counts: Counter[int] = Counter()
     for datum in data:
-        sums[datum.episode] += float(datum.per_target("advantages").sum(dtype=float))
+        advantages = datum.inputs["advantages"]
+        sums[datum.episode] += float(advantages.sum(dtype=float)) * (1 if advantages.ndim else len(datum.targets))
         counts[datum.episode] += len(datum.targets)
     return {episode: sums[episode] / counts[episode] for episode in sums}

@@ -1,11 +1,14 @@
 """What is sampled, and which of it is trained on."""
 
+import itertools
 from collections import Counter
 from itertools import pairwise
 
 import pytest
 
 from open_rl import InputError, RunError
+from open_rl.callbacks import traces
+from open_rl.files import write_jsonl
 from tests import tiny
 from tests.support import (
     Gradients,
@@ -141,3 +144,24 @@ def test_an_edit_of_the_wrong_length_is_refused_after_saving(fit, tmp_path):
     with pytest.raises(RunError, match=r"advantages of shape \(99,\). Give one value for each"):
         fit(output_dir=tmp_path / "run", callbacks={"spoil": Hook("pre_step", spoil, at=2)})
     assert steps_in(tmp_path / "run" / "checkpoints") == ["step1"]
+
+
+def test_a_trace_that_is_written_during_its_step_is_the_same_and_shows_later_edits(fit, tmp_path, monkeypatch):
+    def edit(trainer):
+        trainer.data_loader.batch["episodes"][0].advantages += 1
+
+    def run(**settings):
+        return fit(callbacks={"edit": Hook("pre_step", edit, at=2), **settings}, output_dir=tmp_path / str(next(runs)))
+
+    runs, in_this_process = itertools.count(), []
+    usual = run().output_dir
+    monkeypatch.setattr(traces, "_LARGE_BATCH_TOKENS", 1)
+    monkeypatch.setattr(
+        traces, "write_jsonl", lambda path, rows: in_this_process.append(path.name) or write_jsonl(path, rows)
+    )
+    ahead = run().output_dir
+    assert [traces_of(ahead, step) for step in (1, 2, 3)] == [traces_of(usual, step) for step in (1, 2, 3)]
+    assert in_this_process == ["step2.jsonl"]
+    with pytest.raises(ZeroDivisionError):
+        run(crash=Hook("pre_optim_step", lambda _: 1 / 0, at=3))
+    assert sorted(path.name for path in (tmp_path / "2" / "traces").iterdir()) == ["step1.jsonl", "step2.jsonl"]

@@ -6,7 +6,6 @@ training's kernels. The trainer's process gets only the finished `Completion`. B
 
 import asyncio
 import contextlib
-import gc
 import itertools
 import pickle
 import socket
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import aiohttp
 import cloudpickle
+import msgspec
 
 from open_rl.engines.vllm.wire import GENERATE, GenerateCall, ServerLost, read_reply
 from open_rl.errors import RunError, first_line
@@ -127,7 +127,7 @@ async def _generate(call: GenerateCall, session: aiohttp.ClientSession, tokenize
         raise RunError(refusal) if response.status < 500 else ServerLost(refusal)
     try:
         return read_reply(reply, call.sampling, tokenizer)
-    except (ValueError, LookupError, TypeError, OverflowError) as error:
+    except (ValueError, OverflowError, msgspec.DecodeError) as error:
         raise RunError(
             f"{call.server_name} sent a sample that cannot be read ({error!r:.200}): {reply[:200]!r}"
         ) from None
@@ -137,9 +137,6 @@ async def _serve(connection: socket.socket) -> None:
     channel = await _Channel.over(connection)
     sys.path[:], packed = await channel.receive()  # A tokenizer with code of its own is imported from there.
     tokenizer = pickle.loads(packed)
-    # A reply makes three containers for each token, and no cycle. The collector would take most of the time.
-    gc.freeze()
-    gc.set_threshold(100_000)
     running: dict[int, asyncio.Task] = {}
 
     async def answer(number: int, call: GenerateCall) -> None:

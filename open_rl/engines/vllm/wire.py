@@ -4,8 +4,8 @@ import bisect
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import numpy as np
-import orjson
 
 from open_rl.engines.interface import Sampling, make_completion
 from open_rl.types import Completion
@@ -51,17 +51,41 @@ class GenerateCall:
         return {"token_ids": self.tokens.tolist(), "sampling_params": parameters, "priority": self.priority}
 
 
+class _Token(msgspec.Struct, gc=False):
+    logprob: float
+
+
+class _Logprobs(msgspec.Struct):
+    content: list[_Token]
+
+
+class _Choice(msgspec.Struct):
+    finish_reason: str | None
+    token_ids: list[int] | None = None
+    logprobs: _Logprobs | None = None
+    weight_versions: list[dict[str, Any]] | None = None
+
+
+class _Reply(msgspec.Struct):
+    """The fields that we use. The decoder skips the others, which are most of a reply."""
+
+    choices: list[_Choice]
+
+
 def read_reply(reply: bytes, sampling: Sampling, tokenizer: "PreTrainedTokenizerBase") -> Completion:
-    (choice,) = orjson.loads(reply)["choices"]
-    reason = choice["finish_reason"]
+    """Raises `ValueError` for what is no sample."""
+    (choice,) = msgspec.json.decode(reply, type=_Reply).choices
+    reason = choice.finish_reason
     if reason not in ("stop", "length"):
         raise ServerLost(f"it ended a sample with {reason}")
-    tokens = choice["token_ids"]
-    logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
+    tokens = choice.token_ids
+    logprobs = [token.logprob for token in choice.logprobs.content] if choice.logprobs else []
+    if not tokens or len(logprobs) != len(tokens):
+        raise ValueError("it needs tokens, with a log-prob for each")
     if (end := _end_of_stop_string(tokens, sampling.stop_strings, tokenizer)) is not None:
         del tokens[end:], logprobs[end:]
         reason = "stop"
-    first_version = (choice["weight_versions"] or [{}])[0].get("version")
+    first_version = (choice.weight_versions or [{}])[0].get("version")
     return make_completion(tokens, logprobs, reason, sampling, tokenizer, step_of_version(first_version))
 
 
