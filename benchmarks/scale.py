@@ -237,13 +237,14 @@ def waiting(producer, samples, folder, stack):
     batches = iter(make_loader(producer, samples, folder))
     next(batches)
     producer.engine.drain()
+    time.sleep(2)  # The last rewards.
+    seconds = Stopwatch()
+    with on_the_first_core(), seconds.measure("batch"):
+        batch = next(batches)
     store = open_store(LOOPBACK, (LOOPBACK, 0), timedelta(minutes=5))
     start_process(stack, receive_for_ever, store.port)
     dist.init_process_group("gloo", store=store, rank=0, world_size=2)
     send(None, 1)
-    seconds = Stopwatch()
-    with on_the_first_core(), seconds.measure("batch"):
-        batch = next(batches)
     with on_the_first_core(), seconds.measure("packing"):
         data = with_weights(data_of(batch), "token")
         shares = shares_by_rank(data, Packer(PROMPT_LENGTH + LENGTH, RANKS, CostModel.of(QWEN3_4B)))
