@@ -122,6 +122,10 @@ def start_producer(stack, length):
     engine.pool.mark_live(engine.pool.servers)  # They need no weights.
     settings = RewardSettings(reward_fn=[reward], reward_workers=1)
     scorer = stack.enter_context(contextlib.closing(Scorer(settings, VerifierChoice(settings), None)))
+    # On a node they have cores of their own, and never displace a thread of ours that holds the interpreter.
+    for child in psutil.Process().children():
+        for thread in child.threads():
+            os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
     return stack.enter_context(contextlib.closing(Producer(engine, scorer, seed=0)))
 
 
@@ -253,7 +257,9 @@ def waiting(producer, samples, folder, stack):
     with on_the_first_core(), seconds.measure("sending"):
         for share in shares[1:]:
             send(share, 1)
-    trace = Trace(folder / "trace.jsonl", batch)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    with on_the_first_core(), seconds.measure("traces"):
+        trace = Trace(folder / "trace.jsonl", batch, tokenizer)
     with seconds.measure("traces"):
         trace.write_ahead()
     # Small operations stand in for the training, until the trace is there. The time that they lose counts too.

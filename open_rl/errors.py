@@ -9,6 +9,17 @@ class InputError(ValueError):
     """Bad settings or data. The message names the cause and the fix."""
 
 
+class UnusedSetting(InputError):
+    """A setting is given although it can have no effect."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(f"{name} has no effect {reason}. Remove it, or change that.")
+        self.name = name
+
+    def __reduce__(self) -> tuple:
+        return InputError, self.args
+
+
 class RunError(RuntimeError):
     """A failure while running that its message explains without a traceback."""
 

@@ -107,8 +107,10 @@ def build_engine(plan: Plan, model: TreeTransformer, folder: RunFolder, halt: Ha
 
 def build_sampler(plan: Plan, engine: Engine, scorer: Scorer | None, halt: Halt, stack: ExitStack) -> Sampler:
     """Builds every rank's sampler, and on the rank that has the scorer the producer."""
-    producer = stack.enter_context(closing(Producer(engine, scorer, plan.config.run.seed))) if scorer else None
-    return Sampler(engine, halt, producer)
+    if scorer is None:
+        return Sampler(engine, halt, None)
+    producer = Producer(engine, scorer, plan.config.run.seed, max(1, plan.steps))
+    return Sampler(engine, halt, stack.enter_context(closing(producer)))
 
 
 def build_trainer(

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from olmo_core.train.callbacks import Callback
@@ -12,6 +13,7 @@ from open_rl.algorithms.losses import load_loss
 from open_rl.callbacks.eval import EvalCallback
 from open_rl.config import Config
 from open_rl.config.callbacks import build_callbacks
+from open_rl.config.notices import warn_of_data
 from open_rl.data.chat import PromptEncoder
 from open_rl.data.mixer import parse_mixer
 from open_rl.data.prompts import PromptSet
@@ -19,11 +21,14 @@ from open_rl.devices.device import default_dtype_name, has_gpu
 from open_rl.engines.embedded.kv_cache import kv_bytes_per_token
 from open_rl.engines.interface import Sampling
 from open_rl.errors import InputError
+from open_rl.model.model_files import write_model_files
 from open_rl.model.source import ModelSource, open_critic, open_model
 from open_rl.rewards.scorer import Scorer
 from open_rl.rewards.selection import VerifierChoice
+from open_rl.rollout.stops import make_sampling
 from open_rl.run_folder import RunFolder, check_writable
 from open_rl.terminal.display import Task
+from open_rl.training.resume import release_that_began
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +47,8 @@ class Plan:
     eval_prompts: PromptSet
     verifiers: VerifierChoice
     callbacks: dict[str, Callback]
+    encoder: PromptEncoder
+    sampling: Sampling
     critic_source: ModelSource | None = None
 
     @property
@@ -51,12 +58,6 @@ class Plan:
         if run.total_episodes:
             return run.total_episodes // rollout.samples_per_step
         return run.num_training_steps or math.ceil(len(self.prompts) / rollout.num_unique_prompts_rollout)
-
-    @property
-    def sampling(self) -> Sampling:
-        rollout = self.config.rollout
-        stops = self.source.stop_ids, tuple(rollout.stop_strings)
-        return Sampling(rollout.response_length, rollout.temperature, rollout.vllm_top_p, *stops)
 
     @property
     def row_tokens(self) -> int:
@@ -89,6 +90,12 @@ class Plan:
         """The most tokens that a prompt and its sample can have."""
         return max(prompts.longest + response_length for prompts, response_length in self.demands.values())
 
+    def write_model_files(self, folder: Path) -> None:
+        encoder = self.encoder
+        has_plain_prompts = encoder.is_plain or self.config.data.apply_chat_template == "messages"
+        bos_before_text = encoder.add_bos and has_plain_prompts and not encoder.tokenizer_adds_bos
+        write_model_files(self.source, folder, self.sampling.stop_ids, encoder.template_to_export, bos_before_text)
+
     def start_scorer(self, load_model: bool = True) -> Scorer:
         with Task("Starting the rewards", None):
             return Scorer(
@@ -97,10 +104,11 @@ class Plan:
 
 
 def make_plan(config: Config, for_training: bool = True) -> Plan:
-    data = config.data
     if for_training:
         _check_training(config)
-    elif not data.dataset_mixer_eval_list:
+        config = _as_the_run_began(config)
+    data = config.data
+    if not for_training and not data.dataset_mixer_eval_list:
         raise InputError("There is nothing to evaluate on. Set dataset_mixer_eval_list.")
     callbacks = build_callbacks(config)
     verifiers = VerifierChoice(config.reward)
@@ -115,6 +123,7 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
     needs_answer = verifiers.needs_answer
     prompts = PromptSet(mixes[0] if for_training else [], encoder, data, needs_answer)
     eval_prompts = PromptSet(mixes[1], encoder, data, needs_answer)
+    warn_of_data(config, [*prompts.parts, *eval_prompts.parts], encoder)
     for part in (*prompts.parts, *eval_prompts.parts):
         for place, task in part.distinct_tasks():
             verifiers.check(task, place)
@@ -134,7 +143,8 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
     if source.config.num_attention_heads % config.engine.vllm_tensor_parallel_size:
         heads = source.config.num_attention_heads
         raise InputError(f"vllm_tensor_parallel_size must divide the model's {heads} attention heads. Change it.")
-    plan = Plan(_resolve(config, prompts), source, prompts, eval_prompts, verifiers, callbacks)
+    sampling = make_sampling(config.rollout, source.stop_ids, encoder)
+    plan = Plan(_resolve(config, prompts), source, prompts, eval_prompts, verifiers, callbacks, encoder, sampling)
     _check_lengths(plan)
     if for_training and config.algorithm.advantage_estimator == "gae":
         if config.critic.critic_warmup_steps >= plan.steps:
@@ -142,6 +152,19 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
         name = config.critic.critic_name_or_path
         return dataclasses.replace(plan, critic_source=open_critic(name, source, config.model) if name else source)
     return plan
+
+
+def _as_the_run_began(config: Config) -> Config:
+    """A later release reads some rows better, which in the middle of a run would make them other data."""
+    folder = RunFolder(config.run.folder)
+    settings = config.checkpoint
+    release = release_that_began(
+        folder, folder.checkpoints(settings.checkpoint_state_dir), settings.resume_from_checkpoint
+    )
+    if release is None or config.data.read_as_release:
+        return config
+    log.info("Release %s began this run, so its data and samples are still read as they were then.", release)
+    return config.with_values(read_as_release=release)
 
 
 def _resolve(config: Config, prompts: PromptSet) -> Config:

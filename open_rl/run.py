@@ -13,7 +13,6 @@ from open_rl.devices.out_of_memory import explaining_out_of_memory
 from open_rl.engines.vllm.placement import learner_cores
 from open_rl.errors import Stopped
 from open_rl.machine import check_machine, with_launched_learners
-from open_rl.model.export import write_model_files
 from open_rl.parts import build_engine, build_sampler, build_train_module, build_trainer
 from open_rl.plan import Plan, make_plan
 from open_rl.processes.halt import Halt
@@ -61,7 +60,7 @@ def fit(config: Config) -> Result:
         if is_leader:
             write_config(plan.config, folder)
             start.record.write(folder.record)
-            write_model_files(plan.source, folder.model_files)
+            plan.write_model_files(folder.model_files)
         engine = build_engine(plan, train_module.model, folder, halt, stack)
         sampler = build_sampler(plan, engine, scorer, halt, stack)
         trainer = build_trainer(plan, start.record, folder, train_module, sampler, stack)
@@ -99,7 +98,9 @@ def _claim_folders(plan: Plan, folder: RunFolder, stack: ExitStack) -> Start:
         refuse_missing_mount(folder, checkpoint_dir)
         stack.enter_context(locked(checkpoint_dir, "checkpoint_state_dir"))
     with Task("Finding the weights and checkpoints", None):
-        identity = identify(plan.source, plan.prompts, plan.eval_prompts, plan.config.run.seed)
+        identity = identify(
+            plan.source, plan.prompts, plan.eval_prompts, plan.config.run.seed, plan.config.data.read_as_release
+        )
         return find_start(identity, plan.steps, settings.resume_from_checkpoint, folder, checkpoint_dir)
 
 

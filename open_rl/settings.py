@@ -2,18 +2,21 @@
 
 import dataclasses
 import functools
+import json
 import os
 import re
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic_core import SchemaValidator, core_schema
 
-from open_rl.errors import InputError
+from open_rl.errors import InputError, UnusedSetting
 from open_rl.files import check_path
 
+MAPPINGS = ("chat_template_kwargs", "reward_kwargs", "llm_judge_criteria")
+"""Settings that are mappings with values of any type."""
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -64,7 +67,7 @@ class Settings:
     def refuse_unused(self, names: Sequence[str], reason: str) -> None:
         """Refuses any of `names` (if empty, of all settings) that is set although it can have no effect."""
         if unused := self.changed(*names):
-            raise InputError(f"{unused[0]} has no effect {reason}. Remove it, or change that.")
+            raise UnusedSetting(unused[0], reason)
 
 
 def declared(part: type) -> list[dataclasses.Field]:
@@ -95,6 +98,8 @@ def convert(name: str, value: Any, kind: Any) -> Any:
     if typing.get_origin(kind) is list:
         items = [] if value is None else value if isinstance(value, list | tuple) else [value]
         return [convert(name, item, typing.get_args(kind)[0]) for item in items]
+    if typing.get_origin(kind) is dict and name in MAPPINGS:
+        return _mapping(name, value)
     if kind not in _KIND_NAMES or (kind is str and type(value) is str):  # A path need not be valid Unicode.
         return value
     try:
@@ -104,6 +109,16 @@ def convert(name: str, value: Any, kind: Any) -> Any:
     except (ValueError, TypeError, OverflowError):
         got = "nothing" if value is None else f"{value!r:.80}"
         raise InputError(f"{name} must be {_KIND_NAMES[kind]}, but got {got}.") from None
+
+
+def _mapping(name: str, value: Any) -> dict[str, Any]:
+    try:
+        content = json.loads(value) if isinstance(value, str) else {} if value is None else value
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, Mapping) or not all(isinstance(key, str) for key in content):
+        raise InputError(f'{name} must be a mapping from names, or JSON like {{"name": false}}, but got {value!r:.80}.')
+    return dict(content)
 
 
 @functools.cache

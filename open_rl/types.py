@@ -76,10 +76,20 @@ class Score:
     reward: float | None = None
     """None for an unscored sample, which is left out of the baseline and the loss."""
     correct: bool = False
-    """Whether every verifier passed; without verifiers, whether the reward is at least 1."""
+    """Whether every verifier passed and every function's `acc` or `correct` holds; with neither, whether the reward
+    is at least 1."""
     metrics: dict[str, float] = field(default_factory=dict)
     failure: str | None = None
     detail: str = ""
+    shares: dict[str, float] = field(default_factory=dict)
+    """The terms that add up to the reward, by name."""
+    extras: dict[str, Any] = field(default_factory=dict)
+    """What reward functions have noted with `log_extra`."""
+
+    def adjust(self, name: str, reward: float) -> None:
+        """Makes this the reward, and notes the change as a share."""
+        self.shares[name] = reward - (self.reward or 0.0)
+        self.reward = reward
 
 
 @dataclass

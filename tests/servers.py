@@ -8,7 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextlib.contextmanager
 def json_server(answer):
-    """Yields its URL. `answer` gets the request, with `path`, `headers` and `body`, and returns a status and JSON."""
+    """Yields its URL. `answer` gets the request, with `path`, `headers` and `body`, and returns a status and JSON.
+
+    It may set the reply's further headers as `request.reply_headers`.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def respond(self):
@@ -19,6 +22,8 @@ def json_server(answer):
                 self.send_response(status)
                 self.send_header("Content-Type", "application/json")
                 self.send_header("Content-Length", str(len(payload)))
+                for header in getattr(self, "reply_headers", {}).items():
+                    self.send_header(*header)
                 self.end_headers()
                 self.wfile.write(payload)
 

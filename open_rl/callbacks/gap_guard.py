@@ -41,6 +41,11 @@ class GapGuardCallback(RunCallback):
                 top_p,
                 top_p,
             )
+        if self._sampling.top_k:
+            log.info(
+                "With top_k, vLLM's log-probs are among those tokens alone, so the importance ratio at unchanged "
+                "weights is their mass. That has no lower bound, so only the probes compare sampler and trainer."
+            )
         self.rl.train_module.accepts_gap = self._accepts_gap
         self._probe()
 
@@ -51,7 +56,7 @@ class GapGuardCallback(RunCallback):
 
     def _accepts_gap(self, gap: float) -> bool:
         limit = self._limit - math.log(self._sampling.top_p)
-        return not self._is_on_policy or self._check("the samples", gap, limit)
+        return not self._is_on_policy or bool(self._sampling.top_k) or self._check("the samples", gap, limit)
 
     def post_step(self) -> None:
         self._probe()
@@ -65,7 +70,9 @@ class GapGuardCallback(RunCallback):
         if self.rl.halt.agreed:
             return
         length = min(_PROBE_TOKENS, self._sampling.max_tokens)
-        sampling = dataclasses.replace(self._sampling, max_tokens=length, top_p=1.0, stop_ids=(), stop_strings=())
+        sampling = dataclasses.replace(
+            self._sampling, max_tokens=length, top_p=1.0, top_k=0, stop_ids=(), stop_strings=()
+        )
         prompt = as_tokens(self.rl.data_loader.queue.stream.prompts[0].tokens)
         module = self.rl.train_module
         with self.rl.stopwatch.measure("weight_sync"):

@@ -3,6 +3,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from transformers import PreTrainedTokenizerBase
+
 from open_rl.callbacks.base import RunCallback
 from open_rl.files import write_jsonl
 from open_rl.processes.writer import BackgroundWrite
@@ -23,7 +25,9 @@ class TracesCallback(RunCallback):
 
     def pre_step(self, batch: dict[str, Any]) -> None:
         if self.is_leader:
-            self._trace = Trace(self.rl.folder.traces / f"step{self.step}.jsonl", self.rl.data_loader.batch)
+            self._trace = Trace(
+                self.rl.folder.traces / f"step{self.step}.jsonl", self.rl.data_loader.batch, self.rl.source.tokenizer
+            )
             # A critic's advantages are not known yet.
             if batch["metrics"]["batch/sampled_tokens"] >= _LARGE_BATCH_TOKENS and not self.rl.train_module.critic:
                 self._trace.write_ahead()
@@ -52,15 +56,16 @@ class _Line(NamedTuple):
 class Trace:
     """One step's file. It can be written while the step trains, and is written again if anything changes meanwhile."""
 
-    def __init__(self, path: Path, batch: Batch) -> None:
+    def __init__(self, path: Path, batch: Batch, tokenizer: PreTrainedTokenizerBase) -> None:
         self._path = path
+        self._prompts = [str(tokenizer.decode(group.prompt.tokens)) for group in batch["groups"]]
         self._batch = batch
         self._ahead: BackgroundWrite | None = None
         self._expected: list[_Line] = []
 
     def write_ahead(self) -> None:
         self._expected = self._lines({})
-        self._ahead = BackgroundWrite(self._path.with_name(".ahead.jsonl"), _rows(self._expected))
+        self._ahead = BackgroundWrite(self._path.with_name(".ahead.jsonl"), _rows(self._expected, self._prompts))
 
     def finish(self, trained: dict[int, float]) -> None:
         """`trained` has the mean advantage with which each of the batch's episodes was trained."""
@@ -69,7 +74,7 @@ class Trace:
             self._ahead.path.replace(self._path)
         else:
             self.abandon()
-            write_jsonl(self._path, _rows(lines))
+            write_jsonl(self._path, _rows(lines, self._prompts))
 
     def abandon(self) -> None:
         if self._ahead:
@@ -90,7 +95,7 @@ class Trace:
         return lines
 
 
-def _rows(lines: list[_Line]) -> Iterator[dict[str, Any]]:
+def _rows(lines: list[_Line], prompts: list[str]) -> Iterator[dict[str, Any]]:
     for number, group, sample, reward, advantage in lines:
         yield {
             "group": number,
@@ -98,9 +103,12 @@ def _rows(lines: list[_Line]) -> Iterator[dict[str, Any]]:
             "prompt_tokens": sample.turns[0].prompt,
             "completion_tokens": sample.completion.token_array,
             "logprobs": sample.completion.logprob_array,
+            "prompt": prompts[number],
             "completion": sample.text,
-            "ground_truth": group.prompt.example.ground_truth,
+            "ground_truth": group.prompt.example.given_truth,
             "reward": reward,
+            "rewards": sample.score.shares,
+            **({"extras": sample.score.extras} if sample.score.extras else {}),
             "advantage": advantage,
             "finish_reason": sample.completion.finish_reason,
             "policy_step": group.began_at(sample),

@@ -2,10 +2,15 @@
 
 import json
 import logging
+from typing import TYPE_CHECKING
 
 from open_rl.cli.flags import describe_settings, parse_settings
 from open_rl.config import PARTS, load_config
 from open_rl.errors import InputError
+
+if TYPE_CHECKING:
+    from open_rl.data.columns import Example
+    from open_rl.rewards.selection import VerifierChoice
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +25,7 @@ def run(arguments: list[str]) -> None:
         raise InputError("data needs a source: a file, a folder or a hub id.")
     config = load_config(None, {"dataset_mixer_list": sources, **settings})
 
+    from open_rl.config.notices import warn_of_data
     from open_rl.data.chat import PromptEncoder, read_system_prompt, with_system_prompt
     from open_rl.data.examples import Examples
     from open_rl.data.mixer import parse_mixer
@@ -33,21 +39,29 @@ def run(arguments: list[str]) -> None:
     data = config.data
     choice = VerifierChoice(config.reward)
     mix = parse_mixer(data.dataset_mixer_list, data.dataset_mixer_list_splits, "dataset_mixer_list", "train")
+    encoder = None
     with reporting():
         parts = [Examples(ingredient, data, lambda _: False) for ingredient in mix]
         # Prompts without any answers are for a reward function, which need not be named to look at them.
-        needs_answer = (
-            choice.needs_answer if any(part.column("has_answer").any() for part in parts) else lambda _: False
-        )
+        has_answers = any(part.column("has_answer").any() for part in parts)
+
+        def needs_answer(named: str | list[str] | None) -> bool:
+            try:
+                return has_answers and choice.needs_answer(named)
+            except InputError:  # So are those of an unknown verifier. The warning below names it.
+                return False
+
         if config.model.model_name_or_path:
-            parts = PromptSet(mix, PromptEncoder(open_model(config.model).tokenizer, data), data, needs_answer).parts
+            encoder = PromptEncoder(open_model(config.model).tokenizer, data)
+            parts = PromptSet(mix, encoder, data, needs_answer).parts
         else:
-            data.refuse_unused(
-                ["chat_template_name", "add_bos", "max_prompt_token_length"], "without model_name_or_path"
-            )
+            for_tokens = ("chat_template_name", "chat_template_kwargs", "add_bos", "max_prompt_token_length")
+            if given := [name for name in for_tokens if name in settings]:
+                data.refuse_unused(given, "without model_name_or_path")
             parts = [Examples(ingredient, data, needs_answer) for ingredient in mix]
             for part in parts:
                 part.report()
+        warn_of_data(config, parts, encoder, may_get_reward_fn=True)
         try:
             for part in parts:
                 for place, task in part.distinct_tasks():
@@ -57,11 +71,18 @@ def run(arguments: list[str]) -> None:
     system = read_system_prompt(data)
     for part in parts:
         for example in (part[row] for row in part.rows[part.kept]):
-            names = choice.names(example.verifier, example.usual_verifier) if config.reward.uses_verifiers else []
-            verifier = names if isinstance(example.verifier, list) else next(iter(names), None)
             row = {
                 "messages": with_system_prompt(example.messages, system),
-                "ground_truth": example.ground_truth,
-                "verifier": verifier,
+                "ground_truth": example.given_truth,
+                "verifier": _verifier_of(example, choice) if config.reward.uses_verifiers else None,
+                **example.template_variables,
             }
             print(json.dumps(row, default=str))
+
+
+def _verifier_of(example: "Example", choice: "VerifierChoice") -> str | list[str] | None:
+    try:
+        names = choice.names(example.verifier, example.usual_verifier)
+    except InputError:
+        return example.verifier
+    return names if isinstance(example.verifier, list) else next(iter(names), None)

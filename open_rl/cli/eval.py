@@ -33,7 +33,6 @@ def run(arguments: list[str]) -> None:
     from open_rl.devices.out_of_memory import explaining_out_of_memory
     from open_rl.learner.parallelism import Parallelism
     from open_rl.machine import check_machine
-    from open_rl.model.export import write_model_files
     from open_rl.model.weights import hf_weights
     from open_rl.parts import build_engine, build_model, build_sampler
     from open_rl.plan import make_plan
@@ -51,7 +50,7 @@ def run(arguments: list[str]) -> None:
         scratch = RunFolder(
             Path(stack.enter_context(tempfile.TemporaryDirectory(dir="." if config.engine.vllm_server_urls else None)))
         )
-        write_model_files(plan.source, scratch.model_files)
+        plan.write_model_files(scratch.model_files)
         scorer = stack.enter_context(closing(plan.start_scorer()))
         model = build_model(plan, Parallelism(config.learner), plan.source)
         engine = build_engine(plan, model, scratch, halt, stack)

@@ -1,5 +1,6 @@
 """Settings as command-line flags: `--a 1`, `--a=1`, a bare boolean, `--no_a`, and lists separated by spaces."""
 
+import os
 import textwrap
 import typing
 from collections.abc import Callable, Iterable
@@ -33,7 +34,8 @@ def split_flags(arguments: list[str]) -> tuple[list[str], list[tuple[str, list[s
 def parse_settings(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
     """A flag that is given twice keeps its last value, so that a script's caller can override the script."""
     positional, flags = split_flags(arguments)
-    refuse_foreign(name for name, _ in flags)
+    as_in_hydra = [word.partition("=")[0] for word in positional if "=" in word and not os.path.exists(word)]
+    refuse_foreign([*as_in_hydra, *(name for name, _ in flags)])
     return positional, dict(_parse_flag(name, words) for name, words in flags)
 
 

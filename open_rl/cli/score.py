@@ -1,7 +1,7 @@
 """`open-rl score`"""
 
 import json
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import closing
@@ -10,7 +10,10 @@ from typing import Any
 
 from open_rl.cli.flags import describe_settings, parse_settings
 from open_rl.config import PARTS, Config, load_config
-from open_rl.data.columns import Example, column_key, read_example
+from open_rl.config.notices import unset_settings
+from open_rl.data.cells import column_key
+from open_rl.data.columns import Example, TrainerState, read_example
+from open_rl.data.notices import warn_of_differences
 from open_rl.errors import InputError
 from open_rl.files import check_path
 
@@ -40,9 +43,13 @@ def run(arguments: list[str]) -> None:
 
     choice = VerifierChoice(config.reward)
     first = None
+    traits: Counter[str] = Counter()
+    rows = 0
     for place, _, example, _ in _rows(path, config):
         choice.check(example, place)
         first = first or example
+        traits.update(example.traits)
+        rows += 1
     if first is None:
         raise InputError(f"{path} has no rows. Give a file that holds completions.")
     pending: deque[tuple[dict[str, Any], Future]] = deque()
@@ -53,10 +60,15 @@ def run(arguments: list[str]) -> None:
         (score,) = result.result()
         scores.append(score)
         failure = {"failure": score.failure} if score.failure else {}
-        print(json.dumps({**row, "reward": score.reward, **failure, **score.metrics}, default=str))
+        print(json.dumps({**row, "reward": score.reward, **failure, **score.metrics, **score.extras}, default=str))
 
     with reporting(), closing(Scorer(config.reward, choice, first)) as scorer, closing(EventLoop("score")) as loop:
+        # No prompt is tokenised here, so the settings for that do not matter.
+        for_functions = {"raw_reward_arguments", "prefer_prompt_column", "last_assistant_turn"}
+        matter = {"gsm8k_needs_marker", *(for_functions if config.reward.reward_fn else ())}
+        warn_of_differences(traits, rows, unset_settings(config) & matter)
         for _, row, example, text in _rows(path, config):
+            example.trainer_state = TrainerState(max_steps=config.run.num_training_steps or 1)
             pending.append((row, loop.run(scorer.score_texts(example, [text]))))
             if len(pending) > _ROWS_AHEAD:
                 print_oldest()

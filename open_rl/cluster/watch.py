@@ -133,4 +133,5 @@ class Watch:
 
 def _encode(failure: Failure | None) -> str:
     detail = failure.signal.value if isinstance(failure, Stopped) else failure and str(failure)
-    return json.dumps([type(failure).__name__, detail])
+    kind = InputError if isinstance(failure, InputError) else type(failure)
+    return json.dumps([kind.__name__, detail])

@@ -17,9 +17,10 @@ from open_rl.callbacks.settings import (
 )
 from open_rl.config.file import read_config_file
 from open_rl.config.foreign import refuse_foreign
+from open_rl.config.presets import PRESETS
 from open_rl.data.settings import DataSettings
 from open_rl.engines.settings import EngineSettings
-from open_rl.errors import InputError, suggest
+from open_rl.errors import InputError, UnusedSetting, suggest
 from open_rl.files import check_path
 from open_rl.learner.settings import LearnerSettings
 from open_rl.lookup import reference_to
@@ -34,6 +35,11 @@ from open_rl.settings import Settings, declared, setting
 class RunSettings(Settings):
     """Run"""
 
+    like: str | None = setting(
+        None,
+        "Start from this trainer's defaults and its reading of data. Your own settings win.",
+        choices=tuple(PRESETS),
+    )
     exp_name: str = setting("open_rl", "Name of the experiment.")
     run_name: str | None = setting(None, "Name of this run. Unset, it is exp_name.")
     output_dir: str | None = setting(None, "The run's folder, used as given. Unset, it is runs/RUN_NAME.", is_path=True)
@@ -157,16 +163,32 @@ def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | N
             values = {name: value for name, value in values.items() if name not in _EVAL_ONLY}
         callbacks = _merge_callbacks(values.get("callbacks", {}), layer.get("callbacks") or {})
         values = {**values, **layer, "callbacks": callbacks}
-    config = Config(
-        **{
-            name: part(**{field.name: values[field.name] for field in declared(part) if field.name in values})
-            for name, part in PARTS.items()
-        }
-    )
+    config = _with_preset(values)
     engine = config.engine
     if engine.engine == "vllm" and not (engine.vllm_num_engines or engine.vllm_server_urls):
         return config.with_values(vllm_num_engines=1)
     return config
+
+
+def _with_preset(given: dict[str, Any]) -> Config:
+    """A preset's value that the user's own settings leave without effect is dropped, and not refused."""
+    like = RunSettings(like=given.get("like")).like
+    preset = {name: value for name, value in PRESETS[like].items() if name not in given} if like else {}
+    while True:
+        try:
+            return _build({**preset, **given})
+        except UnusedSetting as unused:
+            if unused.name == "active_sampling" and "filter_zero_std_samples" in preset:
+                del preset["filter_zero_std_samples"]  # Asking for the one is asking for the other.
+            elif preset.pop(unused.name, None) is None:
+                raise
+
+
+def _build(values: dict[str, Any]) -> Config:
+    parts = {}
+    for name, part in PARTS.items():
+        parts[name] = part(**{field.name: values[field.name] for field in declared(part) if field.name in values})
+    return Config(**parts)
 
 
 def canonical_name(name: str) -> str:

@@ -8,6 +8,7 @@ import yaml
 
 from open_rl.errors import InputError
 from open_rl.lookup import find_file, shipped
+from open_rl.settings import MAPPINGS
 from open_rl.yaml_files import check_limits, read_start
 
 
@@ -30,7 +31,7 @@ class _TextLoader(yaml.SafeLoader):
 
 
 class _TypedLoader(yaml.SafeLoader):
-    """For callbacks' fields, which may declare no type."""
+    """For callbacks' fields and for mappings, whose values have no declared type."""
 
 
 _TypedLoader.add_implicit_resolver(
@@ -59,8 +60,9 @@ def read_config_file(name: str | Path) -> dict[str, Any]:
         values = yaml.load(content, _TextLoader) or {}
         if not isinstance(values, dict):
             raise InputError(f"{path} must hold one `setting: value` to a line.")
-        if values.get("callbacks"):
-            values["callbacks"] = yaml.load(content, _TypedLoader)["callbacks"]
+        if untyped := [key for key in values if str(key).replace("-", "_") in ("callbacks", *MAPPINGS) and values[key]]:
+            typed = yaml.load(content, _TypedLoader)
+            values |= {key: typed[key] for key in untyped}
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}. Mend the YAML there.") from None

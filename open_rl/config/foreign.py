@@ -1,8 +1,9 @@
-"""open-instruct's flags that have no meaning here, each with what to do instead."""
+"""Other trainers' settings that have no meaning here, each with what to do instead. The table is open-instruct's."""
 
 import re
 from collections.abc import Iterable
 
+from open_rl.config.peers import advice_for_peer
 from open_rl.errors import InputError
 
 _NOT_YET = "not supported yet"
@@ -31,9 +32,6 @@ ADVICE = {
     r"try_\w*beaker\w*|oe_eval_\w+|eval_(priority|workspace)|gs_\w+": (
         "No further jobs are launched, and nothing is copied. Use save_freq, and evaluate the folders in hf_steps/."
     ),
-    r"llm_judge_(max_tokens|max_context_length|temperature)": (
-        "The judge is asked at temperature 0, within its server's own limits. Set those there."
-    ),
     r"max_length_verifier_\w+": "To penalise length, use overlong_buffer_length or a reward_fn.",
     r"tis_mask_\w+": "Use rho_mask_lower_bound and rho_mask_upper_bound.",
     r"(dppo|tvpo)_\w+": "That loss is not built in. loss_fn also takes file.py:function.",
@@ -47,8 +45,11 @@ ADVICE = {
 
 
 def _advice_for(name: str) -> str | None:
+    if name.startswith("callbacks."):
+        return None
     name = name.replace("-", "_")
-    return next((text for pattern, text in ADVICE.items() if re.fullmatch(f"(no_)?({pattern})", name)), None)
+    found = (text for pattern, text in ADVICE.items() if re.fullmatch(f"(no_)?({pattern})", name))
+    return next(found, None) or advice_for_peer(name)
 
 
 def refuse_foreign(names: Iterable[str]) -> None:

@@ -1,22 +1,59 @@
 """Finds the answer that a solution puts in a box."""
 
 import re
+from typing import NamedTuple
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _BRACE = re.compile(r"\\.|[{}]")
+_UNBRACED = re.compile(r"[^\s$]*")
+# What may stand between two parts of one answer, once delimiters and spacing are gone: `, and x_2 =`.
+_DECORATION = re.compile(r"\\(?:text|mbox|q?quad)|\\[()\[\],;! ]|[$*{}]")
+_JOINT = re.compile(r"\s*(?:[,;]\s*(?:and\b|or\b)?|and\b|or\b)\s*(?:[a-zA-Z](?:_\w)?\s*=\s*)?")
+_LONGEST_JOINT = 60
+_MOST_PARTS = 32
+
+
+class _Box(NamedTuple):
+    content: str
+    end: int
 
 
 def last_boxed(text: str) -> str | None:
     """None without a box. A last box that is never closed gives an empty answer, not the box before it."""
-    boxes = list(_BOX.finditer(text))
-    if not boxes:
-        return None
-    start = boxes[-1].end()
-    depth = 0
+    openings = list(_BOX.finditer(text))
+    return _read_box(text, openings[-1].end()).content if openings else None
+
+
+def final_boxes(text: str) -> list[str]:
+    """Returns the last box, after those that "and", "or" or a comma join to it. Other earlier boxes are overruled."""
+    parts: list[str] = []
+    following = len(text)
+    for opening in reversed(list(_BOX.finditer(text))[-_MOST_PARTS:]):
+        box = _read_box(text, opening.end())
+        between = text[box.end : following]
+        if parts and not (len(between) <= _LONGEST_JOINT and _JOINT.fullmatch(_DECORATION.sub(" ", between))):
+            break
+        if not box.content and not parts:
+            return [""]
+        parts.insert(0, box.content)
+        following = opening.start()
+    return parts
+
+
+def boxed_answer(text: str) -> str | None:
+    """Returns the final boxes as one answer, or None without a box."""
+    parts = final_boxes(text)
+    return ", ".join(parts) if parts else None
+
+
+def _read_box(text: str, start: int) -> _Box:
     if not text.startswith("{", start):
-        return re.split(r"[\s$]", text[start:], maxsplit=1)[0]
+        unbraced = _UNBRACED.match(text, start)
+        assert unbraced is not None
+        return _Box(unbraced[0], unbraced.end())
+    depth = 0
     for brace in _BRACE.finditer(text, start):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if depth == 0:
-            return text[start + 1 : brace.start()]
-    return ""
+            return _Box(text[start + 1 : brace.start()], brace.end())
+    return _Box("", len(text))

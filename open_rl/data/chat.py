@@ -3,9 +3,12 @@
 import datetime
 import functools
 import hashlib
+import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from open_rl.data.columns import Example
+from open_rl.data.messages import Message
 from open_rl.data.settings import DataSettings
 from open_rl.errors import InputError
 
@@ -14,6 +17,8 @@ if TYPE_CHECKING:
 
 # Some templates write the date. Prompts must not change from one day to the next, or a run could not resume.
 _FIXED_DATE = datetime.datetime(2026, 1, 1)
+_PROBE = "Because of 12345"
+_MARKER = re.compile(r"<[^<>\s]{2,30}>")
 _BOXED = r"\n\nPlease reason step by step, and put your final answer within \\boxed{}"
 
 
@@ -33,21 +38,64 @@ TEMPLATES = {
 }
 
 
+class Encoded(NamedTuple):
+    tokens: list[int]
+    opens_thinking: bool
+
+
 class PromptEncoder:
-    """A chosen template is set on the tokenizer, so that exported models carry it."""
+    """Gives each row the ids that the model is prompted with."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: DataSettings) -> None:
+        self.tokenizer = tokenizer
+        self.settings = settings
         if name := settings.chat_template_name:
             fix = f"Give a Jinja file's path, or one of {', '.join(TEMPLATES)}."
-            tokenizer.chat_template = TEMPLATES.get(name) or _read_text(name, "chat_template_name", fix)
-        self.tokenizer = tokenizer
-        self.template = tokenizer.get_chat_template() if tokenizer.chat_template else TEMPLATES["plain"]
+            self.template = TEMPLATES.get(name) or _read_text(name, "chat_template_name", fix)
+        else:
+            self.template = tokenizer.get_chat_template() if tokenizer.chat_template else TEMPLATES["plain"]
         self.system_prompt = read_system_prompt(settings)
         if settings.add_bos and tokenizer.bos_token_id is None:
             raise InputError("add_bos is on, but the tokenizer has no BOS token. Turn add_bos off.")
         # Plain text starts as the tokenizer would start it; a chat template writes its own BOS.
-        starts_with_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-        self.add_bos = settings.add_bos or (self.template == TEMPLATES["plain"] and starts_with_bos)
+        self.tokenizer_adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+        self.add_bos = settings.add_bos or (self.is_plain and self.tokenizer_adds_bos)
+        for name in settings.chat_template_kwargs:
+            if not self.reads(name):
+                raise InputError(f"chat_template_kwargs has {name}, which the chat template does not use. Remove it.")
+
+    @property
+    def is_plain(self) -> bool:
+        return self.template == TEMPLATES["plain"] or self.settings.apply_chat_template == "never"
+
+    def reads(self, name: str) -> bool:
+        """Whether the template uses a variable or a message's field of this name."""
+        templates = self.tokenizer.chat_template
+        tool_use = templates.get("tool_use", "") if isinstance(templates, dict) else ""
+        return not self.is_plain and bool(re.search(rf"\b{re.escape(name)}\b", self.template + tool_use))
+
+    @functools.cached_property
+    def end_of_turn(self) -> str | None:
+        """The marker with which the template ends the assistant's turn, which a base model does not stop at."""
+        turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": _PROBE}]
+        try:
+            after = self._render(turns, {}).partition(_PROBE)[2].lstrip()
+        except InputError:  # A template may be for prompts alone.
+            return None
+        added = [token for token in self.tokenizer.get_added_vocab() if token.strip() and after.startswith(token)]
+        marker = _MARKER.match(after)
+        return max([*added, *([marker[0]] if marker else [])], key=len, default=None)
+
+    @property
+    def template_to_export(self) -> str | None:
+        """What an export needs to make the prompts of training, or None if the tokenizer's own template does."""
+        if self.add_bos and self.settings.apply_chat_template != "never":
+            text = self._render([{"role": "user", "content": "Why?"}], {})
+            if not text.startswith(str(self.tokenizer.bos_token)) and (
+                self.settings.add_bos or self.settings.chat_template_name
+            ):
+                return "{{ bos_token }}" + self.template
+        return self.template if self.settings.chat_template_name else None
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -61,23 +109,61 @@ class PromptEncoder:
             self.template,
             self.system_prompt,
             self.add_bos,
+            self.settings.apply_chat_template,
+            self.settings.chat_template_kwargs,
+            self.tokenizer.chat_template,
         )
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
-    def encode(self, conversations: list[list[dict[str, str]]]) -> list[list[int]]:
-        conversations = [with_system_prompt(turns, self.system_prompt) for turns in conversations]
+    def encode(self, examples: list[Example]) -> list[Encoded]:
+        texts = [self._text(example) for example in examples]
+        options: dict[str, Any] = {"return_attention_mask": False}
+        encoded = self.tokenizer(texts, add_special_tokens=False, **options)["input_ids"]
+        encoded = [self._with_one_bos(tokens) for tokens in encoded]
+        # Text that is taken as it is gets whatever the tokenizer puts around any text, as in TRL.
+        if as_is := [index for index, example in enumerate(examples) if self._is_taken_as_it_is(example)]:
+            for index, tokens in zip(
+                as_is, self.tokenizer([texts[n] for n in as_is], **options)["input_ids"], strict=True
+            ):
+                encoded[index] = self._with_one_bos(tokens) if self.settings.add_bos else tokens
+        return [
+            Encoded(tokens, _opens_thinking(text, example.messages))
+            for tokens, text, example in zip(encoded, texts, examples, strict=True)
+        ]
+
+    def _is_taken_as_it_is(self, example: Example) -> bool:
+        return self.settings.apply_chat_template == "messages" and not example.is_chat
+
+    def _text(self, example: Example) -> str:
+        if self._is_taken_as_it_is(example):
+            if self.system_prompt is not None:
+                raise InputError(
+                    "system_prompt_override_file has no place in a prompt that is taken as plain text. "
+                    "Remove it, or set apply_chat_template always."
+                )
+            return example.messages[0]["content"]
+        turns = with_system_prompt(example.messages, self.system_prompt)
+        if self.settings.apply_chat_template == "never":
+            return "\n\n".join(turn["content"] for turn in turns)
+        continues = self.settings.last_assistant_turn == "continue" and turns[-1]["role"] == "assistant"
+        options = {"continue_final_message": True} if continues else {"add_generation_prompt": True}
+        return self._render(turns, example.template_variables, **options)
+
+    def _render(self, turns: list[Message], own_variables: dict[str, Any], **options: bool) -> str:
+        variables = {**self.settings.chat_template_kwargs, **own_variables}
+        # A tokenizer may have a second template for prompts with tools.
+        is_its_own = self.tokenizer.chat_template and not self.settings.chat_template_name
         try:
-            texts = self.tokenizer.apply_chat_template(
-                conversations,
-                chat_template=self.template,
-                add_generation_prompt=True,
+            text = self.tokenizer.apply_chat_template(
+                turns,
+                chat_template=None if is_its_own else self.template,
                 tokenize=False,
-                strftime_now=_FIXED_DATE.strftime,
+                **{"strftime_now": _FIXED_DATE.strftime, **variables},
+                **options,  # type: ignore[arg-type]
             )
         except Exception as error:  # A template can raise whatever its expressions do.
             raise InputError(f"The chat template failed: {error}. Mend the data, or set chat_template_name.") from None
-        encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False)["input_ids"]
-        return [self._with_one_bos(tokens) for tokens in encoded]
+        return str(text)
 
     def _with_one_bos(self, tokens: list[int]) -> list[int]:
         bos = self.tokenizer.bos_token_id
@@ -87,17 +173,26 @@ class PromptEncoder:
         return tokens
 
 
+def _opens_thinking(text: str, turns: list[Message]) -> bool:
+    """Only what follows the last question counts, since instructions often name the tag."""
+    question = next((turn["content"].strip() for turn in reversed(turns) if turn["role"] != "assistant"), "")
+    tail = text.rpartition(question)[2] if question and question in text else text[-100:]
+    if turns[-1]["role"] == "assistant" and text.rstrip().endswith(turns[-1]["content"].rstrip()):
+        tail += turns[-1]["content"]  # A turn that is continued may repeat the question.
+    return text.rstrip().endswith("<think>") or tail.rfind("<think>") > tail.rfind("</think>")
+
+
 def read_system_prompt(settings: DataSettings) -> str | None:
     file = settings.system_prompt_override_file
     return _read_text(file, "system_prompt_override_file", "Give a text file's path.").strip() if file else None
 
 
-def with_system_prompt(turns: list[dict[str, str]], text: str | None) -> list[dict[str, str]]:
-    return (
-        turns
-        if text is None
-        else [{"role": "system", "content": text}, *(turn for turn in turns if turn["role"] != "system")]
-    )
+def with_system_prompt(turns: list[Message], text: str | None) -> list[Message]:
+    """Replaces the system turns' text. Their other fields, such as OLMo 3's `functions`, are kept."""
+    if text is None:
+        return turns
+    fields = {name: value for turn in turns if turn["role"] == "system" for name, value in turn.items()}
+    return [{**fields, "role": "system", "content": text}, *(turn for turn in turns if turn["role"] != "system")]
 
 
 def _read_text(path: str, setting_name: str, fix: str) -> str:

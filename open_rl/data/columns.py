@@ -1,40 +1,49 @@
-"""Recognises a row's columns: open-instruct's, verl's, TRL's, GSM8K's, MATH's and IFEval's."""
+"""Recognises a row's columns: open-instruct's, verl's, TRL's, ShareGPT's, GSM8K's, MATH's and IFEval's."""
 
-import ast
-import json
 import re
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from open_rl.data.boxed import last_boxed
+from open_rl.data.boxed import boxed_answer, last_boxed
+from open_rl.data.cells import as_text, column_key, is_blank, structured, with_plain_floats
+from open_rl.data.messages import Message, parse_prompt, read_messages
 from open_rl.data.settings import DataSettings
 from open_rl.errors import InputError
 
-PROMPT_COLUMNS = ("messages", "prompt", "question", "problem")
-ANSWER_COLUMNS = ("ground_truth", "reward_model", "answer", "solution")
+PROMPT_COLUMNS = ("messages", "prompt", "question", "problem", "conversations")
+ANSWER_COLUMNS = ("ground_truth", "reward_model", "answer", "final_answer", "solution")
 VERIFIER_COLUMNS = ("verifier", "dataset", "data_source")
 _GSM8K_ENDING = re.compile(r"####[ \t]*([^\sa-zA-Z#][^\n#]{0,40})\s*\Z")
 _WRITTEN_TEXTS = re.compile(r"""\[["'][^{]""")
-_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+# How the supported families' templates begin a turn.
+_TURN_MARKER = re.compile(
+    r"<\|(?:im_start|start_header_id|user|assistant)\|>|<start_of_turn>|\[/INST\]|<\uff5c(?:User|Assistant)\uff5c>"
+)
 
 
-class WrittenFloat(float):
-    """A number that remembers its spelling, so that an answer `0.50` stays `0.50`."""
+class TrainerState(NamedTuple):
+    """What a reward function gets as `trainer_state`, under TRL's names."""
 
-    def __init__(self, text: str) -> None:
-        self.text = text
+    global_step: int = 0
+    """The steps that were finished when the sample was asked for."""
+    max_steps: int = 1
+    epoch: float = 0.0
 
-    def __str__(self) -> str:
-        return self.text
+
+class RawCells(NamedTuple):
+    """A row's prompt and ground truth, as the data has them."""
+
+    prompt: Any
+    ground_truth: Any
 
 
 @dataclass
 class Example:
     """A row as it is understood."""
 
-    messages: list[dict[str, str]]
+    messages: list[Message]
     ground_truth: Any
-    """Text, or a list of texts for several verifiers. An object stays one, for a reward function."""
+    """For verifiers: text, or a list of texts. An object stays one, for a reward function."""
     verifier: str | list[str] | None
     """What the row names."""
     usual_verifier: str | None
@@ -43,109 +52,155 @@ class Example:
     """Whether the source held messages rather than plain text."""
     columns: dict[str, Any]
     """The row's other columns, for reward functions."""
+    template_variables: dict[str, Any] = field(default_factory=dict)
+    """From its columns `tools` and `chat_template_kwargs`."""
+    raw: RawCells | None = None
+    """With `raw_reward_arguments`."""
+    traits: tuple[str, ...] = ()
+    """What about the row may call for a warning. `notices.py` has their meanings."""
+    opens_thinking: bool = False
+    """Whether the prompt ends within <think>, so that the completion begins there."""
+    trainer_state: TrainerState = field(default_factory=TrainerState)
+
+    @property
+    def given_truth(self) -> Any:
+        """The ground truth that reward functions get, and that traces show."""
+        return self.raw.ground_truth if self.raw else self.ground_truth
 
 
-def column_key(name: Any) -> str:
-    """Headers are typed by people: `Ground Truth` is `ground_truth`."""
-    return "_".join(str(name).replace("-", " ").split()).casefold()
+class _Cell(NamedTuple):
+    key: str | None = None
+    value: Any = None
+
+
+class _Answer(NamedTuple):
+    text: Any
+    raw: Any
+    usual_verifier: str | None
+
+
+class _Columns:
+    """Finds a row's cells by their headers' normal spelling."""
+
+    def __init__(self, row: dict[str, Any], place: str) -> None:
+        self._row = row
+        self._place = place
+        self._names = {column_key(name): name for name in row}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._names
+
+    def get(self, key: str) -> Any:
+        return self._row[self._names[key]] if key in self else None
+
+    def first(self, *keys: str) -> _Cell:
+        """Returns the first of these cells that is not blank."""
+        for key in filter(self.__contains__, keys):
+            if len(self._names) < len(self._row) and sum(column_key(name) == key for name in self._row) > 1:
+                raise InputError(f"{self._place} has two columns that both spell {key}. Rename one.")
+            if not is_blank(self.get(key)):
+                return _Cell(key, self.get(key))
+        return _Cell()
 
 
 def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Example:
-    names = {column_key(name): name for name in row}
+    cells = _Columns(row, place)
+    prompt_keys = ("prompt", *PROMPT_COLUMNS) if settings.prefer_prompt_column else PROMPT_COLUMNS
+    prompt_key, prompt = cells.first(*_named(settings.sft_messages_key) or prompt_keys)
+    prompt = parse_prompt(prompt, place)
+    is_chat = isinstance(prompt, list | dict)
+    verifier = _read_verifier(cells, place, settings)
+    answer = _read_answer(cells, "math" if prompt_key == "problem" else None, verifier, settings)
 
-    def find(named: str | None, usual: tuple[str, ...]) -> tuple[str | None, Any]:
-        for key in [column_key(named)] if named else usual:
-            if key in names and len(names) < len(row) and sum(column_key(name) == key for name in row) > 1:
-                raise InputError(f"{place} has two columns that both spell {key}. Rename one.")
-            if key in names and not _is_blank(row[names[key]]):
-                return key, row[names[key]]
-        return None, None
+    messages = read_messages(prompt, place)
+    ends_with_assistant = bool(messages) and messages[-1]["role"] == "assistant"
+    if ends_with_assistant and settings.last_assistant_turn in (None, "drop"):
+        # It is the reference answer, which the model must not see.
+        messages = messages[:-1]
+        prompt = prompt[:-1] if isinstance(prompt, list) else []
+    if not any(turn["role"] != "system" and turn["content"].strip() for turn in messages):
+        messages = []
 
-    prompt_key, prompt = find(settings.sft_messages_key, PROMPT_COLUMNS)
-    # Where an answer column is blank, a worked solution beside it is no stand-in.
-    has_answer_column = any(key in names for key in ANSWER_COLUMNS[:-1])
-    answer_key, answer = find(settings.ground_truths_key, ANSWER_COLUMNS[:-1] if has_answer_column else ANSWER_COLUMNS)
-    verifier = _text(find(settings.verifier_key, VERIFIER_COLUMNS)[1])
-    usual = "math" if prompt_key == "problem" else None
+    columns = {str(name).strip(): value for name, value in row.items() if column_key(name) != prompt_key}
+    example = Example(messages, as_text(answer.text), verifier, answer.usual_verifier, is_chat, columns)
+    if settings.raw_reward_arguments:
+        example.columns = with_plain_floats(columns)
+        example.raw = RawCells(*with_plain_floats([prompt, answer.raw]))
+    elif "extra_info" in columns:
+        columns["extra_info"] = structured(columns["extra_info"])
+    if settings.read_as_release:
+        example.messages = [{"role": turn["role"], "content": turn["content"]} for turn in messages]
+    else:
+        example.template_variables = _read_template_variables(cells, place)
+    example.opens_thinking = bool(messages) and messages[-1]["content"].rstrip().endswith("<think>")
+
+    traits = {
+        "retyped truth": answer.raw != example.ground_truth and not is_blank(answer.raw),
+        "both prompts": prompt_key == "messages" and not settings.sft_messages_key and bool(cells.first("prompt").key),
+        "text prompt": prompt_key == "prompt" and not is_chat,
+        "last assistant turn": prompt_key == "prompt" and ends_with_assistant,
+        "verl's gsm8k": str(cells.get("data_source")).lower() == "openai/gsm8k" == str(verifier).lower(),
+        "templated messages" if is_chat else "templated text": any(
+            _TURN_MARKER.search(turn["content"]) for turn in messages
+        ),
+    }
+    fields = {name for turn in example.messages for name in ("tool_calls", "functions") if turn.get(name)}
+    for_template = [f"template: {name}" for name in sorted({*fields, *example.template_variables})]
+    example.traits = (*(name for name, holds in traits.items() if holds), *for_template)
+    return example
+
+
+def _named(column: str | None) -> tuple[str, ...]:
+    return (column_key(column),) if column else ()
+
+
+def _read_verifier(cells: _Columns, place: str, settings: DataSettings) -> str | list[str] | None:
+    verifier = as_text(cells.first(*_named(settings.verifier_key) or VERIFIER_COLUMNS).value)
     if isinstance(verifier, str) and verifier.startswith("["):
-        verifier = _structured(verifier)
-    if answer_key == "reward_model":
-        answer = _structured(answer)
-        answer = answer.get("ground_truth") if isinstance(answer, dict) else answer
+        verifier = structured(verifier)
+    if not all(isinstance(name, str) for name in (verifier if isinstance(verifier, list) else [verifier or ""])):
+        raise InputError(f"{place} must name its verifier with text, but has {verifier!r:.80}.")
+    return verifier
+
+
+def _read_answer(cells: _Columns, usual: str | None, verifier: Any, settings: DataSettings) -> _Answer:
+    """Its `raw` is the cell itself for the columns that peers pass on, and otherwise what we make of it."""
+    is_old = bool(settings.read_as_release)
+    keys = [key for key in ANSWER_COLUMNS if not (is_old and key == "final_answer")]
+    if any(key in cells for key in ("ground_truth", "reward_model", "answer")):
+        keys.remove("solution")  # Where an answer column is blank, a worked solution beside it is no stand-in.
+    key, answer = cells.first(*_named(settings.ground_truths_key) or keys)
+    raw = answer
+    if key == "reward_model":
+        answer = structured(answer)
+        raw = answer = answer.get("ground_truth") if isinstance(answer, dict) else answer
     elif isinstance(answer, str) and (isinstance(verifier, list) or _WRITTEN_TEXTS.match(answer)):
-        answer = _structured(answer)
-    elif answer_key in ("answer", "solution") and isinstance(answer, str):
-        if answer_key == "solution" and (boxed := last_boxed(answer)) is not None:
+        answer = structured(answer)
+    elif key in ("answer", "solution") and isinstance(answer, str):
+        if key == "solution" and (boxed := (last_boxed if is_old else boxed_answer)(answer)) is not None:
             answer = boxed
             usual = "math"
         elif final := _GSM8K_ENDING.search(answer):
             answer = final[1]
             usual = "gsm8k"
-        elif answer_key == "solution" and usual == "math" and len(answer.split()) > 8:
-            answer = None  # A worked solution with no box.
-    elif answer is None and "instruction_id_list" in names:
-        kinds, arguments = (_structured(row.get(names.get(key, key))) for key in ("instruction_id_list", "kwargs"))
-        answer = repr([{"instruction_id": kinds, "kwargs": arguments}]) if kinds else None
+        elif key == "solution" and (usual == "math" or ("final_answer" in keys and "final_answer" in cells)):
+            answer = None if len(answer.split()) > 8 else answer  # A worked solution with no box.
+    elif answer is None and "instruction_id_list" in cells:
+        kinds = structured(cells.get("instruction_id_list"))
+        answer = repr([{"instruction_id": kinds, "kwargs": structured(cells.get("kwargs"))}]) if kinds else None
         usual = "ifeval"
-    if not all(isinstance(name, str) for name in (verifier if isinstance(verifier, list) else [verifier or ""])):
-        raise InputError(f"{place} must name its verifier with text, but has {verifier!r:.80}.")
-    if isinstance(prompt, str) and _WRITTEN_MESSAGES.match(prompt):
-        prompt = _structured(prompt)
-        if isinstance(prompt, str):
-            raise InputError(f"{place}: the prompt starts like a list of messages, but is none. Mend its JSON.")
-    is_chat = isinstance(prompt, list | dict)
-    columns = {str(name).strip(): value for name, value in row.items() if column_key(name) != prompt_key}
-    if "extra_info" in columns:
-        columns["extra_info"] = _structured(columns["extra_info"])
-    return Example(_messages(prompt, place), _text(answer), verifier, usual, is_chat, columns)
+    if key == "final_answer" and isinstance(solution := cells.get("solution"), str):
+        usual = "math" if last_boxed(solution) is not None else "gsm8k" if _GSM8K_ENDING.search(solution) else usual
+    return _Answer(answer, raw if key in ("ground_truth", "reward_model") else as_text(answer), usual)
 
 
-def _is_blank(value: Any) -> bool:
-    return value is None or value != value or value == [] or (isinstance(value, str) and not value.strip())
-
-
-def _structured(value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON, or as Python prints it."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return parse(value.strip())
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
-    return value
-
-
-def _text(value: Any) -> Any:
-    if _is_blank(value):
-        return None
-    if isinstance(value, list):
-        return [_text(item) for item in value]
-    if isinstance(value, bytes):
-        value = value.decode(errors="surrogateescape")
-    return value if isinstance(value, dict) else json.dumps(value) if isinstance(value, bool) else str(value).strip()
-
-
-def _messages(prompt: Any, place: str) -> list[dict[str, str]]:
-    if not isinstance(prompt, list | dict):
-        return (
-            []
-            if prompt is None
-            else [{"role": "user", "content": prompt if isinstance(prompt, str) else _text(prompt)}]
-        )
-    messages = []
-    for turn in prompt if isinstance(prompt, list) else [prompt]:
-        fields = {column_key(name): value for name, value in turn.items()} if isinstance(turn, dict) else {}
-        role = fields.get("role")
-        content = fields.get("content")
-        if isinstance(content, list) and all(
-            isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-        ):
-            content = "".join(part["text"] for part in content)
-        if not isinstance(role, str) or "content" not in fields or isinstance(content, list | dict):
-            raise InputError(f"{place}: every message needs text under role and content, but one is {turn!r:.80}.")
-        messages.append(
-            {"role": role.strip().lower(), "content": content if isinstance(content, str) else _text(content) or ""}
-        )
-    # A last assistant turn is the reference answer, which the model must not see.
-    messages = messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
-    return messages if any(turn["role"] != "system" and turn["content"].strip() for turn in messages) else []
+def _read_template_variables(cells: _Columns, place: str) -> dict[str, Any]:
+    given = structured(cells.first("chat_template_kwargs").value) or {}
+    if not isinstance(given, dict):
+        raise InputError(f"{place}: chat_template_kwargs must be a mapping, or JSON of one, but is {given!r:.80}.")
+    variables = {str(name): value for name, value in given.items() if value is not None}
+    tools = structured(cells.first("tools").value)
+    # A list of names is open-instruct's choice among a run's tools, and holds nothing for the template.
+    if isinstance(tools, list) and tools and all(isinstance(schema, dict) for schema in map(structured, tools)):
+        variables["tools"] = [*map(structured, tools)]
+    return variables

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import pickle
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -23,6 +24,10 @@ log = logging.getLogger(__name__)
 NeedsAnswer = Callable[[str | list[str] | None], bool]
 """Whether a row that names this verifier is useless without a ground truth."""
 
+_READING_SETTINGS = (
+    *("sft_messages_key", "ground_truths_key", "verifier_key", "prefer_prompt_column", "last_assistant_turn"),
+    *("raw_reward_arguments", "read_as_release"),
+)
 _SCHEMA = pa.schema(
     {
         "example": pa.large_binary(),
@@ -30,6 +35,7 @@ _SCHEMA = pa.schema(
         "has_answer": pa.bool_(),
         "verifier": pa.string(),
         "task": pa.large_string(),  # The verifiers with the ground truth, as JSON.
+        "traits": pa.string(),
         "digest": pa.uint64(),  # Of everything that a reward can read.
     }
 )
@@ -43,10 +49,8 @@ class Examples:
     def __init__(self, ingredient: Ingredient, settings: DataSettings, needs_answer: NeedsAnswer) -> None:
         source = open_source(ingredient, settings)
         self.name = source.name
-        self.key = cache_key(
-            source.version, settings.sft_messages_key, settings.ground_truths_key, settings.verifier_key
-        )
-        self.table = cached_table(self.key, _SCHEMA, lambda: _understood(source, settings))
+        self.key = cache_key(source.version, [getattr(settings, name) for name in _READING_SETTINGS])
+        self.table = cached_table(self.key, _SCHEMA, lambda: _read_rows(source, settings))
         if not len(self.table):
             raise InputError(f"{self.name} has no rows. Give a source that holds prompts.")
         self.rows = ingredient.select(len(self.table))
@@ -88,6 +92,13 @@ class Examples:
                 ", ".join(self._causes),
             )
 
+    def count_traits(self) -> Counter[str]:
+        """Returns how many of the kept rows have each trait."""
+        counts: Counter[str] = Counter()
+        for entry in self.table["traits"].take(self.rows[self.kept]).value_counts().to_pylist():
+            counts.update(dict.fromkeys(json.loads(entry["values"]), entry["counts"]))
+        return counts
+
     def distinct_tasks(self) -> Iterator[tuple[str, Example]]:
         """Each distinct pair of verifier and ground truth, with the place of its first row."""
         rows = np.unique(self.rows[self.kept])
@@ -98,7 +109,7 @@ class Examples:
             yield f"{self.name}, row {row + 1}", Example([], truth, verifier, usual, False, {})
 
 
-def _understood(source: Source, settings: DataSettings) -> Iterator[tuple]:
+def _read_rows(source: Source, settings: DataSettings) -> Iterator[tuple]:
     with Task(f"Reading {source.name}", None) as task:
         for number, (place, row) in enumerate(source.rows(), 1):
             check_depth(row, place)
@@ -118,6 +129,7 @@ def _understood(source: Source, settings: DataSettings) -> Iterator[tuple]:
                 example.ground_truth is not None,
                 json.dumps(example.verifier),
                 checked,
+                json.dumps(example.traits),
                 short_hash(content),
             )
             if number % 1000 == 0:

@@ -16,7 +16,7 @@ from typing import Any, TextIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from open_rl.data.columns import WrittenFloat, column_key
+from open_rl.data.cells import WrittenFloat, column_key
 from open_rl.errors import InputError, first_line
 
 PlacedRow = tuple[str, dict[str, Any]]

@@ -16,7 +16,13 @@ from open_rl.data.settings import DataSettings
 from open_rl.terminal.display import Task
 
 _SCHEMA = pa.schema(
-    {"tokens": pa.large_list(pa.int32()), "length": pa.int64(), "largest": pa.int64(), "digest": pa.uint64()}
+    {
+        "tokens": pa.large_list(pa.int32()),
+        "length": pa.int64(),
+        "largest": pa.int64(),
+        "digest": pa.uint64(),
+        "opens_thinking": pa.bool_(),
+    }
 )
 
 
@@ -43,7 +49,7 @@ class PromptSet:
             name if self.sources.count(name) == 1 else f"{name}_{n + 1}" for n, name in enumerate(self.sources)
         ]
         self.longest = self.largest_token = 0
-        self._tokens: list[pa.ChunkedArray] = []
+        self._tables: list[pa.Table] = []
         entries = [np.empty((0, 4), int)]
         digests = [np.empty(0, np.uint64)]
         contents = hashlib.sha256()
@@ -61,7 +67,7 @@ class PromptSet:
             kept = np.flatnonzero(part.kept)
             self.longest = max(self.longest, int(lengths[kept].max()))
             self.largest_token = max(self.largest_token, int(table["largest"].to_numpy()[place[kept]].max()))
-            self._tokens.append(table["tokens"])
+            self._tables.append(table)
             entries.append(np.stack([np.full(len(kept), number), offset + kept, part.rows[kept], place[kept]], axis=1))
             digests.append(table["digest"].to_numpy()[place[kept]])
             contents.update(digests[-1].tobytes() + part.column("digest")[kept].tobytes())
@@ -75,7 +81,9 @@ class PromptSet:
 
     def __getitem__(self, index: int) -> Prompt:
         part, position, row, place = self._entries[index].tolist()
-        return Prompt(position, self.sources[part], self._tokens[part][place].as_py(), self.parts[part][row])
+        example = self.parts[part][row]
+        example.opens_thinking = self._tables[part]["opens_thinking"][place].as_py()
+        return Prompt(position, self.sources[part], self._tables[part]["tokens"][place].as_py(), example)
 
     def __iter__(self) -> Iterator[Prompt]:
         return (self[index] for index in range(len(self)))
@@ -87,12 +95,15 @@ class PromptSet:
 def _tokenised(part: Examples, rows: np.ndarray, encoder: PromptEncoder) -> pa.Table:
     header = len(encoder.system_prompt or "")
 
+    def size_of(example: Example) -> int:
+        return header + sum(len(turn["content"]) for turn in example.messages)
+
     def encode() -> Iterator[tuple]:
         with Task(f"Tokenising {part.name}", len(rows)) as task:
-            conversations = (part[row].messages for row in rows)
-            for batch in in_batches(conversations, lambda turns: header + sum(len(turn["content"]) for turn in turns)):
-                for tokens in encoder.encode(batch):
-                    yield tokens, len(tokens), max(tokens, default=0), short_hash(np.array(tokens, "<i4").tobytes())
+            for batch in in_batches((part[row] for row in rows), size_of):
+                for tokens, opens_thinking in encoder.encode(batch):
+                    digest = short_hash(np.array(tokens, "<i4").tobytes())
+                    yield tokens, len(tokens), max(tokens, default=0), digest, opens_thinking
                 task.advance(len(batch))
 
     return cached_table(cache_key(part.key, short_hash(rows.tobytes()), encoder.fingerprint), _SCHEMA, encode)

@@ -26,6 +26,34 @@ class DataSettings(Settings):
         "A named template or the path of a Jinja file. Unset, it is the tokenizer's own, or else plain text.",
         is_path=True,
     )
+    chat_template_kwargs: dict[str, Any] = setting(
+        {},
+        "Variables for the template, such as enable_thinking, as a mapping or JSON. A row's column of this name wins.",
+    )
+    apply_chat_template: str | None = setting(
+        None,
+        "Which prompts go through the template. With messages, a prompt that is text is tokenised as it is. "
+        "Unset, it is always.",
+        choices=("always", "messages", "never"),
+    )
+    last_assistant_turn: str | None = setting(
+        None,
+        "What becomes of a prompt's last turn if it is the assistant's: it is dropped as a reference answer, the model "
+        "continues it, or it is kept and a new turn follows. Unset, it is drop.",
+        choices=("drop", "continue", "keep"),
+    )
+    prefer_prompt_column: bool | None = setting(
+        None, "Where a row has both prompt and messages, take prompt. Unset, it is off."
+    )
+    raw_reward_arguments: bool | None = setting(
+        None,
+        "Reward functions get the ground truth and the prompt as the data has them, and not as text. Unset, it is off.",
+    )
+    read_as_release: str | None = setting(
+        None,
+        "Read rows, end samples and decode them as this release did. A run that it began sets this by itself.",
+        choices=("0.1.0",),
+    )
     system_prompt_override_file: str | None = setting(
         None, "A text file that becomes every prompt's system turn.", is_path=True
     )
@@ -33,5 +61,11 @@ class DataSettings(Settings):
     max_prompt_token_length: int = setting(256, "Longer prompts are dropped and counted, never cut.", minimum=1)
 
     def check(self) -> None:
+        if self.apply_chat_template == "never":
+            self.refuse_unused(["chat_template_name", "chat_template_kwargs"], "while apply_chat_template is never")
+        if self.read_as_release:
+            self.refuse_unused(["chat_template_kwargs"], f"on data that is read as release {self.read_as_release} did")
+        if self.sft_messages_key and self.prefer_prompt_column:
+            self.refuse_unused(["prefer_prompt_column"], "while sft_messages_key names the column")
         if not self.dataset_mixer_eval_list:
             self.refuse_unused(["dataset_mixer_eval_list_splits"], "without dataset_mixer_eval_list")

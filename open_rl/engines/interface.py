@@ -26,6 +26,12 @@ class Sampling:
     top_p: float = 1.0
     stop_ids: tuple[int, ...] = ()
     stop_strings: tuple[str, ...] = ()
+    top_k: int = 0
+    """0 is off. It acts before `top_p`."""
+    hidden_ids: frozenset[int] = frozenset()
+    """Tokens that are no part of a sample's text, such as BOS."""
+    hidden_ending: str | None = None
+    """A stop string that is no part of the text either: the end of the turn, where that is no single token."""
 
 
 class Session(NamedTuple):
@@ -71,5 +77,7 @@ def make_completion(
 ) -> Completion:
     """Returns what was sampled as arrays, with its text. A stop id is no part of the text."""
     shown = tokens[:-1] if tokens[-1] in sampling.stop_ids else tokens
-    text = str(tokenizer.decode(list(shown), skip_special_tokens=True))
+    text = str(tokenizer.decode([token for token in shown if token not in sampling.hidden_ids]))
+    if sampling.hidden_ending:
+        text = text.partition(sampling.hidden_ending)[0]
     return Completion.of(tokens, logprobs, text, finish_reason, policy_step)

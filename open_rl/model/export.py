@@ -1,6 +1,5 @@
 """Writes Hugging Face folders."""
 
-import copy
 import functools
 import json
 import shutil
@@ -8,38 +7,17 @@ from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from open_rl.errors import InputError, first_line
+from open_rl.errors import InputError
 from open_rl.files import check_path, replacing_folder, write_failure
-from open_rl.model.source import ModelSource
 from open_rl.run_folder import FORMAT_VERSION, check_writable
 
 _SHARD_BYTES = 4 * 2**30
 _MARK = "open_rl_export.json"
 WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
-
-
-def write_model_files(source: ModelSource, folder: Path) -> None:
-    """Everything in a Hugging Face folder but the weights. Exports copy it, so they need no source."""
-    config = copy.deepcopy(source.config)
-    config.dtype = torch.float32  # RL's updates are small, and bfloat16 would round many of them away.
-    try:
-        with replacing_folder(folder) as partial:
-            config.save_pretrained(partial)
-            source.tokenizer.save_pretrained(partial)
-            if source.generation_config is not None:
-                (partial / "generation_config.json").write_text(json.dumps(source.generation_config, indent=2))
-    except OSError as error:
-        raise write_failure(folder, error) from error
-    except Exception as error:
-        raise InputError(
-            f"{source.name} could not be exported after training: transformers cannot save its config or tokenizer "
-            f"({first_line(error)}). Mend those files, or set tokenizer_name_or_path."
-        ) from error
 
 
 def check_export_target(folder: str | Path, run_folder: Path, source_folder: Path) -> Path:

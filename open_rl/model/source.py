@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError
 from tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
@@ -33,6 +33,7 @@ class ModelSource:
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     generation_config: dict[str, Any] | None
+    tokenizer_folder: Path
 
     @property
     def is_local(self) -> bool:
@@ -111,7 +112,19 @@ def open_model(
     check_config(config, raw_config, name, settings.ignore_config_fields, as_critic)
     generation_file = folder / "generation_config.json"
     generation_config = _read_json(generation_file) if generation_file.is_file() else None
-    return ModelSource(name, folder, config, tokenizer or _load_tokenizer(settings, name), generation_config)
+    tokenizer = tokenizer or _load_tokenizer(settings, name)
+    return ModelSource(name, folder, config, tokenizer, generation_config, _tokenizer_folder(settings, folder))
+
+
+def _tokenizer_folder(settings: ModelSettings, model_folder: Path) -> Path:
+    """Returns where the tokenizer's files are, once it has been loaded."""
+    name = settings.tokenizer_name_or_path
+    if name is None or name == settings.model_name_or_path:
+        return model_folder
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser()
+    cached = (try_to_load_from_cache(name, file) for file in ("tokenizer_config.json", "tokenizer.json", "config.json"))
+    return next(Path(path).parent for path in cached if isinstance(path, str))
 
 
 def _load_tokenizer(settings: ModelSettings, model_name: str) -> PreTrainedTokenizerBase:

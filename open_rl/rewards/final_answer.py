@@ -2,7 +2,7 @@
 
 import re
 
-from open_rl.data.boxed import last_boxed
+from open_rl.data.boxed import boxed_answer
 from open_rl.rewards.sections import tagged_answer
 
 MAX_LENGTH = 2000
@@ -17,11 +17,27 @@ _NO_UNIT = re.compile(r"\d|\b(or|and|not|hundred|thousand|[mb]illion|trillion|do
 _UNIT = re.compile(
     r"(?<=\S)\s*\\(?:text|mbox|mathrm)\s*\{([^{}]*)\}(?:\^\{?\d\}?)?$|(?<=[\d}]) ((?:[a-z]{3,} ?){1,3})$"
 )
+# Two letters after a number are a unit only if they are one of these. `2 xy` is a product.
+_SHORT_UNITS = "cm|mm|km|kg|mg|ml|mL|ft|lb|oz|hr|mi|yd|sq"
+_WITH_WORDS = re.compile(
+    rf"(.*?[\d}})$]) ?((?:(?:{_SHORT_UNITS})\b|(?<= )[a-z]{{3,}})(?:\^\{{?[23]\}}?|[²³])?(?:[ /][a-z]+){{0,6}})"
+)
+_SENTENCE = re.compile(r"([A-Za-z][A-Za-z' ,]*?) (?:is|are|was|were|be|equals?|costs?|has|have|takes?|needs?):? (\S.*)")
+# Any of these in a sentence, or after a number, may mean that the number is not what is claimed.
+_CHANGES_THE_CLAIM = re.compile(
+    r"n't|\b(no|not|never|cannot|neither|nor|or|and|but|if|unless|maybe|perhaps|either|wrong|incorrect|false|than|least"
+    r"|most|less|more|fewer|short|off|half|halves|twice|double|third|thirds|quarters?|fourths?|fifths?|tenths?|times"
+    r"|plus|minus|over|divided|squared|cubed|factorial|root|power|negative|below|percent|sqrt|sin|cos|tan|log|hundreds?"
+    r"|thousands?|\w+illions?|dozens?|hundredths?|thousandths?)\b",
+    re.IGNORECASE,
+)
+_ORNAMENT = re.compile("[*€£¥\u2600-\u27bf\u2b50\ufe0f\U0001f300-\U0001faff]+")
+_CONJUNCTION = re.compile(r",?\s*\\text\s*\{\s*(?:and|or)\s*\}\s*|,? +(?:and|or) +")
 
 
 def marked(text: str) -> str | None:
-    """The last box, else what is in answer tags, else what follows "the answer is"."""
-    if (boxed := last_boxed(text)) is not None:
+    """The final boxes, else what is in answer tags, else what follows "the answer is"."""
+    if (boxed := boxed_answer(text)) is not None:
         return boxed
     tagged = tagged_answer(text)
     text = text if tagged is None else tagged
@@ -55,7 +71,24 @@ def as_latex(answer: str) -> str:
     answer = (next(filter(None, whole.groups())) if whole else re.sub(r"(?<!\\)\$", "", answer)).strip()
     answer = re.sub(r"(?<=\d)(?:,\\!\s*|\{,\}|\\,)(?=\d{3})", "", answer)
     answer = re.sub(r"^(-?[\d.]+)[eE]\+?(-?)0*(\d+)$", r"\1 \\cdot 10^{\2\3}", answer)
-    answer = re.sub(r"(?<!\\)sqrt\(([^()]*)\)", r"\\sqrt{\1}", answer)
+    answer = re.sub(r"\\?sqrt\(([^()]*)\)", r"\\sqrt{\1}", answer)
     answer = re.sub(r"(?<![\\a-zA-Z])(pi|sin|cos|tan|log|ln)\b", r"\\\1", answer)
     unit = _UNIT.search(answer)
     return answer[: unit.start()] if unit and not _NO_UNIT.search(unit[1] or unit[2] or "") else answer
+
+
+def as_list(answer: str) -> str:
+    """Returns `1 and 2` as `1, 2`. Between inequalities or intervals, "and" and "or" differ, so those are left."""
+    return answer if re.search(r"[<>\[\]]|\\[lgn]e|\\in", answer) else _CONJUNCTION.sub(", ", answer)
+
+
+def bare_value(answer: str) -> str:
+    """Returns the value without its ornaments, its unit, or a plain sentence around it."""
+    # A single star may be a product.
+    answer = _ORNAMENT.sub(lambda found: found[0] if found[0] == "*" else " ", answer)
+    answer = " ".join(answer.split()).strip(".! ")
+    if (sentence := _SENTENCE.fullmatch(answer)) and not _CHANGES_THE_CLAIM.search(sentence[1]):
+        answer = sentence[2]
+    if (unit := _WITH_WORDS.fullmatch(answer)) and not _CHANGES_THE_CLAIM.search(unit[2]):
+        answer = unit[1]
+    return answer

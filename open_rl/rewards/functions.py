@@ -1,19 +1,47 @@
-"""Users' reward functions, in TRL's batch signature or verl's `compute_score`. This runs in the workers."""
+"""Users' reward functions, in TRL's signature or either of verl's. This runs in the workers."""
 
 import asyncio
 import inspect
-from collections.abc import Callable
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from statistics import fmean
 from typing import Any
 
-from open_rl.data.columns import Example, column_key
+from open_rl.data.cells import column_key
+from open_rl.data.columns import Example
 from open_rl.errors import InputError
 from open_rl.lookup import load_object
+from open_rl.rewards.outcome import Outcome
+
+
+class _Logs:
+    """What one call has noted through TRL's `log_metric` and `log_extra`."""
+
+    def __init__(self, samples: int) -> None:
+        self.metrics: defaultdict[str, list[float]] = defaultdict(list)
+        self.columns: list[dict[str, Any]] = [{} for _ in range(samples)]
+
+    def log_metric(self, name: str, value: float) -> None:
+        if math.isfinite(value):
+            self.metrics[str(name)].append(float(value))
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        plain = json.loads(json.dumps(list(values), default=str))
+        if len(plain) != len(self.columns):
+            raise ValueError(
+                f"log_extra needs a value for each of {len(self.columns)} completions, but got {len(plain)}"
+            )
+        for own, value in zip(self.columns, plain, strict=True):
+            own[str(column)] = value
 
 
 class RewardFunction:
     """Calls one of the user's functions with the arguments that it names."""
 
-    def __init__(self, function: str | Callable) -> None:
+    def __init__(self, function: str | Callable, keywords: dict[str, Any]) -> None:
+        """`keywords` is `reward_kwargs`."""
         self.function = load_object(function, "reward_fn") if isinstance(function, str) else function
         if isinstance(self.function, type):
             self.function = self.function()
@@ -22,53 +50,82 @@ class RewardFunction:
         named = getattr(self.function, "func", self.function)  # Looks through `functools.partial`.
         self.name = getattr(named, "__name__", type(named).__name__).strip("<>")
         self.parameters = inspect.signature(self.function).parameters
-        self.takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
         self.is_batched = "solution_str" not in self.parameters
-        if self.is_batched and not {"completions", "completion_ids"} & self.parameters.keys():
+        if not {"completions", "completion_ids", "solution_str", "solution_strs"} & self.parameters.keys():
             raise InputError(
                 f"Cannot tell how to call reward_fn {self.name}. Name its parameters as TRL does, "
                 "(completions, **kwargs), or as verl does, (data_source, solution_str, ground_truth, extra_info)."
             )
+        self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
+        self._keywords = keywords
         self._loop: asyncio.AbstractEventLoop | None = None
 
+    def takes(self, name: str) -> bool:
+        return self._takes_any or name in self.parameters
+
     def lacks(self, example: Example) -> list[str]:
-        """The parameters that need a value, and that this row has none for."""
-        given = self._arguments(example, [""], [[]])
+        """Returns the parameters that need a value, and that this row has none for."""
+        given = self._arguments(example, [""], [[]], _Logs(1))
         named = (each for each in self.parameters.values() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL))
         return [each.name for each in named if each.default is each.empty and each.name not in given]
 
-    def __call__(self, example: Example, texts: list[str], tokens: list[list[int]]) -> list[Any]:
-        """A function in verl's signature gets one completion at a time."""
-        arguments = self._arguments(example, texts, tokens)
+    def __call__(self, example: Example, texts: list[str], tokens: list[list[int]]) -> list[Outcome]:
+        """A function that takes `solution_str` gets one completion at a time."""
+        logs = _Logs(len(texts))
+        arguments = self._arguments(example, texts, tokens, logs)
         # A column that only some rows have is None in the others.
         arguments |= {name: [None] * len(texts) if self.is_batched else None for name in self.lacks(example)}
-        result = self.function(
-            **{name: value for name, value in arguments.items() if self.takes_any or name in self.parameters}
-        )
+        result = self.function(**{name: value for name, value in arguments.items() if self.takes(name)})
         if inspect.isawaitable(result):
             self._loop = self._loop or asyncio.new_event_loop()  # One loop, so that clients can be kept between calls.
             result = self._loop.run_until_complete(result)
-        if not self.is_batched:
-            return [result]
-        if isinstance(result, dict):
-            result = [dict(zip(result, values, strict=True)) for values in zip(*result.values(), strict=True)]
-        if not hasattr(result, "__iter__") or isinstance(result, str) or len(result := list(result)) != len(texts):
-            raise ValueError(
-                f"it must return one reward for each of {len(texts)} completions, but returned {result!r:.80}"
-            )
-        return result
+        outcomes = [Outcome.of(each) for each in (_one_each(result, len(texts)) if self.is_batched else [result])]
+        for outcome, columns in zip(outcomes, logs.columns, strict=True):
+            outcome.metrics = {name: fmean(values) for name, values in logs.metrics.items()}
+            outcome.columns = columns
+        return outcomes
 
-    def _arguments(self, example: Example, texts: list[str], tokens: list[list[int]]) -> dict[str, Any]:
+    def _arguments(self, example: Example, texts: list[str], tokens: list[list[int]], logs: _Logs) -> dict[str, Any]:
         columns = {column_key(name): value for name, value in example.columns.items()} | example.columns
-        if not self.is_batched:
-            fixed = {"data_source": example.verifier or example.usual_verifier, "extra_info": columns}
-            named = {name: value for name, value in columns.items() if name in self.parameters and value is not None}
-            return {**fixed, **named, "ground_truth": example.ground_truth, "solution_str": texts[0]}
-        prompt = example.messages if example.is_chat else "".join(turn["content"] for turn in example.messages)
-        shared = {**columns, "ground_truth": example.ground_truth, "prompts": prompt}
-        completions = [[{"role": "assistant", "content": text}] if example.is_chat else text for text in texts]
-        return {
-            **{name: [value] * len(texts) for name, value in shared.items()},
-            "completions": completions,
-            "completion_ids": tokens,
+        from_trl = {"trainer_state": example.trainer_state, "log_metric": logs.log_metric, "log_extra": logs.log_extra}
+        if self.is_batched and "solution_strs" not in self.parameters:
+            return {**from_trl, **self._as_in_trl(example, columns, texts, tokens), **self._keywords}
+
+        # A function in verl's signature gets more than verl's four only by naming it.
+        as_in_verl = {
+            "data_source": columns.get("data_source") or example.verifier or example.usual_verifier,
+            "ground_truth": example.given_truth,
+            "extra_info": columns if columns.get("extra_info") is None else columns["extra_info"],
         }
+        named = {name: value for name, value in columns.items() if name in self.parameters and value is not None}
+        from_trl = {name: value for name, value in from_trl.items() if name in self.parameters}
+        if not self.is_batched:
+            return {**from_trl, **named, **as_in_verl, "solution_str": texts[0], **self._keywords}
+        lists = {**named, **{f"{name}s": value for name, value in as_in_verl.items()}}
+        lists = {name: [value] * len(texts) for name, value in lists.items()}
+        return {**from_trl, **lists, "solution_strs": texts, **self._keywords}
+
+    def _as_in_trl(
+        self, example: Example, columns: dict[str, Any], texts: list[str], tokens: list[list[int]]
+    ) -> dict[str, Any]:
+        shared = {**columns, "ground_truth": example.given_truth}
+        if example.raw:
+            # Exactly the row's own columns, and ours only by name.
+            own = {name: value for name, value in example.columns.items() if name != "completion"}
+            shared = {name: value for name, value in shared.items() if name in self.parameters} | own
+            shared["prompts"] = example.raw.prompt
+        else:
+            shared["prompts"] = (
+                example.messages if example.is_chat else "".join(turn["content"] for turn in example.messages)
+            )
+        completions = [[{"role": "assistant", "content": text}] if example.is_chat else text for text in texts]
+        lists = {name: [value] * len(texts) for name, value in shared.items()}
+        return {**lists, "completions": completions, "completion_ids": tokens}
+
+
+def _one_each(result: Any, count: int) -> list[Any]:
+    if isinstance(result, dict):
+        result = [dict(zip(result, values, strict=True)) for values in zip(*result.values(), strict=True)]
+    if not hasattr(result, "__iter__") or isinstance(result, str) or len(result := list(result)) != count:
+        raise ValueError(f"it must return one reward for each of {count} completions, but returned {result!r:.80}")
+    return result

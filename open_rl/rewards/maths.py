@@ -10,8 +10,8 @@ import logging
 import re
 from typing import Any
 
-from open_rl.data.boxed import last_boxed
-from open_rl.rewards.final_answer import MAX_LENGTH, as_latex, last_formula, marked
+from open_rl.data.boxed import boxed_answer, final_boxes
+from open_rl.rewards.final_answer import MAX_LENGTH, as_latex, as_list, bare_value, last_formula, marked
 from open_rl.rewards.sections import without_thinking
 
 # What the parser would misread: a word as a product, `2 3` as a mixed number, a time as a ratio, `5 or 6`.
@@ -23,20 +23,45 @@ _INTEGERS = re.compile(r"-?\d{1,2}(, ?-?\d{1,2})+")
 def strict(completion: str, ground_truth: str) -> float:
     """The answer must be marked as such, or be the whole completion."""
     text = without_thinking(completion)
-    return _compare(text if (answer := marked(text)) is None else answer, ground_truth)
+    answer = marked(text)
+    return _is_same(text, _expected(ground_truth)) if answer is None else _compare(answer, text, ground_truth)
 
 
 def lenient(completion: str, ground_truth: str) -> float:
     """Without a marked answer, the last formula counts."""
     text = without_thinking(completion)
-    return _compare(last_formula(text) if (answer := marked(text)) is None else answer, ground_truth)
+    return _compare(last_formula(text) if (answer := marked(text)) is None else answer, text, ground_truth)
 
 
-def _compare(answer: str, ground_truth: str) -> float:
+def _expected(ground_truth: str) -> str:
+    return boxed_answer(ground_truth) or ground_truth
+
+
+def _compare(answer: str, text: str, ground_truth: str) -> float:
+    expected = _expected(ground_truth)
+    if len(answer) > MAX_LENGTH:
+        return 0.0
+    if _is_same(answer, expected):
+        return 1.0
+    # One side at a time loses its words, since `5 km` is not `5 cm`.
+    others = dict.fromkeys(
+        [(as_list(answer), as_list(expected)), (bare_value(answer), expected), (answer, bare_value(expected))]
+    )
+    if any(_is_same(*pair) for pair in others if pair != (answer, expected)):
+        return 1.0
+    # Boxes joined by "or" may be one value in two forms.
+    boxes = final_boxes(text)
+    return float(len(boxes) > 1 and all(_is_same(box, expected) for box in boxes))
+
+
+def _is_same(answer: str, expected_text: str) -> float:
     if len(answer) > MAX_LENGTH or not (answer := as_latex(answer)):
         return 0.0
-    both = as_latex(last_boxed(ground_truth) or ground_truth), answer
+    both = as_latex(expected_text), answer
     texts = [re.sub(r"\\(?:text|textbf|mbox|mathrm)\s*\{([^{}]*)\}", r"\1", each).strip() for each in both]
+    conjunctions = [set(re.findall(r"\b(?:and|or)\b", text)) for text in texts]
+    if all(conjunctions) and conjunctions[0] != conjunctions[1] and re.search(r"[<>]|\\[lg]e", texts[0]):
+        return 0.0  # The parser takes both for a list.
     if any(_TEXT.search(text) for text in texts):
         return float(texts[0].casefold().split() == texts[1].casefold().split())
     if len({re.sub(r"\s|^\((?=[A-Z]\)$)|(?<=^\([A-Z])\)$", "", text) for text in texts}) == 1:

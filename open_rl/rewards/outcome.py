@@ -21,6 +21,17 @@ class Outcome:
     was_stalled: bool = False
     """Whether the time ran out while the worker was hardly running."""
 
+    metrics: dict[str, float] = field(default_factory=dict)
+    """From `log_metric`. Unlike `extras`, they are logged without the function's name."""
+    columns: dict[str, Any] = field(default_factory=dict)
+    """From `log_extra`."""
+
+    @property
+    def verdict(self) -> bool | None:
+        """Whether a function has called the answer right, if it has said so apart from its reward."""
+        said = [value >= 1 for name, value in self.extras.items() if name in ("acc", "correct")]
+        return all(said) if said else None
+
     @classmethod
     def of(cls, result: Any) -> "Outcome":
         """From a number, None, or a dict with `score` or `reward`, whose other numbers are kept."""

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _MOST_WORKERS = 64
 _PATIENCE_SECONDS = 0.05
 # If a verifier fails on this too, the fault is its own or the ground truth's.
-_HARMLESS_ANSWER = r"<answer>\boxed{1}</answer>"
+_HARMLESS_ANSWER = r"</think><answer>\boxed{1}</answer>"
 _STALLED_SHARE = 0.05  # A worker that got less of a core than this was held up by the machine.
 
 
@@ -37,7 +37,7 @@ _STALLED_SHARE = 0.05  # A worker that got less of a core than this was held up 
 class Job:
     """Samples of one prompt for one reward to score together."""
 
-    reward: int | tuple[str, str]
+    reward: int | tuple[str, Any]
     example: Example
     texts: list[str]
     tokens: list[Sequence[int]]
@@ -85,7 +85,7 @@ class WorkerPool:
             threading.Thread(target=self._grow, name="reward pool", daemon=True).start()
 
     async def score(
-        self, reward: int | tuple[str, str], example: Example, completions: list[Completion]
+        self, reward: int | tuple[str, Any], example: Example, completions: list[Completion]
     ) -> list[Outcome]:
         """`reward` is a function's number, or a verifier's name with its ground truth."""
         outcomes: list[Future[Outcome]] = [Future() for _ in completions]

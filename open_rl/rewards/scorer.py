@@ -14,7 +14,7 @@ from open_rl.rewards.interface import Reward
 from open_rl.rewards.model import check_reward_model, reward_model_class
 from open_rl.rewards.outcome import ANSWERS_FAULT, Outcome
 from open_rl.rewards.pool import WorkerPool
-from open_rl.rewards.selection import VerifierChoice
+from open_rl.rewards.selection import Check, VerifierChoice
 from open_rl.rewards.settings import RewardSettings
 from open_rl.rewards.verifiers import JUDGE, think_answer_format
 from open_rl.types import Completion, Score, Turn, as_tokens
@@ -50,7 +50,7 @@ class Scorer:
         self._reported: set[tuple[str, str | None]] = set()
         if settings.reward_model_path:
             check_reward_model(settings.reward_model_path)
-        recipe = settings.reward_fn, sorted(choice.used), example
+        recipe = settings.reward_fn, sorted(choice.used), example, settings.reward_kwargs
         self._pools = [WorkerPool(recipe, settings.reward_timeout, settings.reward_workers)]
         self._own_parts: list[Part] = []
         names = [name for name, _ in self._pools[0].functions]
@@ -93,7 +93,7 @@ class Scorer:
             by_batch = await asyncio.gather(*(score_batch(part, batch) for batch in batches))
             return [outcome for outcomes in by_batch for outcome in outcomes]
 
-        parts = [self._verifier(name, truth) for name, truth in self._choice.checks(example)] + self._own_parts
+        parts = [*map(self._verifier, self._choice.checks(example)), *self._own_parts]
         by_part = await asyncio.gather(*map(score_part, parts))
         scores = []
         for index, episode in enumerate(episodes):
@@ -108,11 +108,11 @@ class Scorer:
             episode.set_result([Turn(as_tokens([]), Completion.of([], [], text, "stop"))])
         return await self.score(example, episodes)
 
-    def _verifier(self, name: str, truth: str) -> Part:
-        reward: Reward = functools.partial(self._pools[0].score, (name, truth))
-        if self.judge and name == JUDGE:
-            reward = functools.partial(self.judge.score, truth)
-        return Part(name, self.settings.verification_reward, reward, is_verifier=True)
+    def _verifier(self, check: Check) -> Part:
+        reward: Reward = functools.partial(self._pools[0].score, (check.verifier, check.truth))
+        if self.judge and check.verifier == JUDGE:
+            reward = functools.partial(self.judge.score, check.label, check.truth)
+        return Part(check.verifier, self.settings.verification_reward, reward, is_verifier=True)
 
     def _combine(self, parts: list[Part], outcomes: list[Outcome], completion: Completion) -> Score:
         """A failure that is not the answer's leaves the sample unscored. A None leaves out one term, as in TRL."""
@@ -126,9 +126,16 @@ class Scorer:
                 if outcome.failure != ANSWERS_FAULT:
                     return Score(failure=score.failure, detail=score.detail)
             score.metrics |= {f"{part.name}_{name}": value for name, value in outcome.extras.items()}
+            score.metrics |= outcome.metrics
+            score.extras |= outcome.columns
+            if outcome.verdict is not None:
+                passed.append(outcome.verdict)
             if outcome.value is not None:
-                score.reward = (score.reward or 0.0) + part.weight * outcome.value
-                score.metrics[f"{part.name}_reward"] = part.weight * outcome.value
+                share = part.weight * outcome.value
+                score.reward = (score.reward or 0.0) + share
+                score.shares[part.name] = score.shares.get(part.name, 0.0) + share
+                # A function of weight 0 is there to be watched.
+                score.metrics[f"{part.name}_reward"] = share if part.weight else outcome.value
                 if part.is_verifier:
                     passed.append(outcome.value == 1)
                     score.metrics[f"{part.name}_correct_rate"] = float(passed[-1])
@@ -137,9 +144,9 @@ class Scorer:
             score.metrics["format_rate"] = has_form = think_answer_format(completion.text)
             reward = score.reward or 0.0
             if self.settings.additive_format_reward:
-                score.reward = reward + has_form * self.settings.r1_style_format_reward
+                score.adjust("r1_format", reward + has_form * self.settings.r1_style_format_reward)
             else:  # Bad form must never be a way out of a negative reward.
-                score.reward = reward if has_form else min(reward, 0.0)
+                score.adjust("r1_format", reward if has_form else min(reward, 0.0))
         return score
 
     def _report(self, name: str, outcome: Outcome) -> None:

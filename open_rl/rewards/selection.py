@@ -1,64 +1,87 @@
 """Which verifiers a row gets. Whatever could not be scored is refused here, before any sampling."""
 
 import json
+from typing import Any, NamedTuple
 
 from open_rl.data.columns import Example
 from open_rl.errors import InputError
+from open_rl.rewards.criteria import criteria_name
 from open_rl.rewards.settings import RewardSettings
-from open_rl.rewards.verifiers import JUDGE, TRUTH_CHECKS, VERIFIERS, WITHOUT_TRUTH, verifier_name
+from open_rl.rewards.verifiers import ANSWER_MATCHING, JUDGE, TRUTH_CHECKS, VERIFIERS, WITHOUT_TRUTH, verifier_name
+
+
+class Check(NamedTuple):
+    """One verifier that a row is checked with."""
+
+    verifier: str
+    truth: Any
+    """Text, or a tuple of texts of which any is right."""
+    label: str
+    """The name that led to it, such as general-safety."""
 
 
 class VerifierChoice:
+    """Maps the names in the data to verifiers, and notes which of them the rows use."""
+
     def __init__(self, settings: RewardSettings) -> None:
         self._settings = settings
-        self._default = (
-            verifier_name(settings.verifier) if settings.verifier else JUDGE if settings.llm_judge_model else None
-        )
-        self._renamed = {
-            old.lower(): verifier_name(new) for old, new in (pair.split("=") for pair in settings.remap_verifier)
-        }
+        self._default_label = settings.verifier or (JUDGE if settings.llm_judge_model else None)
+        self._default = verifier_name(self._default_label) if self._default_label else None
+        self._renamed = {old.lower(): new.lower() for old, new in (pair.split("=") for pair in settings.remap_verifier)}
+        for new in self._renamed.values():
+            verifier_name(new)
         self._unused_names = set(self._renamed)
+        self._unused_criteria = {name.lower() for name in settings.llm_judge_criteria}
         self.used: set[str] = set()
         """The verifiers of the rows that were checked."""
 
     def names(self, named: str | list[str] | None, usual: str | None = None) -> list[str]:
-        chosen = named or self._default or usual or []
-        return [self._resolve(name) for name in ([chosen] if isinstance(chosen, str) else chosen)]
+        return [verifier_name(label) for label in self._labels(named, usual)]
 
-    def _resolve(self, name: str) -> str:
-        old = name.lower() if name.lower() in self._renamed else verifier_name(name)
+    def _labels(self, named: str | list[str] | None, usual: str | None) -> list[str]:
+        chosen = named or self._default_label or usual or []
+        return [self._rename(name.lower()) for name in ([chosen] if isinstance(chosen, str) else chosen)]
+
+    def _rename(self, name: str) -> str:
+        old = name if name in self._renamed else verifier_name(name)
         self._unused_names.discard(old)
-        return self._renamed.get(old, old)
+        if old not in self._renamed and name == "openai/gsm8k" and self._settings.gsm8k_needs_marker:
+            return "strict_gsm8k"
+        return self._renamed.get(old, name)
 
     def needs_answer(self, named: str | list[str] | None) -> bool:
         return self._settings.uses_verifiers and not all(name in WITHOUT_TRUTH for name in self.names(named) or [""])
 
-    def checks(self, example: Example) -> list[tuple[str, str]]:
-        """Each verifier's name with its ground truth."""
+    def checks(self, example: Example) -> list[Check]:
         if not self._settings.uses_verifiers:
             return []
-        names = self.names(example.verifier, example.usual_verifier)
+        labels = self._labels(example.verifier, example.usual_verifier)
+        names = [verifier_name(label) for label in labels]
         truth = example.ground_truth
         if not names:
             raise ValueError(f"it names no verifier. Set verifier to one of {', '.join(VERIFIERS)}, or set reward_fn")
         truths = truth if isinstance(truth, list) else [truth] * (len(names) if truth is None else 1)
+        if len(names) == 1 and len(truths) > 1 and names[0] in ANSWER_MATCHING:
+            truths = [truths]
         if len(names) != len(truths):
             raise ValueError(f"it has {len(truths)} ground truths for {len(names)} verifiers. Give one for each")
-        truths = [
-            json.dumps(each) if name == "ifeval" and isinstance(each, dict) else each
-            for name, each in zip(names, truths, strict=True)
+        return [
+            Check(name, _for_verifier(name, each), label)
+            for name, each, label in zip(names, truths, labels, strict=True)
         ]
-        return list(zip(names, truths, strict=True))
 
     def check(self, example: Example, place: str) -> None:
         try:
-            for name, truth in self.checks(example):
-                if not isinstance(truth, str) and name not in WITHOUT_TRUTH:
-                    raise ValueError(f"the {name} verifier needs text as the ground truth, but got {truth!r:.80}")
-                if name == JUDGE and not self._settings.llm_judge_model:
-                    raise ValueError("it asks for a judge. Set llm_judge_model and llm_judge_url")
-                if name in TRUTH_CHECKS:
-                    TRUTH_CHECKS[name](truth)
+            for name, truth, label in self.checks(example):
+                for answer in truth if isinstance(truth, tuple) else [truth]:
+                    if not isinstance(answer, str) and name not in WITHOUT_TRUTH:
+                        raise ValueError(f"the {name} verifier needs text as the ground truth, but got {answer!r:.80}")
+                    if name in TRUTH_CHECKS:
+                        TRUTH_CHECKS[name](answer)
+                if name == JUDGE:
+                    if not self._settings.llm_judge_model:
+                        raise ValueError("it asks for a judge. Set llm_judge_model and llm_judge_url")
+                    self._unused_criteria.discard(criteria_name(label, self._settings.llm_judge_criteria))
                 self.used.add(name)
         except ValueError as error:
             raise InputError(f"{place}: {str(error).rstrip('.')}.") from None
@@ -69,8 +92,21 @@ class VerifierChoice:
             raise InputError(f"remap_verifier renames {name}, which no row names. Mend or remove it.")
         if self._settings.llm_judge_model and JUDGE not in self.used:
             raise InputError(f"llm_judge_model has no effect, since no row is judged. Use remap_verifier OLD={JUDGE}.")
-        if self._default and self._default not in self.used and self._default not in self._renamed:
+        for name in self._unused_criteria:
+            raise InputError(f"llm_judge_criteria has {name}, by which no row is judged. Mend or remove it.")
+        if self._default and self._default not in self.used and not self._is_default_renamed():
             raise InputError(
                 f"verifier has no effect, since every row names another ({', '.join(sorted(self.used))}). "
                 f"Remove it, or use remap_verifier OLD={self._default}."
             )
+
+    def _is_default_renamed(self) -> bool:
+        return self.names(None) != [self._default]
+
+
+def _for_verifier(name: str, truth: Any) -> Any:
+    if name == "ifeval" and isinstance(truth, dict):
+        return json.dumps(truth)
+    if name in ANSWER_MATCHING and isinstance(truth, list):
+        return tuple(answer for answer in truth if answer is not None) or None
+    return truth

@@ -1,3 +1,4 @@
+import math
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,9 +19,13 @@ class RewardSettings(Settings):
     apply_verifiable_reward: bool | None = setting(
         None, "Score with each row's verifier. Unset, it is on, unless only reward_fn or reward_model_path is given."
     )
+    gsm8k_needs_marker: bool | None = setting(
+        None, "Check rows of openai/gsm8k with strict_gsm8k, as verl does. Unset, it is off."
+    )
     verification_reward: float = setting(1.0, "The reward for passing a verifier.", above=0)
     reward_fn: list[Any] = setting([], "Reward functions, as file.py:function or module:function.")
     reward_weights: list[float] = setting([], "One weight for each reward function. Unset, each is 1.")
+    reward_kwargs: dict[str, Any] = setting({}, "Further arguments for the reward functions, as a mapping or JSON.")
     reward_batch_size: int | None = setting(
         None, "Completions in one call of a batch function. Unset, it is the prompt's whole group.", minimum=1
     )
@@ -31,8 +36,24 @@ class RewardSettings(Settings):
     llm_judge_model: str | None = setting(None, "The model that judges rows whose verifier starts with general.")
     llm_judge_url: str | None = setting(None, "Its OpenAI-compatible address, such as http://HOST:8000/v1.")
     llm_judge_key_variable: str = setting("OPENAI_API_KEY", "The environment variable that holds the judge's key.")
+    llm_judge_criteria: dict[str, Any] = setting(
+        {}, "What the judge is to grade, as a mapping or JSON from a verifier's name, such as general, to your text."
+    )
+    llm_judge_temperature: float | None = setting(
+        None, "The judge's temperature. Unset, it is 0, or the server's own if it refuses that.", minimum=0
+    )
+    llm_judge_max_tokens: int | None = setting(
+        None, "The most tokens in the judge's reply. Unset, the server's limit.", minimum=1
+    )
+    llm_judge_max_context_length: int | None = setting(
+        None,
+        "The judge's context in tokens, with its reply. Longer texts lose their middle, and are counted.",
+        minimum=1,
+    )
     llm_judge_timeout: float = setting(60.0, "Seconds for one request to the judge.", above=0)
-    llm_judge_retries: int = setting(3, "Further tries after a time-out, a 429 or a server error.", minimum=0)
+    llm_judge_retries: int = setting(
+        3, "Further tries after a time-out, a 429, a server error or an empty reply.", minimum=0
+    )
     llm_judge_concurrency: int = setting(16, "Requests to the judge at one time.", minimum=1)
     apply_r1_style_format_reward: bool = setting(False, "Ask for the form ...</think> <answer>...</answer>.")
     additive_format_reward: bool = setting(False, "Add a reward for that form. Otherwise bad form gets at most 0.")
@@ -67,6 +88,7 @@ class RewardSettings(Settings):
             if not (self.reward_fn or self.reward_model_path or self.additive_format_reward):
                 raise InputError("Nothing gives a reward. Set reward_fn, or turn apply_verifiable_reward on.")
             names = ["verifier", "remap_verifier", "verification_reward", "llm_judge_model"]
+            names += ["gsm8k_needs_marker"] if self.gsm8k_needs_marker else []
             self.refuse_unused(names, "while apply_verifiable_reward is off")
         if self.reward_weights and len(self.reward_weights) != len(self.reward_fn):
             raise InputError(
@@ -75,6 +97,15 @@ class RewardSettings(Settings):
             )
         if not all(pair.count("=") == 1 for pair in self.remap_verifier):
             raise InputError(f"remap_verifier takes OLD=NEW pairs, but got {' '.join(self.remap_verifier)}.")
+        for name, text in self.llm_judge_criteria.items():
+            if not name.lower().startswith("general") or not isinstance(text, str) or not text.strip():
+                raise InputError(
+                    f"llm_judge_criteria maps names that start with general to text, but has {name}: {text!r:.60}."
+                )
+        if (self.llm_judge_max_context_length or math.inf) < (self.llm_judge_max_tokens or 0) + 1024:
+            raise InputError(
+                "llm_judge_max_context_length must be at least 1024 more than llm_judge_max_tokens. Raise it."
+            )
         if self.llm_judge_model:
             url = urlsplit(self.llm_judge_url or "")
             if url.scheme not in ("http", "https") or url.username or url.query:
@@ -84,9 +115,20 @@ class RewardSettings(Settings):
                 )
         for switch, names in {
             "llm_judge_model": [
-                f"llm_judge_{name}" for name in ("url", "key_variable", "timeout", "retries", "concurrency")
+                f"llm_judge_{name}"
+                for name in (
+                    "url",
+                    "key_variable",
+                    "timeout",
+                    "retries",
+                    "concurrency",
+                    "criteria",
+                    "temperature",
+                    "max_tokens",
+                    "max_context_length",
+                )
             ],
-            "reward_fn": ["reward_batch_size"],
+            "reward_fn": ["reward_batch_size", "reward_kwargs"],
             "reward_model_path": ["reward_model_device"],
             "apply_r1_style_format_reward": ["additive_format_reward"],
             "additive_format_reward": ["r1_style_format_reward"],

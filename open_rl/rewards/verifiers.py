@@ -50,10 +50,16 @@ def _expected_number(ground_truth: str) -> Decimal:
 def gsm8k(completion: str, ground_truth: str) -> float:
     """Whether the last number in the completion is the answer. A denominator or an exponent is none."""
     expected = _expected_number(ground_truth)
-    text = _without_marks(completion)
+    text = _without_marks(without_thinking(completion))
     numbers = list(_NUMBER.finditer(text))
     is_part = bool(numbers) and re.search(r"(\d/|\^\{?|\d\}\{)$", text[: numbers[-1].start()][-3:])
     return float(bool(numbers) and not is_part and _value(numbers[-1]) == expected)
+
+
+def strict_gsm8k(completion: str, ground_truth: str) -> float:
+    """verl's rule: near the end, `#### ` is followed by the answer, spelt as the ground truth is but for commas."""
+    marked = re.findall(r"#### (-?[0-9.,]+)", without_thinking(completion)[-300:])
+    return float(bool(marked) and marked[-1].replace(",", "") == ground_truth.replace(",", ""))
 
 
 def _words(text: str) -> list[str]:
@@ -107,6 +113,7 @@ def reasoning_gym(completion: str, ground_truth: str) -> float:
 
 VERIFIERS: dict[str, Verifier] = {
     "gsm8k": gsm8k,
+    "strict_gsm8k": strict_gsm8k,
     "math": maths.lenient,
     "strict_math": maths.strict,
     "string_matcher": string_matcher,
@@ -115,15 +122,25 @@ VERIFIERS: dict[str, Verifier] = {
     "format": think_answer_format,
     "reasoning_gym": reasoning_gym,
 }
-TRUTH_CHECKS: dict[str, Callable[[str], object]] = {"gsm8k": _expected_number, "ifeval": ifeval.instructions}
+TRUTH_CHECKS: dict[str, Callable[[str], object]] = {
+    "gsm8k": _expected_number,
+    "strict_gsm8k": _expected_number,
+    "ifeval": ifeval.instructions,
+}
 """Each raises ValueError for a ground truth that its verifier cannot use."""
+ANSWER_MATCHING = ("gsm8k", "strict_gsm8k", "math", "strict_math", "string_matcher", "string_f1")
+"""For these, a list of answers means that any of them is right."""
 WITHOUT_TRUTH = ("format", JUDGE)
 _DATA_SOURCES = {
     "gsm8k": r"openai/gsm8k",
     "math": r"lighteval/math|digitallearninggmbh/math-lighteval|huggingfaceh4/math-500|math_dapo\w*|aime\S*|numina_\w+",
-    "ifeval": r"google/ifeval",
+    "ifeval": r"google/ifeval|ifeval_old",
     JUDGE: r"general\S*",
 }
+
+
+def verify(name: str, completion: str, truth: str | tuple[str, ...]) -> float:
+    return max(VERIFIERS[name](completion, answer) for answer in (truth if isinstance(truth, tuple) else [truth]))
 
 
 def verifier_name(name: str) -> str:
@@ -147,4 +164,4 @@ def warm_up(name: str) -> None:
     if name in ("math", "strict_math"):
         VERIFIERS[name](r"\boxed{\frac{2}{4}}", "0.5")
     elif name == "ifeval":
-        ifeval.language_of("warm")
+        ifeval.paper.language_of("warm")

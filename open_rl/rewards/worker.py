@@ -18,8 +18,9 @@ from open_rl.errors import InputError
 from open_rl.processes.signals import handling_stop_signals
 from open_rl.rewards.functions import RewardFunction
 from open_rl.rewards.outcome import Outcome
+from open_rl.rewards.sections import with_its_opening
 from open_rl.rewards.sources import freeze_sources
-from open_rl.rewards.verifiers import VERIFIERS, warm_up
+from open_rl.rewards.verifiers import verify, warm_up
 from open_rl.terminal.output import outlasting_the_terminal
 
 _VERIFIER_BYTES = 2**30  # What a verifier may take for one answer.
@@ -28,9 +29,18 @@ _VERIFIER_BYTES = 2**30  # What a verifier may take for one answer.
 class Rewards:
     """The functions and verifiers that one worker has built."""
 
-    def __init__(self, functions: list[Any], verifiers: list[str], example: Example | None) -> None:
+    def __init__(
+        self,
+        functions: list[Any],
+        verifiers: list[str],
+        example: Example | None,
+        keywords: dict[str, Any] | None = None,
+    ) -> None:
         with _ending_forks():
-            self.functions = [RewardFunction(function) for function in functions]
+            self.functions = [RewardFunction(function, keywords or {}) for function in functions]
+        for name in keywords or {}:
+            if not any(function.takes(name) for function in self.functions):
+                raise InputError(f"reward_kwargs has {name}, which no reward_fn takes. Mend or remove it.")
         for function in self.functions:
             if example and (missing := function.lacks(example)):
                 raise InputError(
@@ -44,16 +54,17 @@ class Rewards:
         return [(function.name, function.is_batched) for function in self.functions]
 
     def score(
-        self, reward: int | tuple[str, str], example: Example, texts: list[str], tokens: list[Sequence[int]]
+        self, reward: int | tuple[str, Any], example: Example, texts: list[str], tokens: list[Sequence[int]]
     ) -> list[Outcome]:
         """`reward` is a function's number, or a verifier's name with its ground truth."""
         try:
             with _ending_forks():
                 if isinstance(reward, int):
-                    return [
-                        Outcome.of(result) for result in self.functions[reward](example, texts, [*map(list, tokens)])
-                    ]
-                return [Outcome.of(VERIFIERS[reward[0]](text, reward[1])) for text in texts]
+                    return self.functions[reward](example, texts, [*map(list, tokens)])
+                name, truth = reward
+                return [
+                    Outcome.of(verify(name, with_its_opening(text, example.opens_thinking), truth)) for text in texts
+                ]
         except BaseException:
             return [Outcome(failure="exception", detail=traceback.format_exc(limit=-4).strip())] * len(texts)
 

@@ -4,6 +4,7 @@ Each episode is a coroutine that awaits the engine. The scorer awaits the episod
 """
 
 import asyncio
+import dataclasses
 import hashlib
 import itertools
 import threading
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from open_rl.data.columns import TrainerState
 from open_rl.data.prompts import Prompt
 from open_rl.engines.interface import Engine, Sampling, Session
 from open_rl.errors import RunError
@@ -46,10 +48,13 @@ class PendingGroup:
 class Producer:
     """Its coroutines must be given to `run`."""
 
-    def __init__(self, engine: Engine, scorer: Scorer, seed: int) -> None:
+    def __init__(self, engine: Engine, scorer: Scorer, seed: int, total_steps: int = 1) -> None:
         self.engine = engine
         self.scorer = scorer
         self.seed = seed
+        self.total_steps = total_steps
+        self.epochs_done = 0.0
+        """Passes over the data so far. Reward functions are told of this and of the steps."""
         self.progress: Task | None = None
         """Advanced by one for each episode that ends."""
         self._live_episodes = 0
@@ -82,16 +87,18 @@ class Producer:
         self, prompts: Iterable[tuple[int, Prompt]], size: int, sampling: Sampling, step: int
     ) -> list[PendingGroup]:
         """Begins `size` episodes for each (epoch, prompt). They go on whether or not anything waits for them."""
+        state = TrainerState(step, self.total_steps, self.epochs_done)
         groups = []
         for epoch, prompt in prompts:
             tokens = as_tokens(prompt.tokens)
+            example = dataclasses.replace(prompt.example, trainer_state=state)
             group = next(self._group_numbers)
             episodes = []
             for number in range(size):
                 seed = sample_seed(self.seed, epoch, prompt.row, number)
                 episodes.append(_begin(self._episode(tokens, sampling, seed, Session(group, number))))
             self._live_episodes += size
-            groups.append(PendingGroup(prompt, step, episodes, _begin(self.scorer.score(prompt.example, episodes))))
+            groups.append(PendingGroup(prompt, step, episodes, _begin(self.scorer.score(example, episodes))))
         await asyncio.sleep(0)  # Lets each episode reach the engine.
         self._changed.set()
         return groups

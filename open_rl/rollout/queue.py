@@ -83,6 +83,7 @@ class GroupQueue:
 
     async def next_groups(self, producer: Producer) -> list[Group]:
         """Returns the next step's groups, scored."""
+        producer.epochs_done = self._position / len(self.stream.prompts)
         groups = self._replayed or await self._sample_groups(producer)
         self._replayed = []
         producer.refuse_failures(groups)

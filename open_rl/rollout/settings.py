@@ -16,6 +16,7 @@ class RolloutSettings(Settings):
     response_length: int = setting(256, "The most new tokens in a sample.", minimum=1)
     temperature: float = setting(1.0, "Sampling temperature. Every log-prob is of the logits divided by it.", above=0)
     vllm_top_p: float = setting(1.0, "Nucleus sampling, for either engine.", above=0, maximum=1)
+    top_k: int = setting(0, "Sample among only so many of the likeliest tokens; 0 or -1 is off.", minimum=-1)
     stop_strings: list[str] = setting([], "A sample ends with the token that completes one of these.")
     filter_zero_std_samples: bool | None = setting(
         None, "Leave out groups whose rewards are all equal. Unset, it is on for grpo and rloo."

@@ -24,6 +24,7 @@ from open_rl.training.checkpoints import (
 log = logging.getLogger(__name__)
 
 Identity = dict[str, dict[str, str]]
+_READING = "read_as_release"
 _SAMPLED_BLOCKS = 1024
 _BLOCK_BYTES = 2**18
 
@@ -41,7 +42,7 @@ def find_start(identity: Identity, steps: int, requested: str | None, folder: Ru
     """`steps` is the run's length, and `requested` is `resume_from_checkpoint`."""
     record = folder.read_record() or _record_in_checkpoints(folder, checkpoint_dir)
     checkpoints = CheckpointFolder(checkpoint_dir, record.run_id if record else uuid.uuid4().hex)
-    if record and (checkpoints.by_position() or read_jsonl(folder.metrics) or record.finished_at is not None):
+    if record and _has_begun(record, folder, checkpoints):
         _refuse_changes(record.identity, identity, f"{folder.path} holds a run", "Choose another output_dir")
         recorded = folder.recorded_checkpoints(record)
         if (
@@ -90,6 +91,19 @@ def find_start(identity: Identity, steps: int, requested: str | None, folder: Ru
     return Start(record, checkpoint)
 
 
+def release_that_began(folder: RunFolder, checkpoint_dir: Path, requested: str | None) -> str | None:
+    """Returns 0.1.0 if this start goes on with a run that reads its data as that release did."""
+    record = folder.read_record() or _record_in_checkpoints(folder, checkpoint_dir)
+    if record is None or not _has_begun(record, folder, CheckpointFolder(checkpoint_dir, record.run_id)):
+        checkpoint = _find_checkpoint(requested) if requested else None
+        record = owner(checkpoint) if checkpoint else None
+    return "0.1.0" if record and _READING not in record.identity else None
+
+
+def _has_begun(record: RunRecord, folder: RunFolder, checkpoints: CheckpointFolder) -> bool:
+    return bool(checkpoints.by_position() or read_jsonl(folder.metrics) or record.finished_at is not None)
+
+
 def refuse_missing_mount(folder: RunFolder, checkpoint_dir: Path) -> None:
     """Call this before locking `checkpoint_dir`. The run has left its lock file there, unless it is another place."""
     record = folder.read_record()
@@ -113,14 +127,18 @@ def _record_in_checkpoints(folder: RunFolder, checkpoint_dir: Path) -> RunRecord
     return next((record for record in records if record.output_dir == str(folder.path.resolve())), None)
 
 
-def _named_checkpoint(name: str, identity: Identity) -> Path:
+def _find_checkpoint(name: str) -> Path | None:
     path = Path(name).expanduser()
     candidates = [
         path,
         *reversed(checkpoints_in(path).values()),
         *reversed(checkpoints_in(path / "checkpoints").values()),
     ]
-    found = next((candidate for candidate in candidates if is_complete(candidate)), None)
+    return next((candidate for candidate in candidates if is_complete(candidate)), None)
+
+
+def _named_checkpoint(name: str, identity: Identity) -> Path:
+    found = _find_checkpoint(name)
     if found is None:
         raise InputError(
             f"resume_from_checkpoint: there is no checkpoint at {name}. Mend the path, or remove the setting."
@@ -143,7 +161,9 @@ def _refuse_changes(before: Identity, now: Identity, subject: str, fix: str) -> 
         raise InputError(f"{subject} that differs from this one: {'; '.join(differences)}. {fix}, or undo the change.")
 
 
-def identify(source: ModelSource, prompts: PromptSet, eval_prompts: PromptSet, seed: int) -> Identity:
+def identify(
+    source: ModelSource, prompts: PromptSet, eval_prompts: PromptSet, seed: int, read_as_release: str | None
+) -> Identity:
     """Returns what a run is recognised by. It is stored, so these fingerprints must never change."""
 
     def of_data(prompts: PromptSet) -> dict[str, str]:
@@ -155,6 +175,8 @@ def identify(source: ModelSource, prompts: PromptSet, eval_prompts: PromptSet, s
         "dataset_mixer_list": of_data(prompts),
         "dataset_mixer_eval_list": of_data(eval_prompts),
         "seed": {"fingerprint": str(seed), "description": str(seed)},
+        # Release 0.1.0 did not write this entry.
+        **({} if read_as_release else {_READING: {"fingerprint": "2", "description": "unset"}}),
     }
 
 

@@ -4,10 +4,12 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+from transformers import AutoTokenizer
 
 from open_rl import InputError, RunError
+from tests import tiny
 from tests.servers import json_server
-from tests.support import Hook, same_weights, steps_in
+from tests.support import Hook, same_weights, steps_in, traces_of
 
 NO_TRAINING = {"guard": Hook("pre_step", lambda _: pytest.fail("training began"))}
 
@@ -117,3 +119,25 @@ def hub(monkeypatch):
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
         monkeypatch.setenv("HF_TOKEN", "made-up")
         yield state
+
+
+def test_an_export_keeps_the_sources_own_files_in_their_format(fit, tmp_path):
+    model = tiny.save_model(tmp_path / "model", "olmo2")
+    config = json.loads((model / "config.json").read_text())
+    del config["rope_parameters"], config["dtype"]
+    config |= {"rope_theta": 5e5, "torch_dtype": "bfloat16", "transformers_version": "4.40.0"}
+    (model / "config.json").write_text(json.dumps(config))
+    export = fit(model_name_or_path=model, num_training_steps=1).model_dir
+    assert json.loads((export / "config.json").read_text()) == {**config, "torch_dtype": "float32"}
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        assert (export / name).read_bytes() == (model / name).read_bytes()
+
+
+def test_an_export_puts_bos_before_plain_text_if_training_did(fit, tmp_path):
+    tiny.make_tokenizer(chat_template=None).save_pretrained(tmp_path / "tokenizer")
+    export = fit(tokenizer_name_or_path=tmp_path / "tokenizer", add_bos=True, num_training_steps=1).model_dir
+    sample = traces_of(export.parent, 1)[0]
+    assert (
+        AutoTokenizer.from_pretrained(export).encode(sample["prompt"].removeprefix("<bos>")) == sample["prompt_tokens"]
+    )
+    assert sample["prompt_tokens"][0] == tiny.BOS

@@ -47,7 +47,7 @@ BROKEN = {
     "deep.jsonl": ('{"question": "q", "x": ' + "[" * 40 + "]" * 40 + "}\n", "line 1 is nested more than 32"),
     "deeper.jsonl": (JSONL + "[" * 100_000 + "\n", "line 4 is nested more than 32"),
     "huge.jsonl": (JSONL + json.dumps({"question": "x" * 5_000_000}), "line 4 is larger than 4 MiB"),
-    "turns.jsonl": ('{"messages": [{"from": "human", "value": "q"}]}\n', "line 1: every message needs text"),
+    "turns.jsonl": ('{"messages": [{"speaker": "human", "text": "q"}]}\n', "line 1: every message needs text"),
     "other_names.jsonl": ('{"text": "q", "label": 1}\n', "its columns are text, label; name one with sft_messages_key"),
     "empty.jsonl": ("\n", "has no rows"),
     "junk.parquet": ("not parquet", "Cannot read"),

@@ -6,6 +6,7 @@ import pytest
 from open_rl import InputError
 from open_rl.data import arithmetic, examples
 from open_rl.data.chat import PromptEncoder
+from open_rl.data.columns import Example
 from open_rl.data.settings import DataSettings
 from tests import tiny
 from tests.support import as_flags, printed_rows, real_data, traces_of
@@ -25,7 +26,7 @@ LAYOUTS = {
     "verl": ({"prompt": USER, "reward_model": {"ground_truth": "4"}, "data_source": "math_dapo"}, "4", "math"),
     "TRL": ({"prompt": "q", "anything": 1}, None, None),
     "GSM8K": ({"question": "q", "answer": "2 and 2.\n#### 1,004"}, "1,004", "gsm8k"),
-    "MATH": ({"problem": "q", "solution": r"\boxed{1} or $\boxed{\frac{1}{2}}$."}, r"\frac{1}{2}", "math"),
+    "MATH": ({"problem": "q", "solution": r"\boxed{1}, no: $\boxed{\frac{1}{2}}$."}, r"\frac{1}{2}", "math"),
     "IFEval": (
         {"prompt": "q", "instruction_id_list": ["punctuation:no_comma"], "kwargs": [{}]},
         "[{'instruction_id': ['punctuation:no_comma'], 'kwargs': [{}]}]",
@@ -152,12 +153,21 @@ def test_a_changed_column_that_only_the_reward_reads_is_a_changed_data_set(fit, 
 )
 def test_templates_and_never_two_bos(template, settings, expected):
     tokenizer = tiny.make_tokenizer(chat_template=template)
-    assert tokenizer.decode(PromptEncoder(tokenizer, DataSettings(**settings)).encode([USER])[0]) == expected
+    assert (
+        tokenizer.decode(
+            PromptEncoder(tokenizer, DataSettings(**settings))
+            .encode([Example(USER, None, None, None, True, {})])[0]
+            .tokens
+        )
+        == expected
+    )
 
 
 def test_open_instructs_boxed_template():
     tokenizer = tiny.make_tokenizer()
-    PromptEncoder(tokenizer, DataSettings(chat_template_name="qwen_instruct_user_boxed_math"))
+    tokenizer.chat_template = PromptEncoder(
+        tokenizer, DataSettings(chat_template_name="qwen_instruct_user_boxed_math")
+    ).template
     assert tokenizer.apply_chat_template(USER, add_generation_prompt=True, tokenize=False) == (
         "<|im_start|>user\nq\n\nPlease reason step by step, and put your final answer within \\boxed{}<|im_end|>\n"
         "<|im_start|>assistant\n"

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from benchmarks import verifiers as published
@@ -141,7 +143,7 @@ def test_gsm8k_refuses_an_answer_that_it_would_misread(truth):
         VERIFIERS["gsm8k"]("2", truth)
 
 
-@pytest.mark.parametrize("kind", ifeval.CHECKS)
+@pytest.mark.parametrize("kind", ifeval.paper.CHECKS)
 def test_each_instruction(kind):
     arguments, good, bad = INSTRUCTIONS[kind]
     truth = repr([{"instruction_id": [kind], "kwargs": [arguments or None]}])
@@ -152,7 +154,7 @@ def test_ifeval_gives_the_share_followed_and_reads_json_text():
     truth = (
         """['{"instruction_id": ["punctuation:no_comma", "detectable_format:title"], "kwargs": [null, {"x": null}]}']"""
     )
-    assert len(ifeval.CHECKS) == 25 and VERIFIERS["ifeval"]("no title", truth) == 0.5
+    assert len(ifeval.paper.CHECKS | ifeval.training.CHECKS) == 54 and VERIFIERS["ifeval"]("no title", truth) == 0.5
 
 
 @pytest.mark.parametrize("name", ["math", "strict_math", "gsm8k"])
@@ -180,3 +182,107 @@ def test_ifeval_is_near_the_papers_figure():
     assert published.ifeval(
         real_data("ifeval_prompts.jsonl"), real_data("ifeval_gpt4_responses.jsonl")
     ) == pytest.approx(0.7689, abs=0.015)
+
+
+@pytest.mark.parametrize(
+    ("completion", "truth", "expected"),
+    [
+        ("Final Answer: The area of the field is 36.", "36", 1),
+        ("Final Answer: The area is not 36.", "36", 0),
+        ("Final Answer: The area is at least 36.", "36", 0),
+        ("Final Answer: Half of the area is 36.", "36", 0),
+        ("Final Answer: The area is 36 or 37.", "36", 0),
+        ("**Answer:** 41 \N{WHITE HEAVY CHECK MARK}", "41", 1),
+        ("**Answer: 41** birds in the tree.", "41", 1),
+        ("**Answer: 41** birds or so, or 42.", "41", 0),
+        ("**Answer: 41** thousand birds in all.", "41", 0),
+        (r"\boxed{8 km}", "8", 1),
+        (r"\boxed{8}", "8 km", 1),
+        (r"\boxed{8 km}", "8 cm", 0),
+        (r"\boxed{8 xy}", "8", 0),
+        ("She pays 9\N{POUND SIGN}", "9", 1),
+        (r"\boxed{4,3}", "$3$ and $4$", 1),
+        (r"\boxed{3}", "$3$ and $4$", 0),
+        (r"\boxed{x<1 \text{ and } x>3}", r"x<1 \text{ or } x>3", 0),
+        (r"\boxed{2\sqrt(7)}", r"2\sqrt7", 1),
+        (r"$x=\boxed{3}$, or $x=\boxed{-4}$", "-4, 3", 1),
+        (r"\boxed{3} and \boxed{-4}", "-4", 0),
+        (r"\boxed{3}, \boxed{5}, \boxed{-4}", "5, -4", 0),
+        (r"\boxed{3}. No, it is \boxed{-4}", "-4", 1),
+        (r"\boxed{3}, or rather \boxed{-4}", "-4", 1),
+        (r"\boxed{\frac14} or \boxed{0.25}", "0.25", 1),
+        (r"\boxed{-4}", r"\boxed{3} and \boxed{-4}", 0),
+    ],
+)
+def test_math_sees_through_words_and_joins_boxes_without_getting_laxer(completion, truth, expected):
+    assert VERIFIERS["math"](completion, truth) == expected
+
+
+# Each kind's arguments, a response that follows it, and one that does not.
+FURTHER_INSTRUCTIONS = {
+    "copy:repeat_phrase": ({"phrase": "a b c", "small_n": 2}, "a x c, a y c", "a x c, a b c"),
+    "copy:copy": ({"prompt_to_repeat": "Go"}, "go", "go on"),
+    "copy:copying_simple": ({"prompt_to_repeat": "Go"}, "Go", "Stop"),
+    "copy:copying_multiple": ({"prompt_to_repeat": "Go", "N": 2}, "Go ****** Go", "Go"),
+    "new:copy_span_idx": ({"prompt_to_repeat": "abcdef", "n_start": 1, "n_end": 3}, "bc", "bcd"),
+    "detectable_format:sentence_hyphens": ({}, "We go.-We stay.", "We go. We stay."),
+    "detectable_format:square_brackets": ({}, "[a] [b]", "[a] b"),
+    "detectable_format:bigram_wrapping": ({}, "<<a b>> <<c d>>", "<<a b>> c d"),
+    "keywords:no_adjacent_consecutive": ({}, "bee ant", "ant Bee"),
+    "keywords:word_once": ({"keyword": "cat"}, "a Cat", "cat cat"),
+    "keywords:word_count_different_numbers": ({"keyword": "a", "frequency": 2, "relation": "at least"}, "a a", "a"),
+    "keywords:exclude_word_harder": ({"keyword": "cat"}, "the cats sat", "the cat sat"),
+    "keywords:palindrome": ({}, "at noon", "at night"),
+    "keywords:keyword_specific_position": ({"keyword": "cat", "n": 2, "m": 2}, "Hi. My cat sat.", "My cat sat. Hi."),
+    "keywords:start_end": ({}, "Go on, go", "Go on, go."),
+    "paragraphs:paragraphs": ({}, "a\n***\nb", "a\n\nb"),
+    "paragraphs:paragraphs2": ({}, "a\n\nb", "a\n\nb\n\nc"),
+    "first_word:first_word_answer": ({"first_word": "so"}, "So it is", "It is so"),
+    "first_word:first_word_sent": ({"first_word": "so"}, "So it is. So be it.", "So it is. Be it."),
+    "last_word:last_word_answer": ({"last_word": "so"}, "It is so.", "So it is."),
+    "last_word:last_word_sent": ({"last_word": "so"}, "Is it so? Just so.", "Is it? Just so."),
+    "punctuation:punctuation_dot": ({}, "Hi!", "Hi."),
+    "punctuation:punctuation_exclamation": ({}, "Hi.", "Hi!"),
+    "letters:letter_counting": ({"N": 3, "relation": "less than"}, "a 1 b", "abc"),
+    "letters:letter_counting2": ({"letter": "a", "let_frequency": 2, "let_relation": "at least"}, "A a", "a"),
+    "count:lowercase_counting": ({"N": 1}, "Hi there", "hi there"),
+    "count:counting_composition": ({"n_sent": 1, "n_words": 3}, "We go. *** We sit. *** We run.", "We go. *** We sit."),
+    "count:count_unique": ({}, "a b c", "a b a"),
+    "count:count_increment_word": ({"keyword1": "x", "keyword2": "y"}, "x y y", "x x y"),
+    "verify_keywords": ({"keyword_list": ["a", "b"]}, "A b", "a"),
+    "verify_keyword_frequency": ({"word": "a", "N": 2}, "A a an", "a a a"),
+    "validate_forbidden_words": ({"forbidden_words": ["cat"]}, "dog", "Cats"),
+    "verify_letter_frequency": ({"letter": "a", "N": 1}, "A a", "a a"),
+    "validate_response_language": ({"language": "de"}, "Das ist ein sehr schönes Haus.", "This is a very fine house."),
+    "verify_paragraph_count": ({"N": 2}, "a\n* * *\nb", "a\n* * *"),
+    "validate_word_constraint": ({"N": 3, "quantifier": "around"}, "a b c d", "a b c d e"),
+    "verify_sentence_constraint": ({"N": 1, "quantifier": "at most"}, "Mr. Li is in.", "Go. Now."),
+    "validate_paragraphs": ({"N": 2, "first_word": "So", "i": 2}, "a\n\nSo b", "So a\n\nb"),
+    "verify_postscript": ({"postscript_marker": "P.S."}, "a P.S. b", "a P.S."),
+    "validate_placeholders": ({"N": 2}, "[a] [b]", "[a]"),
+    "verify_bullet_points": ({"N": 2}, "* a\n - b", "* a"),
+    "validate_title": ({}, "<<a>>", "<a>"),
+    "validate_choice": ({"options": ["yes", "no"]}, "no", "maybe"),
+    "validate_highlighted_sections": ({"N": 2}, "*a* *b*", "*a* b*"),
+    "validate_sections": ({"N": 2, "section_splitter": "Part"}, "Part 1 Part 2", "Hi Part 1 Part 2"),
+    "validate_json_format": ({}, "[1]", "[1"),
+    "validate_repeat_prompt": ({"original_prompt": "Why"}, "Why? So.", "So. Why?"),
+    "validate_two_responses": ({}, "a ****** b", "a ****** a"),
+    "validate_uppercase": ({}, "A B", "A b"),
+    "validate_lowercase": ({}, "a b", "A b"),
+    "validate_frequency_capital_words": ({"N": 2, "quantifier": "at least"}, "AB CD", "AB Cd"),
+    "validate_end": ({"end_phrase": "Bye"}, "So. Bye", "Bye."),
+    "validate_quotation": ({}, '"a"', '"a" b'),
+    "validate_no_commas": ({}, "a b", "a, b"),
+}
+
+
+@pytest.mark.parametrize("kind", ifeval.training.CHECKS | ifeval.func_name.CHECKS)
+def test_open_instructs_further_instructions(kind):
+    arguments, right, wrong = FURTHER_INSTRUCTIONS[kind]
+    truth = (
+        [{"instruction_id": [kind], "kwargs": [arguments]}]
+        if ":" in kind
+        else {"func_name": kind, "N": None, **arguments}
+    )
+    assert [VERIFIERS["ifeval"](text, json.dumps(truth)) for text in (right, wrong)] == [1, 0]

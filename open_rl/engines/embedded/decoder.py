@@ -140,7 +140,7 @@ class Decoder:
         )
         logits = model(layout, lambda hidden, output_layer: output_layer(hidden))[: len(running)]
         uniforms = torch.tensor([sample.rng.random() for sample in running], device=logits.device)
-        tokens, logprobs = draw_tokens(logits, uniforms, sampling.temperature, sampling.top_p)
+        tokens, logprobs = draw_tokens(logits, uniforms, sampling.temperature, sampling.top_p, sampling.top_k)
         for sample, token, logprob in zip(running, tokens.tolist(), logprobs.tolist(), strict=True):
             sample.tokens.append(token)
             sample.logprobs.append(logprob)

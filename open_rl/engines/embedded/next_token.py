@@ -8,14 +8,19 @@ from open_rl.errors import RunError
 _LIKELY_NUCLEUS = 256
 
 
-def draw_tokens(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor]:
-    """Returns the tokens and their log-probs. These ignore `top_p`, so they are the ones that the trainer computes."""
+def draw_tokens(
+    logits: Tensor, uniforms: Tensor, temperature: float, top_p: float, top_k: int = 0
+) -> tuple[Tensor, Tensor]:
+    """Returns the tokens and their log-probs. These ignore `top_p` and `top_k`, as the trainer's do."""
     logits = logits.float()
     logprobs = torch.log_softmax(logits if temperature in (0, 1) else logits / temperature, dim=-1)
     if temperature == 0:
         tokens = logprobs.argmax(dim=-1, keepdim=True)
     else:
         probabilities = logprobs.exp()
+        if 0 < top_k < logits.shape[-1]:
+            probabilities.masked_fill_(logprobs < logprobs.topk(top_k).values[:, -1:], 0)
+            probabilities /= probabilities.sum(dim=-1, keepdim=True)
         if top_p < 1:
             probabilities.masked_fill_(probabilities < _smallest_in_nucleus(probabilities, top_p), 0)
         cumulative = probabilities.cumsum_(dim=-1)

@@ -40,6 +40,7 @@ class GenerateCall:
             "max_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
+            "top_k": sampling.top_k,
             "seed": self.seed,
             "logprobs": 0,
             "ignore_eos": True,  # The run's stop ids alone decide.

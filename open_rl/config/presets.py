@@ -1,0 +1,29 @@
+"""The presets of `like`: ordinary settings that give another trainer's defaults, and its reading of data."""
+
+from typing import Any
+
+_BOTH: dict[str, Any] = {
+    "prefer_prompt_column": True,
+    "raw_reward_arguments": True,
+    "response_length": 512,
+    "clip_higher": 0.2,
+    "advantage_normalization_type": "standard",
+    "filter_zero_std_samples": False,
+}
+PRESETS: dict[str, dict[str, Any]] = {
+    "trl": {
+        **_BOTH,
+        "apply_chat_template": "messages",
+        "last_assistant_turn": "continue",
+        "max_prompt_token_length": 1_000_000,  # It has no limit.
+        "num_samples_per_prompt_rollout": 8,
+        "lr_scheduler_type": "linear",
+    },
+    "verl": {
+        **_BOTH,
+        "last_assistant_turn": "keep",
+        "gsm8k_needs_marker": True,
+        "max_prompt_token_length": 512,
+        "weight_decay": 0.01,
+    },
+}

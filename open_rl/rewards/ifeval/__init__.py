@@ -1,0 +1,73 @@
+"""The `ifeval` verifier: the share of a row's checkable instructions that the response follows."""
+
+import ast
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from typing import Any
+
+from open_rl.errors import suggest
+from open_rl.rewards.ifeval import func_name, paper, training
+from open_rl.rewards.sections import tagged_answer, without_thinking
+
+CHECKS = paper.CHECKS | training.CHECKS | func_name.CHECKS
+_RELATIONS = ("less than", "at least")
+
+
+@functools.lru_cache(4096)
+def instructions(ground_truth: str) -> list[Callable[[str], bool]]:
+    """Reads open-instruct's form: a list whose first item holds parallel lists `instruction_id` and `kwargs`.
+
+    An older row is one object, with a `func_name` and that check's arguments.
+    """
+    content: Any = ground_truth
+    try:
+        for _ in range(3):
+            if isinstance(content, str):
+                content = _literal(content)
+            if isinstance(content, list):
+                content = content[0]
+        if "func_name" in content:
+            arguments = {name: value for name, value in content.items() if name != "func_name"}
+            content = {"instruction_id": [content["func_name"]], "kwargs": [arguments]}
+        kinds = content.get("instruction_id") or content["instruction_id_list"]
+        pairs = [(kind, dict(given or {})) for kind, given in zip(kinds, content["kwargs"], strict=True)]
+        pairs[0]
+    except (ValueError, SyntaxError, LookupError, TypeError, AttributeError, RecursionError):
+        raise ValueError(
+            f"an ifeval ground truth holds parallel lists instruction_id and kwargs, or a func_name, "
+            f"but got {ground_truth!r:.80}"
+        ) from None
+    return [_bind(kind, {name: value for name, value in given.items() if value is not None}) for kind, given in pairs]
+
+
+def _literal(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return ast.literal_eval(text)
+
+
+def _bind(kind: str, arguments: dict[str, Any]) -> Callable[[str], bool]:
+    if kind not in CHECKS:
+        raise ValueError(f"ifeval has no instruction {kind}.{suggest(str(kind), CHECKS)} Filter such rows out")
+    parameters = list(inspect.signature(CHECKS[kind]).parameters.values())[1:]
+    names = [parameter.name for parameter in parameters]
+    needed = {parameter.name for parameter in parameters if parameter.default is parameter.empty}
+    if not needed <= arguments.keys() <= set(names):
+        raise ValueError(f"{kind} takes {names}, but got {arguments!r:.120}")
+    for name, value in arguments.items():
+        choices = _RELATIONS if "relation" in name else func_name.QUANTIFIERS if name == "quantifier" else None
+        if choices and value not in choices:
+            raise ValueError(f"{kind} takes {name} from {choices}, but got {value!r:.80}")
+    return functools.partial(CHECKS[kind], **arguments)
+
+
+def followed_share(completion: str, ground_truth: str) -> float:
+    checks = instructions(ground_truth)
+    text = without_thinking(completion)
+    if text.lstrip().startswith("<answer>") and text.rstrip().endswith("</answer>") and text.count("<answer>") == 1:
+        text = tagged_answer(text) or ""
+    text = text.strip()
+    return sum(check(text) for check in checks) / len(checks) if text else 0.0

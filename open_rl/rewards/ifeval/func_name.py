@@ -1,0 +1,73 @@
+"""The 25 checks of open-instruct's older rows, which name one under `func_name`. Several differ from the paper's."""
+
+import json
+import re
+from collections.abc import Callable
+
+from open_rl.rewards.ifeval.paper import CHECKS as PAPERS
+from open_rl.rewards.ifeval.paper import mentions, sentences
+
+QUANTIFIERS = ("at least", "at most", "around")
+
+
+def _fits(count: int, N: int, quantifier: str, slack: int | None = None) -> bool:
+    if quantifier == "around":
+        return abs(count - N) <= (slack or max(1, round(N / 10)))
+    return count >= N if quantifier == "at least" else count <= N
+
+
+def _has_paragraphs(text: str, N: int) -> bool:
+    return [bool(part.strip()) for part in text.split("* * *")] == [True] * int(N)
+
+
+def _paragraph_starts_with(text: str, N: int, first_word: str, i: int) -> bool:
+    paragraphs = text.split("\n\n")
+    return 1 <= i <= len(paragraphs) == N and paragraphs[int(i) - 1].strip().startswith(first_word)
+
+
+def _has_sections(text: str, N: int, section_splitter: str) -> bool:
+    return text.count(section_splitter) + (not text.startswith(section_splitter)) == N
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _has_two_responses(text: str) -> bool:
+    parts = [part.strip() for part in text.split("******")]
+    return len(parts) == len(set(parts)) == 2
+
+
+CHECKS: dict[str, Callable[..., bool]] = {
+    "verify_keywords": lambda text, keyword_list: all(mentions(text, word) for word in keyword_list),
+    "verify_keyword_frequency": lambda text, word, N: re.findall(r"\w+", text.lower()).count(word.lower()) == N,
+    "validate_forbidden_words": lambda text, forbidden_words: not any(mentions(text, word) for word in forbidden_words),
+    "verify_letter_frequency": lambda text, letter, N: text.count(letter) == N,
+    "validate_response_language": PAPERS["language:response_language"],
+    "verify_paragraph_count": _has_paragraphs,
+    "validate_word_constraint": lambda text, N, quantifier: _fits(len(text.split()), N, quantifier),
+    "verify_sentence_constraint": lambda text, N, quantifier: _fits(len(sentences(text)), N, quantifier, slack=1),
+    "validate_paragraphs": _paragraph_starts_with,
+    "verify_postscript": lambda text, postscript_marker: bool(text.partition(postscript_marker)[2].strip()),
+    "validate_placeholders": lambda text, N: len(re.findall(r"\[[^\[\]\n]*\]", text)) >= N,
+    "verify_bullet_points": lambda text, N: sum(line.lstrip()[:1] in ("*", "-") for line in text.split("\n")) == N,
+    "validate_title": lambda text: bool(re.search(r"<<[^\n<]*>>", text)),
+    "validate_choice": lambda text, options: any(option in text for option in options),
+    "validate_highlighted_sections": lambda text, N: sum(line.count("*") // 2 for line in text.split("\n")) >= N,
+    "validate_sections": _has_sections,
+    "validate_json_format": _is_json,
+    "validate_repeat_prompt": lambda text, original_prompt: text.startswith(original_prompt),
+    "validate_two_responses": _has_two_responses,
+    "validate_uppercase": lambda text: text == text.upper(),
+    "validate_lowercase": lambda text: text == text.lower(),
+    "validate_frequency_capital_words": lambda text, N, quantifier: _fits(
+        len(re.findall(r"\b[A-Z]+\b", text)), N, quantifier
+    ),
+    "validate_end": lambda text, end_phrase: text.endswith(end_phrase),
+    "validate_quotation": lambda text: text.startswith('"') and text.endswith('"'),
+    "validate_no_commas": PAPERS["punctuation:no_comma"],
+}

@@ -1,0 +1,38 @@
+"""Decides where a sample ends, and which of its tokens a reward does not read."""
+
+from transformers import PreTrainedTokenizerBase
+
+from open_rl.data.chat import PromptEncoder
+from open_rl.engines.interface import Sampling
+from open_rl.rollout.settings import RolloutSettings
+
+
+def make_sampling(settings: RolloutSettings, model_stop_ids: tuple[int, ...], encoder: PromptEncoder) -> Sampling:
+    """A sample ends at the model's own stop ids, and where the chat template ends the assistant's turn."""
+    tokenizer = encoder.tokenizer
+    is_old = bool(encoder.settings.read_as_release)
+    stop_ids = set(model_stop_ids)
+    marker = None if is_old else encoder.end_of_turn
+    if marker and (marker_id := tokenizer.get_vocab().get(marker)) is not None:
+        stop_ids.add(marker_id)
+        marker = None
+    return Sampling(
+        max_tokens=settings.response_length,
+        temperature=settings.temperature,
+        top_p=settings.vllm_top_p,
+        top_k=max(0, settings.top_k),
+        stop_ids=tuple(sorted(stop_ids)),
+        stop_strings=(*settings.stop_strings, *([marker] if marker else [])),
+        hidden_ids=_special_ids(tokenizer) if is_old else _control_ids(tokenizer),
+        hidden_ending=marker,
+    )
+
+
+def _control_ids(tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+    """Other tokens that a tokenizer calls special, such as <think>, are part of what the model says."""
+    roles = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
+    return frozenset(getattr(tokenizer, f"{role}_token_id") for role in roles) - {None}
+
+
+def _special_ids(tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+    return frozenset(number for number, token in tokenizer.added_tokens_decoder.items() if token.special)

@@ -1,0 +1,208 @@
+"""Rows mean here what they mean in TRL and verl, or we say how they differ."""
+
+import json
+
+import datasets
+import pytest
+from tokenizers import processors
+from trl import GRPOConfig, GRPOTrainer
+from trl.data_utils import apply_chat_template
+
+from open_rl import InputError
+from open_rl.config import SETTINGS, load_config
+from open_rl.config.peers import COUNTERPARTS
+from open_rl.config.presets import PRESETS
+from tests import tiny
+from tests.support import ROOT, as_flags, printed_rows, traces_of
+
+ASK = [{"role": "user", "content": "3+4?"}]
+DATASETS = {
+    "integers": [{"prompt": ASK, "ground_truth": 7, "Level Name": "a"}],
+    "booleans and floats": [{"prompt": ASK, "ground_truth": False, "answer": 0.5}],
+    "json text": [{"prompt": ASK, "ground_truth": '["7", "seven"] ', "extra_info": '{"a": 1}'}],
+    "lists": [{"prompt": ASK, "ground_truth": [3, 4]}],
+    "string prompts": [{"prompt": "add 3+4: ", "answer": "7", "completion": "7"}],
+    "both columns": [
+        {"prompt": ASK, "messages": [{"role": "user", "content": "no"}, {"role": "assistant", "content": "7"}]}
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its tokenizer puts BOS before plain text, and its template does not."""
+    folder, tokenizer = tiny.save_model(tmp_path_factory.mktemp("model")), tiny.make_tokenizer(pad_token="<eos>")
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "<bos> $A", special_tokens=[("<bos>", tiny.BOS)]
+    )
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", DATASETS)
+def test_prompt_ids_and_reward_arguments_equal_trls(fit, model, tmp_path, name):
+    def record(completions, **arguments):
+        calls.append({"completions": completions, **arguments})
+        return [0.0, 1.0]
+
+    class Noting(GRPOTrainer):
+        def _tokenize_prompts(self, prompts):
+            found = super()._tokenize_prompts(prompts)
+            prompt_ids.extend(found[0])
+            return found
+
+    data, calls, prompt_ids = datasets.Dataset.from_list(DATASETS[name]), [], []
+    sizes = {"num_generations": 2, "per_device_train_batch_size": 2, "max_completion_length": 3, "max_steps": 1}
+    quiet = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+    Noting(str(model), record, GRPOConfig(tmp_path / "trl", **sizes, **quiet), data).train()
+    ours = {"num_unique_prompts_rollout": 1, "num_samples_per_prompt_rollout": 2, "num_training_steps": 1}
+    result = fit(
+        **ours, like="trl", model_name_or_path=model, dataset_mixer_list=data, reward_fn=record, reward_workers=0
+    )
+
+    assert [sample["prompt_tokens"] for sample in traces_of(result.output_dir, 1)] == prompt_ids
+    theirs, ours = calls
+    assert ours.keys() == theirs.keys() and type(ours["completions"][0]) is type(theirs["completions"][0])
+    for key in ours.keys() - {"completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}:
+        assert repr(ours[key]) == repr(theirs[key])
+
+
+def first_trace(fit, tmp_path, rows, **settings):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    return traces_of(fit(dataset_mixer_list=data, num_training_steps=1, **settings).output_dir, 1)[0]
+
+
+@pytest.mark.parametrize(
+    ("like", "expected"), [(None, "3+4?<eos>:"), ("trl", "3+4?<eos>let me"), ("verl", "3+4?<eos>let me<eos>:")]
+)
+def test_a_last_assistant_turn(fit, tmp_path, like, expected):
+    row = {"prompt": [*ASK, {"role": "assistant", "content": "let me"}]}
+    assert first_trace(fit, tmp_path, [row], like=like)["prompt"] == expected
+    if like == "trl":
+        assert apply_chat_template(row, tiny.make_tokenizer())["prompt"] == expected
+
+
+TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }}.{% endfor %}{% for turn in messages %}{{ turn.content }}"
+    "{{ turn.functions }}{% for call in turn.tool_calls %}{{ call.function.arguments.a }}{% endfor %}{% endfor %}"
+    "{{ 'quick' if enable_thinking is false else 'slow' }}"
+)
+CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add", "arguments": {"a": 9}}}]}
+TOOLS = [{"type": "function", "function": {"name": "add"}}]
+
+
+@pytest.mark.parametrize(
+    ("row", "setting", "expected"),
+    [
+        ({"prompt": [*ASK, CALL, {"role": "tool", "content": "7"}]}, {}, "3+4?97slow"),
+        ({"prompt": ASK, "tools": TOOLS}, {}, "add.3+4?slow"),
+        ({"prompt": ASK, "tools": json.dumps(TOOLS)}, {}, "add.3+4?slow"),
+        ({"prompt": [{**ASK[0], "functions": "sum"}]}, {}, "3+4?sumslow"),
+        ({"prompt": ASK}, '{"enable_thinking": false}', "3+4?quick"),
+        ({"prompt": ASK, "chat_template_kwargs": {"enable_thinking": True}}, {"enable_thinking": False}, "3+4?slow"),
+        ({"conversations": [{"from": "human", "value": "3+4?"}, {"from": "gpt", "value": "7"}]}, {}, "3+4?slow"),
+    ],
+)
+def test_all_that_a_row_has_for_the_template_reaches_it(fit, tmp_path, row, setting, expected):
+    (tmp_path / "t.jinja").write_text(TEMPLATE)
+    found = first_trace(fit, tmp_path, [row], chat_template_name=tmp_path / "t.jinja", chat_template_kwargs=setting)
+    assert found["prompt"] == expected
+
+
+def test_what_the_template_ignores_is_refused_or_counted(fit, tmp_path, caplog):
+    with pytest.raises(InputError, match="enable_thinking, which the chat template does not use"):
+        fit(chat_template_kwargs={"enable_thinking": False})
+    first_trace(fit, tmp_path, [{"prompt": ASK, "tools": TOOLS}, {"prompt": ASK}])
+    assert "1 of 2 prompts have tools, which the chat template does not use" in caplog.text
+
+
+def test_a_mapping_in_a_config_file_keeps_its_types(tmp_path):
+    (tmp_path / "c.yaml").write_text("chat_template_kwargs: {enable_thinking: false, budget: 1e3}")
+    assert load_config(tmp_path / "c.yaml").data.chat_template_kwargs == {"enable_thinking": False, "budget": 1000}
+
+
+def test_a_prompt_that_is_already_templated_is_counted_and_can_be_taken_as_it_is(fit, tmp_path, caplog):
+    rows = [{"prompt": [{"role": "user", "content": "<|im_start|>user\n3+4?"}]}]
+    assert first_trace(fit, tmp_path, rows, apply_chat_template="never")["prompt"].endswith("3+4?")
+    assert "templated again" not in caplog.text
+    first_trace(fit, tmp_path, [*rows, {"prompt": ASK}])
+    assert "1 of 2 prompts already hold" in caplog.text and "apply_chat_template never" in caplog.text
+
+
+DIFFERING = [
+    {"prompt": ASK, "ground_truth": 7, "completion": "7", "data_source": "openai/gsm8k"},
+    {"prompt": "3+4?", "ground_truth": 7, "completion": "7", "data_source": "math"},
+    {"prompt": ASK, "messages": ASK, "ground_truth": "7", "completion": "7", "data_source": "math"},
+    {
+        "prompt": [*ASK, {"role": "assistant", "content": "so"}],
+        "ground_truth": "7",
+        "completion": "7",
+        "data_source": "math",
+    },
+]
+
+
+@pytest.mark.parametrize("command", ["check", "data", "score", "train"])
+def test_one_warning_gives_each_difference_with_its_count_and_setting(cli, base_settings, tmp_path, command):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", DIFFERING)
+    flags = ["--reward_fn", base_settings["reward_fn"], "--apply_verifiable_reward"]
+    run = {**base_settings, "dataset_mixer_list": data, "num_training_steps": 1, "output_dir": tmp_path / "run"}
+    flags = [data, *flags] if command in ("data", "score") else [*as_flags(run), *flags]
+    status, _, errors = cli(command, *flags)
+    assert status == 0 and errors.count("would read this data differently") == 1
+    counts = {"raw_reward_arguments": 2, "prefer_prompt_column": 1, "last_assistant_turn": 1, "gsm8k_needs_marker": 1}
+    for setting, count in (counts | ({} if command == "score" else {"apply_chat_template": 1})).items():
+        assert any(line.startswith(f"  {count} of 4 rows") and setting in line for line in errors.splitlines())
+    if command != "train":
+        assert "differently" not in cli(command, *flags, "--like", "verl")[2]
+        assert "raw_reward_arguments" not in cli(command, *flags, "--no_raw_reward_arguments")[2]
+
+
+def test_under_like_verl_gsm8k_wants_its_marker(cli, tmp_path):
+    texts = ["It is 1200.", "#### 1,200", "#### 1200\nor 3", "#### 3 #### 1200.0"]
+    rows = [
+        {"completion": text, "data_source": "openai/gsm8k", "reward_model": {"ground_truth": "1200"}} for text in texts
+    ]
+    data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    assert [row["reward"] for row in printed_rows(cli("score", data, "--like", "verl"))] == [0, 1, 1, 0]
+    assert [row["reward"] for row in printed_rows(cli("score", data))] == [1, 1, 0, 1]
+
+
+@pytest.mark.parametrize("like", PRESETS)
+def test_a_preset_yields_to_the_users_settings_and_is_stored_resolved(like, tmp_path):
+    assert load_config(None, {"like": like}).values().items() >= PRESETS[like].items()
+    own = {
+        "loss_fn": "sapo",
+        "advantage_estimator": "rloo",
+        "active_sampling": True,
+        "sft_messages_key": "q",
+        "reward_fn": "f:g",
+    }
+    config = load_config(None, {"like": like, "response_length": 5, **own})
+    assert config.rollout.response_length == 5 and config.data.raw_reward_arguments
+    (tmp_path / "config.yaml").write_text(config.to_yaml())
+    assert load_config(tmp_path / "config.yaml") == config
+
+
+@pytest.mark.parametrize(
+    ("given", "ours"),
+    [
+        (["--num_generations", "8"], "TRL's. Use num_samples_per_prompt_rollout"),
+        (["--epsilon", "0.2"], "Use clip_lower"),
+        (["--max-completion-length=9"], "Use response_length"),
+        (["actor_rollout_ref.rollout.n=8"], "verl's. Use num_samples_per_prompt_rollout"),
+        (["+data.max_prompt_length=8"], "Use max_prompt_token_length"),
+        (["--critic.optim.lr", "1"], "Use critic_learning_rate"),
+    ],
+)
+def test_a_peers_setting_is_answered_with_ours(cli, given, ours):
+    status, _, errors = cli("check", *given)
+    assert status == 2 and ours in errors and "Did you mean" not in errors
+
+
+def test_the_page_for_peers_has_every_counterpart_and_none_hides_a_setting_of_ours():
+    page = (ROOT / "docs" / "trl-and-verl.md").read_text()
+    for each in COUNTERPARTS:
+        theirs = f"{each.trl} {each.verl}".split()
+        assert each.ours in SETTINGS and not SETTINGS.keys() & theirs
+        assert any(all(f"`{name}`" in line for name in (each.ours, *theirs)) for line in page.splitlines())
