@@ -39,14 +39,14 @@ from open_rl.engines.settings import EngineSettings
 from open_rl.engines.vllm.server import Requirements
 from open_rl.engines.vllm.start import connect, running_servers
 from open_rl.engines.vllm.transfer import TransferGroup
-from open_rl.learner.learner import shares_by_rank
+from open_rl.learner.learner import check_datum, shares_by_rank
 from open_rl.learner.packer import CostModel, Packer
 from open_rl.model.architecture import build_transformer
 from open_rl.model.tree import build_tree
 from open_rl.model.weights import hf_weights
 from open_rl.processes.halt import Halt
 from open_rl.processes.network import LOOPBACK, open_store
-from open_rl.processes.ranks import receive, send
+from open_rl.processes.ranks import receive, send, send_all
 from open_rl.rewards.scorer import Scorer
 from open_rl.rewards.selection import VerifierChoice
 from open_rl.rewards.settings import RewardSettings
@@ -251,12 +251,13 @@ def waiting(producer, samples, folder, stack):
     send(None, 1)
     with on_the_first_core(), seconds.measure("packing"):
         data = with_weights(data_of(batch), "token")
+        for index, datum in enumerate(data):
+            check_datum(datum, index, QWEN3_4B.vocab_size, "weights")
         shares = shares_by_rank(data, Packer(PROMPT_LENGTH + LENGTH, RANKS, CostModel.of(QWEN3_4B)))
         build_tree([datum.tokens for datum in shares[0][0].values()])
         advantages = mean_advantages(data)
     with on_the_first_core(), seconds.measure("sending"):
-        for share in shares[1:]:
-            send(share, 1)
+        send_all((share, 1) for share in shares[1:])
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     with on_the_first_core(), seconds.measure("traces"):
         trace = Trace(folder / "trace.jsonl", batch, tokenizer)

@@ -161,6 +161,11 @@ def _as_the_run_began(config: Config) -> Config:
     release = release_that_began(
         folder, folder.checkpoints(settings.checkpoint_state_dir), settings.resume_from_checkpoint
     )
+    if release is None and config.data.read_as_release:
+        log.warning(
+            "read_as_release is set, so this new run lacks the later corrections to how rows and samples are read. "
+            "If it comes from an older run's config.yaml, remove it."
+        )
     if release is None or config.data.read_as_release:
         return config
     log.info("Release %s began this run, so its data and samples are still read as they were then.", release)

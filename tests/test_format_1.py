@@ -64,6 +64,7 @@ def test_a_run_that_it_began_goes_on_reading_rows_as_it_did(fit, tmp_path, caplo
         {"prompt": turns, "solution": r"\boxed{1} and \boxed{2}"},
         {"prompt": "q", "solution": "a", "final_answer": "b"},
     ]
+    rows.append({"conversations": [{"from": "human", "value": "q"}], "answer": "c"})
     settings = {"dataset_mixer_list": tiny.write_rows(tmp_path / "d.jsonl", rows), "chat_template_name": "chatml"}
     old = fit(**settings, read_as_release="0.1.0", num_training_steps=1).output_dir
     assert (
@@ -74,4 +75,4 @@ def test_a_run_that_it_began_goes_on_reading_rows_as_it_did(fit, tmp_path, caplo
     fit(**settings, output_dir=old)
     assert "Release 0.1.0 began this run" in caplog.text
     assert [{s["ground_truth"] for s in traces_of(run, 3)} for run in (old, branch)] == [{"2", "a"}] * 2
-    assert {s["ground_truth"] for s in traces_of(fit(**settings).output_dir, 3)} == {"1, 2", "b"}
+    assert {s["ground_truth"] for s in traces_of(fit(**settings).output_dir, 3)} == {"1, 2", "b", "c"}

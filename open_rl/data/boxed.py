@@ -9,6 +9,7 @@ _UNBRACED = re.compile(r"[^\s$]*")
 # What may stand between two parts of one answer, once delimiters and spacing are gone: `, and x_2 =`.
 _DECORATION = re.compile(r"\\(?:text|mbox|q?quad)|\\[()\[\],;! ]|[$*{}]")
 _JOINT = re.compile(r"\s*(?:[,;]\s*(?:and\b|or\b)?|and\b|or\b)\s*(?:[a-zA-Z](?:_\w)?\s*=\s*)?")
+_NAME = re.compile(r"\b([a-zA-Z])(?:_\w)?\s*=\s*$")
 _LONGEST_JOINT = 60
 _MOST_PARTS = 32
 
@@ -27,6 +28,7 @@ def last_boxed(text: str) -> str | None:
 def final_boxes(text: str) -> list[str]:
     """Returns the last box, after those that "and", "or" or a comma join to it. Other earlier boxes are overruled."""
     parts: list[str] = []
+    names: list[str] = []
     following = len(text)
     for opening in reversed(list(_BOX.finditer(text))[-_MOST_PARTS:]):
         box = _read_box(text, opening.end())
@@ -37,6 +39,11 @@ def final_boxes(text: str) -> list[str]:
             return [""]
         parts.insert(0, box.content)
         following = opening.start()
+        name = _NAME.search(_DECORATION.sub(" ", text[max(0, following - _LONGEST_JOINT) : following]))
+        names.insert(0, name[1] if name else "")
+    # The order of roots does not matter, but which variable has which value does.
+    if len(set(names) - {""}) > 1:
+        return [f"{name} = {part}" if name else part for name, part in zip(names, parts, strict=True)]
     return parts
 
 

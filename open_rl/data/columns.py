@@ -35,6 +35,8 @@ class RawCells(NamedTuple):
 
     prompt: Any
     ground_truth: Any
+    data_source: Any = None
+    """Where `verifier_key` names another column for it."""
 
 
 @dataclass
@@ -105,16 +107,19 @@ class _Columns:
 
 def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Example:
     cells = _Columns(row, place)
-    prompt_keys = ("prompt", *PROMPT_COLUMNS) if settings.prefer_prompt_column else PROMPT_COLUMNS
+    prompt_keys: tuple[str, ...] = ("prompt", *PROMPT_COLUMNS) if settings.prefer_prompt_column else PROMPT_COLUMNS
+    if settings.read_as_release:
+        prompt_keys = prompt_keys[:-1]  # It did not know ShareGPT's.
     prompt_key, prompt = cells.first(*_named(settings.sft_messages_key) or prompt_keys)
-    prompt = parse_prompt(prompt, place)
+    prompt = parse_prompt(prompt, place, knows_sharegpt=not settings.read_as_release)
     is_chat = isinstance(prompt, list | dict)
     verifier = _read_verifier(cells, place, settings)
     answer = _read_answer(cells, "math" if prompt_key == "problem" else None, verifier, settings)
 
     messages = read_messages(prompt, place)
     ends_with_assistant = bool(messages) and messages[-1]["role"] == "assistant"
-    if ends_with_assistant and settings.last_assistant_turn in (None, "drop"):
+    is_transcript = prompt_key != "prompt" and not settings.sft_messages_key
+    if ends_with_assistant and (is_transcript or settings.last_assistant_turn in (None, "drop")):
         # It is the reference answer, which the model must not see.
         messages = messages[:-1]
         prompt = prompt[:-1] if isinstance(prompt, list) else []
@@ -125,14 +130,19 @@ def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Exa
     example = Example(messages, as_text(answer.text), verifier, answer.usual_verifier, is_chat, columns)
     if settings.raw_reward_arguments:
         example.columns = with_plain_floats(columns)
-        example.raw = RawCells(*with_plain_floats([prompt, answer.raw]))
+        example.raw = RawCells(*with_plain_floats([prompt, answer.raw]), verifier if settings.verifier_key else None)
     elif "extra_info" in columns:
         columns["extra_info"] = structured(columns["extra_info"])
     if settings.read_as_release:
         example.messages = [{"role": turn["role"], "content": turn["content"]} for turn in messages]
     else:
         example.template_variables = _read_template_variables(cells, place)
-    example.opens_thinking = bool(messages) and messages[-1]["content"].rstrip().endswith("<think>")
+    if messages:  # With a tokenizer, `chat.py` decides this anew from the whole prompt.
+        ending = messages[-1]["content"].rstrip()
+        is_continued = messages[-1]["role"] == "assistant" and settings.last_assistant_turn == "continue"
+        example.opens_thinking = ending.endswith("<think>") or (
+            is_continued and ending.rfind("<think>") > ending.rfind("</think>")
+        )
 
     traits = {
         "retyped truth": answer.raw != example.ground_truth and not is_blank(answer.raw),
@@ -164,7 +174,7 @@ def _read_verifier(cells: _Columns, place: str, settings: DataSettings) -> str |
 
 
 def _read_answer(cells: _Columns, usual: str | None, verifier: Any, settings: DataSettings) -> _Answer:
-    """Its `raw` is the cell itself for the columns that peers pass on, and otherwise what we make of it."""
+    """Its `raw` is the cell itself, but for text that the answer may have to be cut out of."""
     is_old = bool(settings.read_as_release)
     keys = [key for key in ANSWER_COLUMNS if not (is_old and key == "final_answer")]
     if any(key in cells for key in ("ground_truth", "reward_model", "answer")):
@@ -191,7 +201,10 @@ def _read_answer(cells: _Columns, usual: str | None, verifier: Any, settings: Da
         usual = "ifeval"
     if key == "final_answer" and isinstance(solution := cells.get("solution"), str):
         usual = "math" if last_boxed(solution) is not None else "gsm8k" if _GSM8K_ENDING.search(solution) else usual
-    return _Answer(answer, raw if key in ("ground_truth", "reward_model") else as_text(answer), usual)
+    is_passed_on = key in ("ground_truth", "reward_model") or (
+        settings.raw_reward_arguments and not isinstance(raw, str | None)
+    )
+    return _Answer(answer, raw if is_passed_on else as_text(answer), usual)
 
 
 def _read_template_variables(cells: _Columns, place: str) -> dict[str, Any]:

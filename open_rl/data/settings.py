@@ -39,7 +39,8 @@ class DataSettings(Settings):
     last_assistant_turn: str | None = setting(
         None,
         "What becomes of a prompt's last turn if it is the assistant's: it is dropped as a reference answer, the model "
-        "continues it, or it is kept and a new turn follows. Unset, it is drop.",
+        "continues it, or it is kept and a new turn follows. Unset, it is drop. In the columns messages and "
+        "conversations it is always dropped, unless sft_messages_key names them.",
         choices=("drop", "continue", "keep"),
     )
     prefer_prompt_column: bool | None = setting(

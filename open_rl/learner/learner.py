@@ -134,7 +134,7 @@ class Learner:
     def _own_rows(self, data: Sequence[Datum], needed: str | None = None) -> list[RowData]:
         def deal() -> list[list[RowData]]:
             for index, datum in enumerate(data):
-                _check(datum, index, self.model.vocab_size, needed)
+                check_datum(datum, index, self.model.vocab_size, needed)
             return shares_by_rank(data, self.packer, self._ranks_per_row)
 
         return scatter(deal)
@@ -149,7 +149,7 @@ def shares_by_rank(data: Sequence[Datum], packer: Packer, ranks_per_row: int = 1
     return shares
 
 
-def _check(datum: Datum, index: int, vocab_size: int, needed: str | None) -> None:
+def check_datum(datum: Datum, index: int, vocab_size: int, needed: str | None) -> None:
     """On a GPU, an index that is out of range would end the process with no word of its cause."""
     limits = {"tokens": vocab_size, "targets": vocab_size, "positions": len(datum.tokens)}
     for name, limit in limits.items():

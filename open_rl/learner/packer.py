@@ -101,6 +101,7 @@ class Packer:
         fullest = split(math.inf)
         count = math.ceil(len(fullest) / self.ranks) * self.ranks
         # Below the costliest sequence, a tighter limit would only repeat work.
-        limits = range(int(cost_alone.max()), max(row.cost for row in fullest) + 1)
+        step = self.costs.per_token  # Finer limits than one token's cost would gain nothing.
+        limits = range(int(cost_alone.max()), max(row.cost for row in fullest) + step, step)
         tightest = limits[bisect.bisect_left(limits, True, key=lambda limit: len(split(limit)) <= count)]
         return sorted(split(tightest), key=lambda row: -row.cost)

@@ -13,7 +13,7 @@ from olmo_core.distributed.utils import broadcast_object, get_rank
 from open_rl.processes.ranks import COLLECTIVE_TIMEOUT, receive, send
 
 _CLOSING = 0  # In place of an asking rank. The first rank never asks.
-_FOR_EVER = timedelta(days=20)  # The store counts milliseconds in 32 bits.
+_LONG_WAIT = timedelta(days=1)
 
 
 class OnDemand:
@@ -60,7 +60,9 @@ class OnDemand:
         with contextlib.suppress(RuntimeError):
             for place in itertools.count(1):
                 key = f"request {place}"
-                store.wait([key], _FOR_EVER)
+                while not store.check([key]):
+                    with contextlib.suppress(dist.DistStoreError):  # No rank has asked for that long.
+                        store.wait([key], _LONG_WAIT)
                 rank = int(store.get(key))
                 store.delete_key(key)
                 if rank == _CLOSING:

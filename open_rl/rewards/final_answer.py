@@ -20,18 +20,24 @@ _UNIT = re.compile(
 # Two letters after a number are a unit only if they are one of these. `2 xy` is a product.
 _SHORT_UNITS = "cm|mm|km|kg|mg|ml|mL|ft|lb|oz|hr|mi|yd|sq"
 _WITH_WORDS = re.compile(
-    rf"(.*?[\d}})$]) ?((?:(?:{_SHORT_UNITS})\b|(?<= )[a-z]{{3,}})(?:\^\{{?[23]\}}?|[²³])?(?:[ /][a-z]+){{0,6}})"
+    rf"(.*?[\d}})$]) ?((?:(?:{_SHORT_UNITS})\b(?:\^\{{?[23]\}}?|[²³])?|(?<= )[a-z]{{3,}})"
+    r"(?:[ /](?:[a-z]{2,}|a)){0,6})"
 )
 _SENTENCE = re.compile(r"([A-Za-z][A-Za-z' ,]*?) (?:is|are|was|were|be|equals?|costs?|has|have|takes?|needs?):? (\S.*)")
 # Any of these in a sentence, or after a number, may mean that the number is not what is claimed.
 _CHANGES_THE_CLAIM = re.compile(
     r"n't|\b(no|not|never|cannot|neither|nor|or|and|but|if|unless|maybe|perhaps|either|wrong|incorrect|false|than|least"
-    r"|most|less|more|fewer|short|off|half|halves|twice|double|third|thirds|quarters?|fourths?|fifths?|tenths?|times"
+    r"|most|less|more|fewer|short|off|half|halves|twice|double|thirds?|quarters?|times|multiplied|by|raised"
     r"|plus|minus|over|divided|squared|cubed|factorial|root|power|negative|below|percent|sqrt|sin|cos|tan|log|hundreds?"
-    r"|thousands?|\w+illions?|dozens?|hundredths?|thousandths?)\b",
+    r"|thousands?|\w+illions?|dozens?|(?:four|fif|six|seven|eigh|nin|ten|eleven|twelf|\w+teen|\w+tie)ths?"
+    r"|hundredths?|thousandths?)\b",
     re.IGNORECASE,
 )
-_ORNAMENT = re.compile("[*€£¥\u2600-\u27bf\u2b50\ufe0f\U0001f300-\U0001faff]+")
+_ORNAMENT = re.compile("[€£¥\u2611\u2705\u2713\u2714\u2728\u2b50\ufe0f\U0001f389\U0001f3af\U0001f44d\U0001f60a]")
+_END_OF_BOLD = re.compile(r"(?<=[^\s*])\*\*(?= [a-zA-Z]{2}|[.!\s]*$)")
+_FORMULA_WITHOUT_WORDS = re.compile(
+    r"(?:\\(?!text)[a-zA-Z]+|[^a-zA-Z<>\[\]])*\d(?:\\(?!text)[a-zA-Z]+|[^a-zA-Z<>\[\]])*"
+)
 _CONJUNCTION = re.compile(r",?\s*\\text\s*\{\s*(?:and|or)\s*\}\s*|,? +(?:and|or) +")
 
 
@@ -78,17 +84,27 @@ def as_latex(answer: str) -> str:
 
 
 def as_list(answer: str) -> str:
-    """Returns `1 and 2` as `1, 2`. Between inequalities or intervals, "and" and "or" differ, so those are left."""
-    return answer if re.search(r"[<>\[\]]|\\[lgn]e|\\in", answer) else _CONJUNCTION.sub(", ", answer)
+    """Returns `1 and 2` or `x = 1 or x = 2` with commas. Between anything else, "and" and "or" may differ."""
+    parts = _CONJUNCTION.split(answer)
+    variables = set(re.findall(r"\b([a-zA-Z]) *=", answer))
+    values = [re.sub(r"\b[a-zA-Z] *=", "", part) for part in parts]
+    are_numbers = all(
+        _FORMULA_WITHOUT_WORDS.fullmatch(value) and not re.search(r"\\[lgn]e|\\in", value) for value in values
+    )
+    return ", ".join(parts) if are_numbers and len(variables) < 2 else answer
 
 
 def bare_value(answer: str) -> str:
     """Returns the value without its ornaments, its unit, or a plain sentence around it."""
-    # A single star may be a product.
-    answer = _ORNAMENT.sub(lambda found: found[0] if found[0] == "*" else " ", answer)
-    answer = " ".join(answer.split()).strip(".! ")
+    answer = " ".join(_END_OF_BOLD.sub("", _ORNAMENT.sub(" ", answer)).split())
+    # After a number, `!` is a factorial.
+    answer = re.sub(r"(?<=[a-z]{3})!$|(?<!\.)\.$", "", answer)
     if (sentence := _SENTENCE.fullmatch(answer)) and not _CHANGES_THE_CLAIM.search(sentence[1]):
         answer = sentence[2]
     if (unit := _WITH_WORDS.fullmatch(answer)) and not _CHANGES_THE_CLAIM.search(unit[2]):
         answer = unit[1]
     return answer
+
+
+def has_words(answer: str) -> bool:
+    return bool(re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2}|\\(?:text|mbox|mathrm)", answer))

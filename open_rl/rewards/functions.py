@@ -37,6 +37,16 @@ class _Logs:
             own[str(column)] = value
 
 
+class _AlsoAColumn(list):
+    """One of TRL's extras in `**kwargs`, where a function written for release 0.1.0 expects only lists by sample."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self[0], name)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self[0](*arguments, **keywords)
+
+
 class RewardFunction:
     """Calls one of the user's functions with the arguments that it names."""
 
@@ -87,13 +97,26 @@ class RewardFunction:
 
     def _arguments(self, example: Example, texts: list[str], tokens: list[list[int]], logs: _Logs) -> dict[str, Any]:
         columns = {column_key(name): value for name, value in example.columns.items()} | example.columns
-        from_trl = {"trainer_state": example.trainer_state, "log_metric": logs.log_metric, "log_extra": logs.log_extra}
+        from_trl: dict[str, Any] = {
+            "trainer_state": example.trainer_state,
+            "log_metric": logs.log_metric,
+            "log_extra": logs.log_extra,
+        }
         if self.is_batched and "solution_strs" not in self.parameters:
+            if not example.raw:
+                from_trl |= {
+                    name: _AlsoAColumn([value] * len(texts))
+                    for name, value in from_trl.items()
+                    if name not in self.parameters
+                }
             return {**from_trl, **self._as_in_trl(example, columns, texts, tokens), **self._keywords}
 
         # A function in verl's signature gets more than verl's four only by naming it.
         as_in_verl = {
-            "data_source": columns.get("data_source") or example.verifier or example.usual_verifier,
+            "data_source": (example.raw and example.raw.data_source)
+            or columns.get("data_source")
+            or example.verifier
+            or example.usual_verifier,
             "ground_truth": example.given_truth,
             "extra_info": columns if columns.get("extra_info") is None else columns["extra_info"],
         }

@@ -11,7 +11,7 @@ import re
 from typing import Any
 
 from open_rl.data.boxed import boxed_answer, final_boxes
-from open_rl.rewards.final_answer import MAX_LENGTH, as_latex, as_list, bare_value, last_formula, marked
+from open_rl.rewards.final_answer import MAX_LENGTH, as_latex, as_list, bare_value, has_words, last_formula, marked
 from open_rl.rewards.sections import without_thinking
 
 # What the parser would misread: a word as a product, `2 3` as a mixed number, a time as a ratio, `5 or 6`.
@@ -43,10 +43,12 @@ def _compare(answer: str, text: str, ground_truth: str) -> float:
         return 0.0
     if _is_same(answer, expected):
         return 1.0
-    # One side at a time loses its words, since `5 km` is not `5 cm`.
-    others = dict.fromkeys(
-        [(as_list(answer), as_list(expected)), (bare_value(answer), expected), (answer, bare_value(expected))]
-    )
+    # Only one side may lose its words, since `5 km` is not `5 cm`.
+    others = {(as_list(answer), as_list(expected))}
+    if not has_words(expected):
+        others.add((bare_value(answer), expected))
+    if not has_words(answer):
+        others.add((answer, bare_value(expected)))
     if any(_is_same(*pair) for pair in others if pair != (answer, expected)):
         return 1.0
     # Boxes joined by "or" may be one value in two forms.

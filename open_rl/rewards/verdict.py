@@ -15,9 +15,9 @@ _SCORE_LINE = re.compile(
 
 
 def read_verdict(reply: str, response: str = "") -> Outcome:
-    """The reply must be our JSON, end with it or have it in a fence, or have one score on a line of its own."""
-    text = without_thinking(reply).strip()
-    scores = _in_whole_object(text) or _beside_prose(text, response) or set(map(float, _SCORE_LINE.findall(text)))
+    """The reply must be our JSON, have it at one end or in a fence, or have one score on a line of its own."""
+    text = reply.strip() if reply.lstrip().startswith(("{", "```")) else without_thinking(reply).strip()
+    scores = _in_whole_object(text) or _beside_prose(text, response) | _on_lines(text, response)
     if len(scores) != 1 or not 0 <= min(scores) <= 10:
         return Outcome(failure="unreadable", detail=f"the judge gave no single score from 0 to 10: {reply!r:.200}")
     return Outcome(min(scores) / 10)
@@ -34,9 +34,16 @@ def _in_whole_object(text: str) -> set[float]:
 
 
 def _beside_prose(text: str, response: str) -> set[float]:
-    start = _OBJECT_START.search(text)
-    objects = _FENCE.findall(text) or ([text[start.start() :]] if start and text.endswith("}") else [])
-    own = [each for each in objects if "".join(each.split()) not in "".join(response.split())]
-    scores = {score for each in own for score in _in_whole_object(each)}
+    objects = _FENCE.findall(text)
+    if not objects and (start := _OBJECT_START.search(text)) and (start.start() == 0 or text.endswith("}")):
+        objects = [text[start.start() : text.rfind("}") + 1]]
+    scores = {score for each in objects for score in _in_whole_object(each)}
+    scores -= set(map(float, _SCORE_KEY.findall(response)))
     # In unfenced prose, nothing shows where a quotation ends, so any other score makes it unclear.
     return scores if "```" in text or not scores else set(map(float, _SCORE_KEY.findall(text)))
+
+
+def _on_lines(text: str, response: str) -> set[float]:
+    """Within a longer reply, a line that the response has too may be a quotation."""
+    quotable = set(map(str.strip, response.splitlines())) if "\n" in text else set()
+    return {float(line[1]) for line in _SCORE_LINE.finditer(text) if line[0].strip() not in quotable}

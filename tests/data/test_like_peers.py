@@ -1,5 +1,6 @@
 """Rows mean here what they mean in TRL and verl, or we say how they differ."""
 
+import dataclasses
 import json
 
 import datasets
@@ -206,3 +207,15 @@ def test_the_page_for_peers_has_every_counterpart_and_none_hides_a_setting_of_ou
         theirs = f"{each.trl} {each.verl}".split()
         assert each.ours in SETTINGS and not SETTINGS.keys() & theirs
         assert any(all(f"`{name}`" in line for name in (each.ours, *theirs)) for line in page.splitlines())
+
+
+def test_none_of_trls_settings_gets_the_nearest_spelling():
+    for name in {field.name for field in dataclasses.fields(GRPOConfig) if field.name[0] != "_"} - SETTINGS.keys():
+        with pytest.raises(InputError, match="has no meaning here"):
+            load_config(None, {name: 1})
+
+
+@pytest.mark.parametrize("like", PRESETS)
+def test_a_transcripts_reference_answer_never_reaches_the_prompt(fit, tmp_path, like):
+    row = {"messages": [*ASK, {"role": "assistant", "content": "7"}]}
+    assert first_trace(fit, tmp_path, [row], like=like)["prompt"] == "3+4?<eos>:"

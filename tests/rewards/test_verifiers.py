@@ -184,6 +184,13 @@ def test_ifeval_is_near_the_papers_figure():
     ) == pytest.approx(0.7689, abs=0.015)
 
 
+NEAR_MISSES = [
+    *((".5", "5"), ("25", ".25"), ("5!", "5"), ("9", "9!"), ("(n-1)!", "n-1"), ("x**2", "2x"), ("10**-3", "7")),
+    *(("\N{HEAVY MINUS SIGN}5", "5"), ("5 km", r"5\text{ cm}"), ("5", r"5 \text{ or more}"), ("A or B", "A and B")),
+    *(("x=1 or y=2", "x=1 and y=2"), ("2 multiplied by x", "2"), ("5 sixths of the cake", "5"), ("4 xyz^2", "4")),
+]
+
+
 @pytest.mark.parametrize(
     ("completion", "truth", "expected"),
     [
@@ -211,6 +218,9 @@ def test_ifeval_is_near_the_papers_figure():
         (r"\boxed{3}. No, it is \boxed{-4}", "-4", 1),
         (r"\boxed{3}, or rather \boxed{-4}", "-4", 1),
         (r"\boxed{\frac14} or \boxed{0.25}", "0.25", 1),
+        (r"x=\boxed{2}, y=\boxed{1}", r"x=\boxed{1}, y=\boxed{2}", 0),
+        (r"y=\boxed{2}, x=\boxed{1}", r"x=\boxed{1}, y=\boxed{2}", 1),
+        *((rf"\boxed{{{answer}}}", truth, 0) for answer, truth in NEAR_MISSES),
         (r"\boxed{-4}", r"\boxed{3} and \boxed{-4}", 0),
     ],
 )
