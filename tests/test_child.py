@@ -17,7 +17,7 @@ import os, time
 from open_rl.processes.child import Child
 child = Child({STUBBORN})
 if fork := os.fork():
-    print(fork, flush=True)
+    os.write(1, b"%d\\n" % fork)  # In one piece, since the child writes there too.
 time.sleep(600)
 """
 
@@ -25,9 +25,11 @@ time.sleep(600)
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
 def test_a_child_and_its_children_end_with_us_even_if_a_fork_of_ours_lives_on(ending):
     with subprocess.Popen([sys.executable, "-c", PARENT], stdout=subprocess.PIPE, text=True) as parent:
-        lines = sorted((parent.stdout.readline().split() for _ in range(2)), key=len)
-        (fork,), children = ([psutil.Process(int(pid)) for pid in line] for line in lines)
-        parent.send_signal(ending)
+        try:
+            lines = sorted((parent.stdout.readline().split() for _ in range(2)), key=len)
+            (fork,), children = ([psutil.Process(int(pid)) for pid in line] for line in lines)
+        finally:
+            parent.send_signal(ending)
     try:
         wait_until(lambda: are_gone(children), seconds=20)
     finally:
