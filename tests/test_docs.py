@@ -11,6 +11,7 @@ import pytest
 
 from open_rl.cli.flags import config_from
 from open_rl.config import SETTINGS, Config
+from open_rl.config.peers import COUNTERPARTS
 from scripts import write_settings_page
 from tests.support import ROOT
 
@@ -65,6 +66,7 @@ def test_links_and_flags_exist(page):
     families = ("vllm_", "eval_", "reward_", "rho_", "critic_", "llm_judge_", "checkpoint_", "num_", "fsdp_")
     assert {name for name in re.findall(r"`(\w+)`", text) if name.startswith(families)} <= {
         *SETTINGS,
+        *(name for each in COUNTERPARTS for name in each.trl.split() if page.name == "trl-and-verl.md"),
         "num_steps_off_policy",
         "reward_model",
     }
