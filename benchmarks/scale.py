@@ -46,7 +46,7 @@ from open_rl.model.tree import build_tree
 from open_rl.model.weights import hf_weights
 from open_rl.processes.halt import Halt
 from open_rl.processes.network import LOOPBACK, open_store
-from open_rl.processes.ranks import receive, send, send_all
+from open_rl.processes.ranks import receive, send
 from open_rl.rewards.scorer import Scorer
 from open_rl.rewards.selection import VerifierChoice
 from open_rl.rewards.settings import RewardSettings
@@ -122,10 +122,6 @@ def start_producer(stack, length):
     engine.pool.mark_live(engine.pool.servers)  # They need no weights.
     settings = RewardSettings(reward_fn=[reward], reward_workers=1)
     scorer = stack.enter_context(contextlib.closing(Scorer(settings, VerifierChoice(settings), None)))
-    # On a node they have cores of their own, and never displace a thread of ours that holds the interpreter.
-    for child in psutil.Process().children():
-        for thread in child.threads():
-            os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
     return stack.enter_context(contextlib.closing(Producer(engine, scorer, seed=0)))
 
 
@@ -246,6 +242,7 @@ def waiting(producer, samples, folder, stack):
     with on_the_first_core(), seconds.measure("batch"):
         batch = next(batches)
     store = open_store(LOOPBACK, (LOOPBACK, 0), timedelta(minutes=5))
+    stack.callback(dist.destroy_process_group)
     start_process(stack, receive_for_ever, store.port)
     dist.init_process_group("gloo", store=store, rank=0, world_size=2)
     send(None, 1)
@@ -257,7 +254,8 @@ def waiting(producer, samples, folder, stack):
         build_tree([datum.tokens for datum in shares[0][0].values()])
         advantages = mean_advantages(data)
     with on_the_first_core(), seconds.measure("sending"):
-        send_all((share, 1) for share in shares[1:])
+        for share in shares[1:]:
+            send(share, 1)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     with on_the_first_core(), seconds.measure("traces"):
         trace = Trace(folder / "trace.jsonl", batch, tokenizer)
@@ -267,7 +265,6 @@ def waiting(producer, samples, folder, stack):
     _, held_up, _ = small_operations(lambda: (folder / ".ahead.jsonl").exists())
     with on_the_first_core(), seconds.measure("traces"):
         trace.finish(advantages)
-    stack.callback(dist.destroy_process_group)
     parts = seconds.lap()
     parts["traces"] += held_up
     print(f"  Learners kept waiting: {sum(parts.values()):.2f} s (", end="")

@@ -4,6 +4,7 @@ In that order a token's descendants directly follow it, so one number per token 
 token `q` attends to token `k` exactly when `k <= q < subtree_end[k]`.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ import numpy as np
 import torch
 
 from open_rl.types import Tokens, as_tokens
+
+_DECIDING_LENGTH = 1024
 
 
 @dataclass
@@ -38,8 +41,13 @@ def shared_length(first: np.ndarray, second: np.ndarray) -> int:
 
 def sorted_order(sequences: Sequence[np.ndarray]) -> list[int]:
     """Returns the sequences' indices in dictionary order, which puts those that share a prefix side by side."""
-    # Big-endian bytes compare as the numbers do.
-    return sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
+    # Big-endian bytes compare as the numbers do. The start nearly always decides, which spares a copy of the rest.
+    keys = [sequence[:_DECIDING_LENGTH].astype(">u4").tobytes() for sequence in sequences]
+    counts = Counter(keys)
+    keys = [
+        key if counts[key] == 1 else each.astype(">u4").tobytes() for key, each in zip(keys, sequences, strict=True)
+    ]
+    return sorted(range(len(sequences)), key=keys.__getitem__)
 
 
 def build_tree(sequences: Sequence[Tokens]) -> PrefixTree:

@@ -7,8 +7,7 @@ they all raise, so that they can still save together.
 import io
 import pickle
 import traceback
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -24,7 +23,6 @@ T = TypeVar("T")
 
 # Dead ranks are noticed by whoever started them. This only has to outlast one rank's slowest sampling or saving.
 COLLECTIVE_TIMEOUT = timedelta(hours=3)
-_SENDS_AT_ONCE = 16
 
 
 @dataclass
@@ -64,7 +62,9 @@ def scatter(make_shares: Callable[[], Sequence[T]]) -> T:
         for rank in others:
             send(_Failed(for_other_ranks(error)), rank)
         raise
-    send_all((shares[rank], rank) for rank in others)
+    # One at a time: torch's own scatter would hold every share at once, each padded to the largest.
+    for rank in others:
+        send(shares[rank], rank)
     return shares[0]
 
 
@@ -84,21 +84,12 @@ def for_other_ranks(error: BaseException) -> Failure:
 
 
 def send(content: Any, rank: int, group: dist.ProcessGroup | None = None) -> None:
-    send_all([(content, rank)], group)
-
-
-def send_all(messages: Iterable[tuple[Any, int]], group: dist.ProcessGroup | None = None) -> None:
-    """Sends each content to its rank, a few at a time. torch's scatter would hold all, each padded to the largest."""
-    under_way: deque[Any] = deque()
-    for content, rank in messages:
-        buffer = io.BytesIO()
-        pickle.dump(content, buffer, protocol=5)
-        payload = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
-        under_way += [dist.isend(torch.tensor([len(payload)]), rank, group), dist.isend(payload, rank, group)]
-        while len(under_way) > _SENDS_AT_ONCE:
-            under_way.popleft().wait()
-    for sending in under_way:
-        sending.wait()
+    """Like torch's `send_object_list`, with fewer copies of the content."""
+    buffer = io.BytesIO()
+    pickle.dump(content, buffer, protocol=5)
+    payload = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
+    dist.send(torch.tensor([len(payload)]), rank, group)
+    dist.send(payload, rank, group)
 
 
 def receive(rank: int, group: dist.ProcessGroup | None = None) -> Any:

@@ -41,7 +41,7 @@ class BackgroundWrite:
         # After any failure the child misses the closing None, and `finish` says so.
         with contextlib.suppress(Exception), self._child.process.stdin as pipe:
             for row in rows:
-                pickle.dump(row, pipe, protocol=5)
+                pipe.write(pickle.dumps(row, protocol=5))  # Each write costs the training thread a wait.
             pickle.dump(None, pipe)
 
 

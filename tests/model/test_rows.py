@@ -61,7 +61,9 @@ def test_random_trees_give_each_sequences_own_logprobs_and_gradient(
 @given(st.lists(pieces, min_size=1, max_size=8))
 def test_a_tree_holds_each_distinct_prefix_once(sequences):
     prefixes = {tuple(sequence[: end + 1]) for sequence in sequences for end in range(len(sequence))}
-    tree = build_tree(sequences)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("open_rl.model.tree._DECIDING_LENGTH", 3)
+        tree = build_tree(sequences)
     assert len(tree) == len(prefixes)
     assert [tree.tokens[path].tolist() for path in tree.paths] == sequences
 
