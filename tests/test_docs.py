@@ -66,7 +66,12 @@ def test_links_and_flags_exist(page):
     families = ("vllm_", "eval_", "reward_", "rho_", "critic_", "llm_judge_", "checkpoint_", "num_", "fsdp_")
     assert {name for name in re.findall(r"`(\w+)`", text) if name.startswith(families)} <= {
         *SETTINGS,
-        *(name for each in COUNTERPARTS for name in each.trl.split() if page.name == "trl-and-verl.md"),
+        *(
+            name
+            for each in COUNTERPARTS
+            for name in f"{each.trl} {each.verl}".split()
+            if page.name == "trl-and-verl.md"
+        ),
         "num_steps_off_policy",
         "reward_model",
     }
