@@ -130,7 +130,8 @@ def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Exa
     example = Example(messages, as_text(answer.text), verifier, answer.usual_verifier, is_chat, columns)
     if settings.raw_reward_arguments:
         example.columns = with_plain_floats(columns)
-        example.raw = RawCells(*with_plain_floats([prompt, answer.raw]), verifier if settings.verifier_key else None)
+        data_source = verifier if settings.verifier_key else None
+        example.raw = RawCells(with_plain_floats(prompt), with_plain_floats(answer.raw), data_source)
     elif "extra_info" in columns:
         columns["extra_info"] = structured(columns["extra_info"])
     if settings.read_as_release:
