@@ -1,11 +1,10 @@
 """The 25 checks of open-instruct's older rows, which name one under `func_name`. Several differ from the paper's."""
 
-import json
 import re
 from collections.abc import Callable
 
 from open_rl.rewards.ifeval.paper import CHECKS as PAPERS
-from open_rl.rewards.ifeval.paper import mentions, sentences
+from open_rl.rewards.ifeval.paper import is_json, mentions, sentences
 
 QUANTIFIERS = ("at least", "at most", "around")
 
@@ -27,14 +26,6 @@ def _paragraph_starts_with(text: str, N: int, first_word: str, i: int) -> bool:
 
 def _has_sections(text: str, N: int, section_splitter: str) -> bool:
     return text.count(section_splitter) + (not text.startswith(section_splitter)) == N
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
 
 
 def _has_two_responses(text: str) -> bool:
@@ -59,7 +50,7 @@ CHECKS: dict[str, Callable[..., bool]] = {
     "validate_choice": lambda text, options: any(option in text for option in options),
     "validate_highlighted_sections": lambda text, N: sum(line.count("*") // 2 for line in text.split("\n")) >= N,
     "validate_sections": _has_sections,
-    "validate_json_format": _is_json,
+    "validate_json_format": is_json,
     "validate_repeat_prompt": lambda text, original_prompt: text.startswith(original_prompt),
     "validate_two_responses": _has_two_responses,
     "validate_uppercase": lambda text: text == text.upper(),

@@ -49,12 +49,16 @@ def _nth_paragraph_first_word(text: str, num_paragraphs: int, nth_paragraph: int
     return re.split(r"[.,?!'\"]", opening)[0].lower() == first_word.lower()
 
 
-def _is_json(text: str) -> bool:
+def is_json(text: str) -> bool:
     try:
-        json.loads(re.sub(r"^```(json)?|```$", "", text.strip(), flags=re.IGNORECASE))
+        json.loads(text)
     except (ValueError, RecursionError):
         return False
     return True
+
+
+def _is_json_in_any_fence(text: str) -> bool:
+    return is_json(re.sub(r"^```(json)?|```$", "", text.strip(), flags=re.IGNORECASE))
 
 
 def _postscript(text: str, postscript_marker: str) -> bool:
@@ -107,7 +111,7 @@ CHECKS: dict[str, Callable[..., bool]] = {
     "detectable_format:multiple_sections": lambda text, section_spliter, num_sections: (
         len(re.findall(rf"{re.escape(section_spliter.strip())}\s?\d+", text)) >= num_sections
     ),
-    "detectable_format:json_format": _is_json,
+    "detectable_format:json_format": _is_json_in_any_fence,
     "detectable_format:title": lambda text: any(title.strip() for title in re.findall(r"<<([^\n<>]+)>>", text)),
     "combination:two_responses": _two_responses,
     "combination:repeat_prompt": lambda text, prompt_to_repeat: (
