@@ -2,7 +2,7 @@ PYTHON ?= python3
 DATA ?= ../shared/data
 BIN := .venv/bin
 
-.PHONY: install quickstart test lint bench vllm-cpu test-vllm test-gpu-emulated
+.PHONY: install quickstart test test-slow lint bench vllm-cpu test-vllm test-gpu-emulated
 
 install: .venv/installed
 
@@ -16,6 +16,9 @@ quickstart: install
 
 test: install
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile $(ARGS)
+
+test-slow: install
+	$(BIN)/pytest -q -m slow $(ARGS)
 
 # Triton stays off the usual path, since the CPU build of torch is tested without it.
 .venv/triton/installed: .venv/installed

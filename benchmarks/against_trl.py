@@ -18,7 +18,7 @@ STEPS = {"ordinary": 3, "few-shot": 2}
 
 def measure(side, options, workload):
     from open_rl.devices.device import default_device
-    from open_rl.rollout.queue import PromptStream
+    from open_rl.rollout.stream import PromptStream
 
     prompts = workloads.conversations(options.data, workload, PROMPTS * (options.steps or STEPS[workload]))
     job = sides.Job(prompts, options.micro_batch or MICRO_BATCH[default_device().type][workload])

@@ -10,12 +10,11 @@ from transformers import AutoModelForCausalLM
 
 from open_rl.devices.device import default_device
 from open_rl.engines.embedded.decoder import Decoder, Request
-from open_rl.engines.interface import Sampling
 from open_rl.model.rows import Row
 from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
 from open_rl.model.weights import load_model
-from open_rl.types import Datum
+from open_rl.types import Datum, Sampling
 
 TEMPERATURE = 0.7
 QUESTIONS = ["Why is the sky blue?", "Why is the sea salty?", "What is 17 times 23? Show your steps."]

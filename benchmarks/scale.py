@@ -34,7 +34,6 @@ from open_rl.algorithms.settings import AlgorithmSettings
 from open_rl.callbacks.traces import Trace
 from open_rl.data.columns import Example
 from open_rl.data.prompts import Prompt
-from open_rl.engines.interface import Sampling
 from open_rl.engines.settings import EngineSettings
 from open_rl.engines.vllm.server import Requirements
 from open_rl.engines.vllm.start import connect, running_servers
@@ -50,15 +49,18 @@ from open_rl.processes.ranks import receive, send
 from open_rl.rewards.scorer import Scorer
 from open_rl.rewards.selection import VerifierChoice
 from open_rl.rewards.settings import RewardSettings
+from open_rl.rollout.batch import credits_of, data_of
 from open_rl.rollout.loader import RolloutLoader
 from open_rl.rollout.producer import Producer
-from open_rl.rollout.queue import GroupQueue, PromptStream
+from open_rl.rollout.queue import GroupQueue
 from open_rl.rollout.sampler import Sampler
 from open_rl.rollout.settings import RolloutSettings
+from open_rl.rollout.steering import SamplingControl
+from open_rl.rollout.stream import PromptStream
 from open_rl.run_folder import RunFolder
 from open_rl.stopwatch import Stopwatch
 from open_rl.training.objective import with_weights
-from open_rl.training.train_module import data_of, mean_advantages
+from open_rl.types import Sampling
 from tests.simulated_vllm import SimulatedEngine, reply_of
 
 RANKS, GROUP, LENGTH, PROMPT_LENGTH = 64, 16, 8192, 200
@@ -136,7 +138,9 @@ def make_loader(producer, samples, folder):
     """One step is sampled ahead. Returns once the first step has been taken, with the second under way."""
     prompts = samples // GROUP
     settings = RolloutSettings(prompts, GROUP, LENGTH, async_steps=1)
-    queue = GroupQueue(PromptStream(make_prompts(2 * prompts), 0), Sampling(LENGTH), settings, 2, Stopwatch())
+    queue = GroupQueue(
+        PromptStream(make_prompts(2 * prompts), 0), SamplingControl(Sampling(LENGTH)), settings, 2, Stopwatch()
+    )
     return RolloutLoader(queue, Sampler(producer.engine, Halt(), producer), AlgorithmSettings(), folder, None)
 
 
@@ -252,7 +256,7 @@ def waiting(producer, samples, folder, stack):
             check_datum(datum, index, QWEN3_4B.vocab_size, "weights")
         shares = shares_by_rank(data, Packer(PROMPT_LENGTH + LENGTH, RANKS, CostModel.of(QWEN3_4B)))
         build_tree([datum.tokens for datum in shares[0][0].values()])
-        advantages = mean_advantages(data)
+        credits = credits_of(data)
     with on_the_first_core(), seconds.measure("sending"):
         for share in shares[1:]:
             send(share, 1)
@@ -264,7 +268,7 @@ def waiting(producer, samples, folder, stack):
     # Small operations stand in for the training, until the trace is there. The time that they lose counts too.
     _, held_up, _ = small_operations(lambda: (folder / ".ahead.jsonl").exists())
     with on_the_first_core(), seconds.measure("traces"):
-        trace.finish(advantages)
+        trace.finish(credits)
     parts = seconds.lap()
     parts["traces"] += held_up
     print(f"  Learners kept waiting: {sum(parts.values()):.2f} s (", end="")

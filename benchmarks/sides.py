@@ -1,6 +1,5 @@
 """Times whole steps of one job, with open_rl or with TRL's GRPOTrainer. The first step warms up and is left out."""
 
-import dataclasses
 import tempfile
 import time
 from dataclasses import dataclass
@@ -46,9 +45,8 @@ def measure_open_rl(job):
 
     class Keeper(Callback):
         def pre_load_batch(self):
-            queue = self.trainer.data_loader.queue
             length = job.answer_tokens if self.step else job.warm_up_tokens
-            queue.sampling = dataclasses.replace(queue.sampling, max_tokens=length)
+            self.trainer.data_loader.set_sampling(response_length=length)
 
         def pre_step(self, batch):
             batches.append([episode.prompt + episode.completion[:-1] for episode in batch["episodes"]])

@@ -30,9 +30,17 @@ class EarlyStop(MetricWatcher):
         self._misses = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best, "misses": self._misses, "planned_steps": self.trainer.max_steps}
+        return {
+            "best": self._best,
+            "misses": self._misses,
+            "planned_steps": self.trainer.max_steps,
+            "measured_on": self.measured_on,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("measured_on", self.measured_on) != self.measured_on:
+            log.info("The eval sets have changed, so the best %s so far no longer counts.", self.metric)
+            return
         self._best = state_dict["best"]
         self._misses = state_dict["misses"]
         if self._misses >= self.patience and state_dict["planned_steps"] != self.trainer.max_steps:

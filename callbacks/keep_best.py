@@ -1,13 +1,19 @@
 """Keeps the model with the best eval in the run's `best` folder, with a `best.json` that gives step and value."""
 
 import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from olmo_core.distributed.utils import broadcast_object
+from olmo_core.distributed.utils import barrier, broadcast_object
 
 from open_rl import InputError
 from open_rl.callbacks.watcher import MetricWatcher
+from open_rl.files import set_aside
+
+log = logging.getLogger("open_rl.keep_best")
+
+_MEASURED_ON = "measured_on.txt"
 
 
 @dataclass
@@ -21,10 +27,15 @@ class KeepBest(MetricWatcher):
     def pre_train(self) -> None:
         if self._note.parent.exists() and not self._note.exists():
             raise InputError(f"{self._note.parent} is not KeepBest's and would be lost. Move it away.")
+        earlier = self._note.with_name(_MEASURED_ON)
+        barrier()  # The other ranks have looked at the folder before it moves.
+        if self.is_leader and earlier.exists() and earlier.read_text() != self.measured_on:
+            moved = set_aside(self._note.parent, "earlier")
+            log.warning("The eval sets have changed. The model that was best on the earlier ones is now in %s.", moved)
 
     def on_value(self, merit: float) -> None:
         sign = 1 if self.mode == "max" else -1
         kept = json.loads(self._note.read_text()).get(self.metric) if self.is_leader and self._note.exists() else None
         if broadcast_object(kept is None or merit > sign * kept):
             note = json.dumps({"step": self.step, self.metric: sign * merit})
-            self.rl.export_model(self._note.parent, {self._note.name: note})
+            self.rl.export_model(self._note.parent, {self._note.name: note, _MEASURED_ON: self.measured_on})

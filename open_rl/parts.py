@@ -31,8 +31,9 @@ from open_rl.processes.launcher import node_number
 from open_rl.rewards.scorer import Scorer
 from open_rl.rollout.loader import RolloutLoader
 from open_rl.rollout.producer import Producer
-from open_rl.rollout.queue import GroupQueue, PromptStream
+from open_rl.rollout.queue import GroupQueue
 from open_rl.rollout.sampler import Sampler
+from open_rl.rollout.stream import PromptStream
 from open_rl.run_folder import RunFolder, RunRecord
 from open_rl.stopwatch import Stopwatch
 from open_rl.terminal.display import Task
@@ -40,6 +41,7 @@ from open_rl.training.checkpoints import RunCheckpointer
 from open_rl.training.critic import Critic
 from open_rl.training.objective import Objective
 from open_rl.training.schedulers import build_scheduler
+from open_rl.training.teacher import Teacher
 from open_rl.training.train_module import GRPOTrainModule
 from open_rl.training.trainer import RLTrainer
 
@@ -57,7 +59,7 @@ def build_model(plan: Plan, parallelism: Parallelism, source: ModelSource, as_cr
 
 @_needing_memory
 def build_train_module(plan: Plan, halt: Halt) -> GRPOTrainModule:
-    """Builds the policy's Learner, and if the settings call for them a reference's and a critic's."""
+    """Builds the policy's Learner, and if the settings call for them a reference's, a critic's and a teacher's."""
     config = plan.config
     parallelism = Parallelism.build(config.learner)
     forget_compiled()
@@ -66,9 +68,12 @@ def build_train_module(plan: Plan, halt: Halt) -> GRPOTrainModule:
         return Learner(model, plan.row_tokens, parallelism.dp_group)
 
     policy = learner(build_model(plan, parallelism, plan.source))
-    reference = critic = None
-    if config.algorithm.uses_reference:
-        reference = learner(build_model(plan, parallelism, plan.source).requires_grad_(False))
+    reference = critic = teacher = None
+    if plan.reference_source:
+        reference = learner(build_model(plan, parallelism, plan.reference_source).requires_grad_(False))
+    if plan.teacher_source:
+        frozen = build_model(plan, parallelism, plan.teacher_source).requires_grad_(False)
+        teacher = Teacher(learner(frozen), config.algorithm.teacher_weight)
     if plan.critic_source:
         critic = Critic(learner(build_model(plan, parallelism, plan.critic_source, as_critic=True)), config.critic)
 
@@ -78,8 +83,10 @@ def build_train_module(plan: Plan, halt: Halt) -> GRPOTrainModule:
         denominator = most_tokens / config.algorithm.num_mini_batches
     settings = config.optimizer
     scheduler = build_scheduler(settings.lr_scheduler_type, total_steps=plan.steps, warmup_ratio=settings.warmup_ratio)
-    objective = Objective(config.algorithm, config.rollout.temperature)
-    return GRPOTrainModule(policy, objective, denominator, settings, scheduler, halt, Stopwatch(), reference, critic)
+    objective = Objective(config.algorithm)
+    return GRPOTrainModule(
+        policy, objective, denominator, settings, scheduler, halt, Stopwatch(), reference, critic, teacher
+    )
 
 
 def build_engine(plan: Plan, model: TreeTransformer, folder: RunFolder, halt: Halt, stack: ExitStack) -> Engine:
@@ -118,7 +125,7 @@ def build_trainer(
 ) -> RLTrainer:
     config = plan.config
     stream = PromptStream(plan.prompts, config.run.seed)
-    queue = GroupQueue(stream, plan.sampling, config.rollout, plan.steps, train_module.stopwatch)
+    queue = GroupQueue(stream, plan.sampling_control(), config.rollout, plan.steps, train_module.stopwatch)
     loader = RolloutLoader(queue, sampler, config.algorithm, folder.path, train_module.dp_process_group)
     stack.callback(loader.close)
     checkpoint_dir = folder.checkpoints(config.checkpoint.checkpoint_state_dir)
@@ -128,7 +135,7 @@ def build_trainer(
         data_loader=loader,
         device=train_module.model.device,
         save_folder=str(checkpoint_dir if "checkpointer" in plan.callbacks else folder.path),
-        checkpointer=RunCheckpointer(work_dir=folder.path, record=record),
+        checkpointer=RunCheckpointer(work_dir=folder.path, record=record, model_files=folder.model_files),
         callbacks=dict(plan.callbacks),
         max_duration=Duration.steps(plan.steps),
         load_strategy=LoadStrategy.never,

@@ -15,20 +15,24 @@ from open_rl.config import Config
 from open_rl.config.callbacks import build_callbacks
 from open_rl.config.notices import warn_of_data
 from open_rl.data.chat import PromptEncoder
-from open_rl.data.mixer import parse_mixer
+from open_rl.data.examples import Examples
+from open_rl.data.holdout import hold_out
+from open_rl.data.mixer import Ingredient, parse_mixer
 from open_rl.data.prompts import PromptSet
 from open_rl.devices.device import default_dtype_name, has_gpu
 from open_rl.engines.embedded.kv_cache import kv_bytes_per_token
-from open_rl.engines.interface import Sampling
 from open_rl.errors import InputError
+from open_rl.model.architecture import build_transformer
 from open_rl.model.model_files import write_model_files
-from open_rl.model.source import ModelSource, open_critic, open_model
+from open_rl.model.source import ModelSource, open_model, open_relative
 from open_rl.rewards.scorer import Scorer
 from open_rl.rewards.selection import VerifierChoice
+from open_rl.rollout.steering import SamplingControl
 from open_rl.rollout.stops import make_sampling
 from open_rl.run_folder import RunFolder, check_writable
 from open_rl.terminal.display import Task
 from open_rl.training.resume import release_that_began
+from open_rl.types import Sampling
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +54,14 @@ class Plan:
     encoder: PromptEncoder
     sampling: Sampling
     critic_source: ModelSource | None = None
+    reference_source: ModelSource | None = None
+    teacher_source: ModelSource | None = None
+
+    @property
+    def sources(self) -> list[ModelSource]:
+        """Every model that training loads."""
+        others = (self.critic_source, self.reference_source, self.teacher_source)
+        return [self.source, *(each for each in others if each and each is not self.source)]
 
     @property
     def steps(self) -> int:
@@ -90,6 +102,16 @@ class Plan:
         """The most tokens that a prompt and its sample can have."""
         return max(prompts.longest + response_length for prompts, response_length in self.demands.values())
 
+    def sampling_control(self) -> SamplingControl:
+        """Returns the training's sampling, with the limits within which a callback may change it."""
+        limits = [source.config.max_position_embeddings for source in self.sources]
+        if self.config.engine.uses_vllm:
+            limits.append(self.context)
+        elif self.kv_cache_tokens is not None:
+            limits.append(self.kv_cache_tokens)
+        shortest = max(1, self.config.reward.overlong_buffer_length)
+        return SamplingControl(self.sampling, min(limits) - self.prompts.longest, shortest)
+
     def write_model_files(self, folder: Path) -> None:
         encoder = self.encoder
         has_plain_prompts = encoder.is_plain or self.config.data.apply_chat_template == "messages"
@@ -105,24 +127,27 @@ class Plan:
 
 def make_plan(config: Config, for_training: bool = True) -> Plan:
     if for_training:
-        _check_training(config)
         config = _as_the_run_began(config)
     data = config.data
-    if not for_training and not data.dataset_mixer_eval_list:
+    if not for_training and not data.has_eval:
         raise InputError("There is nothing to evaluate on. Set dataset_mixer_eval_list.")
+    mix = parse_mixer(data.dataset_mixer_list, data.dataset_mixer_list_splits, "dataset_mixer_list", "train")
+    eval_mix = parse_mixer(
+        data.dataset_mixer_eval_list, data.dataset_mixer_eval_list_splits, "dataset_mixer_eval_list", "test"
+    )
+    config = _with_or_without_verifiers(config, mix)
+    if for_training:
+        _check_training(config)
     callbacks = build_callbacks(config)
     verifiers = VerifierChoice(config.reward)
-    mixes = [
-        parse_mixer(data.dataset_mixer_list, data.dataset_mixer_list_splits, "dataset_mixer_list", "train"),
-        parse_mixer(
-            data.dataset_mixer_eval_list, data.dataset_mixer_eval_list_splits, "dataset_mixer_eval_list", "test"
-        ),
-    ]
     source = open_model(config.model)
     encoder = PromptEncoder(source.tokenizer, data)
-    needs_answer = verifiers.needs_answer
-    prompts = PromptSet(mixes[0] if for_training else [], encoder, data, needs_answer)
-    eval_prompts = PromptSet(mixes[1], encoder, data, needs_answer)
+
+    parts = [Examples(each, data, verifiers.needs_answer) for each in mix if for_training or data.holdout_share]
+    eval_parts = [Examples(each, data, verifiers.needs_answer) for each in eval_mix]
+    eval_parts += hold_out(parts, data.holdout_share)
+    prompts = PromptSet(parts if for_training else [], encoder, data)
+    eval_prompts = PromptSet(eval_parts, encoder, data)
     warn_of_data(config, [*prompts.parts, *eval_prompts.parts], encoder)
     for part in (*prompts.parts, *eval_prompts.parts):
         for place, task in part.distinct_tasks():
@@ -131,27 +156,69 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
         verifiers.refuse_unused()
     if shared := eval_prompts.count_also_in(prompts):
         log.warning(
-            "%d of %d eval prompts are also in the training data, so the eval is not held out.",
+            "%d of %d eval prompts are also in the training data, so the eval is not held out. "
+            "holdout_share splits one source in two.",
             shared,
             len(eval_prompts),
         )
-    if source.config.num_key_value_heads % config.learner.tensor_parallel_degree:
-        raise InputError(
-            f"tensor_parallel_degree must divide the model's {source.config.num_key_value_heads} key-value heads. "
-            "Lower it."
-        )
-    if source.config.num_attention_heads % config.engine.vllm_tensor_parallel_size:
-        heads = source.config.num_attention_heads
-        raise InputError(f"vllm_tensor_parallel_size must divide the model's {heads} attention heads. Change it.")
+
     sampling = make_sampling(config.rollout, source.stop_ids, encoder)
     plan = Plan(_resolve(config, prompts), source, prompts, eval_prompts, verifiers, callbacks, encoder, sampling)
+    if for_training:
+        plan = _with_other_models(plan)
+    _check_heads(plan)
     _check_lengths(plan)
-    if for_training and config.algorithm.advantage_estimator == "gae":
+    return plan
+
+
+def _with_or_without_verifiers(config: Config, mix: list[Ingredient]) -> Config:
+    """Turns verifiers that nobody has asked for off, where a teacher is given prompts without answers."""
+    if not (config.reward.verifies_by_default and config.algorithm.teacher_name_or_path and mix):
+        return config
+    has_answers = any(Examples(each, config.data, lambda _: False).column("has_answer").any() for each in mix)
+    if not has_answers:
+        log.info("No row has an answer, so there is no reward, and the teacher alone is learned from.")
+    return config.with_values(apply_verifiable_reward=has_answers)
+
+
+def _with_other_models(plan: Plan) -> Plan:
+    """Opens the critic, the reference and the teacher, as far as the settings call for them."""
+    config = plan.config
+    algorithm = config.algorithm
+
+    def opened(setting_name: str, name: str | None) -> ModelSource:
+        return open_relative(name, setting_name, plan.source, config.model) if name else plan.source
+
+    critic = reference = teacher = None
+    if algorithm.advantage_estimator == "gae":
         if config.critic.critic_warmup_steps >= plan.steps:
             log.warning("critic_warmup_steps covers all %d steps, so the policy is not trained.", plan.steps)
-        name = config.critic.critic_name_or_path
-        return dataclasses.replace(plan, critic_source=open_critic(name, source, config.model) if name else source)
-    return plan
+        critic = opened("critic_name_or_path", config.critic.critic_name_or_path)
+    if algorithm.uses_reference:
+        reference = opened("ref_model_name_or_path", algorithm.ref_model_name_or_path)
+        if algorithm.ref_policy_update_freq and _shapes(reference) != _shapes(plan.source):
+            raise InputError(
+                f"ref_policy_update_freq mixes the policy's weights into the reference's, but {reference.name} has "
+                "another architecture. Remove it, or ref_model_name_or_path."
+            )
+    if algorithm.teacher_name_or_path:
+        teacher = opened("teacher_name_or_path", algorithm.teacher_name_or_path)
+    return dataclasses.replace(plan, critic_source=critic, reference_source=reference, teacher_source=teacher)
+
+
+def _shapes(source: ModelSource) -> tuple[str, dict[str, torch.Size]]:
+    parameters = build_transformer(source.config, torch.float32).named_parameters()
+    return source.config.model_type, {name: value.shape for name, value in parameters}
+
+
+def _check_heads(plan: Plan) -> None:
+    for source in plan.sources:
+        if (heads := source.config.num_key_value_heads) % plan.config.learner.tensor_parallel_degree:
+            raise InputError(
+                f"tensor_parallel_degree must divide the model's {heads} key-value heads ({source.name}). Lower it."
+            )
+    if (heads := plan.source.config.num_attention_heads) % plan.config.engine.vllm_tensor_parallel_size:
+        raise InputError(f"vllm_tensor_parallel_size must divide the model's {heads} attention heads. Change it.")
 
 
 def _as_the_run_began(config: Config) -> Config:
@@ -210,11 +277,12 @@ def _check_lengths(plan: Plan) -> None:
             )
         needed = prompts.longest + response_length
         demand = f"The longest prompt ({prompts.longest} tokens) and {setting_name} {response_length}"
-        if needed > model.max_position_embeddings:
-            raise InputError(
-                f"{demand} exceed the context of {name}, {model.max_position_embeddings} tokens. "
-                f"Lower {setting_name} or max_prompt_token_length."
-            )
+        for source in plan.sources if prompts is plan.prompts else [plan.source]:
+            if needed > source.config.max_position_embeddings:
+                raise InputError(
+                    f"{demand} exceed the context of {source.name}, {source.config.max_position_embeddings} tokens. "
+                    f"Lower {setting_name} or max_prompt_token_length."
+                )
         if (
             plan.config.engine.engine == "embedded"
             and plan.kv_cache_tokens is not None

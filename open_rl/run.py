@@ -21,7 +21,7 @@ from open_rl.processes.ranks import join_learners
 from open_rl.run_folder import Result, RunFolder, locked
 from open_rl.terminal.display import Task, reporting
 from open_rl.terminal.output import outlasting_the_terminal
-from open_rl.training.resume import Start, find_start, identify, refuse_missing_mount
+from open_rl.training.resume import Start, find_start, identify, refuse_damaged, refuse_missing_mount
 
 log = logging.getLogger(__name__)
 
@@ -67,8 +67,11 @@ def fit(config: Config) -> Result:
 
         # Resume.
         if start.checkpoint:
+            train_module.loads_reference = not start.has_new_reference
             with Task("Loading the checkpoint", None):
                 trainer.load_checkpoint(start.checkpoint)
+            if start.is_new_stage:
+                trainer.data_loader.queue.begin_stage(start.has_new_data)
             log.info("Resuming from %s.", start.checkpoint)
         if is_leader and (moved := folder.forget_after(trainer.global_step if start.checkpoint else -1)):
             log.warning("What the last attempt left of steps that are now trained again is in %s.", moved)
@@ -98,8 +101,15 @@ def _claim_folders(plan: Plan, folder: RunFolder, stack: ExitStack) -> Start:
         refuse_missing_mount(folder, checkpoint_dir)
         stack.enter_context(locked(checkpoint_dir, "checkpoint_state_dir"))
     with Task("Finding the weights and checkpoints", None):
+        for source in plan.sources:
+            refuse_damaged(source)
         identity = identify(
-            plan.source, plan.prompts, plan.eval_prompts, plan.config.run.seed, plan.config.data.read_as_release
+            plan.source,
+            plan.reference_source,
+            plan.prompts,
+            plan.eval_prompts,
+            plan.config.run.seed,
+            plan.config.data.read_as_release,
         )
         return find_start(identity, plan.steps, settings.resume_from_checkpoint, folder, checkpoint_dir)
 

@@ -16,6 +16,8 @@ from open_rl.errors import InputError
 from open_rl.files import read_jsonl, write_file
 
 LOCK = ".lock"
+CHECKPOINT_RECORD = "open_rl.json"
+MODEL_FILES = "model_files"
 FORMAT_VERSION = 1
 """Of run folders and checkpoints."""
 
@@ -35,7 +37,7 @@ class Result:
 class RunRecord:
     run_id: str
     identity: dict[str, dict[str, str]]
-    """What may not change on a resume. Each entry has a `fingerprint` to compare and a `description` to show."""
+    """What a resume compares. Each entry has a `fingerprint` to compare and a `description` to show."""
     tracking_id: str = ""
     output_dir: str = ""
     checkpoint_dir: str = ""
@@ -72,7 +74,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.log = path / "train.log"
         self.model = path / "hf"
-        self.model_files = path / "model_files"
+        self.model_files = path / MODEL_FILES
         self.model_steps = path / "hf_steps"
         self.traces = path / "traces"
         self.evals = path / "evals"

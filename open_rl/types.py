@@ -21,6 +21,24 @@ def as_tokens(tokens: Tokens) -> np.ndarray:
     return np.asarray(tokens, np.int32)
 
 
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are drawn, and when a sample ends."""
+
+    max_tokens: int
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    stop_ids: tuple[int, ...] = ()
+    stop_strings: tuple[str, ...] = ()
+    top_k: int = 0
+    """0 is off. It acts before `top_p`."""
+    hidden_ids: frozenset[int] = frozenset()
+    """Tokens that are no part of a sample's text, such as BOS."""
+    hidden_ending: str | None = None
+    """A stop string that is no part of the text either: the end of the turn, where that is no single token."""
+
+
 @dataclass(frozen=True, eq=False)
 class Completion:
     """What one call of an engine sampled. `tokens`, `logprobs` and `text` make a new copy at each read."""
@@ -122,6 +140,8 @@ class Group:
     policy_step: int
     """The step of the newest weights when the group was asked for."""
     samples: list[Sample]
+    sampling: Sampling
+    """What held when the group was asked for. A callback may have changed it since."""
 
     def began_at(self, sample: Sample) -> int:
         """Returns the step of the weights that sampled the sample's first token."""

@@ -190,13 +190,14 @@ def plain_logprobs(model, prompt, completion, temperature=1.0):
     return torch.log_softmax(logits / temperature, -1)[torch.arange(len(completion)), completion]
 
 
-def plain_gradient(model, samples, temperature=1.0, denominator=None):
-    """The policy gradient of traced samples."""
+def plain_gradient(model, samples, temperature=None, denominator=None):
+    """The policy gradient of traced samples, by default each at its own temperature."""
     model.zero_grad()
     denominator = denominator or sum(len(sample["completion_tokens"]) for sample in samples)
     for sample in samples:
-        logprobs = plain_logprobs(model, sample["prompt_tokens"], sample["completion_tokens"], temperature)
-        (-sample["advantage"] * logprobs.sum() / denominator).backward()
+        own = temperature or sample.get("temperature", 1.0)
+        logprobs = plain_logprobs(model, sample["prompt_tokens"], sample["completion_tokens"], own)
+        (-(sample["advantage"] * logprobs).sum() / denominator).backward()
     return {name: value.grad.clone() for name, value in model.named_parameters()}
 
 

@@ -14,7 +14,6 @@ from open_rl import InputError
 from open_rl.config import load_config
 from open_rl.engines.embedded.decoder import Decoder, Request
 from open_rl.engines.embedded.unsharding import unsharded
-from open_rl.engines.interface import Sampling
 from open_rl.engines.vllm.transfer import TransferGroup
 from open_rl.learner.parallelism import Parallelism
 from open_rl.learner.settings import LearnerSettings
@@ -23,6 +22,7 @@ from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
 from open_rl.model.weights import load_model, named_parameters
 from open_rl.plan import make_plan
+from open_rl.types import Sampling
 from tests.support import ROOT
 
 CPU = torch.device("cpu")

@@ -27,9 +27,9 @@ def has_signal(rewards: Tensor) -> bool:
     return len(rewards[~rewards.isnan()].unique()) > 1
 
 
-def whiten(values: list[Tensor], masks: list[Tensor]) -> list[Tensor]:
-    """Gives the unmasked tokens of all sequences together a mean of 0 and a variance of 1."""
-    every = torch.cat(values)[torch.cat(masks)].double()
+def whiten(values: list[Tensor]) -> list[Tensor]:
+    """Gives the tokens of all sequences together a mean of 0 and a variance of 1."""
+    every = torch.cat(values).double()
     if every.min() == every.max():
         return [torch.zeros_like(each) for each in values]
     mean = every.mean()

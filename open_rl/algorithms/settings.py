@@ -44,8 +44,20 @@ class AlgorithmSettings(Settings):
     load_ref_policy: bool | None = setting(
         None, "Unset, it is on when beta is above 0. With beta 0, it only logs the KL."
     )
+    ref_model_name_or_path: str | None = setting(
+        None, "The KL reference. Unset, it is the model that the run starts from.", is_path=True
+    )
     ref_policy_update_freq: int | None = setting(None, "Steps between moves of the reference. Unset, never.", minimum=1)
     alpha: float = setting(0.6, "The policy's share in such a move.", above=0, maximum=1)
+    teacher_name_or_path: str | None = setting(
+        None, "The teacher of on-policy distillation. It must share the model's vocabulary.", is_path=True
+    )
+    teacher_weight: float = setting(
+        1.0,
+        "Each token's advantage gains this times the teacher's log-prob minus the sampler's.",
+        above=0,
+        maximum=1e30,
+    )
     use_vllm_logprobs: bool = setting(False, "Take the ratio against the sampler's log-probs, not the trainer's.")
     use_rho_correction: bool | None = setting(
         None, "Weigh tokens by rho, the trainer's probability over the sampler's. Unset: on, unless use_vllm_logprobs."
@@ -82,6 +94,8 @@ class AlgorithmSettings(Settings):
         unused = {"dapo": sapo, "gspo": sapo, "cispo": ["clip_lower", *sapo], "sapo": ["clip_lower", "clip_higher"]}
         if self.loss_fn in unused:
             self.refuse_unused(unused[self.loss_fn], f"with loss_fn {self.loss_fn}")
+        if not self.teacher_name_or_path:
+            self.refuse_unused(["teacher_weight"], "without teacher_name_or_path")
         self._check_reference()
         self._check_rho()
 
@@ -93,7 +107,7 @@ class AlgorithmSettings(Settings):
         if self.beta and self.load_ref_policy is False:
             raise InputError(f"beta is {self.beta:g}, which needs a reference. Remove load_ref_policy, or set beta 0.")
         if not self.uses_reference:
-            self.refuse_unused(["kl_estimator", "ref_policy_update_freq"], "while beta is 0")
+            self.refuse_unused(["kl_estimator", "ref_model_name_or_path", "ref_policy_update_freq"], "while beta is 0")
         if not self.ref_policy_update_freq:
             self.refuse_unused(["alpha"], "without ref_policy_update_freq")
 

@@ -7,6 +7,7 @@ from olmo_core.distributed.utils import get_rank
 from olmo_core.train.callbacks import Callback
 
 from open_rl.training.trainer import RLTrainer
+from open_rl.types import Group
 
 
 @dataclass
@@ -26,6 +27,12 @@ class RunCallback(Callback):
     @property
     def is_last_step(self) -> bool:
         return self.step == self.trainer.max_steps
+
+    def post_score(self, groups: list[Group]) -> None:
+        """Runs on freshly scored groups, before their advantages are computed. It may set `sample.score.reward`.
+
+        The step's number has not risen yet. With `active_sampling` it runs again for each further round of groups.
+        """
 
     def is_due(self, every: int | None) -> bool:
         return every is not None and every > 0 and self.step > 0 and self.step % every == 0

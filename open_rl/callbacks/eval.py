@@ -4,11 +4,11 @@ from typing import Any, ClassVar
 
 from open_rl.callbacks.base import RunCallback
 from open_rl.callbacks.settings import EvalSettings
-from open_rl.engines.interface import Sampling
 from open_rl.files import write_jsonl
 from open_rl.processes.halt import Interrupted
 from open_rl.processes.ranks import from_first_rank
 from open_rl.rollout.evaluation import eval_metrics, eval_rows, evaluate
+from open_rl.types import Sampling
 
 
 @dataclass
@@ -56,7 +56,11 @@ class EvalCallback(EvalSettings, RunCallback):
         with self.rl.stopwatch.measure("eval"):
             try:
                 groups = evaluate(
-                    loader.sampler, prompts, self.eval_pass_at_k, self.sampling(loader.queue.sampling), self.step
+                    loader.sampler,
+                    prompts,
+                    self.eval_pass_at_k,
+                    self.sampling(loader.queue.sampling.of_settings),
+                    self.step,
                 )
             except Interrupted:
                 return

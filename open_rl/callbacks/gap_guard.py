@@ -7,10 +7,9 @@ from typing import Any, ClassVar
 from olmo_core.distributed.utils import broadcast_object
 
 from open_rl.callbacks.base import RunCallback
-from open_rl.engines.interface import Sampling
 from open_rl.errors import RunError
 from open_rl.processes.ranks import from_first_rank
-from open_rl.types import Datum, as_tokens
+from open_rl.types import Datum, Sampling, as_tokens
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +28,7 @@ class GapGuardCallback(RunCallback):
 
     _limit: float = math.inf
     _is_on_policy: bool = False
+    _smallest_top_p: float = 1.0
 
     def pre_train(self) -> None:
         dtypes = {self.rl.settings["model_dtype"], *self.rl.engine.dtypes}
@@ -53,9 +53,10 @@ class GapGuardCallback(RunCallback):
         self._is_on_policy = from_first_rank(
             lambda: all(group.policy_step == self.step - 1 for group in batch["groups"])
         )
+        self._smallest_top_p = from_first_rank(lambda: min(group.sampling.top_p for group in batch["groups"]))
 
     def _accepts_gap(self, gap: float) -> bool:
-        limit = self._limit - math.log(self._sampling.top_p)
+        limit = self._limit - math.log(self._smallest_top_p)
         return not self._is_on_policy or bool(self._sampling.top_k) or self._check("the samples", gap, limit)
 
     def post_step(self) -> None:
@@ -63,7 +64,7 @@ class GapGuardCallback(RunCallback):
 
     @property
     def _sampling(self) -> Sampling:
-        return self.rl.data_loader.queue.sampling
+        return self.rl.data_loader.sampling
 
     def _probe(self) -> None:
         """A fresh sample tests the weights even when the batches are stale."""
@@ -73,13 +74,16 @@ class GapGuardCallback(RunCallback):
         sampling = dataclasses.replace(
             self._sampling, max_tokens=length, top_p=1.0, top_k=0, stop_ids=(), stop_strings=()
         )
-        prompt = as_tokens(self.rl.data_loader.queue.stream.prompts[0].tokens)
+        prompt = as_tokens(self.rl.data_loader.prompts[0].tokens)
         module = self.rl.train_module
         with self.rl.stopwatch.measure("weight_sync"):
             samples = self.rl.engine.probe(prompt, sampling, self.step, self.probe_every)
-            data = [Datum.of(prompt, sample.token_array) for sample in samples.values()]
+            data = [
+                Datum.of(prompt, sample.token_array).with_inputs(temperature=sampling.temperature)
+                for sample in samples.values()
+            ]
             # Only the first rank gets the log-probs, and the others then agree to its halt.
-            for name, own in zip(samples, module.policy.forward(data, module.objective.logprobs), strict=False):
+            for name, own in zip(samples, module.policy.forward(data), strict=False):
                 self._check(f"a probe of {name}", float(abs(own - samples[name].logprob_array).mean()), self._limit)
         self.rl.halt.agree()
 

@@ -23,7 +23,7 @@ class EvalSettings(Settings):
 
     def refuse_without_data(self) -> None:
         if names := [name for name in self.changed() if name != "local_eval_every" or self.local_eval_every > 0]:
-            self.refuse_unused(names, "without dataset_mixer_eval_list")
+            self.refuse_unused(names, "without dataset_mixer_eval_list or holdout_share")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,10 @@ class CheckpointSettings(Settings):
     )
     keep_last_n_checkpoints: int = setting(3, "How many of the newest checkpoints to keep; -1 keeps all.", minimum=-1)
     resume_from_checkpoint: str | None = setting(
-        None, "A checkpoint, or a folder of them, to continue from when this run has none of its own yet.", is_path=True
+        None,
+        "A checkpoint, or a folder of them, to continue from when this run has none of its own yet. "
+        "The data and the seed may differ from that run's.",
+        is_path=True,
     )
 
     def check(self) -> None:

@@ -3,12 +3,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from open_rl.callbacks.base import RunCallback
 from open_rl.files import write_jsonl
 from open_rl.processes.writer import BackgroundWrite
-from open_rl.rollout.batch import Batch, Episode
+from open_rl.rollout.batch import Batch, Credit, Episode
 from open_rl.types import Group, Sample
 
 # From here on, writing a trace takes longer than starting a process for it.
@@ -28,14 +29,13 @@ class TracesCallback(RunCallback):
             self._trace = Trace(
                 self.rl.folder.traces / f"step{self.step}.jsonl", self.rl.data_loader.batch, self.rl.source.tokenizer
             )
-            # A critic's advantages are not known yet.
-            if batch["metrics"]["batch/sampled_tokens"] >= _LARGE_BATCH_TOKENS and not self.rl.train_module.critic:
+            if batch["metrics"]["batch/sampled_tokens"] >= _LARGE_BATCH_TOKENS:
                 self._trace.write_ahead()
 
     def post_train_batch(self) -> None:
         if self._trace:
             with self.rl.stopwatch.measure("saving"):
-                self._trace.finish(self.rl.train_module.trained_advantages)
+                self._trace.finish(self.rl.train_module.trained)
             self._trace = None
 
     def close(self) -> None:
@@ -49,8 +49,7 @@ class _Line(NamedTuple):
     number: int
     group: Group
     sample: Sample
-    reward: float | None
-    advantage: float
+    credit: Credit
 
 
 class Trace:
@@ -64,13 +63,14 @@ class Trace:
         self._expected: list[_Line] = []
 
     def write_ahead(self) -> None:
-        self._expected = self._lines({})
+        self._expected = self._lines({index: each.credit() for index, each in enumerate(self._batch["episodes"])})
         self._ahead = BackgroundWrite(self._path.with_name(".ahead.jsonl"), _rows(self._expected, self._prompts))
 
-    def finish(self, trained: dict[int, float]) -> None:
-        """`trained` has the mean advantage with which each of the batch's episodes was trained."""
+    def finish(self, trained: dict[int, Credit]) -> None:
+        """`trained` has what each of the batch's episodes was trained with."""
         lines = self._lines(trained)
-        if self._ahead and lines == self._expected and self._ahead.finish():
+        is_as_expected = all(now.credit.equals(then.credit) for now, then in zip(lines, self._expected, strict=False))
+        if self._ahead and is_as_expected and self._ahead.finish():
             self._ahead.path.replace(self._path)
         else:
             self.abandon()
@@ -80,23 +80,24 @@ class Trace:
         if self._ahead:
             self._ahead.abandon()
 
-    def _lines(self, trained: dict[int, float]) -> list[_Line]:
+    def _lines(self, trained: dict[int, Credit]) -> list[_Line]:
         by_episode = {episode: trained.get(index) for index, episode in enumerate(self._batch["episodes"])}
 
-        def advantage(entry: Episode | float) -> float:
-            if not isinstance(entry, Episode):
-                return entry
-            return entry.advantage if (mean := by_episode.get(entry)) is None else mean
+        def credit(entry: Episode | float) -> Credit:
+            if isinstance(entry, Episode):
+                return by_episode.get(entry) or Credit(np.asarray(entry.advantage), np.asarray(False))
+            return Credit(np.asarray(entry), np.asarray(False))
 
         lines = []
         for number, (group, entries) in enumerate(zip(self._batch["groups"], self._batch["advantages"], strict=True)):
             for sample, entry in zip(group.samples, entries, strict=True):
-                lines.append(_Line(number, group, sample, sample.score.reward, advantage(entry)))
+                lines.append(_Line(number, group, sample, credit(entry)))
         return lines
 
 
 def _rows(lines: list[_Line], prompts: list[str]) -> Iterator[dict[str, Any]]:
-    for number, group, sample, reward, advantage in lines:
+    for number, group, sample, (advantages, mask) in lines:
+        trained_tokens = int(np.count_nonzero(mask)) if mask.ndim else int(mask) * sample.length
         yield {
             "group": number,
             "row": group.prompt.row,
@@ -106,10 +107,14 @@ def _rows(lines: list[_Line], prompts: list[str]) -> Iterator[dict[str, Any]]:
             "prompt": prompts[number],
             "completion": sample.text,
             "ground_truth": group.prompt.example.given_truth,
-            "reward": reward,
+            "reward": sample.score.reward,
             "rewards": sample.score.shares,
             **({"extras": sample.score.extras} if sample.score.extras else {}),
-            "advantage": advantage,
+            "advantage": float(advantages.mean(dtype=float)),
+            **({"advantages": advantages} if np.ptp(advantages) else {}),
+            "trained_tokens": trained_tokens,
+            **({"loss_mask": mask} if 0 < trained_tokens < sample.length else {}),
+            "temperature": group.sampling.temperature,
             "finish_reason": sample.completion.finish_reason,
             "policy_step": group.began_at(sample),
         }

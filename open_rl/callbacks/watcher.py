@@ -29,6 +29,11 @@ class MetricWatcher(RunCallback):
     def on_value(self, merit: float) -> None:
         """Gets the metric, negated under `min`, so that more is better. The weights are the ones that earned it."""
 
+    @property
+    def measured_on(self) -> str:
+        """Changes when a resume with other eval sets makes the earlier values no match for the later ones."""
+        return self.rl.eval_prompts.fingerprint if self.metric.startswith("eval/") else ""
+
     def post_attach(self) -> None:
         self._was_seen = False
         if self.metric.startswith("eval/") and not ("eval" in self.trainer.callbacks and len(self.rl.eval_prompts)):
@@ -73,5 +78,13 @@ class MetricWatcher(RunCallback):
 
 
 def _only_watches(callback: Callback) -> bool:
-    hooks = ("pre_load_batch", "pre_step", "pre_optim_step", "post_train_batch", "post_step", "pre_log_metrics")
+    hooks = (
+        "pre_load_batch",
+        "post_score",
+        "pre_step",
+        "pre_optim_step",
+        "post_train_batch",
+        "post_step",
+        "pre_log_metrics",
+    )
     return isinstance(callback, MetricWatcher) and not any(overrides(callback, hook) for hook in hooks)

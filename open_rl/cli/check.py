@@ -33,8 +33,9 @@ def describe(plan: "Plan") -> str:
     tokens_at_once = (
         rollout.num_unique_prompts_rollout * plan.prompts.longest + rollout.samples_per_step * rollout.response_length
     )
-    if config.algorithm.uses_reference:
-        memory["reference"] = memory[STATE] / 4
+    for name, source in {"reference": plan.reference_source, "teacher": plan.teacher_source}.items():
+        if source:  # Of the state, a frozen model has the weights alone.
+            memory[name] = estimate_memory(source.config, 0, config.learner)[1][STATE] / 4
     if plan.critic_source:
         memory["critic"] = estimate_memory(plan.critic_source.config, 0, config.learner)[1][STATE]
     if not config.engine.uses_vllm:

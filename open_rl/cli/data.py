@@ -28,6 +28,7 @@ def run(arguments: list[str]) -> None:
     from open_rl.config.notices import warn_of_data
     from open_rl.data.chat import PromptEncoder, read_system_prompt, with_system_prompt
     from open_rl.data.examples import Examples
+    from open_rl.data.holdout import hold_out
     from open_rl.data.mixer import parse_mixer
     from open_rl.rewards.selection import VerifierChoice
     from open_rl.terminal.display import reporting
@@ -51,14 +52,15 @@ def run(arguments: list[str]) -> None:
             except InputError:  # So are those of an unknown verifier. The warning below names it.
                 return False
 
+        parts = [Examples(ingredient, data, needs_answer) for ingredient in mix]
+        hold_out(parts, data.holdout_share)
         if config.model.model_name_or_path:
             encoder = PromptEncoder(open_model(config.model).tokenizer, data)
-            parts = PromptSet(mix, encoder, data, needs_answer).parts
+            PromptSet(parts, encoder, data)  # It drops the rows that are too long.
         else:
             for_tokens = ("chat_template_name", "chat_template_kwargs", "add_bos", "max_prompt_token_length")
             if given := [name for name in for_tokens if name in settings]:
                 data.refuse_unused(given, "without model_name_or_path")
-            parts = [Examples(ingredient, data, needs_answer) for ingredient in mix]
             for part in parts:
                 part.report()
         warn_of_data(config, parts, encoder, may_get_reward_fn=True)

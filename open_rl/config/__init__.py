@@ -106,7 +106,9 @@ class Config:
                 ["async_steps", "inflight_updates"],
                 "with the embedded engine, which takes turns with training (see vllm_num_engines)",
             )
-        if not self.data.dataset_mixer_eval_list:
+        if not (self.reward.gives_a_reward or self.algorithm.teacher_name_or_path):
+            raise InputError("Nothing gives a reward. Set reward_fn, or turn apply_verifiable_reward on.")
+        if not self.data.has_eval:
             self.eval.refuse_without_data()
 
     def check_training(self) -> None:
@@ -114,9 +116,15 @@ class Config:
         self.model.require_name()
         if not self.data.dataset_mixer_list:
             raise InputError("There is no training data. Set dataset_mixer_list to a file or a hub id.")
-        if self.rollout.num_samples_per_prompt_rollout < 2 and (
-            self.algorithm.has_group_baseline or self.rollout.filters(self.algorithm)
-        ):
+        if not self.reward.gives_a_reward and self.rollout.filters(self.algorithm):
+            raise InputError(
+                "Without a reward all groups are equal, and filter_zero_std_samples would leave none. Remove it."
+            )
+        compares_rewards = self.algorithm.has_group_baseline or self.rollout.filters(self.algorithm)
+        # Whether a teacher has a reward beside it may depend on the data. This is checked again once that is read.
+        is_open = self.algorithm.teacher_name_or_path and self.reward.verifies_by_default
+        has_reward = self.reward.gives_a_reward and not is_open
+        if self.rollout.num_samples_per_prompt_rollout < 2 and compares_rewards and has_reward:
             raise InputError(
                 "num_samples_per_prompt_rollout is 1, so each sample would be its own baseline or be filtered, and "
                 "nothing would be learned. Set it to 2 or more, or use advantage_estimator reinforce_pp or gae."
@@ -160,7 +168,9 @@ def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | N
         if any(layer.get(name) for name in _LENGTHS):
             values = {name: value for name, value in values.items() if name not in _LENGTHS}
         if layer.get("dataset_mixer_eval_list", True) is None or layer.get("dataset_mixer_eval_list") == []:
-            values = {name: value for name, value in values.items() if name not in _EVAL_ONLY}
+            holds_out = {**values, **layer}.get("holdout_share")
+            unused = ("dataset_mixer_eval_list_splits",) if holds_out else _EVAL_ONLY
+            values = {name: value for name, value in values.items() if name not in unused}
         callbacks = _merge_callbacks(values.get("callbacks", {}), layer.get("callbacks") or {})
         values = {**values, **layer, "callbacks": callbacks}
     config = _with_preset(values)

@@ -8,6 +8,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
+from olmo_core.exceptions import OLMoConfigurationError
 from olmo_core.train.callbacks import Callback
 
 from open_rl.callbacks.beaker import BeakerProgress
@@ -21,6 +22,7 @@ from open_rl.callbacks.progress import ProgressCallback
 from open_rl.callbacks.reference import ReferenceCallback
 from open_rl.callbacks.report import ReportCallback
 from open_rl.callbacks.slack import SlackAlerts
+from open_rl.callbacks.stock import adapt
 from open_rl.callbacks.tensorboard import TensorBoardTracker
 from open_rl.callbacks.timing import TimingCallback
 from open_rl.callbacks.traces import TracesCallback
@@ -82,17 +84,16 @@ def build_callbacks(config: Config) -> dict[str, Callback]:
     callbacks = {}
     for name in {**known, **overrides}:
         try:
-            callback = _build(name, known, overrides.get(name, {}))
-        except (TypeError, ValueError) as error:
+            if (callback := _build(name, known, overrides.get(name, {}))) is not None:
+                callbacks[name] = adapt(callback)
+        except (TypeError, ValueError, OLMoConfigurationError) as error:
             raise InputError(f"callbacks.{name}: {error}") from error
-        if callback is not None:
-            callbacks[name] = callback
     saves = "checkpointer" in callbacks and getattr(callbacks["checkpointer"], "enabled", True)
     if config.checkpoint.checkpoint_state_dir and not saves:
         raise InputError("checkpoint_state_dir is given, but the checkpointer is switched off. Remove one of the two.")
     if "hf_export" not in callbacks:
         config.export.refuse_unused(["push_to_hub"], "while hf_export is switched off")
-    if isinstance(evals := callbacks.get("eval"), EvalCallback) and not config.data.dataset_mixer_eval_list:
+    if isinstance(evals := callbacks.get("eval"), EvalCallback) and not config.data.has_eval:
         evals.refuse_without_data()
     return callbacks
 

@@ -1,5 +1,6 @@
 """The rows that a mixer takes from one source, understood but not yet tokenised."""
 
+import copy
 import hashlib
 import json
 import logging
@@ -37,6 +38,7 @@ _SCHEMA = pa.schema(
         "task": pa.large_string(),  # The verifiers with the ground truth, as JSON.
         "traits": pa.string(),
         "digest": pa.uint64(),  # Of everything that a reward can read.
+        "prompt_digest": pa.uint64(),
     }
 )
 
@@ -46,9 +48,11 @@ def short_hash(content: bytes) -> int:
 
 
 class Examples:
+    """One source's rows, and which of them are kept."""
+
     def __init__(self, ingredient: Ingredient, settings: DataSettings, needs_answer: NeedsAnswer) -> None:
         source = open_source(ingredient, settings)
-        self.name = source.name
+        self.name = ingredient.name or source.name
         self.key = cache_key(source.version, [getattr(settings, name) for name in _READING_SETTINGS])
         self.table = cached_table(self.key, _SCHEMA, lambda: _read_rows(source, settings))
         if not len(self.table):
@@ -57,6 +61,7 @@ class Examples:
         """Row numbers in the source, repeats and dropped rows included."""
         self.kept = np.ones(len(self.rows), bool)
         self._causes: list[str] = []
+        self._split_off = 0
         self._stored = self.table["example"]
         columns = f"its columns are {', '.join(self[0].columns):.200}"
         self.drop(~self.column("has_prompt"), "with no prompt", f"{columns}; name one with sft_messages_key")
@@ -82,11 +87,22 @@ class Examples:
         if not self.kept.any():
             raise InputError(f"No prompt is left of {self.name}: {', '.join(self._causes)} ({fix}).")
 
+    def split_off(self, wanted: np.ndarray, name: str) -> "Examples":
+        """Returns these rows, each once, as a source of their own. Here they are no longer kept."""
+        other = copy.copy(self)
+        other.name = name
+        other.rows = np.unique(self.rows[wanted])
+        other.kept = np.ones(len(other.rows), bool)
+        other._causes = []
+        self.kept = self.kept & ~wanted
+        self._split_off = int(wanted.sum())
+        return other
+
     def report(self) -> None:
         if self._causes:
             log.warning(
                 "Dropped %d of %d rows of %s: %s.",
-                (~self.kept).sum(),
+                (~self.kept).sum() - self._split_off,
                 len(self.rows),
                 self.name,
                 ", ".join(self._causes),
@@ -131,6 +147,7 @@ def _read_rows(source: Source, settings: DataSettings) -> Iterator[tuple]:
                 checked,
                 json.dumps(example.traits),
                 short_hash(content),
+                short_hash(json.dumps([[turn["role"], turn["content"].strip()] for turn in example.messages]).encode()),
             )
             if number % 1000 == 0:
                 task.advance(1000)

@@ -1,12 +1,14 @@
 """open-instruct's mixer syntax: `SOURCE AMOUNT SOURCE AMOUNT ...`."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from open_rl.errors import InputError
+from open_rl.settings import convert
 
 _MOST_ROWS = 10**9
 
@@ -19,6 +21,8 @@ class Ingredient:
     split: str | None
     usual_split: str
     setting_name: str
+    name: str | None = None
+    """What the user calls it, in place of its path."""
 
     def select(self, available: int) -> np.ndarray:
         """Row numbers: the whole source as often as it fits, then a sample that is the same in every run."""
@@ -31,11 +35,11 @@ class Ingredient:
 
 
 def parse_mixer(items: list[Any], splits: list[str], setting_name: str, usual_split: str) -> list[Ingredient]:
-    """A source without an amount is used whole."""
+    """A source without an amount is used whole. {NAME: SOURCE} and {NAME: [SOURCE, AMOUNT]} give it a name."""
     pairs: list[list[Any]] = []
-    for item in items:
+    for name, item in _with_names(items, setting_name):
         if not isinstance(item, str | int | float) or not re.fullmatch(r"-?(\d+\.?\d*|\.\d+)", str(item)):
-            pairs.append([item, None])
+            pairs.append([item, None, name])
         elif not pairs or pairs[-1][1] is not None or float(item) <= 0:
             raise InputError(f"{setting_name} takes SOURCE AMOUNT pairs with amounts above 0; {item} does not fit.")
         else:
@@ -46,6 +50,20 @@ def parse_mixer(items: list[Any], splits: list[str], setting_name: str, usual_sp
             f"{setting_name}_splits has {len(splits)} splits for {len(pairs)} sources. Give one, or one each."
         )
     return [
-        Ingredient(source, amount or 1.0, split, usual_split, setting_name)
-        for (source, amount), split in zip(pairs, chosen, strict=True)
+        Ingredient(source, amount or 1.0, split, usual_split, setting_name, name)
+        for (source, amount, name), split in zip(pairs, chosen, strict=True)
     ]
+
+
+def _with_names(items: list[Any], setting_name: str) -> Iterator[tuple[str | None, Any]]:
+    for item in items:
+        if type(item) is not dict:  # A `DatasetDict` is a source.
+            yield None, item
+            continue
+        for name, value in item.items():
+            if not isinstance(name, str) or not re.fullmatch(r"[\w.+-]+", name):
+                raise InputError(
+                    f"{setting_name} names a source {name!r:.80}. It becomes part of metrics' names, so use only "
+                    "letters, digits and _ . + -"
+                )
+            yield from ((name, part) for part in convert(setting_name, value, list[Any]))

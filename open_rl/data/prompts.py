@@ -10,8 +10,7 @@ import pyarrow as pa
 from open_rl.data.cache import cache_key, cached_table, in_batches
 from open_rl.data.chat import PromptEncoder
 from open_rl.data.columns import Example
-from open_rl.data.examples import Examples, NeedsAnswer, short_hash
-from open_rl.data.mixer import Ingredient
+from open_rl.data.examples import Examples, short_hash
 from open_rl.data.settings import DataSettings
 from open_rl.terminal.display import Task
 
@@ -40,10 +39,8 @@ class Prompt:
 class PromptSet:
     """The prompts of one mix of sources, by index."""
 
-    def __init__(
-        self, mix: list[Ingredient], encoder: PromptEncoder, settings: DataSettings, needs_answer: NeedsAnswer
-    ) -> None:
-        self.parts = [Examples(ingredient, settings, needs_answer) for ingredient in mix]
+    def __init__(self, parts: list[Examples], encoder: PromptEncoder, settings: DataSettings) -> None:
+        self.parts = parts
         self.sources = [part.name for part in self.parts]
         self.sources = [
             name if self.sources.count(name) == 1 else f"{name}_{n + 1}" for n, name in enumerate(self.sources)
@@ -73,8 +70,15 @@ class PromptSet:
             contents.update(digests[-1].tobytes() + part.column("digest")[kept].tobytes())
             offset += len(part.rows)
         self._entries = np.concatenate(entries)
+        self.row_count = offset
+        """Rows of the mixed data, counting dropped ones too."""
         self._digests = np.concatenate(digests)
         self.fingerprint = contents.hexdigest()[:16]
+
+    @property
+    def rows(self) -> np.ndarray:
+        """Each prompt's `row`."""
+        return self._entries[:, 1]
 
     def __len__(self) -> int:
         return len(self._entries)

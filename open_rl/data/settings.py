@@ -14,9 +14,17 @@ class DataSettings(Settings):
     dataset_mixer_list_splits: list[str] = setting(
         [], "One split for all training sources, or one each. Unset, it is the only one, or train."
     )
-    dataset_mixer_eval_list: list[Any] = setting([], "Eval data, written like dataset_mixer_list.")
+    dataset_mixer_eval_list: list[Any] = setting(
+        [], "Eval data, written like dataset_mixer_list. A mapping from names to sources names them."
+    )
     dataset_mixer_eval_list_splits: list[str] = setting(
         [], "One split for all eval sources, or one each. Unset, it is the only one, or test."
+    )
+    holdout_share: float | None = setting(
+        None,
+        "This share of each training source's prompts is evaluated on, and never trained on.",
+        above=0,
+        maximum=0.99,
     )
     sft_messages_key: str | None = setting(None, "The column that holds the prompt. Unset, it is recognised.")
     ground_truths_key: str | None = setting(None, "The column that holds the answer. Unset, it is recognised.")
@@ -60,6 +68,10 @@ class DataSettings(Settings):
     )
     add_bos: bool = setting(False, "Start each prompt with the BOS token, unless it already does.")
     max_prompt_token_length: int = setting(256, "Longer prompts are dropped and counted, never cut.", minimum=1)
+
+    @property
+    def has_eval(self) -> bool:
+        return bool(self.dataset_mixer_eval_list or self.holdout_share)
 
     def check(self) -> None:
         if self.apply_chat_template == "never":

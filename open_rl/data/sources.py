@@ -61,6 +61,11 @@ def open_source(ingredient: Ingredient, settings: DataSettings) -> Source:
     return _from_dataset(source, _load(source, ingredient))
 
 
+def short_name(source: str) -> str:
+    """Returns a source's name without its folders and its format's ending."""
+    return re.sub(r"\.(jsonl?|ndjson|[ct]sv|parquet)(\.gz)?$", "", Path(source).name)
+
+
 def _choose_split(name: str, splits: Iterable[Any], ingredient: Ingredient) -> str:
     available = [str(split) for split in splits]
     wanted = ingredient.split or (available[0] if len(available) == 1 else ingredient.usual_split)

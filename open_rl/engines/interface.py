@@ -1,12 +1,11 @@
 """The one interface to sampling: token ids in, token ids out. Imports no torch, so that small processes can use it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
-from open_rl.types import Completion
+from open_rl.types import Completion, Sampling
 
 if TYPE_CHECKING:
     import torch
@@ -14,24 +13,6 @@ if TYPE_CHECKING:
 
 Weights = Callable[["torch.dtype"], Iterator[tuple[str, "torch.Tensor"]]]
 """Gathers the current weights in a dtype, as `Learner.weights` does. Every rank must go through all of them."""
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How tokens are drawn, and when a sample ends."""
-
-    max_tokens: int
-    temperature: float = 1.0
-    """0 is greedy."""
-    top_p: float = 1.0
-    stop_ids: tuple[int, ...] = ()
-    stop_strings: tuple[str, ...] = ()
-    top_k: int = 0
-    """0 is off. It acts before `top_p`."""
-    hidden_ids: frozenset[int] = frozenset()
-    """Tokens that are no part of a sample's text, such as BOS."""
-    hidden_ending: str | None = None
-    """A stop string that is no part of the text either: the end of the turn, where that is no single token."""
 
 
 class Session(NamedTuple):
@@ -47,6 +28,10 @@ class Engine(Protocol):
     @property
     def dtypes(self) -> set[str]:
         """The precisions that it computes in, as far as this rank knows them."""
+
+    @property
+    def scales_logprobs(self) -> bool:
+        """Whether its log-probs are of the logits divided by the temperature, as far as this rank knows."""
 
     async def sample(self, tokens: np.ndarray, sampling: Sampling, *, seed: int, session: Session) -> Completion:
         """Continues the tokens. It may not return before `run_on_learners` is called."""

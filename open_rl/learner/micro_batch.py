@@ -51,12 +51,15 @@ class MicroBatch:
         of_data = [numbers.setdefault(datum.episode, len(numbers)) for datum in self.data or [_FILLER]]
         return upload(np.repeat(of_data, self.lengths), self._model.device)
 
-    def logprobs(self, temperature: float = 1.0) -> Tensor:
-        """Runs the model. So do the next two, and a loss calls only one of the three."""
-        return self._row.logprobs(self._model, temperature)
+    def logprobs(self) -> Tensor:
+        """Runs the model. So do the next two, and a loss calls only one of the three.
 
-    def logprobs_and_entropy(self, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
-        return self._row.logprobs_and_entropy(self._model, temperature)
+        The logits are divided by the input `temperature`, if the data have it.
+        """
+        return self._row.logprobs(self._model, self._temperature())
+
+    def logprobs_and_entropy(self) -> tuple[Tensor, Tensor]:
+        return self._row.logprobs_and_entropy(self._model, self._temperature())
 
     def values(self) -> Tensor:
         return self._row.values(self._model)
@@ -64,6 +67,12 @@ class MicroBatch:
     def weighted_sum(self, values: Tensor, weights: str = "weights") -> Tensor:
         """Returns the sum of `values` times an input. A target of weight 0 adds nothing, even if its value is NaN."""
         return (torch.where(self[weights] != 0, values, 0) * self[weights]).sum()
+
+    def _temperature(self) -> float | Tensor:
+        if "temperature" not in self:
+            return 1.0
+        distinct = np.unique(np.concatenate([datum.inputs["temperature"].ravel() for datum in self.data]))
+        return float(distinct[0]) if len(distinct) == 1 else self["temperature"]
 
 
 @dataclass

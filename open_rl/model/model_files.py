@@ -43,7 +43,7 @@ def write_model_files(
 
 
 def _write_config(source: ModelSource, folder: Path) -> None:
-    config = _read(source.folder / "config.json")
+    config = source.raw_config
     # RL's updates are small, and bfloat16 would round many of them away. The key was renamed in transformers 4.56.
     keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["torch_dtype"]
     _write(folder / "config.json", config | dict.fromkeys(keys, "float32"))

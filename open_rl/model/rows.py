@@ -37,10 +37,10 @@ class Row:
     def __len__(self) -> int:
         return self._length
 
-    def logprobs(self, model: TreeTransformer, temperature: float) -> Tensor:
+    def logprobs(self, model: TreeTransformer, temperature: float | Tensor) -> Tensor:
         return model(self.layout, lambda hidden, head: self._read(hidden, head, temperature, False)[0])
 
-    def logprobs_and_entropy(self, model: TreeTransformer, temperature: float) -> tuple[Tensor, Tensor]:
+    def logprobs_and_entropy(self, model: TreeTransformer, temperature: float | Tensor) -> tuple[Tensor, Tensor]:
         return model(self.layout, lambda hidden, head: self._read(hidden, head, temperature, True))
 
     def values(self, critic: TreeTransformer) -> Tensor:
@@ -53,6 +53,13 @@ class Row:
 
         return critic(self.layout, readout)
 
-    def _read(self, hidden: Tensor, head: nn.Linear, temperature: float, with_entropy: bool) -> tuple[Tensor, Tensor]:
+    def _read(
+        self, hidden: Tensor, head: nn.Linear, temperature: float | Tensor, with_entropy: bool
+    ) -> tuple[Tensor, Tensor]:
         states = hidden.index_select(0, self._predictors)
-        return token_logprobs(states, head.weight, self._predictor_of_target, self._targets, temperature, with_entropy)
+        index = self._predictor_of_target
+        if isinstance(temperature, Tensor):  # One for each target, so targets cannot share a projection.
+            states = states.index_select(0, index) / temperature[:, None]
+            index = torch.arange(len(index), device=index.device)
+            temperature = 1.0
+        return token_logprobs(states, head.weight, index, self._targets, temperature, with_entropy)

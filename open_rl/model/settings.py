@@ -8,7 +8,9 @@ from open_rl.settings import Settings, setting
 class ModelSettings(Settings):
     """Model"""
 
-    model_name_or_path: str | None = setting(None, "A Hugging Face hub id or a local folder. Required.", is_path=True)
+    model_name_or_path: str | None = setting(
+        None, "A Hugging Face hub id or folder, or a checkpoint: ours or OLMo-core's. Required.", is_path=True
+    )
     model_revision: str | None = setting(None, "Branch, tag or commit of a hub model.")
     tokenizer_name_or_path: str | None = setting(None, "Where the tokenizer is, if not with the model.", is_path=True)
     trust_remote_code: bool = setting(False, "Let the tokenizer run its own code. A model's code is never run.")

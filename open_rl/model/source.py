@@ -1,5 +1,6 @@
-"""The Hugging Face model that a run starts from: everything about it that can be known without its weights."""
+"""The model that a run starts from: everything about it that can be known without its weights."""
 
+import copy
 import dataclasses
 import io
 import json
@@ -14,7 +15,10 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 
 from open_rl.errors import InputError, first_line
 from open_rl.model.architecture import check_config, check_family
+from open_rl.model.checkpoint_files import WEIGHTS, is_checkpoint, our_model_files
+from open_rl.model.olmo_config import as_hf_config, tokenizer_name
 from open_rl.model.settings import ModelSettings
+from open_rl.run_folder import RunFolder
 from open_rl.terminal.display import Task
 
 _WEIGHT_FORMATS = (
@@ -25,15 +29,19 @@ _WEIGHT_FORMATS = (
 
 @dataclass
 class ModelSource:
-    """A Hugging Face model's config, tokenizer and files, with no weights loaded."""
+    """A model's config, tokenizer and files, with no weights loaded."""
 
     name: str
     folder: Path
-    """The local folder, or the hub's snapshot, which may hold no weights yet."""
+    """Where config.json is: a local folder, or the hub's snapshot, which may hold no weights yet."""
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     generation_config: dict[str, Any] | None
     tokenizer_folder: Path
+    raw_config: dict[str, Any]
+    """Its config.json, in Hugging Face's terms."""
+    checkpoint: Path | None = None
+    """Where the weights are, if they are a checkpoint's."""
 
     @property
     def is_local(self) -> bool:
@@ -50,6 +58,8 @@ class ModelSource:
 
     def weight_files(self) -> list[Path]:
         """Downloads the weights if need be."""
+        if self.checkpoint:
+            return sorted((self.checkpoint / WEIGHTS).glob("*.distcp"))
         for single, shards in _WEIGHT_FORMATS:
             if not self.is_local:
                 try:
@@ -72,68 +82,93 @@ class ModelSource:
         return []
 
 
-def open_critic(name: str, policy: ModelSource, settings: ModelSettings) -> ModelSource:
-    """Opens the critic's files. It reads the policy's token ids, so it must share its vocabulary."""
-    has_tokenizer = not Path(name).expanduser().is_dir() or any(Path(name).expanduser().glob("tokenizer*"))
+def open_relative(name: str, setting_name: str, policy: ModelSource, settings: ModelSettings) -> ModelSource:
+    """Opens a critic, a reference or a teacher. It reads the policy's token ids, so it must share its vocabulary."""
     own = dataclasses.replace(settings, model_name_or_path=name, model_revision=None, tokenizer_name_or_path=None)
     try:
-        critic = open_model(own, as_critic=True, tokenizer=None if has_tokenizer else policy.tokenizer)
+        relative = open_model(own, as_critic=setting_name == "critic_name_or_path", relative_of=policy)
     except InputError as error:
-        raise InputError(str(error).replace("model_name_or_path", "critic_name_or_path")) from error
-    known = critic.tokenizer.get_vocab()
+        raise InputError(str(error).replace("model_name_or_path", setting_name)) from error
+    # It may know further tokens, as an instruction-tuned model does beside its base.
+    known = relative.tokenizer.get_vocab()
     is_same = all(known.get(token) == number for token, number in policy.tokenizer.get_vocab().items())
-    if not is_same or critic.config.vocab_size < policy.config.vocab_size:
-        raise InputError(
-            f"{name} has another vocabulary than {policy.name}. Set critic_name_or_path to a relative of it."
-        )
-    return critic
+    if not is_same or relative.config.vocab_size < policy.config.vocab_size:
+        raise InputError(f"{name} has another vocabulary than {policy.name}. Set {setting_name} to a relative of it.")
+    return relative
 
 
-def open_model(
-    settings: ModelSettings, as_critic: bool = False, tokenizer: PreTrainedTokenizerBase | None = None
-) -> ModelSource:
+def open_model(settings: ModelSettings, as_critic: bool = False, relative_of: ModelSource | None = None) -> ModelSource:
+    """A folder without a tokenizer gets that of `relative_of`."""
     name = settings.require_name()
-    revision = settings.model_revision
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        settings.refuse_unused(["model_revision"], f"because {name} is a local folder")
-    elif folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise InputError(f"There is no model folder {name}. Set model_name_or_path to a folder or a hub id.")
-    else:
-        folder = _download(name, revision, ["config.json", "generation_config.json"])
+    folder = _find_folder(name, settings)
+    checkpoint = folder if is_checkpoint(folder) else None
+    folder = (checkpoint and our_model_files(checkpoint)) or folder
     if not (folder / "config.json").is_file():
-        raise InputError(f"{name} has no config.json. Set model_name_or_path to a Hugging Face model.")
+        raise InputError(f"{name} has no config.json. {_what_to_name(folder)}")
+
     raw_config = _read_json(folder / "config.json")
+    own_tokenizer = name if checkpoint is None else str(folder)
+    has_tokenizer = not Path(name).expanduser().is_dir() or any(folder.glob("tokenizer*"))
+    is_olmo_cores = checkpoint is not None and "model" in raw_config
+    if is_olmo_cores:
+        if not has_tokenizer and (identifier := tokenizer_name(raw_config)):
+            own_tokenizer = identifier
+            has_tokenizer = True
+        raw_config = as_hf_config(raw_config, name)
     check_family(raw_config, name)
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if is_olmo_cores:
+            config = AutoConfig.for_model(**copy.deepcopy(raw_config))
+        else:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"transformers cannot read the config of {name}: {' '.join(str(error).split())}") from error
     check_config(config, raw_config, name, settings.ignore_config_fields, as_critic)
+
     generation_file = folder / "generation_config.json"
     generation_config = _read_json(generation_file) if generation_file.is_file() else None
-    tokenizer = tokenizer or _load_tokenizer(settings, name)
-    return ModelSource(name, folder, config, tokenizer, generation_config, _tokenizer_folder(settings, folder))
+    if relative_of and not has_tokenizer:
+        tokenizer = relative_of.tokenizer
+        tokenizer_folder = relative_of.tokenizer_folder
+    else:
+        chosen = own_tokenizer if settings.tokenizer_name_or_path in (None, name) else settings.tokenizer_name_or_path
+        tokenizer = _load_tokenizer(str(chosen), settings)
+        tokenizer_folder = folder if chosen == name else _tokenizer_folder(str(chosen))
+    return ModelSource(name, folder, config, tokenizer, generation_config, tokenizer_folder, raw_config, checkpoint)
 
 
-def _tokenizer_folder(settings: ModelSettings, model_folder: Path) -> Path:
+def _find_folder(name: str, settings: ModelSettings) -> Path:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        settings.refuse_unused(["model_revision"], f"because {name} is a local folder")
+        return folder
+    if folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise InputError(f"There is no model folder {name}. Set model_name_or_path to a folder or a hub id.")
+    return _download(name, settings.model_revision, ["config.json", "generation_config.json"])
+
+
+def _what_to_name(folder: Path) -> str:
+    if RunFolder(folder).record.exists() or any(map(is_checkpoint, folder.glob("step*"))):
+        return "Set model_name_or_path to one checkpoint, such as RUN/checkpoints/step200, or to an export, RUN/hf."
+    if is_checkpoint(folder):
+        return "An OLMo-core checkpoint needs the one that ConfigSaverCallback writes."
+    return "Set model_name_or_path to a Hugging Face model."
+
+
+def _tokenizer_folder(name: str) -> Path:
     """Returns where the tokenizer's files are, once it has been loaded."""
-    name = settings.tokenizer_name_or_path
-    if name is None or name == settings.model_name_or_path:
-        return model_folder
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
     cached = (try_to_load_from_cache(name, file) for file in ("tokenizer_config.json", "tokenizer.json", "config.json"))
     return next(Path(path).parent for path in cached if isinstance(path, str))
 
 
-def _load_tokenizer(settings: ModelSettings, model_name: str) -> PreTrainedTokenizerBase:
-    name = settings.tokenizer_name_or_path or model_name
+def _load_tokenizer(name: str, settings: ModelSettings) -> PreTrainedTokenizerBase:
     fix = "Set tokenizer_name_or_path to a hub id or a folder that has one."
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             str(Path(name).expanduser()),
-            revision=settings.model_revision if name == model_name else None,
+            revision=settings.model_revision if name == settings.model_name_or_path else None,
             trust_remote_code=settings.trust_remote_code,
         )
     except Exception as error:

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from open_rl.errors import InputError, first_line
 from open_rl.model.architecture import build_transformer
+from open_rl.model.checkpoint_files import stored_tensors
 from open_rl.model.kernels.cpu_layers import use_cpu_kernels
 from open_rl.model.source import ModelSource
 from open_rl.model.transformer import TreeTransformer
@@ -115,7 +116,7 @@ def _load_weights(model: TreeTransformer, stored: dict[str, Any], source: ModelS
         shape = tuple(tensor.shape if isinstance(tensor, Tensor) else tensor.get_shape())
         if shape != parameter.shape:
             raise InputError(f"{mismatch}: {name} has shape {shape}, not {tuple(parameter.shape)}.")
-        fill(parameter, tensor[:].float() + _offset(name, family))
+        fill(parameter, tensor[:].float() + (0.0 if source.checkpoint else _offset(name, family)))
 
 
 @torch.no_grad()
@@ -127,6 +128,14 @@ def fill(parameter: Tensor, whole: Tensor) -> None:
 
 def _open_weights(source: ModelSource) -> dict[str, Any]:
     """Every stored tensor by name, read only when sliced."""
+    if source.checkpoint:
+        try:
+            family = source.config.model_type
+            return {hf_name(name, family): tensor for name, tensor in stored_tensors(source.checkpoint).items()}
+        except (KeyError, ValueError) as error:
+            raise InputError(
+                f"The weights of {source.name} do not fit its config.json: {error} is unexpected."
+            ) from None
     stored: dict[str, Any] = {}
     for path in source.weight_files():
         try:

@@ -3,101 +3,85 @@
 import math
 from collections import defaultdict
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import yaml
 
 from open_rl.errors import InputError
 from open_rl.files import read_jsonl
+from open_rl.report.curves import Rows, choose_charts, curves_of, is_number
 from open_rl.run_folder import RunFolder, numbered
 from open_rl.yaml_files import read_stored_settings
 
-# Each chart shows the first of its metrics that a run has.
-CHARTS = {
-    "Reward": ["scores"],
-    "Eval": ["eval/scores"],
-    "Answer length": ["val/sequence_lengths"],
-    "Entropy": ["sampler/entropy"],
-    "Exact entropy of trained samples": ["policy/entropy_avg"],
-    "KL to the reference": ["objective/kl_avg", "loss/kl_avg"],
-    "Gradient norm": ["optim/grad_norm"],
-    "Sampler-trainer gap": ["sampler/logprob_diff_mean"],
-    "Learning rate": ["lr"],
-    "Share of answers that stop": ["val/stop_rate"],
-    "Critic's explained variance": ["critic/explained_variance"],
-}
-_ONLY_WITH_UPDATE = ("optim/grad_norm", "loss/kl_avg")  # A step that trains on nothing logs these as 0.
+# Runs that differ in nothing else than these, and their seed, are repeats of one experiment.
+_NAMES = ("exp_name", "run_name", "output_dir", "checkpoint_state_dir", "hf_repo_id")
 _TIMES = {"trainer_waiting_for_data": "sampling", "weight_sync": "weight sync"}
-_MOST_POINTS = 1000
 _MOST_SAMPLE_STEPS = 12
 _MOST_GROUPS = 3
 _LONGEST_TEXT = 4000
 
 
 def page_content(folders: list[Path]) -> dict[str, Any]:
-    runs = [_run(RunFolder(folder)) for folder in folders]
+    metrics = [_metrics(RunFolder(folder)) for folder in folders]
+    settings = [_settings(RunFolder(folder)) for folder in folders]
+    charts = choose_charts(metrics)
     names = [folder.resolve().name for folder in folders]
-    for run, name, folder in zip(runs, names, folders, strict=True):
-        run["name"] = name if names.count(name) == 1 else str(folder)
-    settings = [run.pop("settings") for run in runs]
+    runs: list[dict[str, Any]] = [
+        {
+            "name": name if names.count(name) == 1 else str(folder),
+            "steps": rows[-1]["step"] if rows else 0,
+            "curves": curves_of([rows], charts),
+            "seconds": _seconds(rows),
+            "samples": _samples(RunFolder(folder)),
+        }
+        for name, folder, rows in zip(names, folders, metrics, strict=True)
+    ]
+    repeats = [
+        {
+            "name": f"mean of {', '.join(runs[index]['name'] for index in members)}",
+            "members": members,
+            "curves": curves_of([metrics[index] for index in members], charts),
+        }
+        for members in _repeats(settings)
+    ]
     every = {name: [str(each.get(name, "")) for each in settings] for run in settings for name in run}
-    shown = {name: values for name, values in every.items() if len(runs) == 1 or len(set(values)) > 1}
     return {
         "runs": runs,
-        "charts": [title for title in CHARTS if any(title in run["curves"] for run in runs)],
-        "settings": shown,
+        "repeats": repeats,
+        "charts": [title for title in charts if any(title in run["curves"] for run in runs)],
+        "settings": {name: values for name, values in every.items() if len(runs) == 1 or len(set(values)) > 1},
     }
 
 
-def _run(folder: RunFolder) -> dict[str, Any]:
+def _repeats(settings: list[dict[str, Any]]) -> list[list[int]]:
+    """Returns the indices of each set of runs that differ only in their seed."""
+    alike = defaultdict(list)
+    for index, own in enumerate(settings):
+        alike[repr({name: value for name, value in own.items() if name not in (*_NAMES, "seed")})].append(index)
+    return [members for members in alike.values() if len({str(settings[each].get("seed")) for each in members}) > 1]
+
+
+def _metrics(folder: RunFolder) -> Rows:
     if not folder.metrics.is_file():
         raise InputError(f"{folder.path} has no metrics.jsonl. Give the output_dir of a run.")
-    rows = [row for row in read_jsonl(folder.metrics) if isinstance(row, dict) and _is_number(row.get("step"))]
-    curves = {
-        title: next(filter(None, (_curve(rows, name) for name in names)), None) for title, names in CHARTS.items()
-    }
+    return [row for row in read_jsonl(folder.metrics) if isinstance(row, dict) and is_number(row.get("step"))]
+
+
+def _settings(folder: RunFolder) -> dict[str, Any]:
     try:
         settings = read_stored_settings(folder.config) if folder.config.exists() else {}
     except yaml.YAMLError:
         raise InputError(f"{folder.config} is not valid YAML. Mend or remove it.") from None
-    return {
-        "steps": rows[-1]["step"] if rows else 0,
-        "curves": {title: curve for title, curve in curves.items() if curve},
-        "seconds": _seconds(rows),
-        "samples": _samples(folder),
-        "settings": settings if isinstance(settings, dict) else {},
-    }
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
-
-
-def _curve(rows: list[dict[str, Any]], metric: str) -> dict[str, Any] | None:
-    """A long curve is averaged in buckets, with their extremes, so that a spike still shows."""
-    rows = [row for row in rows if _is_number(row.get(metric))]
-    if metric in _ONLY_WITH_UPDATE:
-        rows = [row for row in rows if row.get("batch/trained_tokens") != 0]
-    if not rows or ("kl" in metric and not any(row[metric] for row in rows)):  # No reference was loaded.
-        return None
-    size = math.ceil(len(rows) / _MOST_POINTS)
-    buckets = [rows[start : start + size] for start in range(0, len(rows), size)]
-    values = [[row[metric] for row in bucket] for bucket in buckets]
-    curve = {"metric": metric, "x": [bucket[-1]["step"] for bucket in buckets], "y": list(map(fmean, values))}
-    if size > 1:
-        return curve | {"low": list(map(min, values)), "high": list(map(max, values))}
-    errors = [row.get(f"{metric}_stderr") for row in rows]
-    return curve | {"error": [error if _is_number(error) else 0 for error in errors]} if any(errors) else curve
+    return settings if isinstance(settings, dict) else {}
 
 
 def _seconds(rows: list[dict[str, Any]]) -> dict[str, float]:
     """For an average step."""
-    rows = [row for row in rows if _is_number(row.get("time/total"))]
+    rows = [row for row in rows if is_number(row.get("time/total"))]
     sums = defaultdict[str, float](float)
     for row in rows:
         for name, value in row.items():
-            if name.startswith("time/") and _is_number(value):
+            if name.startswith("time/") and is_number(value):
                 sums[_TIMES.get(name[5:], name[5:])] += value / len(rows)
     total = sums.pop("total", 0.0)
     return {**sums, "other": max(0.0, total - sum(sums.values()))}
@@ -119,7 +103,7 @@ def _group(samples: list[dict[str, Any]]) -> dict[str, Any]:
     shown: list[dict[str, Any]] = [
         {
             "text": _shortened(sample.get("completion", "")),
-            "reward": sample["reward"] if _is_number(sample.get("reward")) else None,
+            "reward": sample["reward"] if is_number(sample.get("reward")) else None,
             "cut": sample.get("finish_reason") == "length",
         }
         for sample in samples

@@ -1,9 +1,13 @@
 "use strict";
 
-const { runs, charts, settings } = JSON.parse(document.getElementById("data").textContent);
+const { runs, repeats, charts, settings } = JSON.parse(document.getElementById("data").textContent);
 const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b7280"];
 const OPTIONS = { responsive: true, displayModeBar: false };
 const colour = (index) => COLOURS[index % COLOURS.length];
+// Runs that differ only in their seed share a colour, and are drawn faintly behind their mean.
+const repeatOf = (index) => repeats.find((repeat) => repeat.members.includes(index));
+const leaders = [...runs.keys()].filter((index) => (repeatOf(index)?.members[0] ?? index) === index);
+const colourOfRun = (index) => colour(leaders.indexOf(repeatOf(index)?.members[0] ?? index));
 // Plotly reads some HTML in labels.
 const label = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
 
@@ -12,7 +16,7 @@ function add(parent, tag, text = "", className = "") {
   return (typeof parent === "string" ? document.getElementById(parent) : parent).appendChild(element);
 }
 
-function traces(run, index, title) {
+function traces(run, color, title, isFaint) {
   const curve = run.curves[title];
   if (!curve) return [];
   const line = {
@@ -20,20 +24,21 @@ function traces(run, index, title) {
     y: curve.y,
     name: label(run.name),
     mode: curve.x.length < 40 ? "lines+markers" : "lines",
-    line: { color: colour(index), width: 1.6 },
+    line: { color, width: 1.6 },
     marker: { size: 4 },
     error_y: { array: curve.error, visible: Boolean(curve.error), thickness: 1, width: 3 },
   };
+  if (isFaint) return [{ ...line, mode: "lines", opacity: 0.3, line: { color, width: 1 }, error_y: undefined }];
   if (!curve.low) return [line];
   const edge = { x: curve.x, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
-  return [{ ...edge, y: curve.low }, { ...edge, y: curve.high, fill: "tonexty", fillcolor: colour(index) + "30" }, line];
+  return [{ ...edge, y: curve.low }, { ...edge, y: curve.high, fill: "tonexty", fillcolor: color + "30" }, line];
 }
 
 function drawCurves() {
   const cards = charts.map(() => add("charts", "div", "", "card"));
   charts.forEach((title, n) => {
     const metrics = new Set(runs.map((run) => run.curves[title]?.metric).filter(Boolean));
-    add(add(cards[n], "h3", title + " "), "small", [...metrics].join(", "));
+    add(add(cards[n], "h3", title + " "), "small", [...metrics].filter((metric) => metric !== title).join(", "));
     // Plotly would draw a constant 1e-6 as a line at 0, on an axis from -1 to 1.
     const [value, ...others] = new Set(runs.flatMap((run) => run.curves[title]?.y ?? []));
     const range = value > 0 && !others.length ? [0, 2 * value] : undefined;
@@ -45,7 +50,11 @@ function drawCurves() {
       yaxis: { exponentformat: "e", zeroline: false, range },
       xaxis: { zeroline: false },
     };
-    Plotly.newPlot(add(cards[n], "div"), runs.flatMap((run, index) => traces(run, index, title)), layout, OPTIONS);
+    const lines = [
+      ...runs.flatMap((run, index) => traces(run, colourOfRun(index), title, repeatOf(index)?.curves[title])),
+      ...repeats.flatMap((repeat) => traces(repeat, colourOfRun(repeat.members[0]), title, false)),
+    ];
+    Plotly.newPlot(add(cards[n], "div"), lines, layout, OPTIONS);
   });
 }
 
@@ -109,7 +118,7 @@ function drawSettings() {
 }
 
 runs.forEach((run, index) => {
-  add("runs", "span", `\u25a0 ${run.name}: ${run.steps.toLocaleString("en")} steps`).style.color = colour(index);
+  add("runs", "span", `\u25a0 ${run.name}: ${run.steps.toLocaleString("en")} steps`).style.color = colourOfRun(index);
   if (run.samples.length) [0, run.samples.length - 1].forEach((position) => drawSamples(run, position));
 });
 drawCurves();

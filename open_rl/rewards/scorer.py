@@ -116,7 +116,7 @@ class Scorer:
 
     def _combine(self, parts: list[Part], outcomes: list[Outcome], completion: Completion) -> Score:
         """A failure that is not the answer's leaves the sample unscored. A None leaves out one term, as in TRL."""
-        score = Score()
+        score = Score(reward=None if parts else 0.0)  # A teacher needs no reward.
         passed = []
         for part, outcome in zip(parts, outcomes, strict=True):
             if outcome.failure:
@@ -140,7 +140,7 @@ class Scorer:
                     passed.append(outcome.value == 1)
                     score.metrics[f"{part.name}_correct_rate"] = float(passed[-1])
         score.correct = all(passed) if passed else score.reward is not None and score.reward >= 1
-        if self.settings.apply_r1_style_format_reward and (score.reward is not None or not parts):
+        if self.settings.apply_r1_style_format_reward and score.reward is not None:
             score.metrics["format_rate"] = has_form = think_answer_format(completion.text)
             reward = score.reward or 0.0
             if self.settings.additive_format_reward:

@@ -79,14 +79,24 @@ class RewardSettings(Settings):
     @property
     def uses_verifiers(self) -> bool:
         if self.apply_verifiable_reward is None:
-            names_one = self.verifier or self.remap_verifier or self.llm_judge_model
-            return bool(names_one) or not (self.reward_fn or self.reward_model_path)
+            return self.names_a_verifier or not (self.reward_fn or self.reward_model_path)
         return self.apply_verifiable_reward
+
+    @property
+    def names_a_verifier(self) -> bool:
+        return bool(self.verifier or self.remap_verifier or self.llm_judge_model)
+
+    @property
+    def verifies_by_default(self) -> bool:
+        """Whether verifiers are on only because these settings name no other reward."""
+        return self.uses_verifiers and self.apply_verifiable_reward is None and not self.names_a_verifier
+
+    @property
+    def gives_a_reward(self) -> bool:
+        return bool(self.uses_verifiers or self.reward_fn or self.reward_model_path or self.additive_format_reward)
 
     def check(self) -> None:
         if not self.uses_verifiers:
-            if not (self.reward_fn or self.reward_model_path or self.additive_format_reward):
-                raise InputError("Nothing gives a reward. Set reward_fn, or turn apply_verifiable_reward on.")
             names = ["verifier", "remap_verifier", "verification_reward", "llm_judge_model"]
             names += ["gsm8k_needs_marker"] if self.gsm8k_needs_marker else []
             self.refuse_unused(names, "while apply_verifiable_reward is off")

@@ -1,8 +1,10 @@
 """Gives a step's samples their advantages, and chooses those that are trained on."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
@@ -16,6 +18,17 @@ from open_rl.rollout.to_data import to_data
 from open_rl.types import Datum, Group, Sample
 
 
+class Credit(NamedTuple):
+    """What an episode is trained with. Each array has a value for each sampled token, or one value for them all."""
+
+    advantages: np.ndarray
+    mask: np.ndarray
+
+    def equals(self, other: "Credit") -> bool:
+        pairs = (np.broadcast_arrays(own, theirs) for own, theirs in zip(self, other, strict=True))
+        return all(np.array_equal(own, theirs, equal_nan=True) for own, theirs in pairs)
+
+
 @dataclass(eq=False)
 class Episode:
     """A sample that is trained on. Its tensors have an entry for each sampled token, and a callback may edit them.
@@ -27,6 +40,10 @@ class Episode:
     reward: float
     advantage: float
     """What the estimator gave, in float32. Once `advantages` has been read, that is what counts."""
+    temperature: float = 1.0
+    """What it was sampled at."""
+    inputs: dict[str, np.ndarray] = field(default_factory=dict)
+    """Further values for each sampled token, such as a critic's."""
 
     @cached_property
     def advantages(self) -> Tensor:
@@ -48,20 +65,24 @@ class Episode:
     def sampler_logprobs(self) -> Tensor:
         return torch.from_numpy(np.concatenate([turn.completion.logprob_array for turn in self.sample.turns]))
 
-    def to_data(self, number: int) -> list[Datum]:
-        """Returns the sequences to train on, with the inputs `sampler_logprobs`, `advantages` and `mask`."""
+    @property
+    def has_tensors(self) -> bool:
+        return "advantages" in vars(self) or "loss_mask" in vars(self)
+
+    def credit(self) -> Credit:
+        """Returns a copy of the advantages and the mask as they are now."""
         advantages = self._edited("advantages", torch.float32, otherwise=np.float32(self.advantage))
-        mask = self._edited("loss_mask", torch.bool, otherwise=np.True_)
+        return Credit(advantages, self._edited("loss_mask", torch.bool, otherwise=np.True_))
+
+    def to_data(self, number: int) -> list[Datum]:
+        """Returns the sequences to train on, with `sampler_logprobs`, `advantages`, `mask` and `temperature`."""
+        inputs = {**self.inputs, **self.credit()._asdict(), "temperature": np.asarray(self.temperature)}
         data = []
         start = 0
         for datum in to_data(self.sample.turns, number):
             own = slice(start, start + len(datum.targets))
             start = own.stop
-            data.append(
-                datum.with_inputs(
-                    advantages=advantages[own] if advantages.ndim else advantages, mask=mask[own] if mask.ndim else mask
-                )
-            )
+            data.append(datum.with_inputs(**{name: each[own] if each.ndim else each for name, each in inputs.items()}))
         return data
 
     def _edited(self, name: str, dtype: torch.dtype, otherwise: np.generic) -> np.ndarray:
@@ -73,7 +94,7 @@ class Episode:
                 f"A callback has given an episode {name} of shape {tuple(values.shape)}. "
                 f"Give one value for each of its {self.sample.length} sampled tokens."
             )
-        return values.detach().to("cpu", dtype).numpy()
+        return values.detach().to("cpu", dtype, copy=True).numpy()
 
 
 class Batch(TypedDict):
@@ -99,7 +120,9 @@ def make_batch(groups: list[Group], settings: AlgorithmSettings, filter_equal: b
             advantages.append(numbers)
         else:
             pairs = zip(group.samples, numbers, strict=True)
-            advantages.append([_episode(sample, number, settings) or number for sample, number in pairs])
+            advantages.append(
+                [_episode(sample, number, group.sampling.temperature, settings) or number for sample, number in pairs]
+            )
     episodes = [entry for entries in advantages for entry in entries if isinstance(entry, Episode)]
     if episodes and settings.advantage_estimator == "reinforce_pp":
         whitened = whiten_rewards([each.reward for each in episodes], [each.sample.length for each in episodes])
@@ -121,9 +144,27 @@ def _against_the_group(rewards: Tensor, settings: AlgorithmSettings) -> Tensor:
     return group_advantages(rewards, settings.advantage_normalization_type)
 
 
-def _episode(sample: Sample, advantage: float, settings: AlgorithmSettings) -> Episode | None:
+def _episode(sample: Sample, advantage: float, temperature: float, settings: AlgorithmSettings) -> Episode | None:
     """Returns None for a sample that is left out of the loss."""
     is_masked = settings.mask_truncated_completions and sample.completion.finish_reason == "length"
     if sample.score.reward is None or is_masked:
         return None
-    return Episode(sample, sample.score.reward, float(np.float32(advantage)))
+    return Episode(sample, sample.score.reward, float(np.float32(advantage)), temperature)
+
+
+def data_of(batch: Mapping[str, Any]) -> list[Datum]:
+    return [datum for number, episode in enumerate(batch["episodes"]) for datum in episode.to_data(number)]
+
+
+def by_episode(data: list[Datum], values: list[np.ndarray]) -> list[np.ndarray]:
+    """Joins an array for each datum into one for each episode. Where an episode's data have one value, so has it."""
+    parts: defaultdict[int, list[np.ndarray]] = defaultdict(list)
+    for datum, own in zip(data, values, strict=True):
+        parts[datum.episode].append(own)
+    return [np.concatenate(own) if len(own) > 1 and own[0].ndim else own[0] for own in parts.values()]
+
+
+def credits_of(data: list[Datum]) -> dict[int, Credit]:
+    """Returns what the data train each episode with, by its number."""
+    columns = (by_episode(data, [datum.inputs[name] for datum in data]) for name in Credit._fields)
+    return dict(enumerate(map(Credit, *columns)))

@@ -1,20 +1,19 @@
 """Samples the eval prompts and sums them up, for the eval callback and for `open-rl eval`."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import PurePath
 from statistics import fmean, stdev
 from typing import Any
 
+from open_rl.data.cells import column_key, is_blank
 from open_rl.data.prompts import PromptSet
-from open_rl.engines.interface import Sampling
+from open_rl.data.sources import short_name
 from open_rl.rollout.metrics import sample_metrics
 from open_rl.rollout.producer import Producer
 from open_rl.rollout.sampler import Sampler
 from open_rl.stopwatch import Stopwatch
-from open_rl.types import Group
+from open_rl.types import Group, Sampling
 
 # No training epoch has this number, and every round uses it, so rounds differ by their weights alone.
 _EVAL_EPOCH = -1
@@ -38,18 +37,22 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
 
 
 def eval_metrics(groups: list[Group]) -> dict[str, float]:
-    """Pooled under `eval/`, and for each data set under `eval/NAME/`."""
-    by_source = defaultdict(list)
+    """Returns them pooled under `eval/`, for each set under `eval/SET/`, and under `eval/SET/DATA_SOURCE/`."""
+    short_names = {group.prompt.source: short_name(group.prompt.source) for group in groups}
+    are_distinct = len(set(short_names.values())) == len(short_names)
+    by_prefix = defaultdict(list)
     for group in groups:
-        by_source[group.prompt.source].append(group)
-    short_names = {
-        source: re.sub(r"\.(jsonl?|ndjson|[ct]sv|parquet)(\.gz)?$", "", PurePath(source).name) for source in by_source
-    }
-    are_distinct = len(set(short_names.values())) == len(by_source)
-    metrics = _summarise(groups, "eval/")
-    for source, members in by_source.items():
-        metrics |= _summarise(members, f"eval/{short_names[source] if are_distinct else source}/")
-    return metrics
+        name = short_names[group.prompt.source] if are_distinct else group.prompt.source
+        by_prefix["eval/"].append(group)
+        by_prefix[f"eval/{name}/"].append(group)
+        if data_source := _data_source(group):
+            by_prefix[f"eval/{name}/{data_source}/"].append(group)
+    return {name: value for prefix, own in by_prefix.items() for name, value in _summarise(own, prefix).items()}
+
+
+def _data_source(group: Group) -> str | None:
+    cells = (value for name, value in group.prompt.example.columns.items() if column_key(name) == "data_source")
+    return next((str(value).strip() for value in cells if not is_blank(value)), None)
 
 
 def _summarise(groups: list[Group], prefix: str) -> dict[str, float]:
@@ -70,6 +73,7 @@ def eval_rows(groups: list[Group]) -> Iterator[dict[str, Any]]:
     return (
         {
             "dataset": group.prompt.source,
+            **({"data_source": _data_source(group)} if _data_source(group) else {}),
             "row": group.prompt.row,
             "messages": group.prompt.example.messages,
             "ground_truth": group.prompt.example.given_truth,

@@ -4,25 +4,32 @@ The first rank holds the batch. The others get its metrics, and its samples only
 """
 
 import copy
-from collections import UserDict
-from collections.abc import Callable, Iterator
+import dataclasses
+import logging
+from collections import UserDict, UserList
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
 from olmo_core.data import DataLoaderBase
-from olmo_core.distributed.utils import get_rank, get_world_size
+from olmo_core.distributed.utils import barrier, get_rank, get_world_size
 
 from open_rl.algorithms.settings import AlgorithmSettings
+from open_rl.data.prompts import PromptSet
 from open_rl.errors import RunError
 from open_rl.processes.halt import Interrupted
 from open_rl.processes.on_demand import OnDemand
 from open_rl.processes.ranks import from_first_rank
 from open_rl.rollout.batch import Batch, make_batch
+from open_rl.rollout.producer import Producer
 from open_rl.rollout.queue import GroupQueue
 from open_rl.rollout.sampler import Sampler
-from open_rl.types import Group, Sample
+from open_rl.rollout.steering import accept_new_rewards
+from open_rl.types import Group, Sample, Sampling
+
+log = logging.getLogger(__name__)
 
 
 class _Summary(NamedTuple):
@@ -53,6 +60,30 @@ class _RemoteBatch(UserDict):
         return self.data[key]
 
 
+class _RemoteGroups(UserList):
+    """What `post_score` gets on a rank other than the first. The groups are fetched when they are first read."""
+
+    fetch: Callable[[], list[Group]] | None = None
+
+    def __getattr__(self, name: str) -> list[Group]:
+        if name != "data":
+            raise AttributeError(name)
+        if self.fetch is None:
+            raise RunError(
+                f"A callback on rank {get_rank()} first reads the groups of post_score after that hook, when they are "
+                "gone. Keep list(groups) instead."
+            )
+        self.data = self.fetch()
+        return self.data
+
+    @classmethod
+    def fetched_by(cls, fetch: Callable[[], list[Group]]) -> "_RemoteGroups":
+        groups = cls()
+        del groups.data
+        groups.fetch = fetch
+        return groups
+
+
 class RolloutLoader(DataLoaderBase):
     """To the Trainer this is one endless epoch."""
 
@@ -76,9 +107,43 @@ class RolloutLoader(DataLoaderBase):
         self.queue = queue
         self.sampler = sampler
         self.settings = queue.settings
+        self.post_score: Callable[[list[Group]], None] | None = None
+        """Runs the callbacks' hook of that name. It is set on all ranks or on none."""
+        self.is_exhausted = False
+        """Whether there was no prompt left for a batch."""
         self._algorithm = algorithm
+        self._as_scored: list[Group] = []
         self._tokens = 0
         self._groups_on_demand = OnDemand() if get_world_size() > 1 else None
+
+    @property
+    def prompts(self) -> PromptSet:
+        """The training prompts."""
+        return self.queue.stream.prompts
+
+    @property
+    def sampling(self) -> Sampling:
+        """How the next training samples are drawn."""
+        return self.queue.sampling.current
+
+    def set_sampling(self, **changes: float | None) -> None:
+        """Holds `temperature`, `top_p` or `response_length` for groups that begin from now on, also across a resume.
+
+        What is not named stays as it is, and None hands it back to the run's setting. Evals are not affected.
+        """
+        if changes.get("temperature") not in (None, 1) and not self.sampler.engine.scales_logprobs:
+            raise ValueError(
+                "set_sampling cannot change the temperature, since a vLLM server's log-probs ignore it. "
+                "Start the servers with --logprobs-mode processed_logprobs."
+            )
+        self.queue.sampling.set(changes)
+
+    def set_prompt_weights(self, weights: Mapping[int, float]) -> None:
+        """Has these rows come in proportion to their weights, also across a resume. Other rows keep theirs.
+
+        A row is `group.prompt.row`. Every weight starts at 1, and 0 retires a row.
+        """
+        self.queue.stream.set_weights(weights)
 
     def close(self) -> None:
         self._let_go_of_the_batch()
@@ -93,16 +158,57 @@ class RolloutLoader(DataLoaderBase):
                 self._load_batch()
             except Interrupted:
                 return
+            if self.is_exhausted:
+                return
             yield cast(dict[str, Any], self.batch)
 
     def _load_batch(self) -> None:
-        groups = self.sampler.run(self.queue.next_groups, "Sampling", self.settings.samples_per_step)
+        groups: list[Group] = []
+        self._as_scored = []
+        rounds = 0
+        while count := from_first_rank(lambda: self.queue.count_missing(groups)):
+            groups.extend(self._sample(count))
+            rounds += 1
+        self.is_exhausted = not rounds
+        if self.is_exhausted:
+            return
         self._let_go_of_the_batch()
         summary = from_first_rank(lambda: self._finish_batch(groups))
         self._tokens = summary.tokens
         if get_rank() > 0:
             self.queue.load_state_dict(summary.queue_state)
             self.batch = cast(Batch, _RemoteBatch(summary.metrics, self._fetch_batch))
+
+    def _sample(self, count: int) -> list[Group]:
+        """Returns so many groups with their final rewards, on the first rank."""
+
+        async def job(producer: Producer) -> list[Group]:
+            groups = await self.queue.take(count, producer)
+            producer.refuse_failures(self._as_scored + groups)
+            return groups
+
+        groups = self.sampler.run(job, "Sampling", count * self.settings.num_samples_per_prompt_rollout)
+        if self.post_score is None:
+            self._as_scored += groups
+            return groups
+        as_scored = [_before_any_edit(group) for group in groups]
+        self._as_scored += as_scored
+        self._let_go_of_the_batch()
+        self._run_post_score(groups, as_scored)
+        from_first_rank(lambda: accept_new_rewards(groups, as_scored))
+        return groups
+
+    def _run_post_score(self, groups: list[Group], as_scored: list[Group]) -> None:
+        assert self.post_score is not None
+        if self._groups_on_demand is None:
+            self.post_score(groups)
+            return
+        self._groups_on_demand.offer(as_scored)
+        remote = _RemoteGroups.fetched_by(self._groups_on_demand.fetch)
+        barrier()  # No rank asks before they are on offer.
+        self.post_score(groups if get_rank() == 0 else cast(list[Group], remote))
+        remote.fetch = None
+        barrier()  # Nothing else is on offer while a rank may still ask.
 
     def _finish_batch(self, groups: list[Group]) -> _Summary:
         if self._groups_on_demand:
@@ -128,6 +234,14 @@ class RolloutLoader(DataLoaderBase):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.queue.load_state_dict(state_dict)
+        if held := self.queue.sampling.held:
+            self.set_sampling(**held)  # The model's or the engine's limits may be others now.
+            values = ", ".join(f"{name} {value:g}" for name, value in held.items())
+            log.info("Sampling is held at %s, as it was when saved. set_sampling releases each with None.", values)
+
+    def unfinished_step(self) -> list[Any]:
+        """Returns the step's groups as they were scored, since a resume runs `post_score` on them again."""
+        return self.queue.groups_state(self._as_scored)
 
     @property
     def total_batches(self) -> None:
@@ -146,4 +260,4 @@ class RolloutLoader(DataLoaderBase):
 def _before_any_edit(group: Group) -> Group:
     """Returns a copy that shares the tokens. A callback then finds the same on every rank, whichever is the faster."""
     samples = [Sample(list(sample.turns), copy.deepcopy(sample.score)) for sample in group.samples]
-    return Group(group.prompt, group.policy_step, samples)
+    return dataclasses.replace(group, samples=samples)

@@ -18,14 +18,14 @@ import numpy as np
 
 from open_rl.data.columns import TrainerState
 from open_rl.data.prompts import Prompt
-from open_rl.engines.interface import Engine, Sampling, Session
+from open_rl.engines.interface import Engine, Session
 from open_rl.errors import RunError
 from open_rl.processes.event_loop import EventLoop
 from open_rl.rewards.scorer import Scorer
 from open_rl.rewards.settings import LARGEST_REWARD
 from open_rl.stopwatch import Stopwatch
 from open_rl.terminal.display import Task
-from open_rl.types import Group, Sample, Score, Turn, as_tokens
+from open_rl.types import Group, Sample, Sampling, Score, Turn, as_tokens
 
 T = TypeVar("T")
 
@@ -41,6 +41,7 @@ class PendingGroup:
 
     prompt: Prompt
     policy_step: int
+    sampling: Sampling
     episodes: list[asyncio.Task[list[Turn]]]
     scores: asyncio.Task[list[Score]]
 
@@ -98,7 +99,7 @@ class Producer:
                 seed = sample_seed(self.seed, epoch, prompt.row, number)
                 episodes.append(_begin(self._episode(tokens, sampling, seed, Session(group, number))))
             self._live_episodes += size
-            groups.append(PendingGroup(prompt, step, episodes, _begin(self.scorer.score(example, episodes))))
+            groups.append(PendingGroup(prompt, step, sampling, episodes, _begin(self.scorer.score(example, episodes))))
         await asyncio.sleep(0)  # Lets each episode reach the engine.
         self._changed.set()
         return groups
@@ -114,7 +115,7 @@ class Producer:
                 samples = [
                     Sample(episode.result(), score) for episode, score in zip(group.episodes, scores, strict=True)
                 ]
-                groups.append(Group(group.prompt, group.policy_step, samples))
+                groups.append(Group(group.prompt, group.policy_step, samples, group.sampling))
         return groups
 
     def refuse_failures(self, groups: list[Group]) -> None:

@@ -3,40 +3,20 @@
 import itertools
 import logging
 from collections import deque
-from collections.abc import Iterator
 from statistics import fmean
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from open_rl.algorithms.advantages import has_signal
-from open_rl.data.prompts import Prompt, PromptSet
-from open_rl.engines.interface import Sampling
 from open_rl.rewards.length import penalise_length
 from open_rl.rollout.batch import rewards_of
 from open_rl.rollout.producer import PendingGroup, Producer
 from open_rl.rollout.settings import RolloutSettings
+from open_rl.rollout.steering import SamplingControl
+from open_rl.rollout.stream import PromptStream
 from open_rl.stopwatch import Stopwatch
-from open_rl.types import Completion, Group, Sample, Score, Turn
+from open_rl.types import Completion, Group, Sample, Sampling, Score, Turn
 
 log = logging.getLogger(__name__)
-
-
-class PromptStream:
-    """The prompts without end, in a new order each epoch. Any position can be read without the ones before it."""
-
-    def __init__(self, prompts: PromptSet, seed: int) -> None:
-        self.prompts = prompts
-        self._seed = seed
-        self._epoch = -1
-        self._order = np.empty(0, np.int64)
-
-    def __getitem__(self, position: int) -> tuple[int, Prompt]:
-        epoch, index = divmod(position, len(self.prompts))
-        if epoch != self._epoch:
-            self._epoch = epoch
-            self._order = np.random.default_rng([self._seed, epoch]).permutation(len(self.prompts))
-        return epoch, self.prompts[int(self._order[index])]
 
 
 class _Queued(NamedTuple):
@@ -48,15 +28,16 @@ class _Queued(NamedTuple):
 
 
 class GroupQueue:
-    """Its whole state is how far into the stream training has got. Only the first rank's takes groups.
+    """Its state is how far into the stream training has got, and what callbacks have set.
 
-    What was sampled ahead of that is sampled again after a resume, so no prompt is lost or trained on twice.
+    What was sampled ahead is sampled again after a resume, so no prompt is lost or trained on twice. Only the first
+    rank's queue takes groups.
     """
 
     def __init__(
         self,
         stream: PromptStream,
-        sampling: Sampling,
+        sampling: SamplingControl,
         settings: RolloutSettings,
         total_steps: int,
         stopwatch: Stopwatch,
@@ -69,24 +50,61 @@ class GroupQueue:
         self._step = 0
         self._position = 0
         self._episodes = 0
-        self._solved: set[int] = set()
         self._queue: deque[_Queued] = deque()
         self._queued_to = 0
-        self._step_positions: list[int] = []
-        self._replayed: list[Group] = []
+        self._rounds: list[list[int]] = []
+        """The positions of the current step's groups. With `active_sampling` it takes them in several rounds."""
+        self._replayed: deque[list[tuple[int, Group]]] | None = None
         self._has_reached_cap = False
 
-    @property
-    def is_exhausted(self) -> bool:
-        """Whether `no_resampling_pass_rate` has retired every prompt."""
-        return len(self._solved) == len(self.stream.prompts)
+    def count_missing(self, groups: list[Group]) -> int:
+        """Returns how many more groups a step needs that has these. Calling it with none begins a step.
 
-    async def next_groups(self, producer: Producer) -> list[Group]:
-        """Returns the next step's groups, scored."""
+        With `active_sampling`, a step goes on until a full batch has rewards that differ, or the cap is reached.
+        """
+        settings = self.settings
+        wanted = settings.num_unique_prompts_rollout
+        if not groups:
+            self._rounds = []
+        if self._replayed is not None:
+            return len(self._replayed[0]) if self._replayed else 0
+        if self.stream.is_exhausted:
+            return 0
+        if not groups:
+            return wanted
+        if not settings.active_sampling:
+            return 0
+        missing = wanted - sum(has_signal(rewards_of(group)) for group in groups)
+        count = min(missing, wanted * settings.active_sampling_cap - len(groups))
+        if missing and not count and not self._has_reached_cap:
+            self._has_reached_cap = True
+            log.warning(
+                "Active sampling found %d of %d groups with differing rewards in %d prompts, and trains on "
+                "those. Raise active_sampling_cap, or use prompts nearer the model's level.",
+                wanted - missing,
+                wanted,
+                len(groups),
+            )
+        return count
+
+    async def take(self, count: int, producer: Producer) -> list[Group]:
+        """Returns the oldest groups. Waiting for those keeps staleness bounded without dropping long answers."""
+        if self._replayed:
+            stored = self._replayed.popleft()
+            self._rounds.append([position for position, _ in stored])
+            return [group for _, group in stored]
         producer.epochs_done = self._position / len(self.stream.prompts)
-        groups = self._replayed or await self._sample_groups(producer)
-        self._replayed = []
-        producer.refuse_failures(groups)
+        steps_ahead = min(self.settings.async_steps, self._total_steps - self._step - 1)
+        await self._fill(count + steps_ahead * self.settings.num_unique_prompts_rollout, producer)
+        taken = [self._queue.popleft() for _ in range(count)]
+        self._rounds.append([queued.position for queued in taken])
+        groups = await producer.collect([queued.group for queued in taken], self._stopwatch)
+        for group in groups:
+            for sample in group.samples:
+                has_stopped = sample.completion.finish_reason == "stop"
+                penalise_length(
+                    sample.score, sample.length, has_stopped, group.sampling.max_tokens, producer.scorer.settings
+                )
         return groups
 
     def finish_step(self, groups: list[Group]) -> dict[str, float]:
@@ -96,61 +114,25 @@ class GroupQueue:
         if rate := self.settings.no_resampling_pass_rate:
             for group in groups:
                 if fmean(sample.score.correct for sample in group.samples) >= rate:
-                    self._solved.add(group.prompt.row)
-            metrics["batch/no_resampled_prompts"] = len(self._solved)
+                    self.stream.solved.add(group.prompt.row)
+            metrics["batch/no_resampled_prompts"] = len(self.stream.solved)
+        if any(group.sampling != self.sampling.of_settings for group in groups) or self.sampling.held:
+            metrics["sampler/temperature"] = fmean(group.sampling.temperature for group in groups)
+            metrics["sampler/top_p"] = fmean(group.sampling.top_p for group in groups)
+            metrics["sampler/response_length"] = fmean(group.sampling.max_tokens for group in groups)
         self._step += 1
-        self._position = self._step_positions[-1] + 1
+        self._position = self._rounds[-1][-1] + 1
         self._episodes += len(lags)
+        self._replayed = None
         return {**metrics, "episode": self._episodes}
 
-    async def _sample_groups(self, producer: Producer) -> list[Group]:
-        """With `active_sampling`, goes on until a full batch has rewards that differ, or the cap is reached."""
-        settings = self.settings
-        wanted = settings.num_unique_prompts_rollout
-        self._step_positions = []
-        groups = await self._take(wanted, producer)
-        while settings.active_sampling:
-            missing = wanted - sum(has_signal(rewards_of(group)) for group in groups)
-            count = min(missing, wanted * settings.active_sampling_cap - len(groups))
-            if not count:
-                if missing and not self._has_reached_cap:
-                    self._has_reached_cap = True
-                    log.warning(
-                        "Active sampling found %d of %d groups with differing rewards in %d prompts, and trains on "
-                        "those. Raise active_sampling_cap, or use prompts nearer the model's level.",
-                        wanted - missing,
-                        wanted,
-                        len(groups),
-                    )
-                break
-            groups += await self._take(count, producer)
-        return groups
-
-    async def _take(self, count: int, producer: Producer) -> list[Group]:
-        """Returns the oldest groups. Waiting for those keeps staleness bounded without dropping long answers."""
-        steps_ahead = min(self.settings.async_steps, self._total_steps - self._step - 1)
-        await self._fill(count + steps_ahead * self.settings.num_unique_prompts_rollout, producer)
-        taken = [self._queue.popleft() for _ in range(count)]
-        self._step_positions += [queued.position for queued in taken]
-        groups = await producer.collect([queued.group for queued in taken], self._stopwatch)
-        for group in groups:
-            for sample in group.samples:
-                has_stopped = sample.completion.finish_reason == "stop"
-                penalise_length(
-                    sample.score, sample.length, has_stopped, self.sampling.max_tokens, producer.scorer.settings
-                )
-        return groups
-
     async def _fill(self, length: int, producer: Producer) -> None:
-        upcoming: Iterator[int] = itertools.count(self._queued_to)
-        if self._solved:
-            upcoming = (position for position in upcoming if self.stream[position][1].row not in self._solved)
-        positions = list(itertools.islice(upcoming, max(0, length - len(self._queue))))
-        if positions:
+        upcoming = self.stream.positions_from(self._queued_to)
+        if positions := list(itertools.islice(upcoming, max(0, length - len(self._queue)))):
             prompts = [self.stream[position] for position in positions]
             with self._stopwatch.measure("trainer_waiting_for_data"):
                 groups = await producer.start(
-                    prompts, self.settings.num_samples_per_prompt_rollout, self.sampling, self._step
+                    prompts, self.settings.num_samples_per_prompt_rollout, self.sampling.current, self._step
                 )
             self._queue += map(_Queued, positions, groups)
             self._queued_to = positions[-1] + 1
@@ -160,30 +142,46 @@ class GroupQueue:
             "step": self._step,
             "position": self._position,
             "episodes": self._episodes,
-            "solved": sorted(self._solved),
+            "held_sampling": dict(self.sampling.held),
+            **self.stream.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._step = state["step"]
         self._position = self._queued_to = state["position"]
         self._episodes = state["episodes"]
-        self._solved = set(state["solved"] if self.settings.no_resampling_pass_rate else ())
+        self.sampling.held = dict(state.get("held_sampling", {}))
+        self.stream.load_state_dict(state if self.settings.no_resampling_pass_rate else {**state, "solved": []})
 
-    def groups_state(self, groups: list[Group]) -> list[dict[str, Any]]:
+    def begin_stage(self, has_new_data: bool) -> None:
+        """Goes back to the stream's start, which another seed or other data has made a new stream."""
+        self._position = self._queued_to = 0
+        if has_new_data:
+            self.stream.forget_rows()
+
+    def groups_state(self, groups: list[Group]) -> list[list[dict[str, Any]]]:
         """Returns the current step's groups as plain data, for a checkpoint that is saved between two updates."""
-        return [
-            {"position": position, "policy_step": group.policy_step, "samples": [*map(_sample_state, group.samples)]}
-            for position, group in zip(self._step_positions, groups, strict=True)
-        ]
+        remaining = iter(groups)
+        return [[_group_state(position, next(remaining)) for position in positions] for positions in self._rounds]
 
-    def replay(self, state: list[dict[str, Any]]) -> None:
+    def replay(self, state: list[list[dict[str, Any]]]) -> None:
         """Makes these the next step's groups, since the weights that sampled them are gone."""
-        self._replayed = [
-            Group(self.stream[group["position"]][1], group["policy_step"], [*map(_sample_from, group["samples"])])
-            for group in state
-        ]
-        self._step_positions = [group["position"] for group in state]
-        self._queued_to = self._step_positions[-1] + 1
+        self._replayed = deque([(group["position"], self._group_from(group)) for group in taken] for taken in state)
+        self._queued_to = state[-1][-1]["position"] + 1
+
+    def _group_from(self, state: dict[str, Any]) -> Group:
+        _, prompt = self.stream[state["position"]]
+        samples = [_sample_from(sample) for sample in state["samples"]]
+        return Group(prompt, state["policy_step"], samples, Sampling(**state["sampling"]))
+
+
+def _group_state(position: int, group: Group) -> dict[str, Any]:
+    return {
+        "position": position,
+        "policy_step": group.policy_step,
+        "samples": [_sample_state(sample) for sample in group.samples],
+        "sampling": vars(group.sampling),
+    }
 
 
 def _sample_state(sample: Sample) -> dict[str, Any]:

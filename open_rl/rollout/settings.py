@@ -19,7 +19,7 @@ class RolloutSettings(Settings):
     top_k: int = setting(0, "Sample among only so many of the likeliest tokens; 0 or -1 is off.", minimum=-1)
     stop_strings: list[str] = setting([], "A sample ends with the token that completes one of these.")
     filter_zero_std_samples: bool | None = setting(
-        None, "Leave out groups whose rewards are all equal. Unset, it is on for grpo and rloo."
+        None, "Leave out groups whose rewards are all equal. Unset, it is on for grpo and rloo without a teacher."
     )
     active_sampling: bool = setting(False, "Sample further prompts in place of filtered groups.")
     active_sampling_cap: int = setting(8, "A step samples at most this many times its prompts.", minimum=1)
@@ -34,7 +34,9 @@ class RolloutSettings(Settings):
         return self.num_unique_prompts_rollout * self.num_samples_per_prompt_rollout
 
     def filters(self, algorithm: AlgorithmSettings) -> bool:
-        return algorithm.has_group_baseline if self.filter_zero_std_samples is None else self.filter_zero_std_samples
+        if self.filter_zero_std_samples is None:
+            return algorithm.has_group_baseline and not algorithm.teacher_name_or_path
+        return self.filter_zero_std_samples
 
     def check(self) -> None:
         if not self.active_sampling:

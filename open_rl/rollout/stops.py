@@ -3,8 +3,8 @@
 from transformers import PreTrainedTokenizerBase
 
 from open_rl.data.chat import PromptEncoder
-from open_rl.engines.interface import Sampling
 from open_rl.rollout.settings import RolloutSettings
+from open_rl.types import Sampling
 
 
 def make_sampling(settings: RolloutSettings, model_stop_ids: tuple[int, ...], encoder: PromptEncoder) -> Sampling:

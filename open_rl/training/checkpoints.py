@@ -1,7 +1,8 @@
 """A run's checkpoints on disk. OLMo-core writes them; this adds whose they are, and whether they are whole.
 
 Beside OLMo-core's files a checkpoint holds `open_rl.json` (the run's record, with the format version),
-`checksums.json`, and `after_step.pkl`: the small state again, as it stood once the step's callbacks had all run.
+`checksums.json`, `model_files/` (the model's config and tokenizer, so that it serves as a model by itself), and
+`after_step.pkl`: the small state again, as it stood once the step's callbacks had all run.
 
 A stop between two updates of a step leaves `step{N}+{K}`: N steps, and K updates of the next. It also holds that step's
 samples, and is removed once a later checkpoint is complete.
@@ -28,11 +29,10 @@ from olmo_core.train.checkpoint import Checkpointer, CheckpointMetadata
 
 from open_rl.errors import InputError
 from open_rl.files import set_aside, write_file
-from open_rl.run_folder import RunRecord
+from open_rl.run_folder import CHECKPOINT_RECORD, MODEL_FILES, RunRecord
 
 log = logging.getLogger(__name__)
 
-_OWNER = "open_rl.json"
 _CHECKSUMS = "checksums.json"
 _AFTER_STEP = "after_step.pkl"
 _UNFINISHED_STEP = "train/unfinished_step.pt"
@@ -65,6 +65,7 @@ class RunCheckpointer(Checkpointer):
     """OLMo-core's checkpointer, adding the run's record and checksums."""
 
     record: RunRecord = field(kw_only=True)
+    model_files: Path = field(kw_only=True)
 
     updates: int = 0
     """Of an unfinished step, in the next checkpoint."""
@@ -77,7 +78,8 @@ class RunCheckpointer(Checkpointer):
         unfinished = state.pop("unfinished_step", None)
         super()._save_train_state(dir, wd, state)
         if get_rank() == 0:
-            self.record.write(wd / _OWNER)
+            self.record.write(wd / CHECKPOINT_RECORD)
+            shutil.copytree(self.model_files, wd / MODEL_FILES, dirs_exist_ok=True, copy_function=shutil.copyfile)
             if unfinished:  # Only this rank has the step's samples.
                 torch.save(unfinished, wd / _UNFINISHED_STEP)
 
@@ -93,7 +95,8 @@ class RunCheckpointer(Checkpointer):
         shares = all_gather_object(share, self.process_group)
         if rank == 0 and Path(dir, "model_and_optim", ".metadata").exists():
             listing = {name: checksum for share in shares for name, checksum in share.items()}
-            files = [path for name in ("model_and_optim", "train") for path in Path(dir, name).iterdir()]
+            folders = ("model_and_optim", "train", MODEL_FILES)
+            files = [path for name in folders for path in Path(dir, name).rglob("*") if path.is_file()]
             rest = [path for path in files if str(path.relative_to(dir)) not in listing]
             listing |= _listing(Path(dir), rest)
             write_file(Path(dir, _CHECKSUMS), json.dumps(listing, indent=2, sort_keys=True))
@@ -125,7 +128,7 @@ def _load_unfinished_step(path: Path) -> dict[str, Any]:
     if get_rank() > 0:
         return cast(dict[str, Any], broadcast_object(None))
     whole = torch.load(path, weights_only=False)
-    broadcast_object({**whole, "groups": [], "progress": {**whole["progress"], "data": []}})
+    broadcast_object({**whole, "groups": [], "progress": {**whole["progress"], "data": [], "estimates": {}}})
     return whole
 
 
@@ -147,7 +150,7 @@ def _checksums(files: list[Path]) -> list[int]:
 
 def owner(path: Path) -> RunRecord | None:
     try:
-        return RunRecord.read(path / _OWNER)
+        return RunRecord.read(path / CHECKPOINT_RECORD)
     except InputError:
         raise
     except (OSError, ValueError):
@@ -156,7 +159,11 @@ def owner(path: Path) -> RunRecord | None:
 
 def step_of(path: Path) -> int:
     """Returns the last step that the checkpoint holds, in whole or in part."""
-    return _train_state(path)["global_step"] + (path / _UNFINISHED_STEP).exists()
+    return _train_state(path)["global_step"] + is_between_updates(path)
+
+
+def is_between_updates(path: Path) -> bool:
+    return (path / _UNFINISHED_STEP).exists()
 
 
 def _train_state(path: Path) -> dict[str, Any]:
@@ -175,7 +182,7 @@ def is_complete(path: Path) -> bool:
 def damage(path: Path, with_after_step: bool = True) -> str | None:
     """Returns what is wrong with a complete checkpoint, if anything. Reads all of it."""
     if owner(path) is None:
-        return f"{_OWNER} is missing or unreadable"
+        return f"{CHECKPOINT_RECORD} is missing or unreadable"
     try:
         listing = json.loads((path / _CHECKSUMS).read_bytes())
         for name, found in zip(listing, _checksums([path / name for name in listing]), strict=True):

@@ -22,7 +22,7 @@ from open_rl.processes.ranks import for_other_ranks
 
 log = logging.getLogger(__name__)
 
-_BEFORE_THE_UPDATE = ("pre_train", "pre_epoch", "pre_load_batch", "pre_step", "pre_optim_step")
+_BEFORE_THE_UPDATE = ("pre_train", "pre_epoch", "pre_load_batch", "post_score", "pre_step", "pre_optim_step")
 _AFTER_THE_UPDATE = (
     "post_train_batch",
     "post_step",
@@ -42,8 +42,19 @@ _PATIENCE_ELSEWHERE = timedelta(seconds=10)
 class HookGuard:
     """Catches what hooks raise, and has the ranks agree on it."""
 
-    def __init__(self, callbacks: dict[str, Callback], halt: Halt, position: Callable[[], object]) -> None:
-        """`position` says how far this rank's weights have got. Ranks can save together only if theirs are equal."""
+    def __init__(
+        self,
+        callbacks: dict[str, Callback],
+        halt: Halt,
+        position: Callable[[], object],
+        after_hook: Callable[[str, str], None],
+    ) -> None:
+        """`position` says how far this rank's weights have got. Ranks can save together only if theirs are equal.
+
+        `after_hook` is told the callback's name and the hook, each time that a user's code has run.
+        """
+        self._after_hook = after_hook
+        self._names = {id(callback): name for name, callback in callbacks.items()}
         self._halt = halt
         self._position = position
         # A group of its own, so that these calls never pair up with a collective that a failed rank has skipped.
@@ -68,6 +79,8 @@ class HookGuard:
         try:
             with contextlib.nullcontext() if is_built_in(callback) else self._halt.interruptible():
                 getattr(callback, hook)(*arguments)
+            if not is_built_in(callback) and overrides(callback, hook):
+                self._after_hook(self._names.get(id(callback), type(callback).__name__), hook)
         except BaseException as caught:
             if self._halt.is_abandoned:
                 raise
@@ -144,4 +157,7 @@ def is_built_in(callback: Callback) -> bool:
 
 
 def overrides(callback: Callback, hook: str) -> bool:
-    return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
+    """Whether the callback has such a hook, beyond the empty one of `Callback` or `RunCallback`."""
+    method = getattr(callback, hook, None)
+    owner = getattr(method, "__module__", None)
+    return method is not None and owner not in (Callback.__module__, "open_rl.callbacks.base")

@@ -22,13 +22,10 @@ class Objective:
     It also takes `old_logprobs` where a step has several updates, and `reference_logprobs` where there is a reference.
     """
 
-    def __init__(self, settings: AlgorithmSettings, temperature: float) -> None:
+    def __init__(self, settings: AlgorithmSettings) -> None:
         self.settings = settings
-        self.temperature = temperature
+        self.beta = settings.beta
         self._policy_loss = load_loss(settings.loss_fn)
-
-    def logprobs(self, batch: MicroBatch) -> Tensor:
-        return batch.logprobs(self.temperature)
 
     def __call__(self, batch: MicroBatch) -> Losses:
         settings = self.settings
@@ -37,9 +34,9 @@ class Objective:
         sampler = batch["sampler_logprobs"]
         by_token: dict[str, Tensor] = {}
         if settings.record_entropy or settings.entropy_coef:
-            logprobs, by_token["policy/entropy_avg"] = batch.logprobs_and_entropy(self.temperature)
+            logprobs, by_token["policy/entropy_avg"] = batch.logprobs_and_entropy()
         else:
-            logprobs = self.logprobs(batch)
+            logprobs = batch.logprobs()
 
         # In a step of one update the policy is still the old one, so that needs no forward pass of its own.
         own_old = batch["old_logprobs"] if "old_logprobs" in batch else logprobs.detach()
@@ -65,13 +62,13 @@ class Objective:
         kl = torch.zeros_like(policy)
         if settings.uses_reference:
             kl = kl_estimate(logprobs, batch["reference_logprobs"], ratio, settings.kl_estimator)
-        total = policy + settings.beta * kl
+        total = policy + self.beta * kl
         if settings.entropy_coef:
             total = total - settings.entropy_coef * by_token["policy/entropy_avg"]
 
         gap = (own_old - sampler).abs() * mask
         by_token |= {"val/ratio": ratio, MEAN_GAP: gap, "objective/kl_avg": kl}
-        like_loss = {"loss/policy_avg": policy, "loss/kl_avg": settings.beta * kl, "loss/total_avg": total}
+        like_loss = {"loss/policy_avg": policy, "loss/kl_avg": self.beta * kl, "loss/total_avg": total}
         return Losses(total, shares_of_averages(batch, like_loss, by_token), {LARGEST_GAP: gap.max()})
 
 

@@ -15,7 +15,8 @@ class StepProgress:
     """The data and metrics of the step that is under way."""
 
     data: list[Datum] = field(default_factory=list)
-    """Held by the first rank alone. The rest is the same on every rank."""
+    estimates: dict[str, list[np.ndarray]] = field(default_factory=dict)
+    """The critic's values and the teacher's log-probs, by episode. The first rank alone holds these and the data."""
     updates: list[range] = field(default_factory=list)
     """For each update, the numbers of its episodes."""
     done: int = 0

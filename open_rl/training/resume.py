@@ -16,6 +16,7 @@ from open_rl.training.checkpoints import (
     CheckpointFolder,
     checkpoints_in,
     damage,
+    is_between_updates,
     is_complete,
     owner,
     step_of,
@@ -25,6 +26,11 @@ log = logging.getLogger(__name__)
 
 Identity = dict[str, dict[str, str]]
 _READING = "read_as_release"
+_MODEL = "model_name_or_path"
+_DATA = "dataset_mixer_list"
+_EVAL_DATA = "dataset_mixer_eval_list"
+_REFERENCE = "ref_model_name_or_path"
+_FIXED_IN_A_FOLDER = (_MODEL, _DATA, "seed")
 _SAMPLED_BLOCKS = 1024
 _BLOCK_BYTES = 2**18
 
@@ -36,6 +42,20 @@ class Start:
     record: RunRecord
     checkpoint: Path | None = None
     is_finished: bool = False
+    changes: frozenset[str] = frozenset()
+    """The entries of the run's identity that differ from those of the checkpoint."""
+
+    @property
+    def has_new_data(self) -> bool:
+        return _DATA in self.changes
+
+    @property
+    def is_new_stage(self) -> bool:
+        return self.has_new_data or "seed" in self.changes
+
+    @property
+    def has_new_reference(self) -> bool:
+        return _REFERENCE in self.changes
 
 
 def find_start(identity: Identity, steps: int, requested: str | None, folder: RunFolder, checkpoint_dir: Path) -> Start:
@@ -43,7 +63,8 @@ def find_start(identity: Identity, steps: int, requested: str | None, folder: Ru
     record = folder.read_record() or _record_in_checkpoints(folder, checkpoint_dir)
     checkpoints = CheckpointFolder(checkpoint_dir, record.run_id if record else uuid.uuid4().hex)
     if record and _has_begun(record, folder, checkpoints):
-        _refuse_changes(record.identity, identity, f"{folder.path} holds a run", "Choose another output_dir")
+        fix = "Choose another output_dir (with resume_from_checkpoint, a new stage may change the data and the seed)"
+        _refuse_changes(record.identity, identity, _FIXED_IN_A_FOLDER, f"{folder.path} holds a run", fix)
         recorded = folder.recorded_checkpoints(record)
         if (
             recorded.resolve() != checkpoint_dir.resolve()
@@ -56,6 +77,9 @@ def find_start(identity: Identity, steps: int, requested: str | None, folder: Ru
         # A run that a callback ended early stays finished too, until it is asked for more than it had planned.
         if record.finished_at is not None and steps <= (record.planned_steps or 0):
             return Start(record, is_finished=True)
+        changeable = (_EVAL_DATA, _REFERENCE)
+        record.identity = {name: entry for name, entry in record.identity.items() if name not in changeable}
+        record.identity |= {name: identity[name] for name in changeable if name in identity}
     else:
         record = RunRecord(checkpoints.run_id, identity, os.environ.get("WANDB_RUN_ID") or checkpoints.run_id[:16])
     checkpoint = checkpoints.newest_whole()
@@ -75,6 +99,9 @@ def find_start(identity: Identity, steps: int, requested: str | None, folder: Ru
         )
     if checkpoint is not None and (step := step_of(checkpoint)) > steps:
         raise InputError(f"{checkpoint} is at step {step}, past this run's {steps}. Raise num_training_steps.")
+    start = Start(record, checkpoint, changes=_changes_since(checkpoint, identity))
+    if checkpoint is not None and start.is_new_stage:
+        _check_stage(checkpoint, steps)
     for number, row in enumerate(read_jsonl(folder.metrics), 1):
         if not isinstance(row, dict) or "step" not in row:
             raise InputError(f"{folder.metrics}, line {number} is no row of metrics. Mend or remove that line.")
@@ -88,7 +115,33 @@ def find_start(identity: Identity, steps: int, requested: str | None, folder: Ru
     record.checkpoint_dir = str(checkpoint_dir.resolve())
     record.finished_at = None
     record.planned_steps = steps
-    return Start(record, checkpoint)
+    return start
+
+
+def _changes_since(checkpoint: Path | None, now: Identity) -> frozenset[str]:
+    if checkpoint is None or (record := owner(checkpoint)) is None:
+        return frozenset()
+    changes = set()
+    for name in (_DATA, "seed", _EVAL_DATA, _REFERENCE):
+        was, became = (side.get(name, {"fingerprint": "", "description": "unset"}) for side in (record.identity, now))
+        if was["fingerprint"] != became["fingerprint"]:
+            changes.add(name)
+            log.info("%s was %s, and is now %s.", name, was["description"], became["description"])
+    return frozenset(changes)
+
+
+def _check_stage(checkpoint: Path, steps: int) -> None:
+    if is_between_updates(checkpoint):
+        raise InputError(
+            f"{checkpoint} holds half a step on the earlier data and seed. "
+            "Set resume_from_checkpoint to the folder of a whole step, or finish that step in its own run."
+        )
+    if (step := step_of(checkpoint)) == steps:
+        raise InputError(
+            f"{checkpoint} is at step {step} already, and steps count from the first stage's start. "
+            "Raise num_training_steps."
+        )
+    log.info("This stage trains steps %d to %d, from the start of its data.", step + 1, steps)
 
 
 def release_that_began(folder: RunFolder, checkpoint_dir: Path, requested: str | None) -> str | None:
@@ -147,14 +200,16 @@ def _named_checkpoint(name: str, identity: Identity) -> Path:
         raise InputError(f"resume_from_checkpoint: {found} is damaged or not from open_rl ({problem}). Name another.")
     record = owner(found)
     assert record is not None
-    _refuse_changes(record.identity, identity, f"{found} is from a run", "Remove resume_from_checkpoint")
+    fix = "To start anew from its weights, give it as model_name_or_path instead. Else remove resume_from_checkpoint"
+    _refuse_changes(record.identity, identity, (_MODEL,), f"{found} is from a run", fix)
     return found
 
 
-def _refuse_changes(before: Identity, now: Identity, subject: str, fix: str) -> None:
+def _refuse_changes(before: Identity, now: Identity, fixed: tuple[str, ...], subject: str, fix: str) -> None:
     differences = []
-    for name, entry in now.items():
-        if before.get(name, entry)["fingerprint"] != entry["fingerprint"]:
+    for name in fixed:
+        entry = now[name]
+        if before[name]["fingerprint"] != entry["fingerprint"]:
             was, became = (f"{side['description']} (content {side['fingerprint']})" for side in (before[name], entry))
             differences.append(f"{name} was {was}, and is now {became}")
     if differences:
@@ -162,7 +217,12 @@ def _refuse_changes(before: Identity, now: Identity, subject: str, fix: str) -> 
 
 
 def identify(
-    source: ModelSource, prompts: PromptSet, eval_prompts: PromptSet, seed: int, read_as_release: str | None
+    source: ModelSource,
+    reference: ModelSource | None,
+    prompts: PromptSet,
+    eval_prompts: PromptSet,
+    seed: int,
+    read_as_release: str | None,
 ) -> Identity:
     """Returns what a run is recognised by. It is stored, so these fingerprints must never change."""
 
@@ -170,14 +230,25 @@ def identify(
         description = f"{len(prompts)} tokenised prompts of {', '.join(prompts.sources) or 'no source'}"
         return {"fingerprint": prompts.fingerprint, "description": description}
 
+    def of_model(model: ModelSource) -> dict[str, str]:
+        return {"fingerprint": _model_fingerprint(model), "description": model.name}
+
     return {
-        "model_name_or_path": {"fingerprint": _model_fingerprint(source), "description": source.name},
-        "dataset_mixer_list": of_data(prompts),
-        "dataset_mixer_eval_list": of_data(eval_prompts),
+        _MODEL: of_model(source),
+        **({_REFERENCE: of_model(reference)} if reference and reference is not source else {}),
+        _DATA: of_data(prompts),
+        _EVAL_DATA: of_data(eval_prompts),
         "seed": {"fingerprint": str(seed), "description": str(seed)},
         # Release 0.1.0 did not write this entry.
         **({} if read_as_release else {_READING: {"fingerprint": "2", "description": "unset"}}),
     }
+
+
+def refuse_damaged(source: ModelSource) -> None:
+    """For a model that is one of our checkpoints, whose checksums can tell."""
+    checkpoint = source.checkpoint
+    if checkpoint and owner(checkpoint) and (problem := damage(checkpoint, with_after_step=False)):
+        raise InputError(f"The checkpoint {source.name} is damaged ({problem}). Name another.")
 
 
 def _model_fingerprint(source: ModelSource) -> str:

@@ -5,7 +5,6 @@ Its methods are collective. The batch's data are on the first rank, and the othe
 
 import logging
 import math
-from collections import Counter, defaultdict
 from collections.abc import Callable
 from statistics import fmean
 from typing import Any, cast
@@ -28,10 +27,12 @@ from open_rl.learner.micro_batch import Loss, MicroBatch
 from open_rl.learner.optimizer import AdamParams
 from open_rl.processes.halt import Halt, Interrupted
 from open_rl.processes.ranks import from_first_rank
+from open_rl.rollout.batch import Credit, by_episode, credits_of, data_of
 from open_rl.stopwatch import Stopwatch
 from open_rl.training.critic import Critic
 from open_rl.training.objective import LARGEST_GAP, MEAN_GAP, Objective, trained_tokens, with_weights
 from open_rl.training.progress import StepProgress, plan_updates
+from open_rl.training.teacher import Teacher
 from open_rl.types import Datum
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,9 @@ _PACKED = "batch/packed_tokens"
 _ALWAYS_LOGGED = ("loss/policy_avg", "loss/kl_avg", "loss/total_avg", "optim/grad_norm", _PACKED)
 # No working model has such a weight, and from about here float32 overflows within a block.
 _DIVERGED_WEIGHT = 1e6
+_needing_memory = needing_memory(
+    "training", "Lower pack_length or per_device_train_batch_size, or turn gradient_checkpointing on."
+)
 
 
 class GRPOTrainModule(TrainModule):
@@ -56,29 +60,36 @@ class GRPOTrainModule(TrainModule):
         stopwatch: Stopwatch,
         reference: Learner | None = None,
         critic: Critic | None = None,
+        teacher: Teacher | None = None,
     ) -> None:
         """`denominator` says how tokens' losses are averaged: `token`, `sequence`, or a number to divide by."""
         super().__init__()
         self.policy = policy
         self.reference = reference
         self.critic = critic
+        self.teacher = teacher
         self.objective = objective
         self.model = policy.model
         self.optim = policy.optimizer.adamw
         self.stopwatch = stopwatch
         self.progress = StepProgress()
         self.finished_steps = 0
-        self.trained_advantages: dict[int, float] = {}
-        """On the first rank, the mean advantage with which each episode of the last batch was trained, by its index."""
+        self.trained: dict[int, Credit] = {}
+        """On the first rank, what each episode of the last batch was trained with, by its index."""
+        self.loads_reference = True
+        """Whether a reference that has moved comes from the checkpoint. It does not once the run names another."""
         self.is_mid_update = False
         """While this holds, the weights are neither one update's nor the next one's."""
         self.accepts_gap: Callable[[float], bool] = lambda gap: True
         """Asked before a step's first update. If it refuses, the step changes no weight."""
+        self.on_reading_episodes: Callable[[], None] = lambda: None
+        """Called at the point from which an edit of the episodes no longer acts."""
         self._denominator = denominator
         self._settings = settings
         self._scheduler = scheduler
         self._halt = halt
         self._held_lr: float | None = None
+        self._held_beta: float | None = None
         self._skipped = self._skipped_in_a_row = 0
         self._reference_has_moved = False
         self._with_gradient: dict[str, Learner] = {}
@@ -106,6 +117,18 @@ class GRPOTrainModule(TrainModule):
         self._held_lr = None if lr is None else float(lr)
         self._apply_lr()
 
+    def get_beta(self) -> float:
+        return self.objective.beta
+
+    def set_beta(self, beta: float | None) -> None:
+        """Holds the KL weight at `beta`, also across a resume, until `set_beta(None)` hands it back to the setting."""
+        if beta is not None and not 0 <= beta < math.inf:
+            raise ValueError(f"set_beta needs a weight of at least 0, or None, but got {beta}.")
+        if beta is not None and self.reference is None:
+            raise ValueError("set_beta needs a reference. Set beta above 0, or turn load_ref_policy on.")
+        self._held_beta = None if beta is None else float(beta)
+        self.objective.beta = self.objective.settings.beta if self._held_beta is None else self._held_beta
+
     def _apply_lr(self) -> None:
         step = max(self.trainer.global_step, 1)
         share = float(self._scheduler.get_lr(1.0, step, cast(int, self.trainer.max_steps)))
@@ -117,19 +140,47 @@ class GRPOTrainModule(TrainModule):
         # The callbacks' `pre_train` has run: pass on what it measured, and what a checkpoint held of its last step.
         self.trainer._log_metrics()
 
-    @needing_memory("training", "Lower pack_length or per_device_train_batch_size, or turn gradient_checkpointing on.")
+    @_needing_memory
+    def estimate_advantages(self, batch: dict[str, Any]) -> None:
+        """Adds what the critic and the teacher make of the episodes. Then comes `pre_step`, which may edit that."""
+        # A step that a checkpoint holds in part keeps its estimates: the critic that made them has been updated since.
+        is_new = not self.updates_done
+        if is_new:
+            self.progress = StepProgress()
+        if not (self.critic or self.teacher):
+            return
+        estimates = self.progress.estimates
+
+        def apply() -> dict[str, float]:
+            metrics = {}
+            if self.critic and estimates.get("values"):
+                metrics |= self.critic.give_advantages(batch["episodes"], estimates["values"])
+            if self.teacher and estimates.get("teacher"):
+                metrics |= self.teacher.add_advantages(batch["episodes"], estimates["teacher"])
+            return metrics
+
+        with self.stopwatch.measure("training"):
+            data = data_of(batch) if get_rank() == 0 else []
+            if is_new and self.critic:
+                estimates["values"] = by_episode(data, self.critic.learner.forward(data, MicroBatch.values))
+            if is_new and self.teacher:
+                estimates["teacher"] = by_episode(data, self.teacher.learner.forward(data))
+            batch["metrics"] |= from_first_rank(apply)
+
+    @_needing_memory
     def train_batch(self, batch: dict[str, Any], dry_run: bool = False) -> None:
         self._apply_lr()
         with self.stopwatch.measure("training"):
             # A step that a checkpoint holds in part keeps its data: its old log-probs and values cannot be had again.
             if not self.updates_done:
                 self._begin(batch)
+            self.on_reading_episodes()
             progress = self.progress
             if progress.updates and self._trains_policy and self.reference and not progress.has_reference_logprobs:
-                self._add_input("reference_logprobs", self.reference, self.objective.logprobs)
+                self._add_logprobs("reference_logprobs", self.reference)
                 progress.has_reference_logprobs = True
             self._all_but_the_last_update()
-        self.trained_advantages = mean_advantages(progress.data)
+        self.trained = credits_of(progress.data)
         metrics = dict(progress.metrics)
         if MEAN_GAP in self._update_metrics:
             metrics[MEAN_GAP] = fmean([*progress.by_update[MEAN_GAP], self._update_metrics[MEAN_GAP]])
@@ -143,30 +194,21 @@ class GRPOTrainModule(TrainModule):
 
     def _begin(self, batch: dict[str, Any]) -> None:
         """Turns the episodes into data, and adds what must be computed before the first update."""
-        progress = self.progress = StepProgress()
+        progress = self.progress
 
         def read_episodes() -> tuple[int, int]:
             progress.data = data_of(batch)
             return len(batch["episodes"]), sum(map(trained_tokens, progress.data))
 
-        def estimate_advantages() -> dict[str, float]:
-            assert self.critic is not None
-            rewards = [episode.reward for episode in batch["episodes"]]
-            progress.data, metrics = self.critic.with_advantages(progress.data, rewards)
-            return metrics
-
         episodes, tokens = from_first_rank(read_episodes)
         progress.updates = plan_updates(episodes, self.objective.settings)
         progress.metrics = {**batch["metrics"], "batch/trained_tokens": tokens}
-        if episodes and self.critic:
-            self._add_input("old_values", self.critic.learner, MicroBatch.values)
-            progress.metrics |= from_first_rank(estimate_advantages)
         if self._trains_policy and len(progress.updates) > 1:
-            self._add_input("old_logprobs", self.policy, self.objective.logprobs)
+            self._add_logprobs("old_logprobs", self.policy)
 
-    def _add_input(self, name: str, learner: Learner, read: Callable[[MicroBatch], Tensor]) -> None:
+    def _add_logprobs(self, name: str, learner: Learner) -> None:
         data = self.progress.data
-        results = learner.forward(data, read)
+        results = learner.forward(data)
         self.progress.data = [datum.with_inputs(**{name: values}) for datum, values in zip(data, results, strict=True)]
 
     def _all_but_the_last_update(self) -> None:
@@ -217,6 +259,8 @@ class GRPOTrainModule(TrainModule):
         metrics = dict.fromkeys(_ALWAYS_LOGGED, 0.0) | {name: fmean(values) for name, values in by_update.items()}
         metrics[_PACKED] = sum(by_update[_PACKED])
         metrics |= {"lr": self.get_lr(), "optim/skipped_updates": self._skipped}
+        if self._held_beta is not None:
+            metrics["beta"] = self._held_beta
         if self.critic:
             metrics["critic/lr"] = self.critic.learner.optimizer.lr
         for name, value in metrics.items():
@@ -301,7 +345,7 @@ class GRPOTrainModule(TrainModule):
             raise InputError(
                 "A run cannot gain or lose its critic. Undo the change of advantage_estimator, or start anew."
             )
-        self._reference_has_moved = "reference" in saved
+        self._reference_has_moved = "reference" in saved and self.loads_reference
         return self.state_dict(optim=optim)
 
     @torch.no_grad()
@@ -311,7 +355,12 @@ class GRPOTrainModule(TrainModule):
 
     def control_state(self) -> dict[str, Any]:
         """Returns the small state that is saved with the Trainer's, where a change made in `post_step` is kept too."""
-        return {"held_lr": self._held_lr, "skipped": self._skipped, "skipped_in_a_row": self._skipped_in_a_row}
+        return {
+            "held_lr": self._held_lr,
+            "held_beta": self._held_beta,
+            "skipped": self._skipped,
+            "skipped_in_a_row": self._skipped_in_a_row,
+        }
 
     def load_control_state(self, state: dict[str, Any]) -> None:
         self._skipped = state["skipped"]
@@ -319,6 +368,12 @@ class GRPOTrainModule(TrainModule):
         self.set_lr(state["held_lr"])
         if self._held_lr is not None:
             log.info("The rate is held at %g, as it was when saved. set_lr(None) releases it.", self._held_lr)
+        if (beta := state.get("held_beta")) is not None:
+            if self.reference is None:
+                log.warning("beta was held at %g, but there is no reference now, so there is no KL term.", beta)
+            else:
+                self.set_beta(beta)
+                log.info("beta is held at %g, as it was when saved. set_beta(None) releases it.", beta)
 
     def unfinished_step(self) -> dict[str, Any]:
         """Returns what a save between two updates needs, beside the state from before the step."""
@@ -334,7 +389,7 @@ class GRPOTrainModule(TrainModule):
 
     def eval_batch(self, batch: dict[str, Any], labels: Any = None) -> Tensor:
         """Returns the log-probs of the episodes' sampled tokens, one episode after another."""
-        logprobs = self.policy.forward(data_of(batch) if get_rank() == 0 else [], self.objective.logprobs)
+        logprobs = self.policy.forward(data_of(batch) if get_rank() == 0 else [])
         return torch.from_numpy(from_first_rank(lambda: np.concatenate(logprobs)))
 
     def num_flops_per_token(self, seq_len: int) -> int:  # type: ignore[override]
@@ -344,23 +399,9 @@ class GRPOTrainModule(TrainModule):
         return None
 
 
-def data_of(batch: dict[str, Any]) -> list[Datum]:
-    return [datum for number, episode in enumerate(batch["episodes"]) for datum in episode.to_data(number)]
-
-
 def _mean_gap(data: list[Datum]) -> float:
     total = 0.0
     for datum in data:
         gaps = np.abs(datum.inputs["old_logprobs"] - datum.inputs["sampler_logprobs"])
         total += float(gaps.sum(dtype=float, where=datum.inputs["mask"]))
     return total / max(1, sum(map(trained_tokens, data)))
-
-
-def mean_advantages(data: list[Datum]) -> dict[int, float]:
-    sums: defaultdict[int, float] = defaultdict(float)
-    counts: Counter[int] = Counter()
-    for datum in data:
-        advantages = datum.inputs["advantages"]
-        sums[datum.episode] += float(advantages.sum(dtype=float)) * (1 if advantages.ndim else len(datum.targets))
-        counts[datum.episode] += len(datum.targets)
-    return {episode: sums[episode] / counts[episode] for episode in sums}

@@ -26,9 +26,11 @@ from open_rl.run_folder import RunFolder
 from open_rl.stopwatch import Stopwatch
 from open_rl.terminal.display import Task
 from open_rl.training.checkpoints import Position, RunCheckpointer
-from open_rl.training.hooks import HookGuard
+from open_rl.training.hooks import HookGuard, overrides
+from open_rl.training.late_edits import LateEdits
 from open_rl.training.states import checked_for_pickling, copy_without_large_tensors
 from open_rl.training.train_module import GRPOTrainModule
+from open_rl.types import Group
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +55,7 @@ class RLTrainer(Trainer):
     async_bookkeeping: bool | None = False
     _is_saving: bool = False
     _guard: HookGuard | None = None
+    _late_edits: LateEdits = field(default_factory=LateEdits)
     _between_steps: dict[str, Any] | None = None
     """The small state as it was before the current step."""
     _is_rewound: bool = False
@@ -71,7 +74,12 @@ class RLTrainer(Trainer):
     @contextlib.contextmanager
     def saving_on_failure(self) -> Iterator[None]:
         """Wrap `fit` in this, and whatever ends the run, the last consistent state is saved first."""
-        self._guard = HookGuard(self.callbacks, self.halt, lambda: (self.position, self.train_module.is_mid_update))
+        self._guard = HookGuard(
+            self.callbacks, self.halt, lambda: (self.position, self.train_module.is_mid_update), self._late_edits.check
+        )
+        if any(all_gather_object(any(overrides(callback, "post_score") for callback in self.callbacks.values()))):
+            self.data_loader.post_score = self._post_score
+        self.train_module.on_reading_episodes = self._late_edits.episodes_are_used
         yield
         self._guard.raise_failure()  # One from `post_train`, in which the checkpointer has had its turn.
 
@@ -79,12 +87,25 @@ class RLTrainer(Trainer):
         for callback in super()._iter_callbacks():
             yield self._guard.guarding(callback) if self._guard else callback
 
+    def _post_score(self, groups: list[Group]) -> None:
+        assert self._guard is not None
+        for callback in super()._iter_callbacks():
+            if overrides(callback, "post_score"):
+                self._guard.run(callback, "post_score", groups)
+
     def _iter_batches(self) -> Generator[dict[str, Any], None, None]:
         self._remember_state()
         for batch in super()._iter_batches():
+            self.train_module.estimate_advantages(batch)
+            if get_rank() == 0:
+                self._late_edits.rewards_are_used(self.data_loader.batch)
             yield batch
             self._remember_state()
-        self._rewind()  # A halt has cut the sampling short.
+        if self.data_loader.is_exhausted:
+            log.info("Every prompt is retired, by no_resampling_pass_rate or a weight of 0, so the run finishes here.")
+            self.cancel_run("no prompt is left", no_sync=True)
+        else:
+            self._rewind()  # A halt has cut the sampling short.
 
     def _fit_epoch(self) -> None:
         assert self._guard is not None
@@ -114,8 +135,7 @@ class RLTrainer(Trainer):
             if self.position.updates:
                 self._unfinished_step = self.train_module.unfinished_step()
                 if get_rank() == 0:
-                    groups = self.data_loader.batch["groups"]
-                    self._unfinished_step["groups"] = self.data_loader.queue.groups_state(groups)
+                    self._unfinished_step["groups"] = self.data_loader.unfinished_step()
         self.train_module.zero_grads()
         self._is_rewound = self._between_steps is not None and self._between_steps["global_step"] == self.global_step
 
@@ -141,9 +161,6 @@ class RLTrainer(Trainer):
         return super().is_canceled or self.halt.agreed
 
     def check_if_canceled(self) -> None:
-        if self.data_loader.queue.is_exhausted:
-            log.info("Every prompt has reached no_resampling_pass_rate, so the run finishes here.")
-            self.cancel_run("no prompt is left")
         self.halt.agree()
         super().check_if_canceled()
 

@@ -144,9 +144,7 @@ def test_every_loss_is_its_formula_however_the_batch_is_split(
     options = AlgorithmSettings(loss_fn=loss_fn, loss_denominator=denominator, beta=0.3, kl_estimator=estimator, **rho)
     model.zero_grad()
     reference.zero_grad()
-    metrics = (
-        Learner(model, pack_length).forward_backward(with_weights(data, denominator), Objective(options, 1.0)).metrics
-    )
+    metrics = Learner(model, pack_length).forward_backward(with_weights(data, denominator), Objective(options)).metrics
     expected = literal_loss(reference, episodes, options)
     expected.backward()
     assert metrics["loss/total_avg"] == pytest.approx(expected.item(), abs=1e-5)

@@ -1,12 +1,15 @@
 import itertools
+import json
 import statistics
 
 import pytest
 import torch
+from datasets import Dataset
 
+from open_rl import InputError
 from open_rl.rollout.evaluation import pass_at_k
 from tests import tiny
-from tests.support import load_reference, metrics_of, rows_of, same_weights, steps_in, traces_of
+from tests.support import load_reference, metrics_of, printed_rows, rows_of, same_weights, steps_in, traces_of
 
 
 @pytest.mark.parametrize(
@@ -85,3 +88,41 @@ def test_the_eval_split_is_test_unless_another_is_named(fit, tmp_path):
             dataset_mixer_eval_list=tmp_path / "sets", dataset_mixer_eval_list_splits=splits, num_training_steps=1
         )
         assert len(rows_of(result.output_dir / "evals" / "step1.jsonl")) == count
+
+
+def test_held_out_prompts_are_never_trained_on_whatever_the_seed_order_or_copies(fit, cli, tmp_path):
+    rows = tiny.questions(range(20))
+    files = [
+        tiny.write_rows(tmp_path / name, own) for name, own in {"a.jsonl": rows, "b.jsonl": rows[::-1] * 2}.items()
+    ]
+    settings = {"holdout_share": 0.25, "num_unique_prompts_rollout": 30, "num_training_steps": 1, "response_length": 2}
+    held = []
+    for seed, file in enumerate(files):
+        result = fit(**settings, dataset_mixer_list=[file], seed=seed)
+        held.append({tuple(s["prompt_tokens"]) for s in rows_of(result.output_dir / "evals" / "step1.jsonl")})
+        trained = {tuple(sample["prompt_tokens"]) for sample in traces_of(result.output_dir, 1)}
+        assert (len(held[-1]), len(trained)) == (5, 15) and not held[-1] & trained
+    assert held[0] == held[1]
+    status, output, _ = cli("eval", result.output_dir / "config.yaml", "--model_name_or_path", result.model_dir)
+    assert status == 0 and json.loads(output)["eval/held_out/scores"] == pytest.approx(result.metrics["eval/scores"])
+    assert len(printed_rows(cli("data", files[0], "--holdout_share", 0.25))) == 15
+    with pytest.raises(InputError, match="holds out none"):
+        fit(holdout_share=0.01)
+
+
+def test_sets_have_their_names_and_metrics_for_each_data_source(fit):
+    rows = [
+        {**row, "data_source": ["openai/gsm8k", "mine"][n % 2]} for n, row in enumerate(tiny.questions(range(30, 36)))
+    ]
+    sets = {"mixed": Dataset.from_list(rows), "few": [Dataset.from_list(tiny.questions(range(40, 50))), 2]}
+    result = fit(dataset_mixer_eval_list=sets, num_training_steps=1)
+    samples = rows_of(result.output_dir / "evals" / "step1.jsonl")
+    assert [sample["dataset"] for sample in samples] == ["mixed"] * 6 + ["few"] * 2
+    expected = {
+        "mixed": samples[:6],
+        "mixed/openai/gsm8k": samples[:6:2],
+        "mixed/mine": samples[1:6:2],
+        "few": samples[6:],
+    }
+    for name, own in expected.items():
+        assert result.metrics[f"eval/{name}/scores"] == pytest.approx(sum(s["reward"] for s in own) / len(own))

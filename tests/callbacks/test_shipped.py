@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from open_rl import RunError
+from open_rl import InputError, RunError, Stopped
 from open_rl.callbacks.watcher import MetricWatcher
-from tests.support import Hook, metrics_of, same_weights, steps_in
+from tests import tiny
+from tests.support import Hook, killed, metrics_of, same_weights, steps_in, traces_of
 
 
 @pytest.fixture
@@ -94,3 +95,53 @@ def test_piecewise_rates(fit):
     assert [row["lr"] for row in metrics_of(folder)] == [1e-2, 1e-4, 1e-4, 0]
     assert same_weights(folder / "hf_steps" / "step3", folder / "hf")
     assert fit(output_dir=folder, num_training_steps=5).metrics["lr"] == 1e-2
+
+
+def test_the_length_schedule_sets_each_steps_length_and_does_not_outlive_itself(fit):
+    schedule = {"class": "length_schedule.py:LengthSchedule", "points": [[2, 3], [4, 15]]}
+    folder = fit(num_training_steps=4, overlong_buffer_length=2, callbacks={"lengths": schedule}).output_dir
+    fit(num_training_steps=5, output_dir=folder)
+    assert [row["val/sequence_lengths_max"] for row in metrics_of(folder)] == [12, 3, 3, 15, 12]
+    penalties = {len(sample["completion_tokens"]): sample["rewards"]["overlong"] for sample in traces_of(folder, 2)}
+    assert penalties[3] == pytest.approx(-1)
+    with pytest.raises(InputError, match="there is room for"):
+        fit(callbacks={"lengths": {**schedule, "points": [[900, 9000]]}})
+
+
+def test_the_adaptive_kl_weight_follows_its_rule_and_is_the_one_in_the_loss(fit, tmp_path):
+    settings = {"beta": 0.1, "num_training_steps": 6, "checkpoint_state_freq": 1, "output_dir": tmp_path / "run"}
+    callbacks = {"kl": {"class": "adaptive_kl.py:AdaptiveKL", "target": 0.05}}
+    with pytest.raises(Stopped):
+        fit(**settings, callbacks={**callbacks, **killed("post_step", 3)})
+    rows, beta = metrics_of(fit(**settings, callbacks=callbacks).output_dir), 0.1
+    for row in rows:
+        assert row["beta"] == pytest.approx(beta) and row["loss/kl_avg"] == pytest.approx(
+            beta * row["objective/kl_avg"]
+        )
+        beta *= 1 + 0.5 * min(0.2, max(-0.2, row["objective/kl_avg"] / 0.05 - 1))
+    assert rows[1]["beta"] < 0.1 and rows[-1]["beta"] > rows[-2]["beta"]
+
+
+def by_level(completion_ids, level, **_):
+    return [
+        {"easy": 1, "hard": 0, "middling": ids[0] % 2}[kind] for ids, kind in zip(completion_ids, level, strict=True)
+    ]
+
+
+def test_the_curriculum_favours_middling_prompts_and_resumes_exactly(fit, tmp_path):
+    rows = [{"prompt": f"say {n}", "level": level} for n, level in enumerate(["easy", "middling", "hard"] * 4)]
+    settings = {
+        "dataset_mixer_list": tiny.write_rows(tmp_path / "mixed.jsonl", rows),
+        "reward_fn": by_level,
+        "num_unique_prompts_rollout": 6,
+        "num_samples_per_prompt_rollout": 8,
+        "response_length": 1,
+        "num_training_steps": 8,
+        "learning_rate": 1e-4,
+    }
+    callbacks = {"curriculum": {"class": "curriculum.py:Curriculum"}}
+    unbroken = fit(**settings, callbacks=callbacks)
+    filtered = [row["batch/filtered_prompts"] for row in metrics_of(unbroken.output_dir)]
+    assert sum(filtered[:2]) >= 8 and sum(filtered[2:]) < 12  # Uniformly, 24 of those 36 would be.
+    folder = fit(**{**settings, "num_training_steps": 3}, callbacks=callbacks).output_dir
+    assert same_weights(fit(**settings, callbacks=callbacks, output_dir=folder).model_dir, unbroken.model_dir)

@@ -1,5 +1,6 @@
 """Run under torchrun with a file of cases: trains each, and saves what the tests compare beside its run."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -22,6 +23,7 @@ def note_layout(trainer):
     notes["layout"] = {"mesh": mesh, "share": policy.to_local().numel() / policy.numel()}
     others = {
         "reference": getattr(trainer.train_module.reference, "model", None),
+        "teacher": trainer.train_module.teacher and trainer.train_module.teacher.learner.model,
         "critic": trainer.train_module.critic and trainer.train_module.critic.learner.model,
     }
     for name, model in others.items():
@@ -56,6 +58,26 @@ class Steering(Callback):
                 episode.loss_mask[1:] = False
 
 
+class Rescoring(Callback):
+    """Uses every steering call, on every rank, as a researcher would write it."""
+
+    def __init__(self):
+        self.seen = []
+
+    def pre_train(self):
+        if self.step == 0:
+            self.trainer.data_loader.set_sampling(temperature=0.7, response_length=5)
+            self.trainer.data_loader.set_prompt_weights(dict.fromkeys(range(4), 0))
+
+    def post_score(self, groups):
+        for sample in (sample for group in groups for sample in group.samples):
+            self.seen.append(sample.score.reward)
+            sample.score.reward = sample.completion.tokens[0] / 64
+
+    def pre_step(self, batch):
+        self.seen += [sample.score.reward for group in batch["groups"] for sample in group.samples]
+
+
 def count_calls(owner, name):
     """Returns the list that gets each call's arguments."""
     calls, function = [], getattr(owner, name)
@@ -63,6 +85,7 @@ def count_calls(owner, name):
     return calls
 
 
+gc.freeze()  # The Trainer collects garbage after each run, and need not go through the libraries each time.
 watched = {
     "fetches": count_calls(OnDemand, "fetch"),
     "scorers": count_calls(Scorer, "__init__"),
@@ -77,13 +100,16 @@ for settings in json.loads(Path(sys.argv[1]).read_text()):
         "values": Hook("pre_optim_step", note_values),
         "steering": Steering(settings.pop("reading_ranks", [])),
     }
+    if settings.pop("rescoring", False):
+        hooks["rescoring"] = Rescoring()
     for calls in watched.values():
         calls.clear()
     result = open_rl.fit(**settings, callbacks=hooks)
     notes |= {"gradients": gradients._by_step, "rows": all_gather_object(rows)}
     own = {"fetches": len(watched["fetches"]), "scorers": len(watched["scorers"]), "seen": hooks["steering"].seen}
+    own["rescored"] = hooks["rescoring"].seen if "rescoring" in hooks else None
     own["checksummed"] = [path.name for _, files in watched["checksummed"] for path in files]
-    if get_rank() == 1 and not hooks["steering"].reading_ranks:
+    if get_rank() == 1 and not own["fetches"]:
         with pytest.raises(open_rl.RunError, match="after that batch's step"):
             hooks["steering"].batches[0]["groups"]
     notes["by rank"] = all_gather_object(own)

@@ -13,8 +13,10 @@ from tests.support import (
     load_reference,
     metrics_of,
     plain_gradient,
+    plain_logprobs,
     relative_error,
     run_ranks,
+    same_weights,
     traces_of,
     weights_of,
 )
@@ -59,10 +61,16 @@ def runs(base_settings, tiny_model, tmp_path_factory):
     }
     cases["read on one"] = {**common, "reading_ranks": [1]}
     cases["read and edited on both"] = {**common, "reading_ranks": [0, 1], "num_training_steps": 1}
+    cases["steered"] = {**common, "rescoring": True}
+    cases["steered for a step"] = {**cases["steered"], "num_training_steps": 1}
+    cases["steered and resumed"] = dict(cases["steered"])
+    cases["taught"] = {**common, "teacher_name_or_path": tiny_model("olmo3"), "num_training_steps": 1}
     cases["bfloat16"] = {**common, "model_dtype": "bfloat16", "gradient_checkpointing": True}
     cases["from one rank"] = {**common, "num_training_steps": 3}
     open_rl.fit(**common, output_dir=root / "from one rank")
     cases = {name: {**settings, "output_dir": root / name} for name, settings in cases.items()}
+    cases["steered and resumed"]["output_dir"] = root / "steered for a step"
+    cases["taught"]["model_name_or_path"] = root / "steered" / "checkpoints" / "step2"
     (root / "cases.json").write_text(json.dumps(list(cases.values()), default=str))
     run_ranks(2, "tests.cluster.ranks", root / "cases.json")
     return cases
@@ -135,6 +143,30 @@ def test_edits_of_advantages_and_masks_act_once_and_every_rank_finds_the_unedite
     assert_same_gradient(torch.load(settings["output_dir"] / "notes.pt")["gradients"][1], expected)
 
 
+def test_steering_acts_on_two_ranks_and_resumes_exactly(runs):
+    folder = runs["steered"]["output_dir"]
+    assert_steps_match_transformers(runs["steered"])
+    samples = traces_of(folder, 1) + traces_of(folder, 2)
+    assert all(s["reward"] == s["completion_tokens"][0] / 64 and s["row"] >= 4 for s in samples)
+    assert {s["temperature"] for s in samples} == {0.7} and max(len(s["logprobs"]) for s in samples) == 5
+    first, second = by_rank(runs["steered"])
+    assert first["rescored"] == second["rescored"] and len(first["rescored"]) == 48
+    assert same_weights(runs["steered and resumed"]["output_dir"] / "hf", folder / "hf")
+
+
+def test_a_sharded_teacher_teaches_a_model_that_is_read_from_a_checkpoint(runs):
+    folder = runs["taught"]["output_dir"]
+    notes = torch.load(folder / "notes.pt")
+    model, teacher = map(load_reference, [runs["steered"]["output_dir"] / "hf", runs["taught"]["teacher_name_or_path"]])
+    samples = traces_of(folder, 1)
+    for sample in samples:
+        baseline = sum(other["reward"] for other in samples if other["group"] == sample["group"]) / 4
+        theirs = plain_logprobs(teacher, sample["prompt_tokens"], sample["completion_tokens"]).detach()
+        sample["advantage"] = sample["reward"] - baseline + theirs - torch.tensor(sample["logprobs"])
+    assert_same_gradient(notes["gradients"][1], plain_gradient(model, samples))
+    assert notes["teacher layout"]
+
+
 def test_each_rank_checksums_its_own_files(runs):
     checkpoint = runs["fsdp"]["output_dir"] / "checkpoints" / "step2"
     files = {str(path.relative_to(checkpoint)): zlib.crc32(path.read_bytes()) for path in checkpoint.glob("*/*")}
@@ -162,6 +194,7 @@ def test_bfloat16_under_fsdp_gives_nearly_the_float32_gradient(runs):
     assert 1e-4 < max(relative_error(found[name], expected[name]) for name in expected) < 0.05
 
 
+@pytest.mark.slow
 def test_four_ranks_on_2_x_2_meshes_give_the_one_process_gradient(base_settings, tiny_model, tmp_path):
     meshes = [
         ("llama", {"fsdp_num_replicas": 2}, {"dp_replicate": 2, "dp_shard": 2}),

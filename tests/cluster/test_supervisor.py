@@ -83,6 +83,7 @@ def test_engines_fill_the_gpus_of_later_nodes():
     ]
 
 
+@pytest.mark.slow
 def test_two_nodes_from_a_dry_runs_spec_are_preempted_and_resume(cli, fit, base_settings, start_nodes, tmp_path):
     mount = tmp_path / "mount"
     settings = {**base_settings, "output_dir": mount / "run", "num_learners_per_node": [1, 1], "num_training_steps": 40}

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from open_rl.engines.embedded.decoder import Decoder, Request
-from open_rl.engines.interface import Sampling
 from open_rl.model.kernels import flex_attention
 from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
 from open_rl.model.weights import load_model
+from open_rl.types import Sampling
 from tests import tiny
 from tests.emulated import patches
 from tests.support import Gradients, Hook, assert_same_gradient, load_reference, plain_gradient, traces_of

@@ -10,11 +10,12 @@ from open_rl.engines.embedded import kv_cache
 from open_rl.engines.embedded.decoder import Decoder, Request
 from open_rl.engines.embedded.engine import EmbeddedEngine
 from open_rl.engines.embedded.next_token import draw_tokens
-from open_rl.engines.interface import Sampling, Session
+from open_rl.engines.interface import Session
 from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
 from open_rl.model.weights import load_model
 from open_rl.processes.halt import Halt
+from open_rl.types import Sampling
 from tests import tiny
 from tests.support import load_reference, plain_logprobs
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from open_rl import RunError
-from open_rl.engines.interface import Sampling, Session
+from open_rl.engines.interface import Session
 from open_rl.engines.settings import EngineSettings
 from open_rl.engines.vllm import pool, sync
 from open_rl.engines.vllm.server import Requirements
@@ -18,6 +18,7 @@ from open_rl.engines.vllm.start import connect, running_servers
 from open_rl.engines.vllm.transfer import TransferGroup
 from open_rl.processes.halt import Halt
 from open_rl.run_folder import RunFolder
+from open_rl.types import Sampling
 from tests import tiny
 from tests.simulated_vllm import SimulatedEngine, reply_of
 

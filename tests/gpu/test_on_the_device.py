@@ -12,10 +12,10 @@ import torch
 
 from open_rl import Stopped
 from open_rl.engines.embedded.decoder import Decoder, Request
-from open_rl.engines.interface import Sampling
 from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
 from open_rl.model.weights import hf_name, load_model, named_parameters
+from open_rl.types import Sampling
 from tests import tiny
 from tests.support import (
     Gradients,

@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from open_rl import RunError
-from open_rl.engines.interface import Sampling
 from open_rl.engines.vllm import sync
 from open_rl.engines.vllm.wire import ServerLost
+from open_rl.types import Sampling
 from tests.support import Hook, are_gone, metrics_of, start, steps_in, traces_of, wait_until
 
 pytestmark = pytest.mark.vllm

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from open_rl.engines.interface import Sampling
+from open_rl.types import Sampling
 from tests.support import Hook, load_reference, plain_logprobs, wait_until
 
 pytestmark = pytest.mark.vllm

@@ -11,8 +11,9 @@ from html.parser import HTMLParser
 import pytest
 
 from open_rl.report.content import page_content
+from open_rl.report.curves import CHARTS
 from tests import tiny
-from tests.support import Hook, metrics_of
+from tests.support import REWARDS, Hook, metrics_of
 
 HOSTILE = '</script><img src=x onerror="document.title=`hacked`"><!--<script>@@DATA@@ &amp;'
 
@@ -113,3 +114,28 @@ def test_a_step_without_an_update_has_no_gradient_norm(tmp_path):
     tiny.write_rows(tmp_path / "metrics.jsonl", rows)
     curve = page_content([tmp_path])["runs"][0]["curves"]["Gradient norm"]
     assert (curve["x"], curve["y"]) == ([0, 2], [2, 3])
+
+
+def test_own_metrics_each_set_each_reward_and_the_range_over_seeds_are_drawn(fit, cli, eval_data, tmp_path):
+    def log_mine(trainer):
+        trainer.record_metric("loss/<b>mine", trainer.global_step)
+
+    settings = {
+        "dataset_mixer_eval_list": {"first": eval_data[0], "second": [eval_data[0], 2]},
+        "reward_fn": [f"{REWARDS}:varied", f"{REWARDS}:digits"],
+        "callbacks": {"mine": Hook("post_step", log_mine)},
+    }
+    folders = [fit(**settings, seed=seed, learning_rate=rate).output_dir for seed, rate in [(1, 0), (2, 0.1), (3, 0)]]
+    content = page_content(folders)
+    added = {"Reward: digits", "Reward: varied", "Eval: first", "Eval: second", "loss/<b>mine"}
+    assert set(content["charts"]) - set(CHARTS) == added
+    (repeat,) = content["repeats"]
+    scores = [[row["scores"] for row in metrics_of(folders[index])] for index in (0, 2)]
+    curve = repeat["curves"]["Reward"]
+    assert repeat["members"] == [0, 2] and curve["y"] == pytest.approx(
+        [(a + b) / 2 for a, b in zip(*scores, strict=True)]
+    )
+    assert (curve["low"], curve["high"]) == (list(map(min, *scores)), list(map(max, *scores)))
+    cli("report", *folders)
+    page = Page(folders[0] / "report.html", tmp_path / "profile")
+    assert added <= set(page.texts) and page.count("b") == 0 and page.count("js-fill") == len(content["charts"])

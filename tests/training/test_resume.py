@@ -40,11 +40,13 @@ def crash(when, at, priority=0):
     return {"crash": hook}
 
 
+@pytest.mark.slow
 def test_kill_9_at_random_moments_changes_nothing(tmp_path):
     hits, differences = compare(tmp_path, kills=7, seed=1)
     assert differences == [] and {"saving", "pruning", "eval", "stopping"} <= hits.keys()
 
 
+@pytest.mark.slow
 def test_kill_9_of_one_of_two_learners_changes_nothing(tmp_path):
     assert compare(tmp_path, kills=3, seed=1, learners=2, phases=("post_step", "stopping", "eval"))[1] == []
 

@@ -16,10 +16,10 @@ from open_rl.devices.out_of_memory import needing_memory
 from open_rl.engines.embedded.kv_cache import DecodeLayout, PromptCache, SampleCache, kv_bytes_per_token
 from open_rl.engines.embedded.next_token import draw_tokens
 from open_rl.engines.embedded.unsharding import unsharded
-from open_rl.engines.interface import Sampling, make_completion
+from open_rl.engines.interface import make_completion
 from open_rl.model.transformer import TreeTransformer
 from open_rl.model.tree import build_tree
-from open_rl.types import Completion, Tokens
+from open_rl.types import Completion, Sampling, Tokens
 
 log = logging.getLogger(__name__)
 

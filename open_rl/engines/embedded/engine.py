@@ -12,11 +12,11 @@ import numpy as np
 from olmo_core.distributed.utils import broadcast_object, get_rank, get_world_size
 
 from open_rl.engines.embedded.decoder import Decoder, Request
-from open_rl.engines.interface import Sampling, Session, Weights
+from open_rl.engines.interface import Session, Weights
 from open_rl.errors import RunError
 from open_rl.processes.halt import Halt
 from open_rl.processes.ranks import gather, scatter
-from open_rl.types import Completion
+from open_rl.types import Completion, Sampling
 
 
 class _Waiting(NamedTuple):
@@ -38,6 +38,10 @@ class EmbeddedEngine:
     @property
     def dtypes(self) -> set[str]:
         return {str(self.decoder.model.compute_dtype).removeprefix("torch.")}
+
+    @property
+    def scales_logprobs(self) -> bool:
+        return True
 
     async def sample(self, tokens: np.ndarray, sampling: Sampling, *, seed: int, session: Session) -> Completion:
         request = Request(tokens, seed)

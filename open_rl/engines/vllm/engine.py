@@ -13,14 +13,14 @@ import torch
 from olmo_core.distributed.utils import broadcast_object
 from torch import Tensor
 
-from open_rl.engines.interface import Sampling, Session, Weights
+from open_rl.engines.interface import Session, Weights
 from open_rl.engines.vllm.pool import ServerPool
 from open_rl.engines.vllm.sync import WeightSender
 from open_rl.engines.vllm.wire import ServerLost
 from open_rl.errors import RunError
 from open_rl.processes.halt import Halt
 from open_rl.terminal.display import Task
-from open_rl.types import Completion
+from open_rl.types import Completion, Sampling
 
 
 class VLLMEngine:
@@ -37,6 +37,10 @@ class VLLMEngine:
     @property
     def dtypes(self) -> set[str]:
         return {server.dtype for server in self.pool.servers} if self.pool else set()
+
+    @property
+    def scales_logprobs(self) -> bool:
+        return not self.pool or all(server.scales_logprobs for server in self.pool.servers)
 
     def wait_until_up(self) -> None:
         assert self.pool is not None

@@ -15,14 +15,13 @@ from typing import NamedTuple
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from open_rl.engines.interface import Sampling
 from open_rl.engines.settings import EngineSettings
 from open_rl.engines.vllm.reader import ReplyReader
 from open_rl.engines.vllm.server import Requirements, Server, ServerRefusal
 from open_rl.engines.vllm.wire import ServerLost
 from open_rl.errors import InputError, RunError
 from open_rl.processes.event_loop import EventLoop
-from open_rl.types import Completion
+from open_rl.types import Completion, Sampling
 
 log = logging.getLogger(__name__)
 

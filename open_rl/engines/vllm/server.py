@@ -13,13 +13,12 @@ import aiohttp
 import numpy as np
 from transformers import AutoConfig, PreTrainedConfig
 
-from open_rl.engines.interface import Sampling
 from open_rl.engines.vllm.process import EXTENSION, EngineHost
 from open_rl.engines.vllm.reader import ReplyReader
 from open_rl.engines.vllm.transfer import BACKEND
 from open_rl.engines.vllm.wire import GENERATE, GenerateCall, ServerLost
 from open_rl.errors import InputError, RunError, first_line
-from open_rl.types import Completion
+from open_rl.types import Completion, Sampling
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +62,7 @@ class Server:
         self.host = host
         self.timeout = min(timeout, 1e8)  # Three years. Much more overflows torch.distributed's clocks.
         self.headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self.scales_logprobs = True
         # The pool keeps these.
         self.session: aiohttp.ClientSession
         self.reader: ReplyReader
@@ -142,9 +142,8 @@ class Server:
                 f"{self.name} has a context length of {model['max_model_len']}, and the run needs {required.context}. "
                 "Raise its --max-model-len, or lower response_length."
             )
-        if model["logprobs_mode"] != "processed_logprobs" and (
-            required.temperature != 1 or model["logprobs_mode"] != "raw_logprobs"
-        ):
+        self.scales_logprobs = model["logprobs_mode"] == "processed_logprobs"
+        if not self.scales_logprobs and (required.temperature != 1 or model["logprobs_mode"] != "raw_logprobs"):
             raise InputError(f"{self.name} gives {model['logprobs_mode']}, which ignore temperature. {_HOW_TO_SERVE}")
         self.dtype = model["dtype"].removeprefix("torch.")
         self.has_tokenizer = not model["skip_tokenizer_init"]

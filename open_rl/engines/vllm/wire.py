@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
-from open_rl.engines.interface import Sampling, make_completion
-from open_rl.types import Completion
+from open_rl.engines.interface import make_completion
+from open_rl.types import Completion, Sampling
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -1,0 +1,95 @@
+"""Chooses a run's charts, and turns its metrics into their curves."""
+
+import math
+import re
+from collections import defaultdict
+from statistics import fmean
+from typing import Any
+
+Rows = list[dict[str, Any]]
+
+# Each chart shows the first of its metrics that a run has.
+CHARTS = {
+    "Reward": ["scores"],
+    "Eval": ["eval/scores"],
+    "Answer length": ["val/sequence_lengths"],
+    "Entropy": ["sampler/entropy"],
+    "Exact entropy of trained samples": ["policy/entropy_avg"],
+    "KL to the reference": ["objective/kl_avg", "loss/kl_avg"],
+    "KL weight": ["beta"],
+    "KL to the teacher": ["objective/teacher_kl"],
+    "Gradient norm": ["optim/grad_norm"],
+    "Sampler-trainer gap": ["sampler/logprob_diff_mean"],
+    "Learning rate": ["lr"],
+    "Temperature": ["sampler/temperature"],
+    "Length limit": ["sampler/response_length"],
+    "Share of answers that stop": ["val/stop_rate"],
+    "Critic's explained variance": ["critic/explained_variance"],
+}
+# Our other metrics, which are left to metrics.jsonl. Whatever else a run logs is the user's own.
+_NOT_SHOWN = re.compile(
+    r"step|episode|num_steps_off_policy|stale_results_dropped|learner_(mfu|tokens_per_second_step)"
+    r"|time/(total|trainer_waiting_for_data|rewards|training|weight_sync|eval|saving)"
+    r"|batch/(filtered_prompts(_zero|_solved)?|(no_re)?sampled_prompts|(sampled|trained|packed)_tokens)"
+    r"|loss/(policy|total|value)_avg|optim/skipped_updates|policy/clipfrac_avg|sampler/(logprob_diff_max|top_p)"
+    r"|critic/(lr|grad_norm|(values|returns|clipfrac)_avg)|val/(ratio|rho_(weight|clipfrac|drop_frac))"
+    r"|(val|eval|eval/.+)/(sequence_lengths(_min|_max)?|stop_rate|unscored_rate|reward_failures_\w+)"
+    r"|eval/(.+/)?(pass_at_\d+|scores_stderr|objective/.+)|objective/.+_correct_rate"
+)
+_ONLY_WITH_UPDATE = ("optim/grad_norm", "loss/kl_avg")  # A step that trains on nothing logs these as 0.
+_MOST_POINTS = 1000
+
+
+def choose_charts(runs: list[Rows]) -> dict[str, list[str]]:
+    """Returns each chart's metrics by its title: the usual ones, each eval set, each reward, and the user's own."""
+    usual = {name for names in CHARTS.values() for name in names}
+    logged = {name for rows in runs for row in rows for name in row}
+    evals = {}
+    rewards = {}
+    own = {}
+    for name in sorted(logged - usual):
+        if match := re.fullmatch(r"eval/(.+)/scores", name):
+            evals[f"Eval: {match[1]}"] = [name]
+        elif match := re.fullmatch(r"objective/(.+)_reward", name):
+            rewards[f"Reward: {match[1]}"] = [name]
+        elif not _NOT_SHOWN.fullmatch(name):
+            own[f"{name} " if name in CHARTS else name] = [name]
+    first = {title: CHARTS[title] for title in ("Reward", "Eval")}
+    # A lone eval set or reward would only repeat the pooled curve.
+    parts = [charts for charts in (rewards, evals) if len(charts) > 1]
+    return first | {title: names for charts in parts for title, names in charts.items()} | CHARTS | own
+
+
+def curves_of(runs: list[Rows], charts: dict[str, list[str]]) -> dict[str, dict[str, Any]]:
+    """Returns the curves of one run, or the mean and range of several, at the steps that they all have."""
+    curves = {
+        title: next(filter(None, (_curve(runs, name) for name in names)), None) for title, names in charts.items()
+    }
+    return {title: curve for title, curve in curves.items() if curve}
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _curve(runs: list[Rows], metric: str) -> dict[str, Any] | None:
+    """A long curve is averaged in buckets, with their extremes, so that a spike still shows."""
+    by_step = defaultdict(list)
+    for rows in runs:
+        for row in rows:
+            if is_number(row.get(metric)) and not (
+                metric in _ONLY_WITH_UPDATE and row.get("batch/trained_tokens") == 0
+            ):
+                by_step[row["step"]].append(row)
+    steps = [step for step, rows in by_step.items() if len(rows) >= len(runs)]
+    has_no_reference = metric in CHARTS["KL to the reference"] and not any(by_step[step][0][metric] for step in steps)
+    if not steps or has_no_reference:
+        return None
+    size = math.ceil(len(steps) / _MOST_POINTS)
+    buckets = [steps[start : start + size] for start in range(0, len(steps), size)]
+    values = [[row[metric] for step in bucket for row in by_step[step]] for bucket in buckets]
+    curve = {"metric": metric, "x": [bucket[-1] for bucket in buckets], "y": list(map(fmean, values))}
+    if size > 1 or len(runs) > 1:
+        return curve | {"low": list(map(min, values)), "high": list(map(max, values))}
+    errors = [by_step[step][0].get(f"{metric}_stderr") for step in steps]
+    return curve | {"error": [error if is_number(error) else 0 for error in errors]} if any(errors) else curve

@@ -1,0 +1,92 @@
+"""Checks and holds what callbacks change about sampling and rewards."""
+
+import dataclasses
+import logging
+import math
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+from open_rl.errors import RunError, suggest
+from open_rl.rewards.settings import LARGEST_REWARD
+from open_rl.types import Group, Sampling
+
+log = logging.getLogger(__name__)
+
+_FIELDS = {"temperature": "temperature", "top_p": "top_p", "response_length": "max_tokens"}
+
+
+@dataclass
+class SamplingControl:
+    """How training samples are drawn: the run's settings, with what `set_sampling` holds on top."""
+
+    of_settings: Sampling
+    longest_response: float = math.inf
+    """What the model and the engine have room for, after the longest prompt."""
+    shortest_response: int = 1
+    held: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def current(self) -> Sampling:
+        return dataclasses.replace(self.of_settings, **{_FIELDS[name]: value for name, value in self.held.items()})
+
+    def set(self, changes: dict[str, Any]) -> None:
+        checked = {name: self._checked(name, value) for name, value in changes.items()}
+        self.held = {name: value for name, value in (self.held | checked).items() if value is not None}
+
+    def _checked(self, name: str, value: Any) -> float | int | None:
+        if name not in _FIELDS:
+            raise TypeError(f"set_sampling takes {', '.join(_FIELDS)}, but got {name}.{suggest(name, _FIELDS)}")
+        if value is None:
+            return None
+        number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+        if name == "temperature" and not 0 < number < math.inf:
+            raise ValueError(f"set_sampling needs a temperature above 0, or None, but got {value!r:.80}.")
+        if name == "top_p" and not 0 < number <= 1:
+            raise ValueError(f"set_sampling needs a top_p above 0 and at most 1, or None, but got {value!r:.80}.")
+        if name != "response_length":
+            return number
+        if not isinstance(value, Integral) or not number >= 1:
+            raise ValueError(f"set_sampling needs a whole response_length from 1 up, or None, but got {value!r:.80}.")
+        if number < self.shortest_response:
+            raise ValueError(
+                f"set_sampling got response_length {value}, under overlong_buffer_length {self.shortest_response}. "
+                "Raise the one, or lower the other."
+            )
+        if number > self.longest_response:
+            raise ValueError(
+                f"set_sampling got response_length {value}, and there is room for {self.longest_response}. "
+                "Give the longest length as the setting response_length, so that the engine starts with room for it."
+            )
+        return int(value)
+
+
+def accept_new_rewards(groups: list[Group], as_scored: list[Group]) -> None:
+    """Checks what `post_score` has done to the groups, and notes each change as a share of the reward."""
+    if [len(group.samples) for group in groups] != [len(group.samples) for group in as_scored]:
+        raise RunError(
+            "A callback has added or removed groups or samples in post_score. "
+            "To leave a sample out, set its score.reward to None."
+        )
+    for group, before in zip(groups, as_scored, strict=True):
+        for sample, original in zip(group.samples, before.samples, strict=True):
+            score = sample.score
+            reward = _as_reward(score.reward)
+            score.reward = reward
+            if reward is not None and reward != original.score.reward:
+                score.shares["post_score"] = reward - (original.score.reward or 0.0)
+
+
+def _as_reward(value: Any) -> float | None:
+    if value is None:
+        return None
+    try:
+        reward = math.nan if isinstance(value, str) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        reward = math.nan
+    if not abs(reward) <= LARGEST_REWARD:
+        raise RunError(
+            f"A callback has set a reward to {value!r:.80} in post_score. "
+            f"Give a number of at most {LARGEST_REWARD:g} in size, or None to leave the sample out."
+        )
+    return reward

@@ -1,0 +1,87 @@
+"""Notices what a callback edits once that can no longer act, and names the hook in which it would have."""
+
+import logging
+
+from open_rl.rollout.batch import Batch, Credit, Episode
+
+log = logging.getLogger(__name__)
+
+
+class LateEdits:
+    """Watches the current batch on the first rank. A late edit is undone where the run's files would show it."""
+
+    def __init__(self) -> None:
+        self._batch: Batch | None = None
+        self._warned: set[tuple[str, str]] = set()
+
+    def rewards_are_used(self, batch: Batch) -> None:
+        self._batch = batch
+        self._groups = [(group, list(group.samples)) for group in batch["groups"]]
+        self._rewards = [(sample.score, sample.score.reward) for _, samples in self._groups for sample in samples]
+        self._episode_rewards = [(episode, episode.reward) for episode in batch["episodes"]]
+        self._scores = [(sample, sample.score) for _, samples in self._groups for sample in samples]
+        self._trained: list[tuple[Episode, float, Credit]] | None = None
+
+    def episodes_are_used(self) -> None:
+        if self._batch is not None:
+            self._trained = [(each, each.advantage, each.credit()) for each in self._batch["episodes"]]
+
+    def check(self, callback: str, hook: str) -> None:
+        """Call this after each hook of a user's callback."""
+        if self._batch is None:
+            return
+        if self._restore_rewards():
+            self._warn(callback, hook, "a reward", "Advantages are computed from rewards right after post_score")
+        if self._restore_groups(self._batch):
+            self._warn(
+                callback,
+                hook,
+                "the lists of groups or samples",
+                "A sample is left out by setting its score.reward to None in post_score",
+            )
+        if self._have_episodes_changed(self._batch):
+            self.episodes_are_used()  # Or the next callback would be blamed too.
+            self._warn(callback, hook, "advantages, masks or episodes", "The gradient is computed right after pre_step")
+
+    def _restore_rewards(self) -> bool:
+        has_changed = False
+        for sample, score in self._scores:
+            has_changed |= sample.score is not score
+            sample.score = score
+        for holder, reward in (*self._rewards, *self._episode_rewards):
+            has_changed |= bool(holder.reward != reward)
+            holder.reward = reward
+        return has_changed
+
+    def _restore_groups(self, batch: Batch) -> bool:
+        def identities(groups: list) -> list[list[int]]:
+            return [[id(sample) for sample in samples] for samples in groups]
+
+        now = identities([group.samples for group in batch["groups"]])
+        if now == identities([samples for _, samples in self._groups]):
+            return False
+        batch["groups"] = [group for group, _ in self._groups]
+        for group, samples in self._groups:
+            group.samples = list(samples)
+        return True
+
+    def _have_episodes_changed(self, batch: Batch) -> bool:
+        if self._trained is None:
+            return False
+        if batch["episodes"] != [episode for episode, _, _ in self._trained]:
+            return True
+        return any(
+            not episode.credit().equals(credit) if episode.has_tensors else episode.advantage != advantage
+            for episode, advantage, credit in self._trained
+        )
+
+    def _warn(self, callback: str, hook: str, subject: str, reason: str) -> None:
+        if (callback, subject) not in self._warned:
+            self._warned.add((callback, subject))
+            log.warning(
+                "The callback %s changes %s in %s, which is too late to act. %s, so make the change there.",
+                callback,
+                subject,
+                hook,
+                reason,
+            )
