@@ -1,9 +1,9 @@
 # The image for Beaker jobs. CUDA 13 comes with torch's and vLLM's wheels. The host needs driver 580 or newer.
 FROM python:3.12.11-bookworm
 
-# InfiniBand, for NCCL between nodes.
+# InfiniBand, for NCCL between nodes, and libseccomp, for the sandbox.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ibverbs-providers libibverbs1 \
+    && apt-get install --yes --no-install-recommends ibverbs-providers libibverbs1 libseccomp2 \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /open_rl

@@ -75,10 +75,14 @@ def write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 def _json_line(row: dict[str, Any]) -> bytes:
     # msgspec is far faster on arrays, but would write some of what users' data holds otherwise, such as NaN.
     fields = {
-        name: value.tolist() if hasattr(value, "ndim") else msgspec.Raw(json.dumps(value, default=str))
+        name: value.tolist() if hasattr(value, "ndim") else msgspec.Raw(json.dumps(value, default=_as_json))
         for name, value in row.items()
     }
     return msgspec.json.encode(fields) + b"\n"
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "ndim") else str(value)
 
 
 def read_jsonl(path: Path) -> list[dict[str, Any]]:

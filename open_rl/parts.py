@@ -19,6 +19,7 @@ from open_rl.engines.vllm.process import serve_arguments
 from open_rl.engines.vllm.remote import hosting_engines
 from open_rl.engines.vllm.server import Requirements
 from open_rl.engines.vllm.start import connect, running_servers, start_servers
+from open_rl.environments.player import Player
 from open_rl.learner.learner import Learner
 from open_rl.learner.parallelism import Parallelism
 from open_rl.model.compiler import forget_compiled
@@ -45,6 +46,7 @@ from open_rl.training.teacher import Teacher
 from open_rl.training.train_module import GRPOTrainModule
 from open_rl.training.trainer import RLTrainer
 
+_SMALLEST_POOL = 64
 _needing_memory = needing_memory(
     "loading the models", "Raise num_learners_per_node and fsdp_shard_degree, or use a smaller model."
 )
@@ -106,7 +108,8 @@ def build_engine(plan: Plan, model: TreeTransformer, folder: RunFolder, halt: Ha
         servers = running_servers(settings)
     else:
         dtype = str(config.model.model_dtype)
-        arguments = serve_arguments(settings, folder.model_files, dtype, plan.context, bool(plan.sampling.stop_strings))
+        stops_at_text = bool(plan.sampling.stop_strings or config.episodes.agent_fn)
+        arguments = serve_arguments(settings, folder.model_files, dtype, plan.context, stops_at_text)
         servers = start_servers(settings, arguments, places, folder, stack)
     required = Requirements(plan.source.config, plan.context, plan.sampling.temperature)
     return connect(servers, required, settings, tokenizer, folder, model.device, halt, stack)
@@ -116,7 +119,13 @@ def build_sampler(plan: Plan, engine: Engine, scorer: Scorer | None, halt: Halt,
     """Builds every rank's sampler, and on the rank that has the scorer the producer."""
     if scorer is None:
         return Sampler(engine, halt, None)
-    producer = Producer(engine, scorer, plan.config.run.seed, max(1, plan.steps))
+    config = plan.config
+    player = None
+    if plan.episodes:
+        pool_size = config.episodes.pool_size or max(_SMALLEST_POOL, config.rollout.samples_per_step)
+        player = Player(plan.episodes, plan.largest_context, pool_size, bool(config.reward.reward_fn))
+        stack.callback(player.close)
+    producer = Producer(engine, scorer, config.run.seed, max(1, plan.steps), player)
     return Sampler(engine, halt, stack.enter_context(closing(producer)))
 
 

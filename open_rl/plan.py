@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,16 +18,18 @@ from open_rl.config.notices import warn_of_data
 from open_rl.data.chat import PromptEncoder
 from open_rl.data.examples import Examples
 from open_rl.data.holdout import hold_out
-from open_rl.data.mixer import Ingredient, parse_mixer
+from open_rl.data.mixer import parse_mixer
 from open_rl.data.prompts import PromptSet
 from open_rl.devices.device import default_dtype_name, has_gpu
 from open_rl.engines.embedded.kv_cache import kv_bytes_per_token
+from open_rl.environments.plan import EpisodePlan, plan_episodes
 from open_rl.errors import InputError
 from open_rl.model.architecture import build_transformer
 from open_rl.model.model_files import write_model_files
 from open_rl.model.source import ModelSource, open_model, open_relative
-from open_rl.rewards.scorer import Scorer
+from open_rl.rewards.scorer import EpisodeRewards, Scorer
 from open_rl.rewards.selection import VerifierChoice
+from open_rl.rewards.settings import NO_REWARD
 from open_rl.rollout.steering import SamplingControl
 from open_rl.rollout.stops import make_sampling
 from open_rl.run_folder import RunFolder, check_writable
@@ -53,6 +56,8 @@ class Plan:
     callbacks: dict[str, Callback]
     encoder: PromptEncoder
     sampling: Sampling
+    episodes: EpisodePlan | None
+    """None for a run of plain answers."""
     critic_source: ModelSource | None = None
     reference_source: ModelSource | None = None
     teacher_source: ModelSource | None = None
@@ -100,17 +105,30 @@ class Plan:
     @property
     def context(self) -> int:
         """The most tokens that a prompt and its sample can have."""
-        return max(prompts.longest + response_length for prompts, response_length in self.demands.values())
+        needed = max(self.longest_prompt(prompts) + length for prompts, length in self.demands.values())
+        if not (self.episodes and self.episodes.brings_prompts):
+            return needed
+        # What an environment or an agent adds to a prompt is not known yet.
+        return min(needed + self.config.data.max_prompt_token_length, self.source.config.max_position_embeddings)
 
-    def sampling_control(self) -> SamplingControl:
-        """Returns the training's sampling, with the limits within which a callback may change it."""
+    @property
+    def largest_context(self) -> int:
+        """The most tokens that the models and the engine have room for."""
         limits = [source.config.max_position_embeddings for source in self.sources]
         if self.config.engine.uses_vllm:
             limits.append(self.context)
         elif self.kv_cache_tokens is not None:
             limits.append(self.kv_cache_tokens)
+        return min(limits)
+
+    def longest_prompt(self, prompts: PromptSet) -> int:
+        """Returns its tokens, with the tools' schemas."""
+        return prompts.longest + (self.episodes.header_tokens if self.episodes else 0)
+
+    def sampling_control(self) -> SamplingControl:
+        """Returns the training's sampling, with the limits within which a callback may change it."""
         shortest = max(1, self.config.reward.overlong_buffer_length)
-        return SamplingControl(self.sampling, min(limits) - self.prompts.longest, shortest)
+        return SamplingControl(self.sampling, self.largest_context - self.longest_prompt(self.prompts), shortest)
 
     def write_model_files(self, folder: Path) -> None:
         encoder = self.encoder
@@ -119,10 +137,12 @@ class Plan:
         write_model_files(self.source, folder, self.sampling.stop_ids, encoder.template_to_export, bos_before_text)
 
     def start_scorer(self, load_model: bool = True) -> Scorer:
+        episodes = EpisodeRewards()
+        if self.episodes:
+            episodes = EpisodeRewards(bool(self.episodes.catalogue.environments), self.episodes.rewards_every_row)
         with Task("Starting the rewards", None):
-            return Scorer(
-                self.config.reward, self.verifiers, (self.prompts or self.eval_prompts)[0].example, load_model
-            )
+            example = (self.prompts or self.eval_prompts)[0].example
+            return Scorer(self.config.reward, self.verifiers, example, load_model, episodes)
 
 
 def make_plan(config: Config, for_training: bool = True) -> Plan:
@@ -135,16 +155,21 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
     eval_mix = parse_mixer(
         data.dataset_mixer_eval_list, data.dataset_mixer_eval_list_splits, "dataset_mixer_eval_list", "test"
     )
-    config = _with_or_without_verifiers(config, mix)
     if for_training:
         _check_training(config)
     callbacks = build_callbacks(config)
-    verifiers = VerifierChoice(config.reward)
+    VerifierChoice(config.reward)  # Refuses unknown names before the model and the data are read.
     source = open_model(config.model)
     encoder = PromptEncoder(source.tokenizer, data)
 
-    parts = [Examples(each, data, verifiers.needs_answer) for each in mix if for_training or data.holdout_share]
-    eval_parts = [Examples(each, data, verifiers.needs_answer) for each in eval_mix]
+    parts = [Examples(each, data) for each in mix if for_training or data.holdout_share]
+    eval_parts = [Examples(each, data) for each in eval_mix]
+    traits: Counter[str] = sum((part.count_traits() for part in parts + eval_parts), Counter())
+    episodes = plan_episodes(config.episodes, traits, sum(len(part.rows) for part in parts + eval_parts), encoder)
+    config = _with_rewards(config, parts or eval_parts, episodes, for_training)
+    verifiers = VerifierChoice(config.reward)
+    for part in parts + eval_parts:
+        part.require(verifiers.needs_answer, needs_prompt=not (episodes and episodes.brings_prompts))
     eval_parts += hold_out(parts, data.holdout_share)
     prompts = PromptSet(parts if for_training else [], encoder, data)
     eval_prompts = PromptSet(eval_parts, encoder, data)
@@ -163,7 +188,10 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
         )
 
     sampling = make_sampling(config.rollout, source.stop_ids, encoder)
-    plan = Plan(_resolve(config, prompts), source, prompts, eval_prompts, verifiers, callbacks, encoder, sampling)
+    if episodes:
+        sampling = dataclasses.replace(sampling, stop_strings=(*sampling.stop_strings, *episodes.stop_strings))
+    config = _resolve(config, prompts.longest, episodes)
+    plan = Plan(config, source, prompts, eval_prompts, verifiers, callbacks, encoder, sampling, episodes)
     if for_training:
         plan = _with_other_models(plan)
     _check_heads(plan)
@@ -171,14 +199,26 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
     return plan
 
 
-def _with_or_without_verifiers(config: Config, mix: list[Ingredient]) -> Config:
-    """Turns verifiers that nobody has asked for off, where a teacher is given prompts without answers."""
-    if not (config.reward.verifies_by_default and config.algorithm.teacher_name_or_path and mix):
-        return config
-    has_answers = any(Examples(each, config.data, lambda _: False).column("has_answer").any() for each in mix)
-    if not has_answers:
-        log.info("No row has an answer, so there is no reward, and the teacher alone is learned from.")
-    return config.with_values(apply_verifiable_reward=has_answers)
+def _with_rewards(config: Config, parts: list[Examples], episodes: EpisodePlan | None, for_training: bool) -> Config:
+    """Turns verifiers that nobody has asked for off, where an environment or a teacher needs no answers."""
+    has_teacher = bool(config.algorithm.teacher_name_or_path)
+    is_rewarded = bool(episodes and episodes.rewards_every_row)
+    if config.reward.verifies_by_default and (is_rewarded or has_teacher):
+        verifies = not is_rewarded and any(part.column("has_answer").any() for part in parts)
+        if not (verifies or is_rewarded):
+            log.info("No row has an answer, so there is no reward, and the teacher alone is learned from.")
+        config = config.with_values(apply_verifiable_reward=verifies)
+        if for_training:
+            config.check_training()
+    # Tools may give rewards by returning them.
+    if not (config.reward.gives_a_reward or is_rewarded or (episodes and episodes.catalogue.tools)):
+        if not has_teacher:
+            raise InputError(NO_REWARD)
+        if config.rollout.filters(config.algorithm):
+            raise InputError(
+                "Without a reward all groups are equal, so filter_zero_std_samples leaves none. Remove it."
+            )
+    return config
 
 
 def _with_other_models(plan: Plan) -> Plan:
@@ -239,15 +279,18 @@ def _as_the_run_began(config: Config) -> Config:
     return config.with_values(read_as_release=release)
 
 
-def _resolve(config: Config, prompts: PromptSet) -> Config:
+def _resolve(config: Config, longest_prompt: int, episodes: EpisodePlan | None) -> Config:
     """Fills in the settings that follow from the machine and the data. Nothing changes a setting after this."""
+    if episodes:
+        longest_prompt += episodes.header_tokens
+        config = dataclasses.replace(config, episodes=episodes.settings)
     # Each row computes its prompt anew. This keeps that to a quarter of the row.
-    room = max(config.rollout.response_length, 3 * prompts.longest, _BUSY_ROW["cuda" if has_gpu() else "cpu"])
+    room = max(config.rollout.response_length, 3 * longest_prompt, _BUSY_ROW["cuda" if has_gpu() else "cpu"])
     return config.with_values(
         model_dtype=config.model.model_dtype or default_dtype_name(),
         engine="vllm" if config.engine.uses_vllm else "embedded",
         compile_model=config.learner.compiles(has_gpu()),
-        pack_length=config.learner.pack_length or prompts.longest + room,
+        pack_length=config.learner.pack_length or longest_prompt + room,
     )
 
 
@@ -275,8 +318,9 @@ def _check_lengths(plan: Plan) -> None:
                 f"The tokenizer gives token {prompts.largest_token}, but {name} has only {model.vocab_size}. "
                 "Set tokenizer_name_or_path to the model's own tokenizer."
             )
-        needed = prompts.longest + response_length
-        demand = f"The longest prompt ({prompts.longest} tokens) and {setting_name} {response_length}"
+        longest = plan.longest_prompt(prompts)
+        needed = longest + response_length
+        demand = f"The longest prompt ({longest} tokens) and {setting_name} {response_length}"
         for source in plan.sources if prompts is plan.prompts else [plan.source]:
             if needed > source.config.max_position_embeddings:
                 raise InputError(

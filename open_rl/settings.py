@@ -17,6 +17,8 @@ from open_rl.files import check_path
 
 MAPPINGS = ("chat_template_kwargs", "reward_kwargs", "llm_judge_criteria")
 """Settings that are mappings with values of any type."""
+OBJECTS = ("environment_factory", "agent_fn")
+"""Settings that are unset, or a Python object, or the name of one."""
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -93,13 +95,15 @@ def convert(name: str, value: Any, kind: Any) -> Any:
     kind = without_none(kind)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if optional and (value is None or (isinstance(value, str) and value in ("null", "None"))):
+    if (optional or (kind is Any and name in OBJECTS)) and (
+        value is None or (isinstance(value, str) and value in ("null", "None"))
+    ):
         return None
     if typing.get_origin(kind) is list:
         items = [] if value is None else value if isinstance(value, list | tuple) else [value]
         return [convert(name, item, typing.get_args(kind)[0]) for item in items]
     if typing.get_origin(kind) is dict and name in MAPPINGS:
-        return _mapping(name, value)
+        return as_mapping(name, value)
     if kind not in _KIND_NAMES or (kind is str and type(value) is str):  # A path need not be valid Unicode.
         return value
     try:
@@ -111,7 +115,12 @@ def convert(name: str, value: Any, kind: Any) -> Any:
         raise InputError(f"{name} must be {_KIND_NAMES[kind]}, but got {got}.") from None
 
 
-def _mapping(name: str, value: Any) -> dict[str, Any]:
+def check_url(url: str, subject: str, routes: tuple[str, ...]) -> None:
+    if not url.startswith(("http://", "https://")) or not url.rstrip("/").endswith(routes):
+        raise InputError(f"{subject} must be an address that ends in {' or '.join(routes)}, but is {url!r:.80}.")
+
+
+def as_mapping(name: str, value: Any) -> dict[str, Any]:
     try:
         content = json.loads(value) if isinstance(value, str) else {} if value is None else value
     except (ValueError, RecursionError):

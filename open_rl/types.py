@@ -5,6 +5,7 @@ is answered with [8, 9, 0], where 0 ends the answer.
 """
 
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,11 @@ Tokens = Sequence[int] | np.ndarray
 
 def as_tokens(tokens: Tokens) -> np.ndarray:
     return np.asarray(tokens, np.int32)
+
+
+def joined(arrays: list[np.ndarray]) -> np.ndarray:
+    """A lone array is shared, not copied."""
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
 @dataclass(frozen=True)
@@ -111,11 +117,36 @@ class Score:
 
 
 @dataclass
+class Interaction:
+    """What happened in an episode with tools, an environment or an agent, beside its tokens."""
+
+    opening: str = ""
+    """What the environment added to the prompt."""
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    """Those after the prompt, in TRL's form. One that the model wrote also has its whole text under `sampled`."""
+    turn_rewards: list[float] = field(default_factory=list)
+    """(turns,) what each turn has earned of the environment's reward."""
+    reward: float | None = None
+    """The environment's or the agent's. None where they give none."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """`calls`, `results_cut`, `max_steps`, and `failures_CAUSE`."""
+    tool_seconds: float = 0.0
+    is_out_of_tokens: bool = False
+    failure: str | None = None
+    """Why the episode cannot be scored, with `detail`."""
+    detail: str = ""
+    environment: bytes | None = None
+    """A pickled copy for reward functions, until they have run."""
+
+
+@dataclass
 class Sample:
     """One attempt at a prompt, with its score. A plain answer has one turn."""
 
     turns: list[Turn]
-    score: Score
+    """An episode that failed before its first turn has one with no tokens."""
+    score: Score = field(default_factory=Score)
+    interaction: Interaction | None = None
 
     @property
     def completion(self) -> Completion:
@@ -124,7 +155,24 @@ class Sample:
 
     @property
     def text(self) -> str:
-        return self.completion.text
+        """What the model wrote. In an episode, that is all turns with the results between them."""
+        if self.interaction is None:
+            return self.completion.text
+        return "\n".join(message.get("sampled", message["content"]) for message in self.interaction.messages)
+
+    @property
+    def finish_reason(self) -> str:
+        """`length` if the last turn was cut off or the episode ran out of tokens, and otherwise `stop`."""
+        return "length" if self.interaction and self.interaction.is_out_of_tokens else self.completion.finish_reason
+
+    @property
+    def token_array(self) -> np.ndarray:
+        """(length,) the sampled tokens of all turns."""
+        return joined([turn.completion.token_array for turn in self.turns])
+
+    @property
+    def logprob_array(self) -> np.ndarray:
+        return joined([turn.completion.logprob_array for turn in self.turns])
 
     @property
     def length(self) -> int:

@@ -126,3 +126,10 @@ def start_nodes(tmp_path):
     yield start
     for process in started:
         process.kill()
+
+
+@pytest.fixture(scope="session")
+def talker_model(tmp_path_factory):
+    from tests import talker
+
+    return talker.save_talker(tmp_path_factory.mktemp("talker"))

@@ -46,13 +46,12 @@ def whiten_rewards(rewards: list[float], lengths: list[int]) -> list[float]:
     return (centered / (deviation + 1e-8)).tolist()
 
 
-def gae(values: Tensor, reward: float, gamma: float, lam: float) -> Tensor:
-    """`values[t]` is of the state before token t. The reward comes with the last token, and nothing follows it."""
+def gae(values: Tensor, rewards: list[float], gamma: float, lam: float) -> Tensor:
+    """`values[t]` is of the state before token t, and `rewards[t]` comes with that token. Nothing follows the last."""
     advantages = []
-    running = 0.0
-    upcoming = reward
-    for value in reversed(values.tolist()):
-        running = upcoming - value + gamma * lam * running
+    running = upcoming = 0.0
+    for value, reward in zip(reversed(values.tolist()), reversed(rewards), strict=True):
+        running = reward + upcoming - value + gamma * lam * running
         upcoming = gamma * value
         advantages.append(running)
     return torch.tensor(advantages[::-1])

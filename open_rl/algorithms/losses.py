@@ -3,9 +3,9 @@
 A loss names the inputs that it wants as its parameters, and so does a user's own.
 """
 
-import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ def sapo(ratio: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> Loss
     return -advantages * gate, torch.zeros_like(ratio, dtype=torch.bool)
 
 
-def load_loss(name: str) -> Callable[[dict[str, Any]], Losses]:
+def load_loss(name: str) -> "PolicyLoss":
     function: Any = {"dapo": dapo, "cispo": cispo, "gspo": gspo, "sapo": sapo}.get(name) or load_object(name, "loss_fn")
     if not callable(function):
         raise InputError(f"loss_fn {name} is not a function.")
@@ -58,19 +58,26 @@ def load_loss(name: str) -> Callable[[dict[str, Any]], Losses]:
         if each.name not in INPUTS and each.default is each.empty and each.kind is not each.VAR_KEYWORD:
             raise InputError(f"loss_fn {name} takes {each.name}. Name its parameters from {', '.join(INPUTS)}.")
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
-    return functools.partial(
-        _call, function, [each for each in INPUTS if takes_any or each in {p.name for p in parameters}]
-    )
+    named = {each.name for each in parameters}
+    return PolicyLoss(function, [each for each in INPUTS if takes_any or each in named])
 
 
-def _call(function: Callable, names: list[str], inputs: dict[str, Any]) -> Losses:
-    result = function(**{name: inputs[name] for name in names})
-    losses, clipped = result if isinstance(result, tuple) else (result, torch.zeros_like(inputs["mask"]))
-    if not isinstance(losses, Tensor) or losses.shape != inputs["mask"].shape or not losses.requires_grad:
-        raise RunError(
-            "loss_fn must return one loss for each token, with a gradient. Leave the averaging to the trainer."
-        )
-    return losses, clipped
+@dataclass
+class PolicyLoss:
+    """A loss, and the inputs that it takes."""
+
+    function: Callable
+    inputs: list[str]
+
+    def __call__(self, available: dict[str, Any]) -> Losses:
+        result = self.function(**{name: available[name] for name in self.inputs})
+        mask = available["mask"]
+        losses, clipped = result if isinstance(result, tuple) else (result, torch.zeros_like(mask))
+        if not isinstance(losses, Tensor) or losses.shape != mask.shape or not losses.requires_grad:
+            raise RunError(
+                "loss_fn must return one loss for each token, with a gradient. Leave the averaging to the trainer."
+            )
+        return losses, clipped
 
 
 def kl_estimate(logprobs: Tensor, reference: Tensor, ratio: Tensor, estimator: int) -> Tensor:

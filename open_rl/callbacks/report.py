@@ -1,12 +1,14 @@
 import time
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from open_rl.algorithms.advantages import has_signal
 from open_rl.callbacks.tracker import Tracker
 from open_rl.files import write_jsonl
 from open_rl.report import write_report
 from open_rl.rollout.batch import rewards_of
+from open_rl.rollout.metrics import episode_fields
+from open_rl.types import Sample
 
 _GROUPS = 3
 
@@ -28,6 +30,9 @@ class ReportCallback(Tracker):
         if self.is_leader and (self.step.bit_count() == 1 or self.is_due(self.samples_every) or self.is_last_step):
             # Groups whose rewards differ show best what the reward favours.
             groups = sorted(self.rl.data_loader.batch["groups"], key=lambda group: not has_signal(rewards_of(group)))
+            credits = self.rl.train_module.trained
+            episodes = enumerate(self.rl.data_loader.batch["episodes"])
+            trained = {id(each.sample) for index, each in episodes if index in credits and credits[index].mask.any()}
             rows = [
                 {
                     "group": number,
@@ -35,7 +40,8 @@ class ReportCallback(Tracker):
                     "ground_truth": group.prompt.example.ground_truth,
                     "completion": sample.text,
                     "reward": sample.score.reward,
-                    "finish_reason": sample.completion.finish_reason,
+                    "finish_reason": sample.finish_reason,
+                    **_conversation(sample, id(sample) in trained),
                 }
                 for number, group in enumerate(groups[:_GROUPS])
                 for sample in group.samples
@@ -57,3 +63,10 @@ class ReportCallback(Tracker):
                 write_report([self.rl.folder.path])
         # However long the run gets, this stays under 1% of its time.
         self._next_refresh = started + max(self.refresh_seconds, 100 * (time.monotonic() - started))
+
+
+def _conversation(sample: Sample, is_trained: bool) -> dict[str, Any]:
+    if sample.interaction is None:
+        return {}
+    fields = {name: value for name, value in episode_fields(sample).items() if name != "turns"}
+    return {**fields, "trained_tokens": sample.length * is_trained}

@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from open_rl.callbacks.base import RunCallback
 from open_rl.files import write_jsonl
 from open_rl.processes.writer import BackgroundWrite
 from open_rl.rollout.batch import Batch, Credit, Episode
+from open_rl.rollout.metrics import episode_fields
 from open_rl.types import Group, Sample
 
 # From here on, writing a trace takes longer than starting a process for it.
@@ -57,7 +59,10 @@ class Trace:
 
     def __init__(self, path: Path, batch: Batch, tokenizer: PreTrainedTokenizerBase) -> None:
         self._path = path
-        self._prompts = [str(tokenizer.decode(group.prompt.tokens)) for group in batch["groups"]]
+        # A group's episodes may each have a prompt of their own. Equal ones are decoded once.
+        decode = functools.cache(lambda raw: str(tokenizer.decode(np.frombuffer(raw, np.int32).tolist())))
+        samples = (sample for group in batch["groups"] for sample in group.samples)
+        self._prompts = [decode(sample.turns[0].prompt.tobytes()) for sample in samples]
         self._batch = batch
         self._ahead: BackgroundWrite | None = None
         self._expected: list[_Line] = []
@@ -96,15 +101,15 @@ class Trace:
 
 
 def _rows(lines: list[_Line], prompts: list[str]) -> Iterator[dict[str, Any]]:
-    for number, group, sample, (advantages, mask) in lines:
+    for (number, group, sample, (advantages, mask)), prompt in zip(lines, prompts, strict=True):
         trained_tokens = int(np.count_nonzero(mask)) if mask.ndim else int(mask) * sample.length
         yield {
             "group": number,
             "row": group.prompt.row,
             "prompt_tokens": sample.turns[0].prompt,
-            "completion_tokens": sample.completion.token_array,
-            "logprobs": sample.completion.logprob_array,
-            "prompt": prompts[number],
+            "completion_tokens": sample.token_array,
+            "logprobs": sample.logprob_array,
+            "prompt": prompt,
             "completion": sample.text,
             "ground_truth": group.prompt.example.given_truth,
             "reward": sample.score.reward,
@@ -115,6 +120,7 @@ def _rows(lines: list[_Line], prompts: list[str]) -> Iterator[dict[str, Any]]:
             "trained_tokens": trained_tokens,
             **({"loss_mask": mask} if 0 < trained_tokens < sample.length else {}),
             "temperature": group.sampling.temperature,
-            "finish_reason": sample.completion.finish_reason,
+            "finish_reason": sample.finish_reason,
             "policy_step": group.began_at(sample),
+            **episode_fields(sample),
         }

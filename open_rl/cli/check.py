@@ -6,6 +6,7 @@ from open_rl.cli.flags import config_from, describe_settings
 from open_rl.config import Config
 
 if TYPE_CHECKING:
+    from open_rl.environments.plan import EpisodePlan
     from open_rl.plan import Plan
 
 describe_options = describe_settings
@@ -48,6 +49,7 @@ def describe(plan: "Plan") -> str:
         f"{len(plan.eval_prompts)} for eval",
         "Batch": f"{rollout.num_unique_prompts_rollout} prompts x {rollout.num_samples_per_prompt_rollout} samples = "
         f"{rollout.samples_per_step} samples of up to {rollout.response_length} tokens, in rows of {plan.row_tokens}",
+        **({"Episodes": _episodes(plan.episodes)} if plan.episodes else {}),
         "Length": f"{plan.steps} steps = {plan.steps * rollout.samples_per_step} episodes, "
         f"{passes:.2f} passes over the data",
         "Processes": _processes(config),
@@ -57,6 +59,16 @@ def describe(plan: "Plan") -> str:
         "Folder": str(config.run.folder),
     }
     return "\n".join(f"{name:11}{text}" for name, text in rows.items())
+
+
+def _episodes(episodes: "EpisodePlan") -> str:
+    settings = episodes.settings
+    names = [schema["function"]["name"] for schema in episodes.catalogue.all_schemas]
+    if settings.agent_fn:
+        return f"an agent, whose calls are read as {settings.tool_parser_type}"
+    if not names:
+        return "an environment without tools"
+    return f"tools {', '.join(names)}, called as {settings.tool_parser_type}, in {episodes.header_tokens} prompt tokens"
 
 
 def _processes(config: Config) -> str:

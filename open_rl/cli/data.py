@@ -42,7 +42,7 @@ def run(arguments: list[str]) -> None:
     mix = parse_mixer(data.dataset_mixer_list, data.dataset_mixer_list_splits, "dataset_mixer_list", "train")
     encoder = None
     with reporting():
-        parts = [Examples(ingredient, data, lambda _: False) for ingredient in mix]
+        parts = [Examples(ingredient, data) for ingredient in mix]
         # Prompts without any answers are for a reward function, which need not be named to look at them.
         has_answers = any(part.column("has_answer").any() for part in parts)
 
@@ -52,7 +52,10 @@ def run(arguments: list[str]) -> None:
             except InputError:  # So are those of an unknown verifier. The warning below names it.
                 return False
 
-        parts = [Examples(ingredient, data, needs_answer) for ingredient in mix]
+        for part in parts:
+            part.require(
+                needs_answer, needs_prompt=not (config.episodes.environment_factory or config.episodes.agent_fn)
+            )
         hold_out(parts, data.holdout_share)
         if config.model.model_name_or_path:
             encoder = PromptEncoder(open_model(config.model).tokenizer, data)

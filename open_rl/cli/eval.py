@@ -17,7 +17,9 @@ from open_rl.run_folder import RunFolder, check_writable
 
 def describe_options() -> str:
     samples = "  --samples FILE\n      Also write every sample, with its text and reward, as JSON Lines.\n\n"
-    return samples + describe_settings(PARTS[name] for name in ("model", "data", "rollout", "engine", "reward", "eval"))
+    return samples + describe_settings(
+        PARTS[name] for name in ("model", "data", "rollout", "engine", "episodes", "reward", "eval")
+    )
 
 
 def run(arguments: list[str]) -> None:

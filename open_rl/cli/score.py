@@ -16,6 +16,7 @@ from open_rl.data.columns import Example, TrainerState, read_example
 from open_rl.data.notices import warn_of_differences
 from open_rl.errors import InputError
 from open_rl.files import check_path
+from open_rl.rewards.settings import NO_REWARD
 
 _ROWS_AHEAD = 256
 
@@ -62,6 +63,8 @@ def run(arguments: list[str]) -> None:
         failure = {"failure": score.failure} if score.failure else {}
         print(json.dumps({**row, "reward": score.reward, **failure, **score.metrics, **score.extras}, default=str))
 
+    if not config.reward.gives_a_reward:
+        raise InputError(NO_REWARD)
     with reporting(), closing(Scorer(config.reward, choice, first)) as scorer, closing(EventLoop("score")) as loop:
         # No prompt is tokenised here, so the settings for that do not matter.
         for_functions = {"raw_reward_arguments", "prefer_prompt_column", "last_assistant_turn"}

@@ -20,6 +20,7 @@ from open_rl.config.foreign import refuse_foreign
 from open_rl.config.presets import PRESETS
 from open_rl.data.settings import DataSettings
 from open_rl.engines.settings import EngineSettings
+from open_rl.environments.settings import EpisodeSettings
 from open_rl.errors import InputError, UnusedSetting, suggest
 from open_rl.files import check_path
 from open_rl.learner.settings import LearnerSettings
@@ -75,6 +76,7 @@ class Config:
     data: DataSettings
     rollout: RolloutSettings
     engine: EngineSettings
+    episodes: EpisodeSettings
     reward: RewardSettings
     algorithm: AlgorithmSettings
     critic: CriticSettings
@@ -106,8 +108,6 @@ class Config:
                 ["async_steps", "inflight_updates"],
                 "with the embedded engine, which takes turns with training (see vllm_num_engines)",
             )
-        if not (self.reward.gives_a_reward or self.algorithm.teacher_name_or_path):
-            raise InputError("Nothing gives a reward. Set reward_fn, or turn apply_verifiable_reward on.")
         if not self.data.has_eval:
             self.eval.refuse_without_data()
 
@@ -116,14 +116,10 @@ class Config:
         self.model.require_name()
         if not self.data.dataset_mixer_list:
             raise InputError("There is no training data. Set dataset_mixer_list to a file or a hub id.")
-        if not self.reward.gives_a_reward and self.rollout.filters(self.algorithm):
-            raise InputError(
-                "Without a reward all groups are equal, and filter_zero_std_samples would leave none. Remove it."
-            )
         compares_rewards = self.algorithm.has_group_baseline or self.rollout.filters(self.algorithm)
         # Whether a teacher has a reward beside it may depend on the data. This is checked again once that is read.
         is_open = self.algorithm.teacher_name_or_path and self.reward.verifies_by_default
-        has_reward = self.reward.gives_a_reward and not is_open
+        has_reward = (self.reward.gives_a_reward and not is_open) or not self.algorithm.teacher_name_or_path
         if self.rollout.num_samples_per_prompt_rollout < 2 and compares_rewards and has_reward:
             raise InputError(
                 "num_samples_per_prompt_rollout is 1, so each sample would be its own baseline or be filtered, and "

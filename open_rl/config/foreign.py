@@ -12,10 +12,8 @@ ADVICE = {
     r"deepspeed\w*": "Learners use FSDP, not DeepSpeed. Remove it, or see fsdp_shard_degree and fsdp_num_replicas.",
     r"sequence_parallel_size": "For long rows, use tensor_parallel_degree or activation_memory_budget.",
     r"gather_whole_model|vllm_sync_backend": "Weights always stream in buckets, over NCCL or gloo. Remove it.",
-    r"tools?|tool_\w+|max_steps|max_tool_calls|mask_tool_use|only_reward_good_outputs": (
-        f"Tool use is {_NOT_YET}. Remove it; the length of a run is num_training_steps."
-    ),
-    r"code_\w+": f"Code rewards are {_NOT_YET}. Call your own sandbox from a reward_fn.",
+    r"max_tool_calls": "Use max_steps.",
+    r"mask_tool_use": "Only sampled tokens are ever trained on. Remove it.",
     r"use_peft|lora_\w+": f"LoRA is {_NOT_YET}. Remove it to train all weights.",
     r"attn_implementation|use_flash_attn|fused_optimizer": "The device picks the kernels. Remove it.",
     r"dataset_(local_cache_dir|cache_mode|skip_cache|config\w*hash)": "Remove it; see $OPEN_RL_CACHE.",

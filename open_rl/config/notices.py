@@ -1,5 +1,6 @@
 """Gives the warnings about the data that this run's settings leave open."""
 
+import logging
 from collections import Counter
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,8 @@ from open_rl.data.notices import warn_of_differences, warn_of_templates
 if TYPE_CHECKING:
     from open_rl.data.chat import PromptEncoder
     from open_rl.data.examples import Examples
+
+log = logging.getLogger(__name__)
 
 
 def warn_of_data(
@@ -22,6 +25,8 @@ def warn_of_data(
     if not (may_get_reward_fn or config.reward.reward_fn):
         irrelevant.add("raw_reward_arguments")
     warn_of_differences(traits, rows, unset_settings(config) - irrelevant)
+    if traits["mbpp"]:
+        log.info("%d rows are MBPP's. Each prompt gets the row's first test, which names the function.", traits["mbpp"])
     if is_plain:
         del traits["templated messages"], traits["templated text"]
     warn_of_templates(traits, rows, config.data, encoder.reads if encoder else lambda name: True)

@@ -35,6 +35,15 @@ COUNTERPARTS = [
         "It counts a step's prompts, over all learners.",
     ),
     Counterpart("response_length", "max_completion_length", "max_response_length"),
+    Counterpart("tools", "", "function_tool_path tool_config_path", "Name each function, as file.py:function."),
+    Counterpart(
+        "max_steps",
+        "max_tool_calling_iterations",
+        "max_assistant_turns",
+        "It counts calls. TRL's max_steps is num_training_steps.",
+    ),
+    Counterpart("tool_max_result_length", "", "max_tool_response_length"),
+    Counterpart("agent_fn", "rollout_func", "agent_loop_config_path"),
     Counterpart("temperature", "", "rollout.temperature"),
     Counterpart("vllm_top_p", "top_p", "rollout.top_p", "It is for either engine."),
     Counterpart("top_k", "", "rollout.top_k"),
@@ -98,7 +107,7 @@ gradient_checkpointing_kwargs greater_is_better hub_always_push hub_private_repo
 ignore_data_skip include_for_metrics include_num_input_tokens_seen label_names label_smoothing_factor
 length_column_name load_best_model_at_end local_rank log_completions_hub_repo log_level log_level_replica
 log_multimodal log_on_each_node log_unique_prompts logging_first_step logging_nan_inf_filter logging_steps
-logging_strategy lr_scheduler_kwargs max_tool_calling_iterations metric_for_best_model min_p model_init_kwargs
+logging_strategy lr_scheduler_kwargs metric_for_best_model min_p model_init_kwargs
 multi_objective_aggregation neftune_noise_alpha num_completions_to_print off_policy_mask_threshold optim optim_args
 optim_target_modules pad_to_multiple_of parallelism_config per_device_eval_batch_size prediction_loss_only project
 remove_unused_columns repetition_penalty restore_callback_states_from_checkpoint router_aux_loss_coef

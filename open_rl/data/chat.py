@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # Some templates write the date. Prompts must not change from one day to the next, or a run could not resume.
 _FIXED_DATE = datetime.datetime(2026, 1, 1)
+_ASKS_FOR_THE_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PROBE = "Because of 12345"
 _MARKER = re.compile(r"<[^<>\s]{2,30}>")
 _BOXED = r"\n\nPlease reason step by step, and put your final answer within \\boxed{}"
@@ -68,11 +69,15 @@ class PromptEncoder:
     def is_plain(self) -> bool:
         return self.template == TEMPLATES["plain"] or self.settings.apply_chat_template == "never"
 
+    @property
+    def all_templates(self) -> str:
+        """The template's source, with that of the tokenizer's second one for tools, if it has such."""
+        templates = None if self.settings.chat_template_name else self.tokenizer.chat_template
+        return self.template + (templates.get("tool_use", "") if isinstance(templates, dict) else "")
+
     def reads(self, name: str) -> bool:
         """Whether the template uses a variable or a message's field of this name."""
-        templates = self.tokenizer.chat_template
-        tool_use = templates.get("tool_use", "") if isinstance(templates, dict) else ""
-        return not self.is_plain and bool(re.search(rf"\b{re.escape(name)}\b", self.template + tool_use))
+        return not self.is_plain and bool(re.search(rf"\b{re.escape(name)}\b", self.all_templates))
 
     @functools.cached_property
     def end_of_turn(self) -> str | None:
@@ -116,49 +121,64 @@ class PromptEncoder:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def encode(self, examples: list[Example]) -> list[Encoded]:
-        texts = [self._text(example) for example in examples]
+        texts = [self.text_of(example, example.messages, example.template_variables) for example in examples]
         options: dict[str, Any] = {"return_attention_mask": False}
         encoded = self.tokenizer(texts, add_special_tokens=False, **options)["input_ids"]
-        encoded = [self._with_one_bos(tokens) for tokens in encoded]
-        # Text that is taken as it is gets whatever the tokenizer puts around any text, as in TRL.
-        if as_is := [index for index, example in enumerate(examples) if self._is_taken_as_it_is(example)]:
-            for index, tokens in zip(
-                as_is, self.tokenizer([texts[n] for n in as_is], **options)["input_ids"], strict=True
-            ):
-                encoded[index] = self._with_one_bos(tokens) if self.settings.add_bos else tokens
         return [
-            Encoded(tokens, _opens_thinking(text, example.messages))
+            Encoded(
+                self.tokens_of(text, example) if self.takes_as_it_is(example) else self._with_one_bos(tokens),
+                opens_thinking(text, example.messages),
+            )
             for tokens, text, example in zip(encoded, texts, examples, strict=True)
         ]
 
-    def _is_taken_as_it_is(self, example: Example) -> bool:
+    def tokens_of(self, text: str, example: Example) -> list[int]:
+        """Returns the tokens of a prompt's text, from its start."""
+        if not self.takes_as_it_is(example):
+            return self._with_one_bos(self.tokenizer.encode(text, add_special_tokens=False))
+        # Such text gets whatever the tokenizer puts around any text, as in TRL.
+        tokens = self.tokenizer.encode(text)
+        return self._with_one_bos(tokens) if self.settings.add_bos else tokens
+
+    def takes_as_it_is(self, example: Example) -> bool:
         return self.settings.apply_chat_template == "messages" and not example.is_chat
 
-    def _text(self, example: Example) -> str:
-        if self._is_taken_as_it_is(example):
-            if self.system_prompt is not None:
-                raise InputError(
-                    "system_prompt_override_file has no place in a prompt that is taken as plain text. "
-                    "Remove it, or set apply_chat_template always."
-                )
-            return example.messages[0]["content"]
-        turns = with_system_prompt(example.messages, self.system_prompt)
-        if self.settings.apply_chat_template == "never":
+    def text_of(
+        self, example: Example, messages: list[Message], variables: dict[str, Any], for_system: str | None = None
+    ) -> str:
+        """Returns the prompt for the row's messages, or for those that an episode has made of them.
+
+        `for_system` is added to the system turn.
+        """
+        if self.takes_as_it_is(example) and self.system_prompt is not None:
+            raise InputError(
+                "system_prompt_override_file has no place in a prompt that is taken as plain text. "
+                "Remove it, or set apply_chat_template always."
+            )
+        turns = with_system_prompt(messages, self.system_prompt)
+        if for_system is not None:
+            earlier = [turn["content"] for turn in turns if turn["role"] == "system"]
+            turns = with_system_prompt(turns, "\n\n".join([*earlier, for_system]))
+        if self.takes_as_it_is(example) or self.settings.apply_chat_template == "never":
             return "\n\n".join(turn["content"] for turn in turns)
-        continues = self.settings.last_assistant_turn == "continue" and turns[-1]["role"] == "assistant"
-        options = {"continue_final_message": True} if continues else {"add_generation_prompt": True}
-        return self._render(turns, example.template_variables, **options)
+        options = {"continue_final_message": True} if self.continues(turns) else {"add_generation_prompt": True}
+        return self._render(turns, variables, **options)
+
+    def continues(self, messages: list[Message]) -> bool:
+        """Whether the model goes on with the last message, instead of starting one."""
+        return self.settings.last_assistant_turn == "continue" and messages[-1]["role"] == "assistant"
 
     def _render(self, turns: list[Message], own_variables: dict[str, Any], **options: bool) -> str:
         variables = {**self.settings.chat_template_kwargs, **own_variables}
         # A tokenizer may have a second template for prompts with tools.
         is_its_own = self.tokenizer.chat_template and not self.settings.chat_template_name
         try:
+            template = self.tokenizer.get_chat_template(None, variables.get("tools")) if is_its_own else self.template
             text = self.tokenizer.apply_chat_template(
                 turns,
-                chat_template=None if is_its_own else self.template,
+                chat_template=_with_fixed_date(template),
                 tokenize=False,
-                **{"strftime_now": _FIXED_DATE.strftime, **variables},
+                **variables,
                 **options,  # type: ignore[arg-type]
             )
         except Exception as error:  # A template can raise whatever its expressions do.
@@ -173,7 +193,13 @@ class PromptEncoder:
         return tokens
 
 
-def _opens_thinking(text: str, turns: list[Message]) -> bool:
+@functools.cache
+def _with_fixed_date(template: str) -> str:
+    """transformers lets no function be passed to a template, so the date is written into its source."""
+    return _ASKS_FOR_THE_DATE.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), template)
+
+
+def opens_thinking(text: str, turns: list[Message]) -> bool:
     """Only what follows the last question counts, since instructions often name the tag."""
     question = next((turn["content"].strip() for turn in reversed(turns) if turn["role"] != "assistant"), "")
     tail = text.rpartition(question)[2] if question and question in text else text[-100:]

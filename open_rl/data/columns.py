@@ -1,18 +1,23 @@
-"""Recognises a row's columns: open-instruct's, verl's, TRL's, ShareGPT's, GSM8K's, MATH's and IFEval's."""
+"""Recognises a row's columns: open-instruct's, verl's, TRL's, ShareGPT's, and those of the usual benchmarks."""
 
+import copy
 import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from open_rl.data.boxed import boxed_answer, last_boxed
 from open_rl.data.cells import as_text, column_key, is_blank, structured, with_plain_floats
+from open_rl.data.code_columns import humaneval_test, is_python, mbpp_prompt, mbpp_tests
 from open_rl.data.messages import Message, parse_prompt, read_messages
 from open_rl.data.settings import DataSettings
+from open_rl.data.tool_columns import ToolChoice, read_tool_choice
 from open_rl.errors import InputError
 
 PROMPT_COLUMNS = ("messages", "prompt", "question", "problem", "conversations")
 ANSWER_COLUMNS = ("ground_truth", "reward_model", "answer", "final_answer", "solution")
 VERIFIER_COLUMNS = ("verifier", "dataset", "data_source")
+_HUMANEVAL_COLUMNS = ("prompt", "test", "entry_point")
+_TOOL_COLUMNS = ("tools", "env_config", "environment")
 _GSM8K_ENDING = re.compile(r"####[ \t]*([^\sa-zA-Z#][^\n#]{0,40})\s*\Z")
 _WRITTEN_TEXTS = re.compile(r"""\[["'][^{]""")
 # How the supported families' templates begin a turn.
@@ -63,6 +68,22 @@ class Example:
     opens_thinking: bool = False
     """Whether the prompt ends within <think>, so that the completion begins there."""
     trainer_state: TrainerState = field(default_factory=TrainerState)
+    prompt_column: str | None = None
+    """The header of the one column that `columns` lacks."""
+    starter_code: str = ""
+    """What the answer's program goes on from, as in HumanEval."""
+    tool_choice: ToolChoice | None = None
+    """None where the row has none of the columns for it."""
+
+    @property
+    def prompt(self) -> str | list[Message]:
+        """In the form that the source has it."""
+        return copy.deepcopy(self.messages) if self.is_chat else "".join(turn["content"] for turn in self.messages)
+
+    @property
+    def row(self) -> dict[str, Any]:
+        """All its columns, for an environment or an agent."""
+        return {**({self.prompt_column: self.prompt} if self.prompt_column else {}), **with_plain_floats(self.columns)}
 
     @property
     def given_truth(self) -> Any:
@@ -111,6 +132,10 @@ def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Exa
     if settings.read_as_release:
         prompt_keys = prompt_keys[:-1]  # It did not know ShareGPT's.
     prompt_key, prompt = cells.first(*_named(settings.sft_messages_key) or prompt_keys)
+    is_mbpp = prompt_key is None and not settings.sft_messages_key and "text" in cells and "test_list" in cells
+    if is_mbpp:
+        prompt_key = "text"
+        prompt = mbpp_prompt(cells.get("text"), cells.get("test_list"))
     prompt = parse_prompt(prompt, place, knows_sharegpt=not settings.read_as_release)
     is_chat = isinstance(prompt, list | dict)
     verifier = _read_verifier(cells, place, settings)
@@ -128,6 +153,11 @@ def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Exa
 
     columns = {str(name).strip(): value for name, value in row.items() if column_key(name) != prompt_key}
     example = Example(messages, as_text(answer.text), verifier, answer.usual_verifier, is_chat, columns)
+    if _is_humaneval(cells) and is_python(cells.get("prompt")):
+        example.starter_code = cells.get("prompt")
+    example.prompt_column = next((str(name).strip() for name in row if column_key(name) == prompt_key), None)
+    if any(key in cells for key in _TOOL_COLUMNS):
+        example.tool_choice = read_tool_choice(*map(cells.get, _TOOL_COLUMNS))
     if settings.raw_reward_arguments:
         example.columns = with_plain_floats(columns)
         data_source = verifier if settings.verifier_key else None
@@ -148,6 +178,7 @@ def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Exa
     traits = {
         "retyped truth": answer.raw != example.ground_truth and not is_blank(answer.raw),
         "both prompts": prompt_key == "messages" and not settings.sft_messages_key and bool(cells.first("prompt").key),
+        "mbpp": is_mbpp,
         "text prompt": prompt_key == "prompt" and not is_chat,
         "last assistant turn": prompt_key == "prompt" and ends_with_assistant,
         "verl's gsm8k": str(cells.get("data_source")).lower() == "openai/gsm8k" == str(verifier).lower(),
@@ -158,7 +189,13 @@ def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Exa
     fields = {name for turn in example.messages for name in ("tool_calls", "functions") if turn.get(name)}
     for_template = [f"template: {name}" for name in sorted({*fields, *example.template_variables})]
     example.traits = (*(name for name, holds in traits.items() if holds), *for_template)
+    if example.tool_choice:
+        example.traits += tuple(example.tool_choice.traits)
     return example
+
+
+def _is_humaneval(cells: _Columns) -> bool:
+    return all(isinstance(cells.get(key), str) for key in _HUMANEVAL_COLUMNS)
 
 
 def _named(column: str | None) -> tuple[str, ...]:
@@ -200,6 +237,12 @@ def _read_answer(cells: _Columns, usual: str | None, verifier: Any, settings: Da
         kinds = structured(cells.get("instruction_id_list"))
         answer = repr([{"instruction_id": kinds, "kwargs": structured(cells.get("kwargs"))}]) if kinds else None
         usual = "ifeval"
+    elif answer is None and "test_list" in cells and not is_old:
+        answer = mbpp_tests(*map(cells.get, ("test_list", "test_imports", "test_setup_code")))
+        usual = "code"
+    elif answer is None and _is_humaneval(cells) and not is_old:
+        answer = [humaneval_test(*map(cells.get, _HUMANEVAL_COLUMNS))]
+        usual = "code"
     if key == "final_answer" and isinstance(solution := cells.get("solution"), str):
         usual = "math" if last_boxed(solution) is not None else "gsm8k" if _GSM8K_ENDING.search(solution) else usual
     is_passed_on = key in ("ground_truth", "reward_model") or (

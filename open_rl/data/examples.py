@@ -50,7 +50,7 @@ def short_hash(content: bytes) -> int:
 class Examples:
     """One source's rows, and which of them are kept."""
 
-    def __init__(self, ingredient: Ingredient, settings: DataSettings, needs_answer: NeedsAnswer) -> None:
+    def __init__(self, ingredient: Ingredient, settings: DataSettings) -> None:
         source = open_source(ingredient, settings)
         self.name = ingredient.name or source.name
         self.key = cache_key(source.version, [getattr(settings, name) for name in _READING_SETTINGS])
@@ -63,17 +63,25 @@ class Examples:
         self._causes: list[str] = []
         self._split_off = 0
         self._stored = self.table["example"]
+        self._verifier_key = settings.verifier_key
+
+    def require(self, needs_answer: NeedsAnswer, needs_prompt: bool = True) -> "Examples":
+        """Drops the rows that lack what the run needs of them. An environment or an agent may bring the prompt."""
         columns = f"its columns are {', '.join(self[0].columns):.200}"
-        self.drop(~self.column("has_prompt"), "with no prompt", f"{columns}; name one with sft_messages_key")
+        if needs_prompt:
+            self.drop(~self.column("has_prompt"), "with no prompt", f"{columns}; name one with sft_messages_key")
         verifiers = self.table["verifier"].combine_chunks().dictionary_encode()
-        if settings.verifier_key and verifiers.dictionary.to_pylist() == ["null"]:
-            raise InputError(f"{self.name} has nothing under verifier_key {settings.verifier_key}: {columns}.")
+        if self._verifier_key and verifiers.dictionary.to_pylist() == ["null"]:
+            raise InputError(f"{self.name} has nothing under verifier_key {self._verifier_key}: {columns}.")
         needed = np.array([needs_answer(json.loads(name)) for name in verifiers.dictionary.to_pylist()])
         lacking = needed[verifiers.indices.to_numpy()][self.rows] & ~self.column("has_answer")
         self.drop(lacking, "with no answer", f"{columns}; name one with ground_truths_key, or set reward_fn")
+        return self
 
     def __getitem__(self, row: int) -> Example:
-        return pickle.loads(self._stored[int(row)].as_py())
+        example = pickle.loads(self._stored[int(row)].as_py())
+        example.messages = example.messages or [{"role": "user", "content": ""}]
+        return example
 
     def column(self, name: str) -> np.ndarray:
         return self.table[name].to_numpy()[self.rows]
@@ -139,6 +147,7 @@ def _read_rows(source: Source, settings: DataSettings) -> Iterator[tuple]:
                 ).encode()
             except UnicodeEncodeError:
                 raise InputError(f"{place} holds half of a Unicode character. Mend that row.") from None
+            prompt = json.dumps([[turn["role"], turn["content"].strip()] for turn in example.messages]).encode()
             yield (
                 stored,
                 bool(example.messages),
@@ -147,7 +156,7 @@ def _read_rows(source: Source, settings: DataSettings) -> Iterator[tuple]:
                 checked,
                 json.dumps(example.traits),
                 short_hash(content),
-                short_hash(json.dumps([[turn["role"], turn["content"].strip()] for turn in example.messages]).encode()),
+                short_hash(prompt if example.messages else content),
             )
             if number % 1000 == 0:
                 task.advance(1000)

@@ -33,5 +33,5 @@ def hold_out(parts: list[Examples], share: float | None) -> list[Examples]:
 
 
 def _lowest_digests(part: Examples, share: float) -> np.ndarray:
-    distinct = np.unique(part.table["prompt_digest"].filter(part.table["has_prompt"]).to_numpy())
+    distinct = np.unique(part.table["prompt_digest"].to_numpy())
     return distinct[: round(share * len(distinct))]

@@ -59,7 +59,11 @@ class PromptSet:
             lengths = table["length"].to_numpy()[place]
             fix = f"the shortest has {lengths[part.kept].min()} tokens; raise the limit"
             part.drop(lengths > limit, f"longer than max_prompt_token_length {limit}", fix)
-            part.drop(lengths == 0, "that the chat template leaves empty", "set chat_template_name")
+            part.drop(
+                (lengths == 0) & part.column("has_prompt"),
+                "that the chat template leaves empty",
+                "set chat_template_name",
+            )
             part.report()
             kept = np.flatnonzero(part.kept)
             self.longest = max(self.longest, int(lengths[kept].max()))

@@ -42,9 +42,9 @@ def open_source(ingredient: Ingredient, settings: DataSettings) -> Source:
             f"but got a {type(source).__name__}."
         )
     refuse_placeholder(source, "A data source")
-    if source == arithmetic.NAME or source.startswith(gym.PREFIX):
+    if source in arithmetic.SOURCES or source.startswith(gym.PREFIX):
         split = _choose_split(source, ("train", "test"), ingredient)
-        rows = arithmetic.arithmetic_rows(split) if source == arithmetic.NAME else gym.gym_rows(source, split)
+        rows = arithmetic.SOURCES[source](split) if source in arithmetic.SOURCES else gym.gym_rows(source, split)
         numbered = [(f"{source}, row {number}", row) for number, row in enumerate(rows, 1)]
         return Source(source, hashlib.sha256(repr(rows).encode()).hexdigest(), numbered.__iter__)
     check_path(source, f"A source of {ingredient.setting_name}")
@@ -107,7 +107,7 @@ def _from_files(name: str, paths: list[Path], settings: DataSettings) -> Source:
 
 def header_names(settings: DataSettings) -> set[str]:
     named = filter(None, (settings.sft_messages_key, settings.ground_truths_key, settings.verifier_key))
-    return {*PROMPT_COLUMNS, *ANSWER_COLUMNS, *VERIFIER_COLUMNS, *map(column_key, named)}
+    return {*PROMPT_COLUMNS, *ANSWER_COLUMNS, *VERIFIER_COLUMNS, "test_list", *map(column_key, named)}
 
 
 def _from_dataset(name: str, dataset: datasets.Dataset) -> Source:

@@ -20,6 +20,8 @@ class Session(NamedTuple):
 
     group: int
     sample: int
+    has_turns: bool = False
+    """Whether a later call may go on from this one, so that its cache is worth keeping."""
 
 
 class Engine(Protocol):
@@ -41,6 +43,9 @@ class Engine(Protocol):
 
     def run_on_learners(self) -> None:
         """Does what only the learners can: a round of sampling, or giving a restarted server its weights."""
+
+    def end_episodes(self) -> None:
+        """Frees what it keeps between turns, since the learners need their memory back."""
 
     def load_weights(self, weights: Weights, version: int) -> None:
         """Has every sample that begins from now on use these weights."""

@@ -87,13 +87,14 @@ class Learner:
         found = {index: values for share in gather(own) for index, values in share.items()}
         return [found[index] for index in range(len(found))]
 
-    def forward_backward(self, data: Sequence[Datum], loss: Loss) -> Output:
+    def forward_backward(self, data: Sequence[Datum], loss: Loss, whole_episodes: bool = False) -> Output:
         """Adds the gradient of the sum of losses times the input `weights`. To average, put the divisor in those.
 
         No split into rows or ranks changes the result, and neither does a split of the data over several calls.
+        `whole_episodes` keeps each episode's data in one row, however long that gets, for a loss that compares them.
         """
         totals = _Totals()
-        rows = self._own_rows(data, needed="weights")
+        rows = self._own_rows(data, "weights", whole_episodes)
         for number, row in enumerate(rows, 1):
             batch = MicroBatch(list(row.values()), self.model)
             reduce_across_replicas(self.model, enabled=number == len(rows))
@@ -131,19 +132,24 @@ class Learner:
             state["optim"] = self.optimizer.state_dict()
         return state
 
-    def _own_rows(self, data: Sequence[Datum], needed: str | None = None) -> list[RowData]:
+    def _own_rows(
+        self, data: Sequence[Datum], needed: str | None = None, whole_episodes: bool = False
+    ) -> list[RowData]:
         def deal() -> list[list[RowData]]:
             for index, datum in enumerate(data):
                 check_datum(datum, index, self.model.vocab_size, needed)
-            return shares_by_rank(data, self.packer, self._ranks_per_row)
+            return shares_by_rank(data, self.packer, self._ranks_per_row, whole_episodes)
 
         return scatter(deal)
 
 
-def shares_by_rank(data: Sequence[Datum], packer: Packer, ranks_per_row: int = 1) -> list[list[RowData]]:
+def shares_by_rank(
+    data: Sequence[Datum], packer: Packer, ranks_per_row: int = 1, whole_episodes: bool = False
+) -> list[list[RowData]]:
     """Returns what each rank is sent."""
     shares = []
-    for rows in packer.deal([datum.tokens for datum in data]):
+    episodes = [datum.episode for datum in data] if whole_episodes else None
+    for rows in packer.deal([datum.tokens for datum in data], episodes):
         share = [{index: data[index] for index in members} for members in rows]
         shares += [share] * ranks_per_row
     return shares

@@ -65,37 +65,43 @@ class Packer:
     ranks: int = 1
     costs: CostModel = CostModel()
 
-    def deal(self, sequences: Sequence[np.ndarray]) -> list[list[list[int]]]:
+    def deal(self, sequences: Sequence[np.ndarray], bundles: Sequence[int] | None = None) -> list[list[list[int]]]:
         """Returns, for each rank, the members of each of its rows. Empty rows make the counts equal."""
-        rows = [row.members for row in self.pack(sequences)]
+        rows = [row.members for row in self.pack(sequences, bundles)]
         rows += [[]] * (-len(rows) % self.ranks)
         return [rows[rank :: self.ranks] for rank in range(self.ranks)]
 
-    def pack(self, sequences: Sequence[np.ndarray]) -> list[PackedRow]:
-        """Returns the rows, the costliest first."""
+    def pack(self, sequences: Sequence[np.ndarray], bundles: Sequence[int] | None = None) -> list[PackedRow]:
+        """Returns the rows, the costliest first. Sequences with the same number in `bundles` share a row."""
         if not sequences:
             return []
-        order = sorted_order(sequences)
+        members: dict[int, list[int]] = {}
+        for index in sorted_order(sequences):
+            members.setdefault(index if bundles is None else bundles[index], []).append(index)
+        order = [index for own in members.values() for index in own]
         lengths = np.array([len(sequences[index]) for index in order])
         shared = np.array(
             [0, *(shared_length(sequences[before], sequences[index]) for before, index in pairwise(order))]
         )
-        # What a sequence takes when it starts a row, and when it joins the sequence before it.
-        cost_alone = self.costs.of_prefixes(lengths)
-        cost_joined = cost_alone - self.costs.of_prefixes(shared)
-        columns = (lengths, cost_alone, lengths - shared, cost_joined)
-        entries = list(zip(order, *(column.tolist() for column in columns), strict=True))
+        # What a bundle takes when it joins the one before it, and when it starts a row.
+        firsts = np.cumsum([0, *map(len, members.values())])[:-1]
+        shared_cost = self.costs.of_prefixes(shared)
+        tokens_joined = np.add.reduceat(lengths - shared, firsts)
+        cost_joined = np.add.reduceat(self.costs.of_prefixes(lengths) - shared_cost, firsts)
+        cost_alone = cost_joined + shared_cost[firsts]
+        columns = (tokens_joined + shared[firsts], cost_alone, tokens_joined, cost_joined)
+        entries = list(zip(members.values(), *(column.tolist() for column in columns), strict=True))
 
         def split(cost_limit: float) -> list[PackedRow]:
             rows: list[PackedRow] = []
-            for index, tokens, cost, new_tokens, new_cost in entries:
+            for own, tokens, cost, new_tokens, new_cost in entries:
                 last = rows[-1] if rows else None
                 if last and last.tokens + new_tokens <= self.row_tokens and last.cost + new_cost <= cost_limit:
-                    last.members.append(index)
+                    last.members += own
                     last.tokens += new_tokens
                     last.cost += new_cost
                 else:
-                    rows.append(PackedRow([index], tokens, cost))
+                    rows.append(PackedRow(list(own), tokens, cost))
             return rows
 
         fullest = split(math.inf)

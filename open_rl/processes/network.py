@@ -1,5 +1,6 @@
 """Where processes listen for each other."""
 
+import resource
 import socket
 from datetime import timedelta
 
@@ -20,3 +21,12 @@ def open_store(host: str, listen_at: tuple[str, int], timeout: timedelta) -> dis
     listener = socket.create_server(listen_at)
     port = listener.getsockname()[1]
     return dist.TCPStore(host, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def spare_files() -> int:
+    """Raises the limit on open files, and returns how many are to spare. An eval needs over the usual 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return wanted - 256

@@ -76,12 +76,12 @@ def _settings(folder: RunFolder) -> dict[str, Any]:
 
 
 def _seconds(rows: list[dict[str, Any]]) -> dict[str, float]:
-    """For an average step."""
+    """For an average step. The tools' time is no part of its own: it passes while the trainer waits for samples."""
     rows = [row for row in rows if is_number(row.get("time/total"))]
     sums = defaultdict[str, float](float)
     for row in rows:
         for name, value in row.items():
-            if name.startswith("time/") and is_number(value):
+            if name.startswith("time/") and not name.startswith("time/tools") and is_number(value):
                 sums[_TIMES.get(name[5:], name[5:])] += value / len(rows)
     total = sums.pop("total", 0.0)
     return {**sums, "other": max(0.0, total - sum(sums.values()))}
@@ -105,6 +105,7 @@ def _group(samples: list[dict[str, Any]]) -> dict[str, Any]:
             "text": _shortened(sample.get("completion", "")),
             "reward": sample["reward"] if is_number(sample.get("reward")) else None,
             "cut": sample.get("finish_reason") == "length",
+            **({"conversation": _conversation(sample)} if "conversation" in sample else {}),
         }
         for sample in samples
     ]
@@ -112,6 +113,20 @@ def _group(samples: list[dict[str, Any]]) -> dict[str, Any]:
     first = samples[0]
     prompt = _shortened(first.get("prompt") or f"Row {first.get('row')}")
     return {"prompt": prompt, "truth": _shortened(first.get("ground_truth") or ""), "samples": shown}
+
+
+def _conversation(sample: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns an episode's messages, each with whether it was trained on."""
+    opening = [{"role": "opening", "content": sample["opening"]}] if sample.get("opening") else []
+    failure = [{"role": "failure", "content": sample["failure"]}] if "failure" in sample else []
+    return [
+        {
+            "role": message["role"],
+            "text": _shortened(message.get("sampled", message["content"])),
+            "trained": "sampled" in message and bool(sample.get("trained_tokens")),
+        }
+        for message in [*opening, *sample["conversation"], *failure]
+    ]
 
 
 def _shortened(text: Any) -> str:

@@ -13,6 +13,10 @@ CHARTS = {
     "Reward": ["scores"],
     "Eval": ["eval/scores"],
     "Answer length": ["val/sequence_lengths"],
+    "Turns": ["val/turns"],
+    "Tool calls in an episode": ["val/tool_calls"],
+    "Share of calls that fail": ["val/tool_failure_rate"],
+    "Seconds in tools": ["time/tools"],
     "Entropy": ["sampler/entropy"],
     "Exact entropy of trained samples": ["policy/entropy_avg"],
     "KL to the reference": ["objective/kl_avg", "loss/kl_avg"],
@@ -29,11 +33,12 @@ CHARTS = {
 # Our other metrics, which are left to metrics.jsonl. Whatever else a run logs is the user's own.
 _NOT_SHOWN = re.compile(
     r"step|episode|num_steps_off_policy|stale_results_dropped|learner_(mfu|tokens_per_second_step)"
-    r"|time/(total|trainer_waiting_for_data|rewards|training|weight_sync|eval|saving)"
+    r"|time/(total|trainer_waiting_for_data|rewards|training|weight_sync|eval|saving|tools_in_eval)"
     r"|batch/(filtered_prompts(_zero|_solved)?|(no_re)?sampled_prompts|(sampled|trained|packed)_tokens)"
     r"|loss/(policy|total|value)_avg|optim/skipped_updates|policy/clipfrac_avg|sampler/(logprob_diff_max|top_p)"
     r"|critic/(lr|grad_norm|(values|returns|clipfrac)_avg)|val/(ratio|rho_(weight|clipfrac|drop_frac))"
     r"|(val|eval|eval/.+)/(sequence_lengths(_min|_max)?|stop_rate|unscored_rate|reward_failures_\w+)"
+    r"|(val|eval|eval/.+)/(turns|max_steps_rate|tool_(calls|failure_rate|failures_\w+|results_cut))"
     r"|eval/(.+/)?(pass_at_\d+|scores_stderr|objective/.+)|objective/.+_correct_rate"
 )
 _ONLY_WITH_UPDATE = ("optim/grad_norm", "loss/kl_avg")  # A step that trains on nothing logs these as 0.

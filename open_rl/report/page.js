@@ -87,7 +87,12 @@ function drawGroup(parent, group) {
     const isBest = sample.reward === rewards[0] && rewards[0] > rewards.at(-1);
     const row = add(table, "tr", "", isBest ? "best" : "");
     add(row, "td", sample.reward === null ? "unscored" : String(Number(sample.reward.toPrecision(3))), "reward");
-    const text = add(add(row, "td"), "div", sample.text, "text");
+    const text = add(add(row, "td"), "div", sample.conversation ? "" : sample.text, "text");
+    for (const message of sample.conversation ?? []) {
+      const turn = add(text, "div", "", message.trained ? "turn trained" : "turn");
+      add(turn, "small", message.trained ? message.role + ", trained on" : message.role);
+      add(turn, "div", message.text);
+    }
     if (sample.cut) add(text, "small", " [cut off]");
   }
 }

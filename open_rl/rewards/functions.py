@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import math
+import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from statistics import fmean
@@ -13,6 +14,7 @@ from open_rl.data.cells import column_key
 from open_rl.data.columns import Example
 from open_rl.errors import InputError
 from open_rl.lookup import load_object
+from open_rl.rewards.answer import Answer
 from open_rl.rewards.outcome import Outcome
 
 
@@ -75,27 +77,30 @@ class RewardFunction:
 
     def lacks(self, example: Example) -> list[str]:
         """Returns the parameters that need a value, and that this row has none for."""
-        given = self._arguments(example, [""], [[]], _Logs(1))
+        given = self._arguments(example, [Answer("")], _Logs(1))
         named = (each for each in self.parameters.values() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL))
         return [each.name for each in named if each.default is each.empty and each.name not in given]
 
-    def __call__(self, example: Example, texts: list[str], tokens: list[list[int]]) -> list[Outcome]:
+    def __call__(self, example: Example, answers: list[Answer]) -> list[Outcome]:
         """A function that takes `solution_str` gets one completion at a time."""
-        logs = _Logs(len(texts))
-        arguments = self._arguments(example, texts, tokens, logs)
+        logs = _Logs(len(answers))
+        arguments = self._arguments(example, answers, logs)
         # A column that only some rows have is None in the others.
-        arguments |= {name: [None] * len(texts) if self.is_batched else None for name in self.lacks(example)}
+        arguments |= {name: [None] * len(answers) if self.is_batched else None for name in self.lacks(example)}
+        if self.takes("environments") and any(answer.environment for answer in answers):
+            environments = [answer.environment and pickle.loads(answer.environment) for answer in answers]
+            arguments["environments"] = environments if self.is_batched else environments[0]
         result = self.function(**{name: value for name, value in arguments.items() if self.takes(name)})
         if inspect.isawaitable(result):
             self._loop = self._loop or asyncio.new_event_loop()  # One loop, so that clients can be kept between calls.
             result = self._loop.run_until_complete(result)
-        outcomes = [Outcome.of(each) for each in (_one_each(result, len(texts)) if self.is_batched else [result])]
+        outcomes = [Outcome.of(each) for each in (_one_each(result, len(answers)) if self.is_batched else [result])]
         for outcome, columns in zip(outcomes, logs.columns, strict=True):
             outcome.metrics = {name: fmean(values) for name, values in logs.metrics.items()}
             outcome.columns = columns
         return outcomes
 
-    def _arguments(self, example: Example, texts: list[str], tokens: list[list[int]], logs: _Logs) -> dict[str, Any]:
+    def _arguments(self, example: Example, answers: list[Answer], logs: _Logs) -> dict[str, Any]:
         columns = {column_key(name): value for name, value in example.columns.items()} | example.columns
         from_trl: dict[str, Any] = {
             "trainer_state": example.trainer_state,
@@ -105,11 +110,11 @@ class RewardFunction:
         if self.is_batched and "solution_strs" not in self.parameters:
             if not example.raw:
                 from_trl |= {
-                    name: _AlsoAColumn([value] * len(texts))
+                    name: _AlsoAColumn([value] * len(answers))
                     for name, value in from_trl.items()
                     if name not in self.parameters
                 }
-            return {**from_trl, **self._as_in_trl(example, columns, texts, tokens), **self._keywords}
+            return {**from_trl, **self._as_in_trl(example, columns, answers), **self._keywords}
 
         # A function in verl's signature gets more than verl's four only by naming it.
         as_in_verl = {
@@ -123,14 +128,12 @@ class RewardFunction:
         named = {name: value for name, value in columns.items() if name in self.parameters and value is not None}
         from_trl = {name: value for name, value in from_trl.items() if name in self.parameters}
         if not self.is_batched:
-            return {**from_trl, **named, **as_in_verl, "solution_str": texts[0], **self._keywords}
+            return {**from_trl, **named, **as_in_verl, "solution_str": answers[0].text, **self._keywords}
         lists = {**named, **{f"{name}s": value for name, value in as_in_verl.items()}}
-        lists = {name: [value] * len(texts) for name, value in lists.items()}
-        return {**from_trl, **lists, "solution_strs": texts, **self._keywords}
+        lists = {name: [value] * len(answers) for name, value in lists.items()}
+        return {**from_trl, **lists, "solution_strs": [answer.text for answer in answers], **self._keywords}
 
-    def _as_in_trl(
-        self, example: Example, columns: dict[str, Any], texts: list[str], tokens: list[list[int]]
-    ) -> dict[str, Any]:
+    def _as_in_trl(self, example: Example, columns: dict[str, Any], answers: list[Answer]) -> dict[str, Any]:
         shared = {**columns, "ground_truth": example.given_truth}
         if example.raw:
             # Exactly the row's own columns, and ours only by name.
@@ -138,12 +141,13 @@ class RewardFunction:
             shared = {name: value for name, value in shared.items() if name in self.parameters} | own
             shared["prompts"] = example.raw.prompt
         else:
-            shared["prompts"] = (
-                example.messages if example.is_chat else "".join(turn["content"] for turn in example.messages)
-            )
-        completions = [[{"role": "assistant", "content": text}] if example.is_chat else text for text in texts]
-        lists = {name: [value] * len(texts) for name, value in shared.items()}
-        return {**lists, "completions": completions, "completion_ids": tokens}
+            shared["prompts"] = example.prompt
+        completions = [
+            (answer.messages or [{"role": "assistant", "content": answer.text}]) if example.is_chat else answer.text
+            for answer in answers
+        ]
+        lists = {name: [value] * len(answers) for name, value in shared.items()}
+        return {**lists, "completions": completions, "completion_ids": [list(answer.tokens) for answer in answers]}
 
 
 def _one_each(result: Any, count: int) -> list[Any]:

@@ -4,9 +4,9 @@ from typing import Protocol
 
 from open_rl.data.columns import Example
 from open_rl.rewards.outcome import Outcome
-from open_rl.types import Completion
+from open_rl.types import Sample
 
 
 class Reward(Protocol):
-    async def __call__(self, example: Example, completions: list[Completion]) -> list[Outcome]:
+    async def __call__(self, example: Example, samples: list[Sample]) -> list[Outcome]:
         """Returns an outcome for each answer to this row. A failure is an outcome too, and is not raised."""

@@ -16,7 +16,7 @@ from open_rl.rewards.outcome import Outcome
 from open_rl.rewards.sections import with_its_opening, without_thinking
 from open_rl.rewards.settings import RewardSettings
 from open_rl.rewards.verdict import read_verdict
-from open_rl.types import Completion
+from open_rl.types import Sample
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +50,8 @@ class Judge:
         self._loop.run(self._client.close()).result()
         self._loop.close()
 
-    async def score(self, label: str, truth: Any, example: Example, completions: list[Completion]) -> list[Outcome]:
-        verdicts = [self._loop.run(self._judge(label, truth, example, each.text)) for each in completions]
+    async def score(self, label: str, truth: Any, example: Example, samples: list[Sample]) -> list[Outcome]:
+        verdicts = [self._loop.run(self._judge(label, truth, example, each.completion.text)) for each in samples]
         return [await asyncio.wrap_future(verdict) for verdict in verdicts]
 
     async def _judge(self, label: str, truth: Any, example: Example, text: str) -> Outcome:

@@ -16,7 +16,7 @@ class Outcome:
     value: float | None = None
     extras: dict[str, float] = field(default_factory=dict)
     failure: str | None = None
-    """timeout, crash, exception, not_finite, unreadable or answer."""
+    """timeout, crash, exception, not_finite, unreadable, sandbox or answer."""
     detail: str = ""
     was_stalled: bool = False
     """Whether the time ran out while the worker was hardly running."""

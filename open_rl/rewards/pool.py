@@ -10,7 +10,7 @@ import queue
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,10 +19,12 @@ import psutil
 
 from open_rl.data.columns import Example
 from open_rl.errors import InputError, first_line
+from open_rl.processes.packing import pack
+from open_rl.rewards.answer import Answer
 from open_rl.rewards.outcome import ANSWERS_FAULT, Outcome
-from open_rl.rewards.process import WorkerProcess, pack
-from open_rl.rewards.worker import Rewards
-from open_rl.types import Completion
+from open_rl.rewards.process import WorkerProcess
+from open_rl.rewards.worker import RewardName, Rewards
+from open_rl.types import Sample
 
 log = logging.getLogger(__name__)
 
@@ -37,19 +39,17 @@ _STALLED_SHARE = 0.05  # A worker that got less of a core than this was held up 
 class Job:
     """Samples of one prompt for one reward to score together."""
 
-    reward: int | tuple[str, Any]
+    reward: RewardName
     example: Example
-    texts: list[str]
-    tokens: list[Sequence[int]]
+    answers: list[Answer]
     deliver: list[Callable[[Outcome], None]]
-    """One for each text."""
+    """One for each answer."""
     is_second_try: bool = False
     queued_at: float = field(default_factory=time.monotonic)
 
     def only(self, members: list[int]) -> "Job":
-        texts = [self.texts[n] for n in members]
-        tokens = [self.tokens[n] for n in members]
-        return Job(self.reward, self.example, texts, tokens, [self.deliver[n] for n in members], is_second_try=True)
+        answers = [self.answers[n] for n in members]
+        return Job(self.reward, self.example, answers, [self.deliver[n] for n in members], is_second_try=True)
 
 
 class WorkerPool:
@@ -69,7 +69,7 @@ class WorkerPool:
         self._slowest_sample = 0.0
         self._sources: dict[str, bytes] = {}
         try:
-            self._packed = pack(*recipe) if limit != 0 else b""
+            self._packed = pack(recipe, recipe[0]) if limit != 0 else b""
         except Exception as error:
             self._limit = 0
             log.warning(
@@ -84,17 +84,12 @@ class WorkerPool:
         if self._limit not in (0, 1):
             threading.Thread(target=self._grow, name="reward pool", daemon=True).start()
 
-    async def score(
-        self, reward: int | tuple[str, Any], example: Example, completions: list[Completion]
-    ) -> list[Outcome]:
-        """`reward` is a function's number, or a verifier's name with its ground truth."""
-        outcomes: list[Future[Outcome]] = [Future() for _ in completions]
+    async def score(self, reward: RewardName, example: Example, samples: list[Sample]) -> list[Outcome]:
+        outcomes: list[Future[Outcome]] = [Future() for _ in samples]
         for outcome in outcomes:
             outcome.set_running_or_notify_cancel()  # A worker sets it, even if nothing waits for it any more.
-        # As compact as NumPy's arrays, but a worker reads these without importing that.
-        tokens: list[Sequence[int]] = [array.array("i", each.token_array.tobytes()) for each in completions]
-        texts = [each.text for each in completions]
-        self._submit(Job(reward, example, texts, tokens, [outcome.set_result for outcome in outcomes]))
+        answers = [_as_answer(sample, is_for_verifier=not isinstance(reward, int)) for sample in samples]
+        self._submit(Job(reward, example, answers, [outcome.set_result for outcome in outcomes]))
         return [await asyncio.wrap_future(outcome) for outcome in outcomes]
 
     def _submit(self, job: Job) -> None:
@@ -153,27 +148,29 @@ class WorkerPool:
             try:
                 outcomes = self._score(job, rewards)
             except Exception:  # Were this thread to end, the run would wait for the job for ever.
-                outcomes = [Outcome(failure="exception", detail=traceback.format_exc().strip())] * len(job.texts)
+                outcomes = [Outcome(failure="exception", detail=traceback.format_exc().strip())] * len(job.answers)
             has_failed = all(outcome.failure in ("timeout", "crash", "exception") for outcome in outcomes)
-            if has_failed and len(job.texts) > 1 and not job.is_second_try:
+            if has_failed and len(job.answers) > 1 and not job.is_second_try:
                 self._find_the_fault(job)
             elif not self._closed.is_set():
                 for deliver, outcome in zip(job.deliver, outcomes, strict=True):
                     deliver(outcome)
+        if rewards:
+            rewards.close()
 
     def _score(self, job: Job, rewards: Rewards | None) -> list[Outcome]:
-        def attempt(texts: list[str]) -> list[Outcome]:
-            task = job.reward, job.example, texts, job.tokens
+        def attempt(answers: list[Answer]) -> list[Outcome]:
+            task = job.reward, job.example, answers
             return rewards.score(*task) if rewards else self._score_in_process(task, self._seconds_for(job))
 
-        outcomes = attempt(job.texts)
-        if isinstance(job.reward, int) or self._closed.is_set():
+        outcomes = attempt(job.answers)
+        if not isinstance(job.reward, tuple) or self._closed.is_set():
             return outcomes
         if outcomes[0].failure == "crash":  # The worker may have been killed from outside.
-            outcomes = attempt(job.texts)
+            outcomes = attempt(job.answers)
         (outcome,) = outcomes
         # An answer that breaks a verifier is wrong. Left unscored, it would escape its penalty.
-        if outcome.failure and not outcome.was_stalled and not attempt([_HARMLESS_ANSWER])[0].failure:
+        if outcome.failure and not outcome.was_stalled and not attempt([Answer(_HARMLESS_ANSWER)])[0].failure:
             return [Outcome(0.0, failure=ANSWERS_FAULT, detail=outcome.detail)]
         return outcomes
 
@@ -185,20 +182,20 @@ class WorkerPool:
         def note(index: int, outcome: Outcome) -> None:
             with lock:
                 alone[index] = outcome
-                if len(alone) < len(job.texts):
+                if len(alone) < len(job.answers):
                     return
             if passed := sorted(member for member, found in alone.items() if not found.failure):
                 self._submit(job.only(passed))
             for member in alone.keys() - passed:
                 job.deliver[member](alone[member])
 
-        for index in range(len(job.texts)):
+        for index in range(len(job.answers)):
             self._submit(dataclasses.replace(job.only([index]), deliver=[functools.partial(note, index)]))
 
     def _seconds_for(self, job: Job) -> float:
         """At first a batch gets one sample's limit, unless samples are known to be slow, so a hang shows soon."""
-        full = len(job.texts) * self._timeout
-        return full if job.is_second_try else min(full, max(self._timeout, 3 * len(job.texts) * self._slowest_sample))
+        full = len(job.answers) * self._timeout
+        return full if job.is_second_try else min(full, max(self._timeout, 3 * len(job.answers) * self._slowest_sample))
 
     def _start_process(self) -> list[tuple[str, bool]]:
         process = self._processes[threading.current_thread()] = WorkerProcess(self._packed, self._sources)
@@ -229,3 +226,16 @@ class WorkerPool:
         if elapsed > 0.02:
             self._cpu_share = max(self._cpu_share or 0.0, cpu_seconds / elapsed)
         return outcomes
+
+
+def _as_answer(sample: Sample, is_for_verifier: bool) -> Answer:
+    if is_for_verifier:
+        return Answer(sample.completion.text)
+    # As compact as NumPy's arrays, but a worker reads these without importing that.
+    tokens = array.array("i", sample.token_array.tobytes())
+    if sample.interaction is None:
+        return Answer(sample.text, tokens)
+    messages = [
+        {name: value for name, value in each.items() if name != "sampled"} for each in sample.interaction.messages
+    ]
+    return Answer(sample.text, tokens, messages, sample.interaction.environment)

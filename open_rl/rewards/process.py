@@ -1,14 +1,10 @@
 """The trainer's end of one scoring process."""
 
-import contextlib
-import inspect
 import multiprocessing
 import subprocess
 import sys
-from importlib.machinery import PathFinder
 from typing import Any
 
-import cloudpickle
 import psutil
 
 from open_rl.errors import InputError
@@ -17,18 +13,6 @@ from open_rl.processes.child import Child
 
 _BUILD_SECONDS = 1800  # Building a reward may download a model.
 _LONGEST_POLL = 2_000_000  # 23 days. The system call counts milliseconds in 32 bits.
-
-
-def pack(functions: list[Any], *rest: Any) -> bytes:
-    """Functions from a module that a new process could not import, such as a notebook's, travel as their code."""
-    modules = {inspect.getmodule(getattr(function, "func", function)) for function in functions}
-    handled = ("__main__", "builtins", *cloudpickle.list_registry_pickle_by_value())
-    with contextlib.ExitStack() as stack:
-        for module in filter(None, modules):
-            if module.__name__ not in handled and not PathFinder.find_spec(module.__name__.split(".")[0]):
-                cloudpickle.register_pickle_by_value(module)
-                stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        return cloudpickle.dumps((functions, *rest))
 
 
 class WorkerProcess:

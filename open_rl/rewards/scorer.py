@@ -3,26 +3,41 @@
 import asyncio
 import functools
 import logging
+import math
+import os
 from collections import Counter
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from open_rl.data.columns import Example
 from open_rl.errors import RunError
+from open_rl.rewards.code import CodeTask
 from open_rl.rewards.interface import Reward
 from open_rl.rewards.model import check_reward_model, reward_model_class
 from open_rl.rewards.outcome import ANSWERS_FAULT, Outcome
 from open_rl.rewards.pool import WorkerPool
 from open_rl.rewards.selection import Check, VerifierChoice
 from open_rl.rewards.settings import RewardSettings
-from open_rl.rewards.verifiers import JUDGE, think_answer_format
-from open_rl.types import Completion, Score, Turn, as_tokens
+from open_rl.rewards.verifiers import JUDGE, RUN_CODE, think_answer_format
+from open_rl.types import Completion, Sample, Score, Turn, as_tokens
 
 if TYPE_CHECKING:
     from open_rl.rewards.judge import Judge
 
 log = logging.getLogger(__name__)
+
+_MOST_SANDBOXES = 64
+
+
+class EpisodeRewards(NamedTuple):
+    """What a run's episodes bring to their scoring."""
+
+    has_environments: bool = False
+    rewards_every_row: bool = False
+
+
+_NO_EPISODES = EpisodeRewards()
 
 
 @dataclass
@@ -41,16 +56,25 @@ class Scorer:
     """Adds up the run's rewards for each sample."""
 
     def __init__(
-        self, settings: RewardSettings, choice: VerifierChoice, example: Example | None, load_model: bool = True
+        self,
+        settings: RewardSettings,
+        choice: VerifierChoice,
+        example: Example | None,
+        load_model: bool = True,
+        episodes: EpisodeRewards = _NO_EPISODES,
     ) -> None:
-        """`example` is a row to check the functions' parameters against."""
+        """`example` is a row to check the functions' parameters against.
+
+        Without `load_model`, the reward model and the sandbox are left out, as the run may be for another machine.
+        """
         self.settings = settings
         self._choice = choice
+        self._episodes_reward = episodes.rewards_every_row
         self.judge: Judge | None = None
         self._reported: set[tuple[str, str | None]] = set()
         if settings.reward_model_path:
             check_reward_model(settings.reward_model_path)
-        recipe = settings.reward_fn, sorted(choice.used), example, settings.reward_kwargs
+        recipe = settings.reward_fn, sorted(choice.used), example, settings.reward_kwargs, episodes.has_environments
         self._pools = [WorkerPool(recipe, settings.reward_timeout, settings.reward_workers)]
         self._own_parts: list[Part] = []
         names = [name for name, _ in self._pools[0].functions]
@@ -64,6 +88,11 @@ class Scorer:
                 model = reward_model_class(settings.reward_model_path, settings.reward_model_device)
                 self._pools.append(WorkerPool(([model], [], None), settings.reward_timeout, 1))
                 self._own_parts.append(Part("reward_model", 1.0, functools.partial(self._pools[1].score, 0)))
+            if choice.used.intersection(RUN_CODE) and load_model:
+                # Each test has its own time limit. A local program needs a core, and a request to a server does not.
+                cores = None if settings.code_api_url else min(os.cpu_count() or 1, _MOST_SANDBOXES)
+                most = cores if settings.reward_workers is None else settings.reward_workers
+                self._pools.append(WorkerPool(([], [], None, None, False, _for_code(settings)), math.inf, most))
         except BaseException:
             self.close()
             raise
@@ -78,14 +107,17 @@ class Scorer:
         if self.judge:
             self.judge.close()
 
-    async def score(self, example: Example, episodes: Sequence[Awaitable[list[Turn]]]) -> list[Score]:
+    async def score(self, example: Example, episodes: Sequence[Awaitable[Sample]]) -> list[Score]:
         """Scores one group. Each term starts as soon as its samples are there, while the others are still sampled.
 
         The episodes are awaited more than once, so they must be tasks or futures.
         """
 
-        async def score_batch(part: Part, batch: Sequence[Awaitable[list[Turn]]]) -> list[Outcome]:
-            return await part.reward(example, [(await episode)[-1].completion for episode in batch])
+        async def score_batch(part: Part, batch: Sequence[Awaitable[Sample]]) -> list[Outcome]:
+            samples = [await episode for episode in batch]
+            whole = [sample for sample in samples if not _has_failed(sample)]
+            outcomes = iter(await part.reward(example, whole) if whole else ())
+            return [Outcome() if _has_failed(sample) else next(outcomes) for sample in samples]
 
         async def score_part(part: Part) -> list[Outcome]:
             size = part.batch_size or len(episodes)
@@ -97,26 +129,38 @@ class Scorer:
         by_part = await asyncio.gather(*map(score_part, parts))
         scores = []
         for index, episode in enumerate(episodes):
-            turns = await episode
-            scores.append(self._combine(parts, [outcomes[index] for outcomes in by_part], turns[-1].completion))
+            sample = await episode
+            scores.append(self._combine(parts, [outcomes[index] for outcomes in by_part], sample))
+            if sample.interaction:
+                sample.interaction.environment = None
         return scores
 
     async def score_texts(self, example: Example, texts: list[str]) -> list[Score]:
         """Scores a group of answers that were not sampled here, and so have no tokens."""
-        episodes: list[asyncio.Future[list[Turn]]] = [asyncio.Future() for _ in texts]
+        episodes: list[asyncio.Future[Sample]] = [asyncio.Future() for _ in texts]
         for episode, text in zip(episodes, texts, strict=True):
-            episode.set_result([Turn(as_tokens([]), Completion.of([], [], text, "stop"))])
+            episode.set_result(Sample([Turn(as_tokens([]), Completion.of([], [], text, "stop"))]))
         return await self.score(example, episodes)
 
     def _verifier(self, check: Check) -> Part:
         reward: Reward = functools.partial(self._pools[0].score, (check.verifier, check.truth))
+        if check.verifier in RUN_CODE:
+            reward = functools.partial(self._pools[-1].score, CodeTask(check.truth))
         if self.judge and check.verifier == JUDGE:
             reward = functools.partial(self.judge.score, check.label, check.truth)
         return Part(check.verifier, self.settings.verification_reward, reward, is_verifier=True)
 
-    def _combine(self, parts: list[Part], outcomes: list[Outcome], completion: Completion) -> Score:
+    def _combine(self, parts: list[Part], outcomes: list[Outcome], sample: Sample) -> Score:
         """A failure that is not the answer's leaves the sample unscored. A None leaves out one term, as in TRL."""
-        score = Score(reward=None if parts else 0.0)  # A teacher needs no reward.
+        score = Score(reward=None if parts or self._episodes_reward else 0.0)  # A teacher needs no reward.
+        if interaction := sample.interaction:
+            if interaction.failure:
+                outcome = Outcome(failure=f"episode_{interaction.failure}", detail=interaction.detail)
+                self._report("of the environment or agent", outcome)
+                return Score(failure=outcome.failure, detail=f"the episode: {interaction.detail.splitlines()[-1]}")
+            if interaction.reward is not None:
+                score.adjust("environment", interaction.reward)
+                score.metrics["environment_reward"] = interaction.reward
         passed = []
         for part, outcome in zip(parts, outcomes, strict=True):
             if outcome.failure:
@@ -137,11 +181,11 @@ class Scorer:
                 # A function of weight 0 is there to be watched.
                 score.metrics[f"{part.name}_reward"] = share if part.weight else outcome.value
                 if part.is_verifier:
-                    passed.append(outcome.value == 1)
+                    passed.append(outcome.value == 1 or bool(outcome.verdict))
                     score.metrics[f"{part.name}_correct_rate"] = float(passed[-1])
         score.correct = all(passed) if passed else score.reward is not None and score.reward >= 1
         if self.settings.apply_r1_style_format_reward and score.reward is not None:
-            score.metrics["format_rate"] = has_form = think_answer_format(completion.text)
+            score.metrics["format_rate"] = has_form = think_answer_format(sample.completion.text)
             reward = score.reward or 0.0
             if self.settings.additive_format_reward:
                 score.adjust("r1_format", reward + has_form * self.settings.r1_style_format_reward)
@@ -165,5 +209,14 @@ class Scorer:
         return RunError(
             f"Scoring failed for {len(failed)} of {len(scores)} samples ({causes}), more than max_reward_failure_share "
             f"{self.settings.max_reward_failure_share:g}. The first: {failed[0].detail}. "
-            "`open-rl score` tries a reward alone."
+            "`open-rl score` tries a reward alone, and `open-rl eval` an environment."
         )
+
+
+def _has_failed(sample: Sample) -> bool:
+    return bool(sample.interaction and sample.interaction.failure)
+
+
+def _for_code(settings: RewardSettings) -> RewardSettings:
+    """Returns the settings of code alone, since the others may hold functions that cannot be sent to a worker."""
+    return RewardSettings(**{name: value for name, value in vars(settings).items() if name.startswith("code_")})

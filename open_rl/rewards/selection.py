@@ -1,13 +1,26 @@
 """Which verifiers a row gets. Whatever could not be scored is refused here, before any sampling."""
 
 import json
+import logging
 from typing import Any, NamedTuple
 
 from open_rl.data.columns import Example
 from open_rl.errors import InputError
+from open_rl.rewards.code_tests import check_tests
 from open_rl.rewards.criteria import criteria_name
 from open_rl.rewards.settings import RewardSettings
-from open_rl.rewards.verifiers import ANSWER_MATCHING, JUDGE, TRUTH_CHECKS, VERIFIERS, WITHOUT_TRUTH, verifier_name
+from open_rl.rewards.verifiers import (
+    ANSWER_MATCHING,
+    JUDGE,
+    NAMES,
+    PASSTHROUGH,
+    RUN_CODE,
+    TRUTH_CHECKS,
+    WITHOUT_TRUTH,
+    verifier_name,
+)
+
+log = logging.getLogger(__name__)
 
 
 class Check(NamedTuple):
@@ -59,22 +72,25 @@ class VerifierChoice:
         names = [verifier_name(label) for label in labels]
         truth = example.ground_truth
         if not names:
-            raise ValueError(f"it names no verifier. Set verifier to one of {', '.join(VERIFIERS)}, or set reward_fn")
+            raise ValueError(f"it names no verifier. Set verifier to one of {', '.join(NAMES)}, or set reward_fn")
         truths = truth if isinstance(truth, list) else [truth] * (len(names) if truth is None else 1)
-        if len(names) == 1 and len(truths) > 1 and names[0] in ANSWER_MATCHING:
+        if len(names) == 1 and len(truths) > 1 and names[0] in (*ANSWER_MATCHING, *RUN_CODE):
             truths = [truths]
         if len(names) != len(truths):
             raise ValueError(f"it has {len(truths)} ground truths for {len(names)} verifiers. Give one for each")
         return [
             Check(name, _for_verifier(name, each), label)
             for name, each, label in zip(names, truths, labels, strict=True)
+            if name != PASSTHROUGH
         ]
 
     def check(self, example: Example, place: str) -> None:
         try:
             for name, truth, label in self.checks(example):
                 for answer in truth if isinstance(truth, tuple) else [truth]:
-                    if not isinstance(answer, str) and name not in WITHOUT_TRUTH:
+                    if name in RUN_CODE:
+                        check_tests(answer)
+                    elif not isinstance(answer, str) and name not in WITHOUT_TRUTH:
                         raise ValueError(f"the {name} verifier needs text as the ground truth, but got {answer!r:.80}")
                     if name in TRUTH_CHECKS:
                         TRUTH_CHECKS[name](answer)
@@ -92,6 +108,9 @@ class VerifierChoice:
             raise InputError(f"remap_verifier renames {name}, which no row names. Mend or remove it.")
         if self._settings.llm_judge_model and JUDGE not in self.used:
             raise InputError(f"llm_judge_model has no effect, since no row is judged. Use remap_verifier OLD={JUDGE}.")
+        for_code = [name for name in self._settings.changed() if name.startswith("code_")]
+        if for_code and not self.used.intersection(RUN_CODE):
+            log.warning("No row is checked by running code, so these have no effect: %s.", ", ".join(for_code))
         for name in self._unused_criteria:
             raise InputError(f"llm_judge_criteria has {name}, by which no row is judged. Mend or remove it.")
         if self._default and self._default not in self.used and not self._is_default_renamed():

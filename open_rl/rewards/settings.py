@@ -4,10 +4,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from open_rl.errors import InputError
-from open_rl.settings import Settings, setting
+from open_rl.settings import Settings, check_url, setting
 
 LARGEST_REWARD = 1e38
 """The difference of two such rewards, an advantage, still fits float32."""
+NO_REWARD = "Nothing gives a reward. Set reward_fn, or turn apply_verifiable_reward on."
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,19 @@ class RewardSettings(Settings):
         3, "Further tries after a time-out, a 429, a server error or an empty reply.", minimum=0
     )
     llm_judge_concurrency: int = setting(16, "Requests to the judge at one time.", minimum=1)
+    code_max_execution_time: float = setting(1.0, "Seconds that a program gets for each test.", above=0, maximum=3600)
+    code_max_memory_mib: int = setting(1024, "A program's address space.", minimum=64, maximum=2**20)
+    code_pass_rate_reward_threshold: float = setting(
+        0.0, "A program that passes less than this share of its tests scores 0.", minimum=0, maximum=1
+    )
+    code_apply_perf_penalty: bool = setting(False, "A passed test counts only by the share of its time that is left.")
+    code_api_url: str | None = setting(
+        None, "A server to run code on, instead of the local sandbox: http://HOST/test_program or http://HOST/run_code."
+    )
+    code_api_timeout: float = setting(30.0, "Seconds for a request to it, beyond its tests' own.", above=0, maximum=1e6)
+    code_api_retries: int = setting(
+        3, "Further tries after a time-out, a 429 or a server error.", minimum=0, maximum=100
+    )
     apply_r1_style_format_reward: bool = setting(False, "Ask for the form ...</think> <answer>...</answer>.")
     additive_format_reward: bool = setting(False, "Add a reward for that form. Otherwise bad form gets at most 0.")
     r1_style_format_reward: float = setting(1.0, "The reward that is added for the form.")
@@ -116,6 +130,8 @@ class RewardSettings(Settings):
             raise InputError(
                 "llm_judge_max_context_length must be at least 1024 more than llm_judge_max_tokens. Raise it."
             )
+        if self.code_api_url:
+            check_url(self.code_api_url, "code_api_url", ("/test_program", "/test_program_stdio", "/run_code"))
         if self.llm_judge_model:
             url = urlsplit(self.llm_judge_url or "")
             if url.scheme not in ("http", "https") or url.username or url.query:
@@ -139,6 +155,7 @@ class RewardSettings(Settings):
                 )
             ],
             "reward_fn": ["reward_batch_size", "reward_kwargs"],
+            "code_api_url": ["code_api_timeout", "code_api_retries"],
             "reward_model_path": ["reward_model_device"],
             "apply_r1_style_format_reward": ["additive_format_reward"],
             "additive_format_reward": ["r1_style_format_reward"],

@@ -9,10 +9,13 @@ from decimal import Decimal
 
 from open_rl.errors import InputError, suggest
 from open_rl.rewards import ifeval, maths
+from open_rl.rewards.code_tests import CODE, STDIO
 from open_rl.rewards.sections import tagged_answer, without_thinking
 
 Verifier = Callable[[str, str], float]
 JUDGE = "general"
+PASSTHROUGH = "passthrough"
+"""open-instruct's name for rows that their environment alone rewards."""
 
 # A minus sign counts unless it joins two things, as in `5-3`. Commas count only between groups of three digits.
 _NUMBER = re.compile(
@@ -122,6 +125,9 @@ VERIFIERS: dict[str, Verifier] = {
     "format": think_answer_format,
     "reasoning_gym": reasoning_gym,
 }
+RUN_CODE = (CODE, STDIO)
+"""These are in `code.py`."""
+NAMES = (*VERIFIERS, *RUN_CODE)
 TRUTH_CHECKS: dict[str, Callable[[str], object]] = {
     "gsm8k": _expected_number,
     "strict_gsm8k": _expected_number,
@@ -130,11 +136,12 @@ TRUTH_CHECKS: dict[str, Callable[[str], object]] = {
 """Each raises ValueError for a ground truth that its verifier cannot use."""
 ANSWER_MATCHING = ("gsm8k", "strict_gsm8k", "math", "strict_math", "string_matcher", "string_f1")
 """For these, a list of answers means that any of them is right."""
-WITHOUT_TRUTH = ("format", JUDGE)
+WITHOUT_TRUTH = ("format", JUDGE, PASSTHROUGH)
 _DATA_SOURCES = {
     "gsm8k": r"openai/gsm8k",
     "math": r"lighteval/math|digitallearninggmbh/math-lighteval|huggingfaceh4/math-500|math_dapo\w*|aime\S*|numina_\w+",
     "ifeval": r"google/ifeval|ifeval_old",
+    STDIO: r"codecontests|apps|codeforces|taco",
     JUDGE: r"general\S*",
 }
 
@@ -147,13 +154,9 @@ def verifier_name(name: str) -> str:
     """The verifier that a setting or a row's column names. verl's `data_source` names are known too."""
     found = (verifier for verifier, pattern in _DATA_SOURCES.items() if re.fullmatch(pattern, name.lower()))
     canonical = next(found, name.lower())
-    if canonical.startswith("code"):
+    if canonical not in (*NAMES, JUDGE, PASSTHROUGH):
         raise InputError(
-            f"The verifier {name} runs code, which is not supported yet. Score those rows with a reward_fn."
-        )
-    if canonical not in (*VERIFIERS, JUDGE):
-        raise InputError(
-            f"Unknown verifier {name}.{suggest(name, VERIFIERS)} Use one of {', '.join(VERIFIERS)}; "
+            f"Unknown verifier {name}.{suggest(name, NAMES)} Use one of {', '.join(NAMES)}; "
             f"rename it with remap_verifier {name}=NEW; or set reward_fn."
         )
     return canonical

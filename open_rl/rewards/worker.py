@@ -7,7 +7,7 @@ import resource
 import sys
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -16,14 +16,20 @@ import psutil
 from open_rl.data.columns import Example
 from open_rl.errors import InputError
 from open_rl.processes.signals import handling_stop_signals
+from open_rl.rewards.answer import Answer
+from open_rl.rewards.code import CodeTask, CodeVerifier
 from open_rl.rewards.functions import RewardFunction
 from open_rl.rewards.outcome import Outcome
 from open_rl.rewards.sections import with_its_opening
+from open_rl.rewards.settings import RewardSettings
 from open_rl.rewards.sources import freeze_sources
 from open_rl.rewards.verifiers import verify, warm_up
 from open_rl.terminal.output import outlasting_the_terminal
 
 _VERIFIER_BYTES = 2**30  # What a verifier may take for one answer.
+
+RewardName = int | tuple[str, Any] | CodeTask
+"""A function's number, a verifier's name with its ground truth, or a program's tests."""
 
 
 class Rewards:
@@ -35,6 +41,8 @@ class Rewards:
         verifiers: list[str],
         example: Example | None,
         keywords: dict[str, Any] | None = None,
+        has_environments: bool = False,
+        code_settings: RewardSettings | None = None,
     ) -> None:
         with _ending_forks():
             self.functions = [RewardFunction(function, keywords or {}) for function in functions]
@@ -42,31 +50,41 @@ class Rewards:
             if not any(function.takes(name) for function in self.functions):
                 raise InputError(f"reward_kwargs has {name}, which no reward_fn takes. Mend or remove it.")
         for function in self.functions:
-            if example and (missing := function.lacks(example)):
+            if example and (
+                missing := [
+                    each for each in function.lacks(example) if not (has_environments and each == "environments")
+                ]
+            ):
                 raise InputError(
                     f"reward_fn {function.name} needs {missing[0]}, which the data's first row does not have. "
                     f"Its columns: {', '.join(example.columns) or 'none'}. Rename the parameter, or give it a default."
                 )
         for name in verifiers:
             warm_up(name)
+        self._code = CodeVerifier(code_settings) if code_settings else None
+
+    def close(self) -> None:
+        if self._code:
+            self._code.close()
 
     def describe(self) -> list[tuple[str, bool]]:
         return [(function.name, function.is_batched) for function in self.functions]
 
-    def score(
-        self, reward: int | tuple[str, Any], example: Example, texts: list[str], tokens: list[Sequence[int]]
-    ) -> list[Outcome]:
-        """`reward` is a function's number, or a verifier's name with its ground truth."""
+    def score(self, reward: RewardName, example: Example, answers: list[Answer]) -> list[Outcome]:
         try:
             with _ending_forks():
                 if isinstance(reward, int):
-                    return self.functions[reward](example, texts, [*map(list, tokens)])
+                    return self.functions[reward](example, answers)
+                if isinstance(reward, CodeTask):
+                    assert self._code is not None
+                    return [self._code.score(reward, example, each.text) for each in answers]
                 name, truth = reward
                 return [
-                    Outcome.of(verify(name, with_its_opening(text, example.opens_thinking), truth)) for text in texts
+                    Outcome.of(verify(name, with_its_opening(each.text, example.opens_thinking), truth))
+                    for each in answers
                 ]
         except BaseException:
-            return [Outcome(failure="exception", detail=traceback.format_exc(limit=-4).strip())] * len(texts)
+            return [Outcome(failure="exception", detail=traceback.format_exc(limit=-4).strip())] * len(answers)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Gives a step's samples their advantages, and chooses those that are trained on."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -59,11 +60,22 @@ class Episode:
 
     @property
     def completion(self) -> list[int]:
-        return [token for turn in self.sample.turns for token in turn.completion.tokens]
+        return self.sample.token_array.tolist()
 
     @property
     def sampler_logprobs(self) -> Tensor:
-        return torch.from_numpy(np.concatenate([turn.completion.logprob_array for turn in self.sample.turns]))
+        return torch.tensor(self.sample.logprob_array)
+
+    @property
+    def token_rewards(self) -> list[float]:
+        """An environment's reward comes with the last token of the turn that earned it, and the rest at the end."""
+        rewards = [0.0] * self.sample.length
+        if self.sample.interaction and "post_score" not in self.sample.score.shares:
+            ends = itertools.accumulate(turn.completion.length for turn in self.sample.turns)
+            for end, reward in zip(ends, self.sample.interaction.turn_rewards, strict=True):
+                rewards[end - 1] = reward
+        rewards[-1] += self.reward - sum(rewards)
+        return rewards
 
     @property
     def has_tensors(self) -> bool:
@@ -146,7 +158,7 @@ def _against_the_group(rewards: Tensor, settings: AlgorithmSettings) -> Tensor:
 
 def _episode(sample: Sample, advantage: float, temperature: float, settings: AlgorithmSettings) -> Episode | None:
     """Returns None for a sample that is left out of the loss."""
-    is_masked = settings.mask_truncated_completions and sample.completion.finish_reason == "length"
+    is_masked = settings.mask_truncated_completions and sample.finish_reason == "length"
     if sample.score.reward is None or is_masked:
         return None
     return Episode(sample, sample.score.reward, float(np.float32(advantage)), temperature)

@@ -9,7 +9,7 @@ from typing import Any
 from open_rl.data.cells import column_key, is_blank
 from open_rl.data.prompts import PromptSet
 from open_rl.data.sources import short_name
-from open_rl.rollout.metrics import sample_metrics
+from open_rl.rollout.metrics import episode_fields, sample_metrics, tool_time
 from open_rl.rollout.producer import Producer
 from open_rl.rollout.sampler import Sampler
 from open_rl.stopwatch import Stopwatch
@@ -47,7 +47,8 @@ def eval_metrics(groups: list[Group]) -> dict[str, float]:
         by_prefix[f"eval/{name}/"].append(group)
         if data_source := _data_source(group):
             by_prefix[f"eval/{name}/{data_source}/"].append(group)
-    return {name: value for prefix, own in by_prefix.items() for name, value in _summarise(own, prefix).items()}
+    metrics = {name: value for prefix, own in by_prefix.items() for name, value in _summarise(own, prefix).items()}
+    return metrics | tool_time([sample for group in groups for sample in group.samples], "time/tools_in_eval")
 
 
 def _data_source(group: Group) -> str | None:
@@ -77,14 +78,15 @@ def eval_rows(groups: list[Group]) -> Iterator[dict[str, Any]]:
             "row": group.prompt.row,
             "messages": group.prompt.example.messages,
             "ground_truth": group.prompt.example.given_truth,
-            "prompt_tokens": group.prompt.tokens,
-            "completion_tokens": sample.completion.token_array,
+            "prompt_tokens": sample.turns[0].prompt,
+            "completion_tokens": sample.token_array,
             "completion": sample.text,
             "reward": sample.score.reward,
             "rewards": sample.score.shares,
             **({"extras": sample.score.extras} if sample.score.extras else {}),
             "correct": sample.score.correct,
-            "finish_reason": sample.completion.finish_reason,
+            "finish_reason": sample.finish_reason,
+            **episode_fields(sample),
         }
         for group in groups
         for sample in group.samples

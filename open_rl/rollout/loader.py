@@ -259,5 +259,5 @@ class RolloutLoader(DataLoaderBase):
 
 def _before_any_edit(group: Group) -> Group:
     """Returns a copy that shares the tokens. A callback then finds the same on every rank, whichever is the faster."""
-    samples = [Sample(list(sample.turns), copy.deepcopy(sample.score)) for sample in group.samples]
+    samples = [Sample(list(sample.turns), copy.deepcopy(sample.score), sample.interaction) for sample in group.samples]
     return dataclasses.replace(group, samples=samples)

@@ -7,6 +7,7 @@ import asyncio
 import dataclasses
 import hashlib
 import itertools
+import sys
 import threading
 import time
 from collections.abc import Coroutine, Iterable
@@ -16,16 +17,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from open_rl.data.columns import TrainerState
+from open_rl.data.columns import Example, TrainerState
 from open_rl.data.prompts import Prompt
 from open_rl.engines.interface import Engine, Session
+from open_rl.environments.player import Player
 from open_rl.errors import RunError
 from open_rl.processes.event_loop import EventLoop
 from open_rl.rewards.scorer import Scorer
 from open_rl.rewards.settings import LARGEST_REWARD
 from open_rl.stopwatch import Stopwatch
 from open_rl.terminal.display import Task
-from open_rl.types import Group, Sample, Sampling, Score, Turn, as_tokens
+from open_rl.types import Completion, Group, Sample, Sampling, Score, Turn, as_tokens
 
 T = TypeVar("T")
 
@@ -42,14 +44,17 @@ class PendingGroup:
     prompt: Prompt
     policy_step: int
     sampling: Sampling
-    episodes: list[asyncio.Task[list[Turn]]]
+    episodes: list[asyncio.Task[Sample]]
     scores: asyncio.Task[list[Score]]
 
 
 class Producer:
     """Its coroutines must be given to `run`."""
 
-    def __init__(self, engine: Engine, scorer: Scorer, seed: int, total_steps: int = 1) -> None:
+    def __init__(
+        self, engine: Engine, scorer: Scorer, seed: int, total_steps: int = 1, player: Player | None = None
+    ) -> None:
+        """Without a player, an episode is one plain answer."""
         self.engine = engine
         self.scorer = scorer
         self.seed = seed
@@ -58,7 +63,10 @@ class Producer:
         """Passes over the data so far. Reward functions are told of this and of the steps."""
         self.progress: Task | None = None
         """Advanced by one for each episode that ends."""
-        self._live_episodes = 0
+        self._player = player
+        self._unfinished_episodes = 0
+        self._most_episodes = (player and player.most_episodes) or sys.maxsize
+        self._places = asyncio.Semaphore(self._most_episodes)
         self._group_numbers = itertools.count()
         self._changed = threading.Event()
         self._loop = EventLoop("producer")
@@ -78,7 +86,8 @@ class Producer:
             self._changed.clear()
             if job.done():
                 return False
-            if self.engine.needs_learners(self._live_episodes):
+            # A place goes straight to the oldest episode without one, so this count never depends on timing.
+            if self.engine.needs_learners(min(self._unfinished_episodes, self._most_episodes)):
                 return True
             if (remaining := deadline - time.monotonic()) <= 0:
                 return False
@@ -97,8 +106,12 @@ class Producer:
             episodes = []
             for number in range(size):
                 seed = sample_seed(self.seed, epoch, prompt.row, number)
-                episodes.append(_begin(self._episode(tokens, sampling, seed, Session(group, number))))
-            self._live_episodes += size
+                episodes.append(
+                    _begin(
+                        self._episode(example, tokens, sampling, seed, Session(group, number, self._player is not None))
+                    )
+                )
+            self._unfinished_episodes += size
             groups.append(PendingGroup(prompt, step, sampling, episodes, _begin(self.scorer.score(example, episodes))))
         await asyncio.sleep(0)  # Lets each episode reach the engine.
         self._changed.set()
@@ -112,9 +125,9 @@ class Producer:
         with stopwatch.measure("rewards"):
             for group in pending:
                 scores = await group.scores
-                samples = [
-                    Sample(episode.result(), score) for episode, score in zip(group.episodes, scores, strict=True)
-                ]
+                samples = [episode.result() for episode in group.episodes]
+                for sample, score in zip(samples, scores, strict=True):
+                    sample.score = score
                 groups.append(Group(group.prompt, group.policy_step, samples, group.sampling))
         return groups
 
@@ -131,12 +144,21 @@ class Producer:
                         "Scale reward_fn or reward_weights down."
                     )
 
-    async def _episode(self, tokens: np.ndarray, sampling: Sampling, seed: int, session: Session) -> list[Turn]:
+    async def _episode(
+        self, example: Example, tokens: np.ndarray, sampling: Sampling, seed: int, session: Session
+    ) -> Sample:
+        async def draw(prompt: np.ndarray, own_sampling: Sampling, own_seed: int) -> Completion:
+            # Once the request has reached the engine, it may be the last that a round was waiting for.
+            asyncio.get_running_loop().call_soon(self._changed.set)
+            return await self.engine.sample(prompt, own_sampling, seed=own_seed, session=session)
+
         try:
-            completion = await self.engine.sample(tokens, sampling, seed=seed, session=session)
-            return [Turn(tokens, completion)]
+            if self._player is None:
+                return Sample([Turn(tokens, await self.engine.sample(tokens, sampling, seed=seed, session=session))])
+            async with self._places:
+                return await self._player.play(example, sampling, seed, draw)
         finally:
-            self._live_episodes -= 1
+            self._unfinished_episodes -= 1
             if self.progress:
                 self.progress.advance()
             self._changed.set()

@@ -14,7 +14,7 @@ from open_rl.rollout.settings import RolloutSettings
 from open_rl.rollout.steering import SamplingControl
 from open_rl.rollout.stream import PromptStream
 from open_rl.stopwatch import Stopwatch
-from open_rl.types import Completion, Group, Sample, Sampling, Score, Turn
+from open_rl.types import Completion, Group, Interaction, Sample, Sampling, Score, Turn
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ class GroupQueue:
         groups = await producer.collect([queued.group for queued in taken], self._stopwatch)
         for group in groups:
             for sample in group.samples:
-                has_stopped = sample.completion.finish_reason == "stop"
+                has_stopped = sample.finish_reason == "stop"
                 penalise_length(
                     sample.score, sample.length, has_stopped, group.sampling.max_tokens, producer.scorer.settings
                 )
@@ -186,9 +186,9 @@ def _group_state(position: int, group: Group) -> dict[str, Any]:
 
 def _sample_state(sample: Sample) -> dict[str, Any]:
     turns = [{"prompt": turn.prompt, "completion": vars(turn.completion)} for turn in sample.turns]
-    return {"turns": turns, "score": vars(sample.score)}
+    return {"turns": turns, "score": vars(sample.score), "interaction": sample.interaction and vars(sample.interaction)}
 
 
 def _sample_from(state: dict[str, Any]) -> Sample:
     turns = [Turn(turn["prompt"], Completion(**turn["completion"])) for turn in state["turns"]]
-    return Sample(turns, Score(**state["score"]))
+    return Sample(turns, Score(**state["score"]), state["interaction"] and Interaction(**state["interaction"]))

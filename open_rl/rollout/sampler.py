@@ -42,14 +42,17 @@ class Sampler:
         return future.result()
 
     def _attend(self, job: Future | None) -> None:
-        while True:
-            state = from_first_rank(lambda: self._wait(job))
-            if self.halt.agree():
-                raise Interrupted
-            if state == "done":
-                return
-            if state == "needs learners":
-                self.engine.run_on_learners()
+        try:
+            while True:
+                state = from_first_rank(lambda: self._wait(job))
+                if self.halt.agree():
+                    raise Interrupted
+                if state == "done":
+                    return
+                if state == "needs learners":
+                    self.engine.run_on_learners()
+        finally:
+            self.engine.end_episodes()
 
     def _wait(self, job: Future | None) -> Literal["running", "needs learners", "done"]:
         assert self.producer is not None and job is not None

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from open_rl.types import Datum, Turn
+from open_rl.types import Datum, Turn, joined
 
 
 def to_data(turns: list[Turn], episode: int = 0) -> list[Datum]:
@@ -37,15 +37,10 @@ def _datum(chain: list[Turn], episode: int) -> Datum:
     positions = [indices[len(turn.prompt) - 1 :][: turn.completion.length] for turn in chain]
     targets = [turn.completion.token_array for turn in chain]
     logprobs = [turn.completion.logprob_array for turn in chain]
-    return Datum(tokens, _join(positions), _join(targets), {"sampler_logprobs": _join(logprobs)}, episode)
+    return Datum(tokens, joined(positions), joined(targets), {"sampler_logprobs": joined(logprobs)}, episode)
 
 
 @functools.cache
 def _indices(bits: int) -> np.ndarray:
     """Positions are slices of this, so they take no memory of their own."""
     return np.arange(2**bits, dtype=np.int32)
-
-
-def _join(arrays: list[np.ndarray]) -> np.ndarray:
-    """A lone array is shared, not copied."""
-    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

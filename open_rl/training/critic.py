@@ -24,7 +24,7 @@ class Critic:
         settings = self.settings
         values = [torch.from_numpy(each) for each in old_values]
         advantages = [
-            gae(own, episode.reward, settings.gamma, settings.gae_lambda)
+            gae(own, episode.token_rewards, settings.gamma, settings.gae_lambda)
             for episode, own in zip(episodes, values, strict=True)
         ]
         returns = [own + advantage for own, advantage in zip(values, advantages, strict=True)]

@@ -1,6 +1,7 @@
 """Notices what a callback edits once that can no longer act, and names the hook in which it would have."""
 
 import logging
+from typing import Any
 
 from open_rl.rollout.batch import Batch, Credit, Episode
 
@@ -17,8 +18,9 @@ class LateEdits:
     def rewards_are_used(self, batch: Batch) -> None:
         self._batch = batch
         self._groups = [(group, list(group.samples)) for group in batch["groups"]]
-        self._rewards = [(sample.score, sample.score.reward) for _, samples in self._groups for sample in samples]
-        self._episode_rewards = [(episode, episode.reward) for episode in batch["episodes"]]
+        scores = [sample.score for _, samples in self._groups for sample in samples]
+        holders: list[Any] = [*scores, *batch["episodes"]]
+        self._rewards = [(holder, holder.reward) for holder in holders]
         self._scores = [(sample, sample.score) for _, samples in self._groups for sample in samples]
         self._trained: list[tuple[Episode, float, Credit]] | None = None
 
@@ -48,7 +50,7 @@ class LateEdits:
         for sample, score in self._scores:
             has_changed |= sample.score is not score
             sample.score = score
-        for holder, reward in (*self._rewards, *self._episode_rewards):
+        for holder, reward in self._rewards:
             has_changed |= bool(holder.reward != reward)
             holder.reward = reward
         return has_changed

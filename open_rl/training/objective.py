@@ -27,6 +27,11 @@ class Objective:
         self.beta = settings.beta
         self._policy_loss = load_loss(settings.loss_fn)
 
+    @property
+    def needs_whole_episodes(self) -> bool:
+        """Whether it takes means over an episode, which may be several data."""
+        return "sequence" in self._policy_loss.inputs or self.settings.rho_mask_sequence_level
+
     def __call__(self, batch: MicroBatch) -> Losses:
         settings = self.settings
         mask = batch["mask"].bool()

@@ -152,7 +152,7 @@ class GRPOTrainModule(TrainModule):
         estimates = self.progress.estimates
 
         def apply() -> dict[str, float]:
-            metrics = {}
+            metrics: dict[str, float] = {}
             if self.critic and estimates.get("values"):
                 metrics |= self.critic.give_advantages(batch["episodes"], estimates["values"])
             if self.teacher and estimates.get("teacher"):
@@ -228,7 +228,9 @@ class GRPOTrainModule(TrainModule):
 
     def _compute_gradients(self, data: list[Datum]) -> None:
         def run(learner: Learner, loss: Loss, norm_name: str) -> None:
-            output = learner.forward_backward(data, loss)
+            output = learner.forward_backward(
+                data, loss, learner is self.policy and self.objective.needs_whole_episodes
+            )
             self._update_metrics |= {**output.metrics, _PACKED: output.packed_tokens}
             self._with_gradient[norm_name] = learner
 

@@ -75,7 +75,9 @@ def test_equal_rewards_give_exactly_zero(value, count):
 def test_gae_is_the_discounted_sum_of_errors(values, reward, gamma, lam):
     errors = [(gamma * values[t + 1] if t + 1 < len(values) else reward) - values[t] for t in range(len(values))]
     expected = [sum((gamma * lam) ** k * error for k, error in enumerate(errors[t:])) for t in range(len(values))]
-    assert gae(torch.tensor(values), reward, gamma, lam).tolist() == pytest.approx(expected, abs=1e-5)
+    assert gae(torch.tensor(values), [0] * (len(values) - 1) + [reward], gamma, lam).tolist() == pytest.approx(
+        expected, abs=1e-5
+    )
 
 
 def literal_loss(model, episodes, options):

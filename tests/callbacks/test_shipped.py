@@ -7,7 +7,7 @@ import pytest
 from open_rl import InputError, RunError, Stopped
 from open_rl.callbacks.watcher import MetricWatcher
 from tests import tiny
-from tests.support import Hook, killed, metrics_of, same_weights, steps_in, traces_of
+from tests.support import REWARDS, Hook, killed, metrics_of, same_weights, steps_in, traces_of
 
 
 @pytest.fixture
@@ -122,17 +122,11 @@ def test_the_adaptive_kl_weight_follows_its_rule_and_is_the_one_in_the_loss(fit,
     assert rows[1]["beta"] < 0.1 and rows[-1]["beta"] > rows[-2]["beta"]
 
 
-def by_level(completion_ids, level, **_):
-    return [
-        {"easy": 1, "hard": 0, "middling": ids[0] % 2}[kind] for ids, kind in zip(completion_ids, level, strict=True)
-    ]
-
-
 def test_the_curriculum_favours_middling_prompts_and_resumes_exactly(fit, tmp_path):
     rows = [{"prompt": f"say {n}", "level": level} for n, level in enumerate(["easy", "middling", "hard"] * 4)]
     settings = {
         "dataset_mixer_list": tiny.write_rows(tmp_path / "mixed.jsonl", rows),
-        "reward_fn": by_level,
+        "reward_fn": f"{REWARDS}:by_level",
         "num_unique_prompts_rollout": 6,
         "num_samples_per_prompt_rollout": 8,
         "response_length": 1,

@@ -56,5 +56,5 @@ def test_the_docs_name_every_one():
     page = (ROOT / "docs" / "callbacks.md").read_text()
     refused = next(line for line in page.splitlines() if line.startswith("| Refused at start"))
     for name, kind in inspect.getmembers(stock, inspect.isclass):
-        if issubclass(kind, stock.Callback) and kind is not stock.Callback:
+        if name.endswith("Callback") and kind is not stock.Callback:
             assert f"`{name}`" in page and (f"`{name}`" in refused) == (kind in UNSUPPORTED), name

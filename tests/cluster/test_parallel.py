@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import open_rl
+from tests import talker
 from tests.critic_reference import PPO, assert_critic_matches, save_critic
 from tests.support import (
     assert_same_gradient,
@@ -43,7 +44,7 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def runs(base_settings, tiny_model, tmp_path_factory):
+def runs(base_settings, tiny_model, talker_model, tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
     common = {**base_settings, "num_training_steps": 2, "save_freq": 1, "learning_rate": 1e-3, "max_grad_norm": 0.05}
     cases = {
@@ -65,6 +66,8 @@ def runs(base_settings, tiny_model, tmp_path_factory):
     cases["steered for a step"] = {**cases["steered"], "num_training_steps": 1}
     cases["steered and resumed"] = dict(cases["steered"])
     cases["taught"] = {**common, "teacher_name_or_path": tiny_model("olmo3"), "num_training_steps": 1}
+    for kind in ("tools", "rewritten"):
+        cases[kind] = {**common, "model_name_or_path": talker_model, **talker.COMMON, **talker.KINDS[kind]}
     cases["bfloat16"] = {**common, "model_dtype": "bfloat16", "gradient_checkpointing": True}
     cases["from one rank"] = {**common, "num_training_steps": 3}
     open_rl.fit(**common, output_dir=root / "from one rank")
@@ -165,6 +168,15 @@ def test_a_sharded_teacher_teaches_a_model_that_is_read_from_a_checkpoint(runs):
         sample["advantage"] = sample["reward"] - baseline + theirs - torch.tensor(sample["logprobs"])
     assert_same_gradient(notes["gradients"][1], plain_gradient(model, samples))
     assert notes["teacher layout"]
+
+
+@pytest.mark.parametrize("kind", ["tools", "rewritten"])
+def test_episodes_on_two_ranks_match_transformers_turn_by_turn(runs, talker_model, kind):
+    folder = runs[kind]["output_dir"]
+    samples = traces_of(folder, 1)
+    expected = talker.gradient_by_turn(load_reference(talker_model), samples)
+    assert_same_gradient(torch.load(folder / "notes.pt")["gradients"][1], expected)
+    assert any(map(talker.count_forks, samples)) == (kind == "rewritten")
 
 
 def test_each_rank_checksums_its_own_files(runs):

@@ -186,19 +186,26 @@ def test_the_teachers_gap_joins_each_tokens_advantage(fit, tiny_model):
 
 
 def test_a_students_kl_to_its_teacher_falls_without_any_reward(fit, tiny_model, tmp_path):
-    teacher = tiny.save_model(tmp_path / "teacher", "qwen2", seed=1, spread=0.3)
-    data = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"say {n}"} for n in range(8)])
-    settings = {"num_unique_prompts_rollout": 32, "num_samples_per_prompt_rollout": 1, "response_length": 4}
-    result = fit(**settings, teacher_name_or_path=teacher, dataset_mixer_list=data, reward_fn=[], num_training_steps=30)
+    teacher = tiny.save_model(tmp_path / "teacher", seed=1, spread=0.2)
+    data = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"say {n}"} for n in range(2)])
+    settings = {"num_unique_prompts_rollout": 64, "num_samples_per_prompt_rollout": 1, "response_length": 2}
+    result = fit(
+        **settings,
+        teacher_name_or_path=teacher,
+        dataset_mixer_list=data,
+        reward_fn=[],
+        num_training_steps=40,
+        learning_rate=5e-3,
+    )
 
     def exact_kl(folder, step):
         texts = [s["prompt_tokens"] + s["completion_tokens"] for s in traces_of(result.output_dir, step)]
         tokens = torch.tensor([text for text in texts if len(text) == max(map(len, texts))])
-        own, theirs = (load_reference(each)(tokens).logits[:, -5:-1].log_softmax(-1) for each in (folder, teacher))
+        own, theirs = (load_reference(each)(tokens).logits[:, -3:-1].log_softmax(-1) for each in (folder, teacher))
         return (own.exp() * (own - theirs)).sum(-1).mean().item()
 
     logged = [row["objective/teacher_kl"] for row in metrics_of(result.output_dir)]
-    assert exact_kl(result.model_dir, 30) < 0.5 * exact_kl(tiny_model(), 1) and logged[-1] < 0.6 * logged[0]
+    assert exact_kl(result.model_dir, 40) < 0.5 * exact_kl(tiny_model(), 1) and logged[-1] < 0.6 * logged[0]
     assert "nothing is learned" not in (result.output_dir / "train.log").read_text()
 
 

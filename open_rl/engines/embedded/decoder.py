@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -15,11 +15,12 @@ from open_rl.devices.device import borrowing_free_memory
 from open_rl.devices.out_of_memory import needing_memory
 from open_rl.engines.embedded.kv_cache import DecodeLayout, PromptCache, SampleCache, kv_bytes_per_token
 from open_rl.engines.embedded.next_token import draw_tokens
+from open_rl.engines.embedded.turn_cache import TurnCache
 from open_rl.engines.embedded.unsharding import unsharded
 from open_rl.engines.interface import make_completion
 from open_rl.model.transformer import TreeTransformer
 from open_rl.model.tree import build_tree
-from open_rl.types import Completion, Sampling, Tokens
+from open_rl.types import Completion, Sampling, Tokens, as_tokens
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ _TILE_TOKENS = 512
 _FEW_RUNNING = 8
 _MAX_RUNNING = 256  # Bounds the logits, which the KV budget does not count.
 _LOGIT_COPIES = 8  # Drawing from a nucleus holds about this many tensors of their size.
+_KEPT_SHARE = 0.5  # Of the cache, for what episodes keep between their turns.
 _CACHE_SHARE = 0.8  # Of the free memory. The rest is for attention's temporaries.
 
 
@@ -36,7 +38,15 @@ class Request:
 
     prompt: Tokens
     seed: int
+    max_tokens: int | None = None
+    """In place of the sampling's."""
+    episode: Hashable | None = None
+    """Under which name its keys and values are kept for a later turn."""
     result: Future[Completion] = field(default_factory=Future)
+
+    def without_result(self) -> tuple:
+        """Returns the arguments with which another rank makes its copy."""
+        return self.prompt, self.seed, self.max_tokens, self.episode
 
 
 @dataclass
@@ -44,11 +54,16 @@ class _Sample:
     """A request while it is being decoded."""
 
     request: Request
-    leaf: int
-    """The tree's index of the prompt's last token but one, or -1. The last one is the first to be decoded from."""
+    path: np.ndarray
+    """The tree's indices of the prompt but for its last token, which is the first to be decoded from."""
+    max_tokens: int
     rng: np.random.Generator
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+
+    @property
+    def leaf(self) -> int:
+        return int(self.path[-1]) if len(self.path) else -1
 
 
 class Decoder:
@@ -67,6 +82,14 @@ class Decoder:
         self.cache_tokens = cache_tokens
         self.should_stop = should_stop
         self._has_warned = False
+        self._kept: TurnCache | None = None
+
+    def keep_only(self, episodes: Collection[Hashable]) -> None:
+        """Forgets the earlier turns of all other episodes."""
+        if not episodes:
+            self._kept = None
+        elif self._kept:
+            self._kept.keep_only(episodes)
 
     @torch.no_grad()
     @needing_memory("sampling", "Lower kv_cache_gib, or set it if it is unset.")
@@ -80,9 +103,9 @@ class Decoder:
 
     @contextlib.contextmanager
     def _cache_budget(self, model: TreeTransformer) -> Iterator[int]:
-        """Yields the tokens that the cache may hold."""
+        """Yields the tokens that the cache may hold, beside those that are kept between turns."""
         if self.cache_tokens is not None:
-            yield self.cache_tokens
+            yield self.cache_tokens - (self._kept.capacity if self._kept else 0)
             return
         with borrowing_free_memory(model.device) as free:
             dtype = model.compute_dtype
@@ -93,11 +116,15 @@ class Decoder:
     def _sample(self, model: TreeTransformer, requests: list[Request], sampling: Sampling, cache_tokens: int) -> None:
         tree = build_tree([request.prompt[:-1] for request in requests])
         samples = [
-            _Sample(request, int(path[-1]) if len(path) else -1, np.random.default_rng(request.seed))
+            _Sample(request, path, request.max_tokens or sampling.max_tokens, np.random.default_rng(request.seed))
             for request, path in zip(requests, tree.paths, strict=True)
         ]
         waiting = deque(sorted(samples, key=lambda sample: sample.leaf))
-        slots, prompt_budget = _divide_cache(cache_tokens, requests, len(tree), sampling.max_tokens)
+        max_tokens = max(sample.max_tokens for sample in samples)
+        if self._kept is None and any(request.episode is not None for request in requests):
+            self._kept = TurnCache(int(_KEPT_SHARE * cache_tokens))
+            cache_tokens -= self._kept.capacity
+        slots, prompt_budget = _divide_cache(cache_tokens, requests, len(tree), max_tokens)
         if self.cache_tokens is None and slots < min(len(requests), _FEW_RUNNING) and not self._has_warned:
             self._has_warned = True
             log.warning(
@@ -106,7 +133,11 @@ class Decoder:
                 slots,
             )
         prompts = PromptCache(tree, max(1, min(_TILE_TOKENS, prompt_budget // 2)), model.device)
-        own_tokens = SampleCache(model.n_layers, slots, sampling.max_tokens)
+        own_tokens = SampleCache(model.n_layers, slots, max_tokens)
+        if self._kept:
+            for sample in samples:
+                known = self._kept.slots_of(sample.request.episode, as_tokens(sample.request.prompt)[:-1])
+                prompts.kept_slots[sample.path[: len(known)]] = known
         running: list[_Sample] = []
         # One autocast block for the whole call casts each weight once.
         with model.autocast():
@@ -116,10 +147,11 @@ class Decoder:
                     if running and tiles and prompts.size + tiles[-1].stop - tiles[0].start > prompt_budget:
                         break
                     for tile in tiles:
-                        model(prompts.add(tile), lambda hidden, output_layer: None)
+                        if layout := prompts.add(tile, self._kept):
+                            model(layout, lambda hidden, output_layer: None)
                     running.append(waiting.popleft())
                 self._decode(model, running, prompts, own_tokens, sampling)
-                if self._retire(running, own_tokens, sampling):
+                if self._retire(running, prompts, own_tokens, sampling):
                     prompts.release([sample.leaf for sample in running], waiting[0].leaf if waiting else None)
 
     def _decode(
@@ -145,13 +177,16 @@ class Decoder:
             sample.tokens.append(token)
             sample.logprobs.append(logprob)
 
-    def _retire(self, running: list[_Sample], own_tokens: SampleCache, sampling: Sampling) -> bool:
+    def _retire(
+        self, running: list[_Sample], prompts: PromptCache, own_tokens: SampleCache, sampling: Sampling
+    ) -> bool:
         """Hands finished samples over, and returns whether there were any."""
         before = len(running)
         for slot in reversed(range(before)):
             sample = running[slot]
             stopped = self._has_stopped(sample.tokens, sampling)
-            if stopped or len(sample.tokens) == sampling.max_tokens:
+            if stopped or len(sample.tokens) == sample.max_tokens:
+                self._keep(sample, slot, prompts, own_tokens)
                 reason = "stop" if stopped else "length"
                 completion = make_completion(sample.tokens, sample.logprobs, reason, sampling, self.tokenizer)
                 sample.request.result.set_result(completion)
@@ -160,6 +195,21 @@ class Decoder:
                     own_tokens.move(len(running), slot, len(last.tokens))
                     running[slot] = last
         return len(running) < before
+
+    def _keep(self, sample: _Sample, slot: int, prompts: PromptCache, own_tokens: SampleCache) -> None:
+        """Saves a finished turn's keys and values for the next, if there is room."""
+        kept = self._kept
+        if kept is None or sample.request.episode is None:
+            return
+        new = sample.path[prompts.kept_slots[sample.path] < 0]
+        if not kept.has_room(len(new) + len(sample.tokens)):
+            return
+        if len(new):
+            prompts.kept_slots[new] = kept.write(prompts.states_of(new))
+        # Its slot holds the prompt's last token, and each sampled one but the last, which was never read.
+        own_slots = kept.write(own_tokens.states_of(slot, len(sample.tokens)))
+        tokens = np.concatenate([as_tokens(sample.request.prompt), as_tokens(sample.tokens[:-1])])
+        kept.remember(sample.request.episode, tokens, np.concatenate([prompts.kept_slots[sample.path], own_slots]))
 
     def _has_stopped(self, tokens: list[int], sampling: Sampling) -> bool:
         if tokens[-1] in sampling.stop_ids:

@@ -5,7 +5,7 @@ is sampled together therefore never depends on timing, which keeps a run exactly
 """
 
 import asyncio
-import itertools
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,8 @@ class EmbeddedEngine:
         self.decoder = decoder
         self._halt = halt
         self._waiting: list[_Waiting] = []
+        self._ranks: dict[int, int] = {}
+        """By group. An episode stays on one rank, which keeps its cache."""
 
     @property
     def dtypes(self) -> set[str]:
@@ -44,9 +46,10 @@ class EmbeddedEngine:
         return True
 
     async def sample(self, tokens: np.ndarray, sampling: Sampling, *, seed: int, session: Session) -> Completion:
-        request = Request(tokens, seed)
+        request = Request(tokens, seed, sampling.max_tokens, session if session.has_turns else None)
         request.result.set_running_or_notify_cancel()  # A round sets it, even if its episode has been cancelled.
-        self._waiting.append(_Waiting(session, sampling, request))
+        # Requests that differ only in their length share a batch.
+        self._waiting.append(_Waiting(session, dataclasses.replace(sampling, max_tokens=1), request))
         return await asyncio.wrap_future(request.result)
 
     def needs_learners(self, live_episodes: int) -> bool:
@@ -55,18 +58,22 @@ class EmbeddedEngine:
     def run_on_learners(self) -> None:
         waiting = sorted(self._waiting, key=lambda each: each.session)
         self._waiting = []
-        for sampling in broadcast_object(list(dict.fromkeys(each.sampling for each in waiting))):
+        samplings = list(dict.fromkeys(each.sampling for each in waiting))
+        episodes = [each.session for each in waiting if each.session.has_turns]
+        samplings, episodes = broadcast_object((samplings, episodes))
+        self.decoder.keep_only(episodes)  # Every live episode is in the round, so any other has ended.
+        for sampling in samplings:
             self._sample_on_all_ranks([each for each in waiting if each.sampling == sampling], sampling)
 
     def _sample_on_all_ranks(self, waiting: list[_Waiting], sampling: Sampling) -> None:
         by_rank: list[list[Request]] = [[] for _ in range(get_world_size())]
-        groups = itertools.groupby(waiting, key=lambda each: each.session.group)
-        for number, (_, members) in enumerate(groups):
-            by_rank[number % len(by_rank)] += [each.request for each in members]
+        for each in waiting:
+            rank = self._ranks.setdefault(each.session.group, len(self._ranks) % len(by_rank))
+            by_rank[rank].append(each.request)
 
-        share = scatter(lambda: [[(request.prompt, request.seed) for request in requests] for requests in by_rank])
+        share = scatter(lambda: [[request.without_result() for request in requests] for requests in by_rank])
         # The first rank's own results reach their episodes at once, so that scoring overlaps with sampling.
-        own = by_rank[0] if get_rank() == 0 else [Request(prompt, seed) for prompt, seed in share]
+        own = by_rank[0] if get_rank() == 0 else [Request(*fields) for fields in share]
         try:
             self.decoder.submit(own, sampling)
         except RunError as error:
@@ -77,6 +84,10 @@ class EmbeddedEngine:
             for request, completion in zip(requests, completions, strict=True):
                 if completion:  # A halt leaves some unfinished.
                     request.result.set_result(completion)
+
+    def end_episodes(self) -> None:
+        self._ranks = {}
+        self.decoder.keep_only([])
 
     def load_weights(self, weights: Weights, version: int) -> None:
         """It samples from the very weights that are trained."""

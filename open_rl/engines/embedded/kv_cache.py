@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from open_rl.engines.embedded.turn_cache import TurnCache
 from open_rl.model.architecture import head_dim
 from open_rl.model.kernels.cpu_attention import as_bias, merge_
 from open_rl.model.kernels.cpu_products import ROWS_AT_ONCE
@@ -66,6 +67,8 @@ class PromptCache:
         self._tile_size = tile_size
         self._prefilled = 0
         self.live: list[Tile] = []
+        self.kept_slots = np.full(len(tree), -1)
+        """For each token, where the turn cache has it, or -1."""
 
     @property
     def size(self) -> int:
@@ -75,10 +78,28 @@ class PromptCache:
         """Returns the tiles to prefill, in order, before a sample can start below token `leaf`."""
         return self._tiles[self._prefilled : leaf // self._tile_size + 1]
 
-    def add(self, tile: Tile) -> "PrefillLayout":
+    def add(self, tile: Tile, kept: TurnCache | None) -> "PrefillLayout | None":
+        """Returns the tile's tokens that the model must compute, or None if earlier turns have left them all."""
         self._prefilled += 1
         self.live.append(tile)
-        return PrefillLayout(self, tile)
+        slots = self.kept_slots[tile.start : tile.stop]
+        if kept is not None and slots.max() >= 0:
+            # The tokens without a slot get some other's keys here, until the model has computed theirs.
+            states = kept.read(np.where(slots < 0, slots.max(), slots)).permute(1, 2, 3, 0, 4).contiguous()
+            tile.layers = [(keys[None], values[None]) for keys, values in states]
+        missing = np.flatnonzero(slots < 0)
+        return PrefillLayout(self, tile, tile.start + missing) if len(missing) else None
+
+    def states_of(self, indices: np.ndarray) -> Tensor:
+        """Returns (token, layer, key or value, head, head_dim) of tokens in live tiles, by their rising indices."""
+        parts = []
+        for tile in self.live:
+            own = indices[(tile.start <= indices) & (indices < tile.stop)] - tile.start
+            if len(own):
+                rows = torch.from_numpy(own).to(self.device)
+                layers = [torch.cat([keys[:, :, rows], values[:, :, rows]]) for keys, values in tile.layers]
+                parts.append(torch.stack(layers).permute(3, 0, 1, 2, 4))
+        return torch.cat(parts)
 
     def release(self, running: list[int], next_waiting: int | None) -> None:
         """Frees the tiles that no running sample is below. Samples start in order, so later ones keep theirs."""
@@ -138,16 +159,23 @@ class _PromptReader:
 
 
 class PrefillLayout:
-    """One tile of the prompts, as a row for the model."""
+    """Tokens of one tile of the prompts, as a row for the model."""
 
-    def __init__(self, cache: PromptCache, tile: Tile) -> None:
-        self.tokens = cache.tokens[tile.start : tile.stop]
-        self.positions = cache.positions[tile.start : tile.stop]
+    def __init__(self, cache: PromptCache, tile: Tile, indices: np.ndarray) -> None:
+        on_device = torch.from_numpy(indices).to(cache.device)
+        self.tokens = cache.tokens[on_device]
+        self.positions = cache.positions[on_device]
         self._tile = tile
-        self._reader = _PromptReader(cache, np.arange(tile.start, tile.stop), self.positions)
+        self._places = on_device - tile.start if tile.layers else None
+        """Where they go among the tokens that earlier turns have left."""
+        self._reader = _PromptReader(cache, indices, self.positions)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        self._tile.layers.append((_heads_first(k).contiguous(), _heads_first(v).contiguous()))
+        if self._places is None:
+            self._tile.layers.append((_heads_first(k).contiguous(), _heads_first(v).contiguous()))
+        else:
+            for stored, new in zip(self._tile.layers[layer], (k, v), strict=True):
+                stored[:, :, self._places] = _heads_first(new)
         out = torch.zeros_like(q)
         lse = torch.full(q.shape[:-1], -torch.inf, device=q.device)
         self._reader.merge_into(out, lse, layer, q, scale, window)
@@ -168,6 +196,11 @@ class SampleCache:
         if self._store is None:
             self._store = k.new_zeros(self._layers, 2, self._slots, k.shape[1], self._length, k.shape[2])
         return self._store[layer]
+
+    def states_of(self, slot: int, length: int) -> Tensor:
+        """Returns (token, layer, key or value, head, head_dim)."""
+        assert self._store is not None
+        return self._store[:, :, slot, :, :length].permute(3, 0, 1, 2, 4)
 
     def move(self, source: int, target: int, length: int) -> None:
         assert self._store is not None

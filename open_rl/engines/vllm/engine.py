@@ -70,6 +70,9 @@ class VLLMEngine:
         assert self._last_loaded is not None
         self.load_weights(*self._last_loaded)
 
+    def end_episodes(self) -> None:
+        """The servers manage their own caches."""
+
     def drain(self) -> None:
         """Does not wait for requests that are waiting for weights themselves."""
         while self.pool and self._unfinished and self.pool.having("live") and not self._halt.cause:

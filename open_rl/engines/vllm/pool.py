@@ -8,8 +8,8 @@ import heapq
 import itertools
 import logging
 import math
-import resource
 import time
+from collections import OrderedDict
 from typing import NamedTuple
 
 import numpy as np
@@ -21,29 +21,22 @@ from open_rl.engines.vllm.server import Requirements, Server, ServerRefusal
 from open_rl.engines.vllm.wire import ServerLost
 from open_rl.errors import InputError, RunError
 from open_rl.processes.event_loop import EventLoop
+from open_rl.processes.network import spare_files
 from open_rl.types import Completion, Sampling
 
 log = logging.getLogger(__name__)
 
 _MAX_LOAD = 512
 _POLL_SECONDS = 0.25
+_REMEMBERED_GROUPS = 2**16
 _SERVERS_PER_READER = 8
-
-
-def _spare_files() -> int:
-    """Raises the limit on open files, and returns how many are to spare. An eval needs over the usual 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    return wanted - 256
 
 
 class _Queued(NamedTuple):
     """A request that waits for a server."""
 
-    ticket: int
     group: int
+    ticket: int
     server: asyncio.Future[Server]
 
 
@@ -61,11 +54,12 @@ class ServerPool:
         self.failure: InputError | RunError | None = None
         self._required = required
         self._settings = settings
-        self._max_load = min(_MAX_LOAD, max(1, _spare_files() // 2 // len(servers)))
+        self._max_load = min(_MAX_LOAD, max(1, spare_files() // 2 // len(servers)))
         self._tickets = itertools.count()
         self._queue: list[_Queued] = []
-        """A heap, so that a lost server's requests go ahead of those that came later."""
-        self._last_placed: tuple[int, Server] | None = None
+        """A heap, so that an episode's later turns, and a lost server's requests, go ahead of younger groups."""
+        self._homes: OrderedDict[int, Server] = OrderedDict()
+        """Where the latest groups are sampled."""
         self._loop = EventLoop("engines")
         self.run = self._loop.run
         self.readers = [ReplyReader() for _ in range(math.ceil(len(servers) / _SERVERS_PER_READER))]
@@ -88,7 +82,7 @@ class ServerPool:
         """Returns one sample from whichever server has room, and asks another if that one is lost."""
         ticket = next(self._tickets)
         while True:
-            queued = _Queued(ticket, group, asyncio.get_running_loop().create_future())
+            queued = _Queued(group, ticket, asyncio.get_running_loop().create_future())
             heapq.heappush(self._queue, queued)
             self._place_queued()
             server = await queued.server
@@ -137,18 +131,18 @@ class ServerPool:
                 oldest.server.set_exception(self.failure)
             elif server := self._server_for(oldest.group):
                 server.load += 1
-                self._last_placed = oldest.group, server
+                self._homes[oldest.group] = server
+                if len(self._homes) > _REMEMBERED_GROUPS:
+                    self._homes.popitem(last=False)
                 oldest.server.set_result(server)
             else:
                 return
             heapq.heappop(self._queue)
 
     def _server_for(self, group: int) -> Server | None:
-        """Chooses a server. A group's requests follow its first, so that one prefix cache computes their prompt."""
-        if self._last_placed:
-            last_group, server = self._last_placed
-            if group == last_group and server.state == "live":
-                return server
+        """Chooses a server. All turns of a group follow its first request, so that one prefix cache serves them."""
+        if (home := self._homes.get(group)) and home.state == "live":
+            return home
         with_room = [server for server in self.having("live") if server.load < self._max_load]
         return min(with_room, key=lambda server: server.load, default=None)
 

@@ -1,0 +1,209 @@
+"""Finds the tool calls in a turn's text, in each of the forms that models are trained to write.
+
+A bad call never raises, and never costs the good ones beside it: it becomes a `Call` that says what is wrong.
+transformers' `parse_response` does neither, and does not read OLMo 3's form.
+"""
+
+import ast
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from open_rl.environments.schemas import Schema, name_of, properties_of, required_of
+
+_UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+_JSON = json.JSONDecoder(strict=False)  # Models put real newlines into code.
+_JSON_NAMES = {"true": True, "false": False, "null": None}
+_XML_FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>(.*)</function>\s*", re.DOTALL)
+_XML_PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
+
+
+@dataclass
+class Call:
+    """One call that the model wrote."""
+
+    name: str = ""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+    """Why it is malformed."""
+
+
+class Found(NamedTuple):
+    """Calls, and the part of the text that they take."""
+
+    start: int
+    stop: int
+    calls: list[Call]
+
+
+class Parsed(NamedTuple):
+    """A turn's text, taken apart."""
+
+    content: str
+    """Without its well-formed calls."""
+    calls: list[Call]
+
+
+@dataclass(frozen=True)
+class Parser:
+    """One form of calls."""
+
+    find: Callable[[str, list[Schema]], Iterator[Found]]
+    example: str
+    """Shown to a model whose template does not show it."""
+    is_inline: bool = False
+    """Whether a call stops the sampling and its result follows in the same message, even in the midst of thinking."""
+
+    def parse(self, text: str, schemas: list[Schema], is_thinking: bool = False) -> Parsed:
+        """`is_thinking` says that the prompt has opened a <think>. What is only thought is not called."""
+        start = 0
+        stop = len(text)
+        if not self.is_inline:
+            if (end_of_thought := text.find("</think>")) >= 0 and (is_thinking or "<think>" in text[:end_of_thought]):
+                start = end_of_thought + len("</think>")
+            elif is_thinking or text.lstrip().startswith("<think>"):
+                stop = 0
+        found = list(self.find(text[start:stop], schemas))
+        content = text
+        for each in reversed(found):
+            if not any(call.problem for call in each.calls):
+                content = content[: start + each.start] + content[start + each.stop :]
+        return Parsed(content.strip() if found else text, [call for each in found for call in each.calls])
+
+
+def _between(text: str, opening: str, closing: str, read: Callable[[str], list[Call]]) -> Iterator[Found]:
+    """Reads each stretch between the tags. A closing tag may stand inside a string, so later ones are tried too."""
+    position = 0
+    while (start := text.find(opening, position)) >= 0:
+        inside = start + len(opening)
+        ends = [match.start() for match in re.compile(re.escape(closing)).finditer(text, inside)][:8]
+        if not ends:
+            yield Found(start, len(text), [Call(problem=f"{opening} is not closed by {closing}")])
+            return
+        readings = [(end, read(text[inside:end])) for end in ends]
+        end, calls = next((each for each in readings if not any(call.problem for call in each[1])), readings[0])
+        position = end + len(closing)
+        yield Found(start, position, calls)
+
+
+def _call_from_json(value: Any) -> Call:
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        return Call(problem='it must be a JSON object with a "name"')
+    arguments = value.get("arguments", value.get("parameters", {}))
+    try:
+        arguments = _JSON.decode(arguments) if isinstance(arguments, str) else arguments
+    except _UNREADABLE:
+        arguments = None
+    if not isinstance(arguments, dict):
+        return Call(value["name"], problem="its arguments must be a JSON object")
+    return Call(value["name"], arguments)
+
+
+def _hermes(text: str, schemas: list[Schema]) -> Iterator[Found]:
+    def read(inside: str) -> list[Call]:
+        try:
+            return [_call_from_json(_JSON.decode(inside))]
+        except _UNREADABLE:
+            return [Call(problem="it is not valid JSON")]
+
+    return _between(text, "<tool_call>", "</tool_call>", read)
+
+
+def _qwen3_xml(text: str, schemas: list[Schema]) -> Iterator[Found]:
+    def read(inside: str) -> list[Call]:
+        function = _XML_FUNCTION.fullmatch(inside)
+        if function is None:
+            return [Call(problem="it must hold <function=NAME>...</function>")]
+        call = Call(function[1].strip())
+        body = function[2].strip()
+        position = 0
+        while parameter := _XML_PARAMETER.match(body, position):
+            call.arguments[parameter[1].strip()] = parameter[2]
+            position = parameter.end()
+        if position < len(body):
+            call.problem = "each argument must be <parameter=NAME>...</parameter>"
+        return [call]
+
+    return _between(text, "<tool_call>", "</tool_call>", read)
+
+
+def _llama3_json(text: str, schemas: list[Schema]) -> Iterator[Found]:
+    """The turn is nothing but the calls. Other JSON is an answer."""
+    opening = re.match(r'\s*(<\|python_tag\|>)?\s*(?=\{\s*("type"\s*:\s*"function"\s*,\s*)?"name")', text)
+    if opening is None:
+        return
+    calls = []
+    rest = text[opening.end() :]
+    while rest.startswith("{"):
+        try:
+            value, end = _JSON.raw_decode(rest)
+        except _UNREADABLE:
+            calls.append(Call(problem="it is not valid JSON"))
+            break
+        if not calls and not {"parameters", "arguments"} & value.keys():
+            return
+        calls.append(_call_from_json(value))
+        rest = rest[end:].lstrip("; \n")
+    yield Found(0, len(text) - len(rest), calls)
+
+
+def _olmo3(text: str, schemas: list[Schema]) -> Iterator[Found]:
+    def read(inside: str) -> list[Call]:
+        if calls := _python_calls(inside):
+            return calls
+        lines = [line for line in inside.splitlines() if line.strip()] or [""]
+        malformed = [Call(problem="it must be name(argument=value), with plain values")]
+        return [call for line in lines for call in _python_calls(line) or malformed]
+
+    return _between(text, "<function_calls>", "</function_calls>", read)
+
+
+def _python_calls(source: str) -> list[Call]:
+    """Returns nothing unless all of it is calls. The text is parsed, and never run."""
+
+    class JsonNames(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.expr:
+            return ast.Constant(_JSON_NAMES[node.id]) if node.id in _JSON_NAMES else node
+
+    calls = []
+    try:
+        for statement in ast.parse(source.strip()).body:
+            value = getattr(statement, "value", None) if isinstance(statement, ast.Expr) else None
+            for node in value.elts if isinstance(value, ast.List | ast.Tuple) else [value]:
+                if not isinstance(node, ast.Call) or node.args or not all(each.arg for each in node.keywords):
+                    return []
+                arguments = {str(each.arg): ast.literal_eval(JsonNames().visit(each.value)) for each in node.keywords}
+                calls.append(Call(ast.unparse(node.func), json.loads(json.dumps(arguments))))
+    except _UNREADABLE:
+        return []
+    return calls
+
+
+def _tags(text: str, schemas: list[Schema]) -> Iterator[Found]:
+    """What stands between <name> and </name> is the tool's first argument."""
+    by_name = {name_of(schema): schema for schema in schemas}
+    names = "|".join(map(re.escape, by_name))
+    position = 0
+    for closing in re.finditer(f"</({names})>", text) if by_name else ():
+        name = closing[1]
+        start = text.rfind(f"<{name}>", position, closing.start())
+        if start < 0:
+            yield Found(closing.start(), closing.end(), [Call(name, problem=f"</{name}> has no <{name}> before it")])
+        else:
+            first = [*required_of(by_name[name]), *properties_of(by_name[name])][:1]
+            inside = text[start + len(name) + 2 : closing.start()]
+            yield Found(start, closing.end(), [Call(name, dict.fromkeys(first, inside))])
+        position = closing.end()
+
+
+PARSERS = {
+    "legacy": Parser(_tags, "<NAME>its first argument</NAME>", is_inline=True),
+    "vllm_hermes": Parser(_hermes, '<tool_call>\n{"name": "NAME", "arguments": {"ARGUMENT": VALUE}}\n</tool_call>'),
+    "vllm_qwen3_xml": Parser(
+        _qwen3_xml, "<tool_call>\n<function=NAME>\n<parameter=ARGUMENT>\nVALUE\n</parameter>\n</function>\n</tool_call>"
+    ),
+    "vllm_llama3_json": Parser(_llama3_json, '{"name": "NAME", "parameters": {"ARGUMENT": VALUE}}'),
+    "vllm_olmo3": Parser(_olmo3, "<function_calls>NAME(ARGUMENT=VALUE)</function_calls>"),
+}

@@ -1,0 +1,149 @@
+"""Decides at the start what a run's episodes are made of, and refuses rows that ask for anything else."""
+
+import dataclasses
+import functools
+import logging
+from collections import Counter
+from contextlib import closing
+from dataclasses import dataclass
+
+from open_rl.data.chat import PromptEncoder
+from open_rl.data.columns import Example
+from open_rl.data.tool_columns import ToolChoice
+from open_rl.environments.chat_format import ChatFormat, usual_parser
+from open_rl.environments.schemas import Schema, name_of, required_of
+from open_rl.environments.settings import GAMES, EpisodeSettings
+from open_rl.environments.toolbox import Catalogue, Toolbox
+from open_rl.environments.user_code import SOLE
+from open_rl.errors import InputError, suggest
+from open_rl.processes.ranks import from_first_rank
+from open_rl.terminal.display import Task
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class EpisodePlan:
+    """A run's tools and environments, and the form in which the model meets them."""
+
+    settings: EpisodeSettings
+    """With the parser filled in."""
+    catalogue: Catalogue
+    games_in_data: list[str]
+    chat: ChatFormat
+    rewards_every_row: bool
+    """Whether an environment or the agent gives each row a reward, so that none needs an answer."""
+
+    @property
+    def brings_prompts(self) -> bool:
+        """Whether a first prompt may hold more than its row does."""
+        return bool(self.settings.environment_factory or self.settings.agent_fn)
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        schemas = self.catalogue.all_schemas if self.chat.parser.is_inline else []
+        return tuple(dict.fromkeys(f"</{name_of(schema)}>" for schema in schemas))
+
+    @functools.cached_property
+    def header_tokens(self) -> int:
+        """How many tokens the tools' schemas add to a prompt, at most."""
+        example = Example([{"role": "user", "content": "Why?"}], None, None, None, is_chat=True, columns={})
+        bare, full = (
+            len(self.chat.tokens_of(self.chat.render(example.messages, example, schemas), True, example))
+            for schemas in ([], self.catalogue.all_schemas)
+        )
+        return max(0, full - bare)
+
+    def environment_of(self, example: Example) -> str | None:
+        return _environment_of(example.tool_choice or ToolChoice(), self.catalogue)
+
+    def schemas_of(self, example: Example) -> list[Schema]:
+        """Returns the tools that this row may call."""
+        allowed = example.tool_choice.tools if example.tool_choice else None
+        own = [schema for schema in self.catalogue.tools if allowed is None or name_of(schema) in allowed]
+        name = self.environment_of(example)
+        return own if name is None else own + self.catalogue.environments[name].schemas
+
+
+def plan_episodes(
+    settings: EpisodeSettings, traits: Counter[str], rows: int, encoder: PromptEncoder
+) -> EpisodePlan | None:
+    """Returns None for a run of plain answers. `traits` are those of all its `rows`. Every rank must call this."""
+    named = _values(traits, "env_config")
+    games = [] if settings.agent_fn or encoder.settings.read_as_release else sorted(named.keys() & GAMES.keys())
+    if not (settings.is_used or games):
+        settings.refuse_without_episodes()
+        return None
+    if games:
+        log.info("The data's env_config column names %s, so those rows play it.", " and ".join(games))
+
+    def describe() -> Catalogue:
+        with Task("Loading the tools", None), closing(Toolbox(settings, games)) as toolbox:
+            return toolbox.catalogue
+
+    catalogue = from_first_rank(describe)
+    schemas = catalogue.all_schemas
+    if not (schemas or settings.agent_fn):
+        settings.refuse_unused(["tool_parser_type", "pass_tools_to_chat_template"], "while there is no tool to call")
+    parser = settings.tool_parser_type or usual_parser(encoder, None if settings.agent_fn else schemas)
+    chat = ChatFormat(encoder, parser, settings.pass_tools_to_chat_template)
+    _check_parser(chat, schemas, settings)
+    is_text = any(environment.is_text for environment in catalogue.environments.values())
+    chat.check(bool(schemas or settings.agent_fn), is_text or bool(settings.agent_fn))
+    if schemas or settings.agent_fn:
+        settings = dataclasses.replace(settings, tool_parser_type=parser)
+    rewards_every_row = bool(settings.agent_fn) or _check_rows(traits, rows, catalogue, games)
+    return EpisodePlan(settings, catalogue, games, chat, rewards_every_row)
+
+
+def _values(traits: Counter[str], kind: str) -> dict[str, int]:
+    """Returns how many rows have each value of a kind of trait."""
+    parts = ((trait.partition(": "), count) for trait, count in traits.items())
+    return {value: count for (own, _, value), count in parts if own == kind and value}
+
+
+def _check_parser(chat: ChatFormat, schemas: list[Schema], settings: EpisodeSettings) -> None:
+    if not chat.parser.is_inline:
+        return
+    if settings.agent_fn:
+        raise InputError("tool_parser_type legacy has no tool messages, which an agent needs. Choose another.")
+    for schema in schemas:
+        if len(required_of(schema)) > 1:
+            raise InputError(
+                f"tool_parser_type legacy passes one argument, and {name_of(schema)} needs {len(required_of(schema))}. "
+                "Choose another, such as vllm_hermes."
+            )
+
+
+def _environment_of(choice: ToolChoice, catalogue: Catalogue) -> str | None:
+    known = catalogue.environments
+    named = next((name for name in (*choice.environments, choice.routed_to) if name in known), None)
+    return catalogue.default if named is None else named
+
+
+def _check_rows(traits: Counter[str], rows: int, catalogue: Catalogue, games_in_data: list[str]) -> bool:
+    """Returns whether every row gets an environment that gives rewards."""
+    known = catalogue.environments
+    tools = {name_of(schema) for schema in catalogue.all_schemas} | known.keys()
+    for name, count in _values(traits, "tool").items():
+        if name not in tools:
+            raise InputError(
+                f"The tools column of {count} rows names {name}, which this run lacks.{suggest(name, tools)} "
+                "Add it to tools, or name a tool so with tool_call_names."
+            )
+    by_config = _values(traits, "env_config")
+    by_column = _values(traits, "environment") if known.keys() - {SOLE, *games_in_data} else {}
+    for name, count in (by_column | by_config).items():
+        if name not in known and name not in tools and SOLE not in known:
+            raise InputError(
+                f"{count} rows ask for the environment {name}. A row can have one of {', '.join(known) or 'none'}. "
+                "Give yours as environment_factory, or as a mapping from names in a file."
+            )
+    routed = sum(count for name, count in [*by_column.items(), *by_config.items()] if name in known)
+    if known.keys() - games_in_data and routed < rows and catalogue.default is None:
+        raise InputError(
+            f"The run has several environments, and {rows - routed} rows choose none. "
+            f"Give each row an environment column with one of {', '.join(known)}."
+        )
+    has_one = catalogue.default is not None or routed >= rows
+    return bool(known) and has_one and all(environment.gives_rewards for environment in known.values())

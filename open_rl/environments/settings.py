@@ -1,0 +1,105 @@
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from open_rl.errors import InputError, suggest
+from open_rl.settings import Settings, as_mapping, setting
+
+PARSERS = ("legacy", "vllm_hermes", "vllm_qwen3_xml", "vllm_llama3_json", "vllm_olmo3")
+GAMES = {"counter": "open_rl.environments.games:Counter", "guess_number": "open_rl.environments.games:GuessNumber"}
+FUNCTIONS = {"calculator": "open_rl.environments.calculator:calculator"}
+SERVICES = ("python", "generic_mcp")
+"""Built-in tools that the trainer calls itself, since they only talk to another process."""
+TEXTARENA = "textarena:"
+
+
+class ToolEntry(NamedTuple):
+    """One entry of `tools`, with its name and its settings."""
+
+    tool: Any
+    call_name: str | None
+    config: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class EpisodeSettings(Settings):
+    """Tools, environments and agents"""
+
+    tools: list[Any] = setting(
+        [], f"Functions as file.py:function, and the built-in {', '.join([*FUNCTIONS, *SERVICES, *GAMES])}."
+    )
+    tool_call_names: list[str] = setting([], "What the model calls each tool. Unset, it is the function's name.")
+    tool_configs: list[Any] = setting(
+        [], "For each tool a mapping or JSON: a built-in one's settings, or fixed arguments of a function."
+    )
+    tool_parser_type: str | None = setting(
+        None, "How the model writes a call. Unset, it follows the chat template.", choices=PARSERS
+    )
+    pass_tools_to_chat_template: bool = setting(True, "Show the model the tools' schemas. Off, your prompt must.")
+    environment_factory: Any = setting(
+        None, f"An environment, as file.py:Class, {TEXTARENA}GAME, or one of {', '.join(GAMES)}."
+    )
+    agent_fn: Any = setting(None, "Your own agent, as file.py:function. It gets (row, base_url, api_key).")
+    max_steps: int | None = setting(
+        None,
+        "An episode ends with its so-manyth tool call, environment step or request of an agent. "
+        "Unset, only response_length ends it.",
+        minimum=1,
+    )
+    per_turn_max_tokens: int | None = setting(
+        None, "The most new tokens in one turn. response_length counts all turns and results.", minimum=1
+    )
+    reward_aggregator: str | None = setting(
+        None,
+        "Which of an episode's step rewards count. Unset, it is sum, and last for the built-in games.",
+        choices=("last", "sum"),
+    )
+    tool_timeout: float = setting(
+        60.0, "Seconds for one call of a tool or an environment, and between an agent's requests.", above=0, maximum=1e6
+    )
+    tool_max_result_length: int = setting(4096, "Characters of a result that the model gets.", minimum=1)
+    pool_size: int | None = setting(
+        None,
+        "Environments, agents or tool calls at one time, each in a process. Unset, a step's samples, or at least 64.",
+        minimum=1,
+    )
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self.tools or self.environment_factory or self.agent_fn)
+
+    @property
+    def entries(self) -> list[ToolEntry]:
+        names: list[Any] = self.tool_call_names or [None] * len(self.tools)
+        configs = [as_mapping("tool_configs", config) for config in self.tool_configs or [None] * len(self.tools)]
+        return list(map(ToolEntry, self.tools, names, configs))
+
+    def check(self) -> None:
+        for name in ("tool_call_names", "tool_configs"):
+            if (count := len(getattr(self, name))) not in (0, len(self.tools)):
+                raise InputError(f"{name} has {count} entries for {len(self.tools)} tools. Give one each.")
+        for entry in self.entries:
+            _check_name("tools", entry.tool, [*FUNCTIONS, *SERVICES, *GAMES])
+        if self.environment_factory is not None and not isinstance(self.environment_factory, dict):
+            _check_name("environment_factory", self.environment_factory, list(GAMES))
+        if self.agent_fn is not None:
+            _check_name("agent_fn", self.agent_fn, [])
+            own = ["tools", "environment_factory", "reward_aggregator", "tool_max_result_length"]
+            self.refuse_unused(own, "with agent_fn, which brings its own tools and gives the reward")
+
+    def refuse_without_episodes(self) -> None:
+        if self.max_steps:
+            raise InputError(
+                "max_steps counts an episode's tool calls, and this run has no tools. "
+                "The length of a run is num_training_steps."
+            )
+        self.refuse_unused([], "without tools, environment_factory or agent_fn")
+
+
+def _check_name(setting_name: str, value: Any, built_in: list[str]) -> None:
+    is_named = isinstance(value, str) and (":" in value or value in built_in)
+    if not (is_named or callable(value)):
+        others = f", or one of {', '.join(built_in)}" if built_in else ""
+        raise InputError(
+            f"{setting_name} takes file.py:name or a Python object{others}, but got {value!r:.80}."
+            f"{suggest(str(value), built_in)}"
+        )

@@ -1,0 +1,157 @@
+"""Plays an episode with tools or an environment: the model writes, its calls are answered, and it writes again."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from open_rl.data.messages import Message
+from open_rl.environments.episode import Episode
+from open_rl.environments.parsers import Call
+from open_rl.environments.plan import EpisodePlan
+from open_rl.environments.results import EpisodeFailed, Result
+from open_rl.environments.schemas import name_of
+from open_rl.environments.settings import GAMES
+from open_rl.environments.toolbox import Toolbox
+from open_rl.environments.transcript import TURNS
+from open_rl.environments.workers import Worker
+
+
+class ToolLoop:
+    """One such episode. It ends when the model calls nothing, the environment is done, or a budget is spent."""
+
+    def __init__(self, episode: Episode, plan: EpisodePlan, toolbox: Toolbox, copies_environment: bool) -> None:
+        self._episode = episode
+        self._record = episode.record
+        self._settings = plan.settings
+        self._toolbox = toolbox
+        self._copies_environment = copies_environment
+        self._schemas = plan.schemas_of(episode.example)
+        self._name = plan.environment_of(episode.example)
+        self._environment = None if self._name is None else plan.catalogue.environments[self._name]
+        self._choice = episode.example.tool_choice
+        self._steps_left = (self._choice and self._choice.max_steps) or episode.limits.steps or float("inf")
+        self._rewards: list[tuple[int, float]] = []
+        """Each step's, with its turn."""
+        self._is_done = False
+        self._worker: Worker
+        """Holds the environment, if there is one."""
+
+    async def play(self) -> None:
+        messages = list(self._episode.example.messages)
+        if self._name is None:
+            await self._converse(messages)
+            self._add_up_rewards(None)
+            return
+        with self._toolbox.workers.lend() as self._worker:
+            opening = self._record.opening = await self._reset(self._name)
+            last = messages[-1]
+            messages[-1] = {**last, "content": last["content"] + self._episode.chat.as_plain_text(opening)}
+            await self._converse(messages)
+            final_reward, self._record.environment = await self._ask("finish", self._copies_environment)
+        self._add_up_rewards(final_reward)
+
+    async def _reset(self, name: str) -> str:
+        example = self._episode.example
+        row = example.row
+        if self._choice:
+            if self._choice.routed_to == name:
+                row.pop("environment", None)  # As in TRL, it only chooses.
+            configs = self._choice.environments
+            row |= configs.get(name) or next(iter(configs.values()), {})
+        by_name = {"prompt": example.prompt, "messages": example.messages, "ground_truth": example.given_truth}
+        return await self._ask("reset", name, row, by_name, self._episode.seed_of("reset"))
+
+    async def _converse(self, messages: list[Message]) -> None:
+        episode = self._episode
+        chat = episode.chat
+        prompt = episode.transcript.prompt_for(messages, self._schemas)
+        goes_on = chat.encoder.continues(messages)  # Whether the next turn belongs to the last message.
+        while message := await episode.take_turn(prompt):
+            parsed = episode.read_turn(messages, self._schemas)
+            messages[len(messages) - goes_on :] = [_joined(messages[-1], message) if goes_on else message]
+            if parsed.calls:
+                replies = await self._answer_calls(parsed.calls)
+            elif self._environment and self._environment.is_text:
+                replies = [self._note(await self._ask("step", episode.turns[-1].completion.text), {"role": "user"})]
+            else:
+                return
+            if self._is_done:
+                return
+            if not self._steps_left:
+                self._record.counts["max_steps"] += 1
+                return
+            replies = [{**reply, "content": chat.as_plain_text(reply["content"])} for reply in replies]
+            goes_on = bool(parsed.calls) and chat.parser.is_inline
+            if goes_on:
+                inline = "\n".join(f"<output>\n{reply['content']}\n</output>\n" for reply in replies)
+                messages[-1] = _joined(messages[-1], {"content": inline})
+                prompt = episode.transcript.prompt_after(inline)
+            else:
+                messages += replies
+                prompt = episode.transcript.prompt_for(messages, self._schemas)
+
+    async def _answer_calls(self, calls: list[Call]) -> list[Message]:
+        """Runs them one after another, since a later one may rely on an earlier."""
+        replies = []
+        for call in calls:
+            if self._steps_left and not self._is_done:
+                result = await self._answer(call)
+                self._record.counts["calls"] += 1
+                replies.append(self._note(result, {"role": "tool", "name": call.name}))
+        return replies
+
+    async def _answer(self, call: Call) -> Result:
+        names = [name_of(schema) for schema in self._schemas]
+        if call.problem:
+            return Result.failed("malformed", f"the call is malformed: {call.problem}.")
+        if call.name not in names:
+            return Result.failed("unknown", f"there is no tool {call.name!r:.80}. The tools: {', '.join(names)}.")
+        if self._environment and call.name in map(name_of, self._environment.schemas):
+            return await self._ask("call_method", call.name, call.arguments)
+        with self._timing():
+            seed = self._episode.seed_of("call", self._record.counts["calls"])
+            result = await self._toolbox.call(call.name, call.arguments, seed)
+        if result.failure == "sandbox":  # That is not the model's doing, so it must not be learned from.
+            raise EpisodeFailed("sandbox", result.text)
+        return result
+
+    def _note(self, result: Result, message: Message) -> Message:
+        """Counts a step, and returns its message."""
+        self._steps_left -= 1
+        self._is_done |= result.done
+        self._record.counts["results_cut"] += result.is_cut
+        if result.failure:
+            self._record.counts[f"failures_{result.failure}"] += 1
+        if result.reward is not None:
+            self._rewards.append((len(self._episode.turns) - 1, result.reward))
+        self._record.messages.append({**message, "content": result.text})
+        return self._record.messages[-1]
+
+    def _add_up_rewards(self, final_reward: float | None) -> None:
+        aggregator = self._settings.reward_aggregator or ("last" if self._name in GAMES else "sum")
+        counted = self._rewards[-1:] if aggregator == "last" else self._rewards
+        if final_reward is not None:
+            counted = [*counted, (len(self._episode.turns) - 1, final_reward)]
+        for turn, reward in counted:
+            self._record.turn_rewards[turn] += reward
+        if counted or (self._environment and self._environment.rewards_steps):
+            self._record.reward = sum(self._record.turn_rewards)
+
+    async def _ask(self, method: str, *arguments: object) -> Any:
+        """Asks the environment. If that hangs or dies, its state is lost, and so is the episode."""
+        with self._timing():
+            return await self._worker.ask(method, *arguments, seconds=self._settings.tool_timeout)
+
+    @contextlib.contextmanager
+    def _timing(self) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._record.tool_seconds += time.perf_counter() - started
+
+
+def _joined(message: Message, more: Message) -> Message:
+    turns = [*message.get(TURNS, ()), *more.get(TURNS, ())]
+    return {**message, "content": message["content"] + more["content"], TURNS: turns}

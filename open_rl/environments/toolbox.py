@@ -1,0 +1,173 @@
+"""Starts what a run's episodes call: the user's functions and environments, and built-in services."""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from open_rl.environments.mcp_server import MCPServer, MCPSettings
+from open_rl.environments.python_tool import PythonSettings, PythonTool
+from open_rl.environments.results import EpisodeFailed, Result
+from open_rl.environments.schemas import Schema, name_of, schema_of
+from open_rl.environments.settings import GAMES, SERVICES, EpisodeSettings, ToolEntry
+from open_rl.environments.user_code import Recipe
+from open_rl.environments.workers import Workers
+from open_rl.errors import InputError, suggest
+from open_rl.processes.event_loop import EventLoop
+from open_rl.settings import declared
+
+
+class Service(Protocol):
+    """A built-in tool that talks to another process. Its coroutines run on the toolbox's own loop."""
+
+    timeout: float | None
+    """Seconds for a call, in place of `tool_timeout`."""
+
+    def start(self) -> None:
+        """Gets ready for calls. A plan needs only the schemas, and may be made on another machine."""
+
+    def close(self) -> None: ...
+
+    async def schemas(self) -> list[Schema]: ...
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> Result: ...
+
+
+class Environment(NamedTuple):
+    """What one of the run's environments offers."""
+
+    schemas: list[Schema]
+    is_text: bool
+    rewards_steps: bool
+    """Then an episode in which the model takes no step earns 0."""
+    gives_rewards: bool
+
+
+@dataclass
+class Catalogue:
+    """What a run's episodes can use. It is plain data, so that every rank can plan with it."""
+
+    tools: list[Schema]
+    """Those that belong to no environment."""
+    environments: dict[str, Environment]
+    default: str | None
+    """The environment of rows that name none: the only one that the settings give."""
+
+    @property
+    def all_schemas(self) -> list[Schema]:
+        return [*self.tools, *(schema for each in self.environments.values() for schema in each.schemas)]
+
+
+class Toolbox:
+    """The running tools. Close it to end their processes."""
+
+    catalogue: Catalogue
+
+    def __init__(self, settings: EpisodeSettings, games: Collection[str] = (), most_calls: int = 1) -> None:
+        """`games` are built-in ones that the data names. `most_calls` is how many calls may run at one time."""
+        self._settings = settings
+        self._calls: dict[str, Callable[[dict[str, Any], int], Awaitable[Result]]] = {}
+        self._free_calls = asyncio.Semaphore(most_calls)
+        self._services = [_build_service(entry) for entry in settings.entries if _is_one_of(entry.tool, SERVICES)]
+        self.workers = Workers(_recipe(settings, games))
+        self._loop = EventLoop("tools")
+        try:
+            self.catalogue = self._loop.run(self._describe()).result()
+        except BaseException:
+            self.close()
+            raise
+
+    def start_services(self) -> None:
+        for service in self._services:
+            service.start()
+
+    def close(self) -> None:
+        self._loop.close()
+        for service in self._services:
+            service.close()
+        self.workers.close()
+
+    async def call(self, name: str, arguments: dict[str, Any], seed: int) -> Result:
+        """Calls a tool that belongs to no environment. Whatever goes wrong becomes a result for the model."""
+        async with self._free_calls:
+            try:
+                result = await self._calls[name](arguments, seed)
+            except EpisodeFailed as error:
+                result = Result.failed(error.cause, str(error).splitlines()[-1])
+        return result.cut_to(self._settings.tool_max_result_length)
+
+    async def _describe(self) -> Catalogue:
+        functions, kinds = await self.workers.describe()
+        tools = []
+        for number, signature in enumerate(functions):
+            tools.append(schema_of(signature))
+            self._calls[signature.name] = functools.partial(self._call_function, number)
+        for service in self._services:
+            for schema in await service.schemas():
+                tools.append(schema)
+                self._calls[name_of(schema)] = functools.partial(self._call_service, service, name_of(schema))
+        environments = {
+            name: Environment(
+                [schema_of(method) for method in kind.methods],
+                kind.is_text,
+                kind.rewards_steps,
+                kind.rewards_steps or kind.has_get_reward,
+            )
+            for name, kind in kinds.items()
+        }
+        for own in [[], *(each.schemas for each in environments.values())]:
+            names = [name_of(schema) for schema in tools + own]
+            if twice := next((name for name in names if names.count(name) > 1), None):
+                raise InputError(f"Two tools are called {twice}. Give them other names with tool_call_names.")
+        in_settings = [self._settings.environment_factory, *self._settings.tools]
+        given = [name for name in environments if name not in GAMES or name in in_settings]
+        return Catalogue(tools, environments, given[0] if len(given) == 1 else None)
+
+    async def _call_function(self, number: int, arguments: dict[str, Any], seed: int) -> Result:
+        with self.workers.lend() as worker:
+            return await worker.ask("call_function", number, arguments, seed, seconds=self._settings.tool_timeout)
+
+    async def _call_service(self, service: Service, name: str, arguments: dict[str, Any], seed: int) -> Result:
+        seconds = service.timeout or self._settings.tool_timeout
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(self._loop.run(service.call(name, arguments))), seconds)
+        except TimeoutError:
+            return Result.failed("timeout", f"no result within {seconds:g} s")
+
+
+def _is_one_of(given: Any, names: Collection[str]) -> bool:
+    return isinstance(given, str) and given in names
+
+
+def _recipe(settings: EpisodeSettings, games_in_data: Collection[str]) -> Recipe:
+    factory = settings.environment_factory
+    names = [*games_in_data, *([factory] if _is_one_of(factory, GAMES) else [])]
+    games = {name: ToolEntry(name, None, {}) for name in names}
+    for entry in settings.entries:
+        if _is_one_of(entry.tool, GAMES):
+            if entry.call_name not in (None, entry.tool):
+                raise InputError(f"tool_call_names cannot rename the game {entry.tool}. Give that name for it.")
+            games[entry.tool] = entry
+    return Recipe(
+        functions=[entry for entry in settings.entries if not _is_one_of(entry.tool, (*GAMES, *SERVICES))],
+        games=list(games.values()),
+        factory=None if _is_one_of(factory, GAMES) else factory,
+        agent=settings.agent_fn,
+        result_length=settings.tool_max_result_length,
+    )
+
+
+def _build_service(entry: ToolEntry) -> Service:
+    if entry.tool == "python":
+        return PythonTool(_settings_of(entry, PythonSettings), entry.call_name)
+    return MCPServer(_settings_of(entry, MCPSettings), entry.call_name)
+
+
+def _settings_of(entry: ToolEntry, kind: Any) -> Any:
+    known = [field.name for field in declared(kind)]
+    for name in entry.config.keys() - known:
+        raise InputError(
+            f"tool_configs: {entry.tool} has no setting {name}.{suggest(name, known)} It has: {', '.join(known)}."
+        )
+    return kind(**entry.config)

@@ -1,0 +1,261 @@
+"""Calls the user's tools, environments and agent. This runs in the workers, one episode or call at a time."""
+
+import asyncio
+import contextlib
+import copy
+import functools
+import inspect
+import random
+import sys
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from open_rl.environments.results import Result, as_reward, encodable
+from open_rl.environments.settings import FUNCTIONS, GAMES, TEXTARENA, ToolEntry
+from open_rl.environments.textarena import TextArena
+from open_rl.errors import InputError
+from open_rl.lookup import load_object
+from open_rl.processes.packing import pack
+
+SOLE = ""
+"""The name of an `environment_factory` that is no mapping."""
+
+
+@dataclass
+class Recipe:
+    """The user's code as the settings give it: by name, or as objects."""
+
+    functions: list[ToolEntry] = field(default_factory=list)
+    games: list[ToolEntry] = field(default_factory=list)
+    factory: Any = None
+    agent: Any = None
+    result_length: int = 0
+
+    def packed(self) -> bytes:
+        factories = self.factory.values() if isinstance(self.factory, dict) else [self.factory]
+        code = [*(entry.tool for entry in self.functions), *factories, self.agent]
+        try:
+            return pack(self, filter(callable, code))
+        except Exception as error:
+            raise InputError(
+                f"Tools, environments and agents run in other processes, and one cannot be sent there ({error}). "
+                "Give it by name, as file.py:name."
+            ) from error
+
+
+class Signature(NamedTuple):
+    """What a tool's schema is made from."""
+
+    name: str
+    doc: str | None
+    parameters: list[inspect.Parameter]
+    returns: Any
+    """None where it is not given, or is no part of what the model sees."""
+
+
+class EnvironmentKind(NamedTuple):
+    """What one of the run's environments offers."""
+
+    methods: list[Signature]
+    is_text: bool
+    rewards_steps: bool
+    has_get_reward: bool
+
+
+class UserCode:
+    """Its public methods are the requests that a worker serves."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._result_length = recipe.result_length
+        self._functions = [(_load_function(entry), entry) for entry in recipe.functions]
+        self._factories = _load_factories(recipe)
+        self._agent = _load(recipe.agent, "agent_fn") if recipe.agent else None
+        self._environment: Any = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def describe(self) -> bytes:
+        """Returns the functions' signatures and the environments' kinds, packed with the types that they name."""
+        functions = [_signature(function, entry.call_name, entry.config) for function, entry in self._functions]
+        kinds = {}
+        for name, factory in self._factories.items():
+            self._environment = factory()
+            kinds[name] = _kind_of(self._environment)
+            self.close()
+        if self._agent:
+            try:
+                inspect.signature(self._agent).bind("row", "base_url", "api_key")
+            except TypeError:
+                raise InputError("agent_fn must take three arguments: (row, base_url, api_key).") from None
+        signatures = [*functions, *(method for kind in kinds.values() for method in kind.methods)]
+        return pack((functions, kinds), [each.annotation for own in signatures for each in own.parameters])
+
+    def call_function(self, number: int, arguments: dict[str, Any], seed: int) -> Result:
+        _seed(seed)
+        function, entry = self._functions[number]
+        return self._call_tool(function, {**arguments, **entry.config})  # The model cannot override a fixed argument.
+
+    def reset(self, name: str, row: dict[str, Any], by_name: dict[str, Any], seed: int) -> str:
+        """Builds a new environment, and returns its opening text. `by_name` is passed only where `reset` names it."""
+        _seed(seed)
+        self._environment = self._factories[name]()
+        parameters = inspect.signature(self._environment.reset).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        arguments = {key: value for key, value in {**by_name, **row}.items() if key in parameters}
+        opening = self._run(self._environment.reset(**(row | arguments if takes_any else arguments)))
+        if isinstance(opening, tuple):  # Gymnasium's (observation, info).
+            opening = opening[0]
+        return "" if opening is None else encodable(str(opening))
+
+    def call_method(self, name: str, arguments: dict[str, Any]) -> Result:
+        return self._call_tool(getattr(self._environment, name), arguments)
+
+    def step(self, text: str) -> Result:
+        return Result.of_step(self._run(self._environment.step(text))).cut_to(self._result_length)
+
+    def finish(self, wants_copy: bool) -> tuple[float | None, bytes | None]:
+        """Returns what `get_reward` gives, and a copy of the environment for reward functions. Then closes it."""
+        environment = self._environment
+        reward = as_reward(self._run(environment.get_reward())) if hasattr(environment, "get_reward") else None
+        packed = _packed_copy(environment) if wants_copy else None
+        self.close()
+        return reward, packed
+
+    def run_agent(self, row: dict[str, Any], base_url: str, api_key: str, seed: int) -> float | None:
+        assert self._agent is not None
+        _seed(seed)
+        return as_reward(self._run(self._agent(row, base_url, api_key)))
+
+    def close(self) -> None:
+        environment = self._environment
+        self._environment = None
+        if _has_close(environment):
+            self._run(environment.close())
+
+    def abandon_loop(self) -> None:
+        """For a thread that must close the environment while the main one is stuck, perhaps in the loop."""
+        self._loop = None
+
+    def _call_tool(self, function: Callable, arguments: dict[str, Any]) -> Result:
+        try:
+            result = Result.of_tool(self._run(function(**arguments)))
+        except (Exception, SystemExit) as error:
+            result = Result.failed("exception", f"{type(error).__name__}: {error}")
+        return result.cut_to(self._result_length)
+
+    def _run(self, value: Any) -> Any:
+        if not inspect.isawaitable(value):
+            return value
+        self._loop = self._loop or asyncio.new_event_loop()  # One loop, so that clients can be kept between calls.
+        return self._loop.run_until_complete(value)
+
+
+def _load(given: Any, setting_name: str) -> Any:
+    loaded = load_object(given, setting_name) if isinstance(given, str) else given
+    if not (callable(loaded) or (setting_name == "environment_factory" and isinstance(loaded, dict))):
+        raise InputError(f"{setting_name}: {given!r:.80} is no function and no class.")
+    return loaded
+
+
+def _load_function(entry: ToolEntry) -> Callable:
+    function = _load(FUNCTIONS.get(entry.tool, entry.tool) if isinstance(entry.tool, str) else entry.tool, "tools")
+    _check_config(function, entry)
+    return function
+
+
+def _check_config(function: Callable, entry: ToolEntry) -> None:
+    try:
+        inspect.signature(function).bind_partial(**entry.config)
+    except TypeError as error:
+        raise InputError(f"tool_configs does not fit {entry.tool!r:.80}: it {error}. Mend that entry.") from None
+
+
+def _load_factories(recipe: Recipe) -> dict[str, Callable]:
+    def load(given: Any) -> Any:
+        if isinstance(given, str) and given.startswith(TEXTARENA):
+            return functools.partial(TextArena, given.removeprefix(TEXTARENA))
+        return _load(given, "environment_factory")
+
+    factories: dict[str, Callable] = {}
+    for entry in recipe.games:
+        game = load(GAMES[entry.tool])
+        _check_config(game, entry)
+        factories[entry.tool] = functools.partial(game, **entry.config)
+    if recipe.factory is not None:
+        given = load(recipe.factory)
+        named = given if isinstance(given, dict) else {SOLE: given}
+        factories |= {str(name): load(each) for name, each in named.items()}
+    return factories
+
+
+def _kind_of(environment: Any) -> EnvironmentKind:
+    name = type(environment).__name__
+    if not callable(getattr(environment, "reset", None)):
+        raise InputError(f"The environment {name} has no reset method. Add one that takes **row.")
+    has_get_reward = hasattr(environment, "get_reward")
+    if callable(getattr(environment, "step", None)):
+        return EnvironmentKind([], is_text=True, rewards_steps=True, has_get_reward=has_get_reward)
+    not_tools = {"reset", "get_reward", *(["close"] if _has_close(environment) else [])}
+    names = [own for own, _ in inspect.getmembers(type(environment), inspect.isfunction)]
+    methods = [getattr(environment, own) for own in names if not own.startswith("_") and own not in not_tools]
+    returns_steps = any("Step" in str(method.__annotations__.get("return")) for method in methods)
+    return EnvironmentKind([_signature(method, None, {}) for method in methods], False, returns_steps, has_get_reward)
+
+
+def _has_close(environment: Any) -> bool:
+    """A `close` that needs arguments, such as a door's, is a tool like any other."""
+    try:
+        inspect.signature(environment.close).bind()
+    except (AttributeError, TypeError):
+        return False
+    return True
+
+
+def _signature(function: Callable, call_name: str | None, fixed: dict[str, Any]) -> Signature:
+    named = getattr(function, "func", function)  # Looks through `functools.partial`.
+    hints = typing.get_type_hints(named if inspect.isroutine(named) else type(named).__call__)
+    parameters = [
+        # Whether there is a default is all that a schema says, and the value may be impossible to send.
+        inspect.Parameter(
+            each.name,
+            each.KEYWORD_ONLY,
+            default=each.empty if each.default is each.empty else None,
+            annotation=hints.get(each.name, Any),
+        )
+        for each in inspect.signature(function).parameters.values()
+        if each.name not in fixed and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+    ]
+    name = call_name or getattr(named, "__name__", type(named).__name__)
+    returns = hints.get("return")
+    return Signature(name, inspect.getdoc(named), parameters, returns if _is_plain_type(returns) else None)
+
+
+def _is_plain_type(hint: Any) -> bool:
+    kinds = (str, int, float, bool, list, dict, type(None))
+    return hint in kinds or (
+        bool(typing.get_args(hint))
+        and typing.get_origin(hint) is not tuple
+        and all(map(_is_plain_type, typing.get_args(hint)))
+    )
+
+
+def _packed_copy(environment: Any) -> bytes:
+    """Leaves out attributes that cannot leave this process, such as an open connection."""
+    kind = type(environment)
+    with contextlib.suppress(Exception):
+        return pack(environment, [kind])
+    partial = copy.copy(environment)
+    for name, value in vars(environment).items():
+        try:
+            pack(value, [kind])
+        except Exception:
+            delattr(partial, name)
+    return pack(partial, [kind])
+
+
+def _seed(seed: int) -> None:
+    """Code that draws from the global generators then repeats, whichever worker runs it."""
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)

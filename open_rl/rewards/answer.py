@@ -1,0 +1,15 @@
+"""A sample as a reward's worker gets it. Imports no NumPy, so that workers start fast."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+class Answer(NamedTuple):
+    """For a verifier this is the model's last turn, so that no tool's output can pass for its answer."""
+
+    text: str
+    tokens: Sequence[int] = ()
+    messages: list[dict[str, Any]] | None = None
+    """An episode's, after the prompt."""
+    environment: bytes | None = None
+    """A pickled copy of an episode's."""

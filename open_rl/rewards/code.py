@@ -1,0 +1,99 @@
+"""The verifiers `code` and `code_stdio`: the share of a row's tests that the answer's program passes."""
+
+import re
+import textwrap
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from open_rl.data.columns import Example
+from open_rl.rewards.code_tests import InputOutput, Test, read_tests
+from open_rl.rewards.outcome import Outcome
+from open_rl.rewards.sections import with_its_opening, without_thinking
+from open_rl.rewards.settings import RewardSettings
+from open_rl.sandbox.client import Sandbox, SandboxError
+from open_rl.sandbox.limits import Limits
+
+_BLOCK = re.compile(r"```(?:([\w+#-]*)[ \t]*\r?\n|python)?(.*?)```", re.DOTALL)
+
+
+@dataclass
+class CodeTask:
+    """What a worker is asked to check an answer against."""
+
+    truth: Any
+
+
+class CodeVerifier:
+    """It lives in a reward's worker, which holds the tests and makes the verdict. The program is in the sandbox."""
+
+    def __init__(self, settings: RewardSettings) -> None:
+        self._settings = settings
+        self._limits = Limits(settings.code_max_execution_time, settings.code_max_memory_mib)
+        self._runner: Any
+        if settings.code_api_url:
+            from open_rl.sandbox.remote import CodeServer
+
+            self._runner = CodeServer(settings.code_api_url, settings.code_api_timeout, settings.code_api_retries)
+        else:
+            self._runner = Sandbox()
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def score(self, task: CodeTask, example: Example, text: str) -> Outcome:
+        program = program_in(without_thinking(with_its_opening(text, example.opens_thinking)), example.starter_code)
+        try:
+            results = self._run(program, read_tests(task.truth))
+        except SandboxError as error:
+            return Outcome(failure="sandbox", detail=f"the sandbox failed: {error}")
+        share = sum(has_passed for has_passed, _ in results) / len(results)
+        if share < self._settings.code_pass_rate_reward_threshold:
+            return Outcome(0.0)
+        if not self._settings.code_apply_perf_penalty:
+            return Outcome(share)
+        spare = [
+            max(0.0, 1 - max(0.0, seconds) / self._limits.seconds) for has_passed, seconds in results if has_passed
+        ]
+        return Outcome(sum(spare) / len(results), extras={"correct": float(share == 1)})
+
+    def _run(self, program: str, tests: list[Test]) -> list[tuple[bool, float]]:
+        """Returns, for each test, whether it passes and the program's seconds."""
+        if self._settings.code_api_url and not self._runner.is_sandbox_fusion:
+            plain = [test if isinstance(test, str) else test._asdict() for test in tests]
+            return self._runner.judge(program, plain, self._limits, isinstance(tests[0], InputOutput))
+        results: list[tuple[bool, float]] = []
+        for test in tests:
+            failed = sum(not has_passed for has_passed, _ in results)
+            if (len(tests) - failed) / len(tests) < self._settings.code_pass_rate_reward_threshold:
+                results.append((False, 0.0))  # It scores 0 already.
+            elif isinstance(test, str):
+                results.append(self._runner.run_test(program, test, self._limits))
+            else:
+                output = self._runner.run_script(program, self._limits, test.input, is_for_contest=True)
+                results.append(
+                    (output.ending.is_clean and prints_the_same(output.stdout, test.output), output.ending.seconds)
+                )
+        return results
+
+
+def program_in(text: str, starter_code: str = "") -> str:
+    """Returns the last fenced block of Python, or without one the whole text. It may go on from `starter_code`."""
+    blocks = [block for language, block in _BLOCK.findall(text) if language.lower() in ("", "py", "python", "python3")]
+    code = blocks[-1] if blocks else text
+    if starter_code:
+        return f"{starter_code}\n{code}"
+    return textwrap.dedent(code).strip() if code[:1].isspace() else code
+
+
+def prints_the_same(found: str, wanted: str) -> bool:
+    """Line by line, but for the spaces around each: as text, or else as numbers, so that 1.50 is 1.5."""
+    found_lines, wanted_lines = ([line.strip() for line in text.strip().split("\n")] for text in (found, wanted))
+    return len(found_lines) == len(wanted_lines) and all(map(_is_the_same_line, found_lines, wanted_lines))
+
+
+def _is_the_same_line(found: str, wanted: str) -> bool:
+    try:
+        return found == wanted or [*map(Decimal, found.split())] == [*map(Decimal, wanted.split())]
+    except InvalidOperation:
+        return False

@@ -1,0 +1,39 @@
+"""What a confined program may use, and what is said of it when it has ended."""
+
+from typing import NamedTuple
+
+MIB = 2**20
+FILE_BYTES = 32 * MIB
+"""In one file, and so in its output."""
+WRITTEN_BYTES = 128 * MIB
+"""In all that it writes."""
+FOLDER_ENTRIES = 1000
+OPEN_FILES = 64
+THREADS = 64
+
+PROGRAM = 3
+"""The descriptor of a confined process's source text. 0 to 2 are its standard streams."""
+CHANNEL = 4
+"""The descriptor over which a solution and its test talk."""
+
+
+class Limits(NamedTuple):
+    """The limits that settings choose."""
+
+    seconds: float = 1.0
+    """Of running or sleeping. Waiting for a free core does not count, so a busy machine changes no verdict."""
+    memory_mib: int = 1024
+
+
+class Ending(NamedTuple):
+    """How a confined process has ended."""
+
+    status: int
+    """Its exit status, or minus the signal that killed it."""
+    seconds: float
+    exceeded: str | None = None
+    """The limit for which it was killed: time, disk or threads."""
+
+    @property
+    def is_clean(self) -> bool:
+        return self.status == 0 and self.exceeded is None

@@ -1,0 +1,175 @@
+"""What a confined process does with its source text: run it as a script, serve it as a solution, or test one with it.
+
+Each of these returns the process's exit status.
+"""
+
+import ast
+import atexit
+import builtins
+import importlib
+import linecache
+import random
+import site
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from open_rl.sandbox.limits import CHANNEL, PROGRAM
+from open_rl.sandbox.values import Peer
+
+# What open-instruct's judge imports for programs that read their input, in its order, with the built-ins winning again.
+_CONTEST_MODULES = (
+    *("string", "re", "datetime", "collections", "heapq", "bisect", "copy", "math", "random", "statistics"),
+    *("itertools", "functools", "operator", "io", "sys", "json", "builtins", "typing"),
+)
+_FILE = "program.py"
+_RECURSION_LIMIT = 50_000
+
+
+def _public_names(modules: tuple[str, ...]) -> dict[str, Any]:
+    names: dict[str, Any] = {}
+    for module in map(importlib.import_module, modules):
+        public = getattr(module, "__all__", [name for name in vars(module) if not name.startswith("_")])
+        names |= {name: getattr(module, name) for name in public}
+    return names
+
+
+site.setquit()
+_CONTEST_NAMES = _public_names(_CONTEST_MODULES) | {name: sys.modules[name] for name in _CONTEST_MODULES}
+_TRUSTED_NAMES = _public_names(("math", "collections", "itertools", "typing", "builtins"))
+
+
+def run_script(names: dict[str, Any] | None = None) -> int:
+    """Does what `python program.py` would."""
+    status = 0
+    try:
+        _execute(_read_source(), _new_module("__main__", names or {}))
+    except SystemExit as stop:
+        status = _status_of(stop)
+    except BaseException as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != _FILE:
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        status = 1
+    vars(threading)["_shutdown"]()  # Waits for the program's threads.
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.__stdout__, sys.stderr):
+        if stream and not stream.closed:
+            stream.flush()
+    return status
+
+
+def run_contest_script() -> int:
+    sys.setrecursionlimit(_RECURSION_LIMIT)
+    sys.set_int_max_str_digits(0)
+    return run_script(_CONTEST_NAMES)
+
+
+def serve_solution() -> int:
+    """Offers the solution's names, and answers for them until the test has ended. It never sees the test."""
+    peer = Peer(CHANNEL, is_test=False)
+    solution = _new_module("solution", {})  # Not `__main__`, so that a demonstration at its end does not run.
+    _execute(_read_source(), solution)
+    peer.offer([[name for name in vars(solution) if not name.startswith("__")], solution])
+    peer.wait([])
+    return 1
+
+
+def run_test() -> int:
+    """Runs a test program, in which a name that it does not define itself is the solution's."""
+    source = _read_source()
+    tree = ast.parse(source)
+    peer = Peer(CHANNEL, is_test=True)
+    offered, handle = peer.wait([])
+
+    def from_solution(name: str) -> Any:
+        if name.startswith("__") and name != "__all__":
+            raise AttributeError(name)
+        return [each for each in taken if each in offered] if name == "__all__" else getattr(handle, name)
+
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    free = used - _bound_names(tree)
+    modules = _used_as_modules(tree) & free
+    taken = _names_to_take(free - modules)
+    names = {name: _TRUSTED_NAMES[name] for name in free & _TRUSTED_NAMES.keys()}
+    names |= {name: importlib.import_module(name) for name in modules}
+    names |= {name: getattr(handle, name) for name in taken if name in offered}
+    _new_module("solution", {"__getattr__": from_solution})
+    test = _new_module("__main__", names)
+    try:
+        _execute(source, test)
+        # A file for pytest only defines its tests, and would otherwise pass whatever the solution does.
+        for node in tree.body:
+            if isinstance(node, ast.FunctionDef) and node.name.startswith("test") and node.name not in used:
+                getattr(test, node.name)()
+        if (
+            "unittest" in sys.modules
+            and sys.modules["unittest"].defaultTestLoader.loadTestsFromModule(test).countTestCases()
+        ):
+            sys.modules["unittest"].main()
+    except SystemExit as stop:  # The test's own: the solution's cannot cross over.
+        return _status_of(stop)
+    return 0
+
+
+def _names_to_take(free: set[str]) -> set[str]:
+    """A solution must not replace the test's `abs` or `sorted`. Only if nothing else is left is that what is tested."""
+    return free - _TRUSTED_NAMES.keys() or free - vars(builtins).keys() or free
+
+
+def _bound_names(tree: ast.Module) -> set[str]:
+    names: set[Any] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        elif isinstance(node, ast.arg):
+            names.add(node.arg)
+        elif isinstance(node, ast.alias):
+            names.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.ExceptHandler):
+            names.add(node.name)
+    return names | {"__name__"}
+
+
+def _used_as_modules(tree: ast.Module) -> set[str]:
+    """A test may count on the solution's `import math`. It gets the real module."""
+    owners = (node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    return {owner.id for owner in owners if isinstance(owner, ast.Name)} & sys.stdlib_module_names
+
+
+def _read_source() -> str:
+    with open(PROGRAM, "rb") as file:
+        source = file.read().decode(errors="replace")
+    random.seed(0)  # With PYTHONHASHSEED, this makes a verdict repeat.
+    sys.argv[:] = [_FILE]
+    return source
+
+
+def _new_module(name: str, names: dict[str, Any]) -> ModuleType:
+    module = sys.modules[name] = ModuleType(name)
+    vars(module).update(names)
+    return module
+
+
+def _execute(source: str, module: ModuleType) -> None:
+    linecache.cache[_FILE] = len(source), None, source.splitlines(keepends=True), _FILE
+    exec(compile(source, _FILE, "exec", dont_inherit=True), vars(module))
+
+
+def _status_of(stop: SystemExit) -> int:
+    if isinstance(stop.code, int | None):
+        return int(bool(stop.code))
+    print(stop.code, file=sys.stderr)
+    return 1
+
+
+ROLES: dict[str, Callable[[], int]] = {
+    "script": run_script,
+    "contest script": run_contest_script,
+    "solution": serve_solution,
+    "test": run_test,
+}

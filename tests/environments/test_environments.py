@@ -1,0 +1,208 @@
+"""Environments, games, MCP servers and agents: their rewards, their failures and their end."""
+
+import asyncio
+import itertools
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests import tiny
+from tests.environments.test_conversations import hermes, results_of
+from tests.support import ROOT, are_gone, traces_of, wait_until
+from tests.talker import AGENTS, TOOLS
+
+
+def test_an_environment_written_for_trl_gives_its_observation_tools_and_reward(stage):
+    own = stage(environment_factory=f"{TOOLS}:ScoredIncrement", row={"prompt": "Count.", "target": 5})
+    sample = own.play(hermes("increment", step=2), hermes("increment", step=3), "done")
+    assert "Count. Reach 5.<|im_end|>" in own.tokenizer.decode(sample.turns[0].prompt)
+    assert (results_of(sample), sample.interaction.reward) == (["2", "5"], 0.5)
+    assert own.play("done").interaction.reward == 0
+
+
+def test_trls_reward_functions_get_each_episodes_environment(fit, talker_model, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        f"import sys\nsys.path.append({str(TOOLS.parent)!r})\nfrom toy_tools import Increment, counter_reward\n"
+        "class Mine(Increment):\n    def dawdle(self, text: str):\n        self.counter += 1\n"
+    )
+    rows = [{"prompt": [{"role": "user", "content": "Count."}], "target": 3}]
+    result = fit(
+        model_name_or_path=talker_model,
+        dataset_mixer_list=tiny.write_rows(tmp_path / "rows.jsonl", rows),
+        environment_factory=f"{tmp_path}/mine.py:Mine",
+        reward_fn=f"{tmp_path}/mine.py:counter_reward",
+        **{"tool_parser_type": "vllm_hermes", "pass_tools_to_chat_template": False, "per_turn_max_tokens": 4},
+        **{"response_length": 100, "num_training_steps": 1},
+    )
+    samples = traces_of(result.output_dir, 1)
+    calls = [sum(message["role"] == "tool" for message in sample["conversation"]) for sample in samples]
+    assert [sample["reward"] for sample in samples] == calls and max(calls) > 1
+
+
+@pytest.mark.parametrize(("aggregator", "expected"), [(None, [0.5, 0.25, 0]), ("last", [0, 0.25, 0])])
+def test_rewards_from_tools_count(stage, aggregator, expected):
+    own = stage(tools=f"{TOOLS}:paying", reward_aggregator=aggregator)
+    record = own.play(hermes("paying", amount=0.5), hermes("paying", amount=0.25), "done").interaction
+    assert (record.turn_rewards, record.reward) == (expected, sum(expected))
+
+
+def test_the_env_config_column_alone_starts_the_built_in_games(stage):
+    row = {"prompt": "Count to 1.", "env_config": {"env_configs": [{"env_name": "counter", "target": "1"}]}}
+    counter = stage(row=row)
+    moves = [hermes("increment"), hermes("increment") + hermes("decrement"), hermes("submit") + hermes("increment")]
+    assert (counter.play(*moves).interaction.reward, counter.play(hermes("submit")).interaction.reward) == (1, -0.5)
+    guessing = stage(row={"prompt": "Guess.", "env_config": {"env_name": "guess_number", "number": 34}}, max_steps=2)
+    assert guessing.play(hermes("guess", number=50), hermes("guess", number="34")).interaction.reward == 1
+    missed = guessing.play(hermes("guess", number=50), hermes("guess", number=1))
+    assert missed.interaction.reward == pytest.approx(1 - 33 / 99) and "higher" in results_of(missed)[1]
+
+
+def test_a_row_chooses_among_several_environments(stage):
+    own = stage(environment_factory=f"{TOOLS}:SEVERAL", row={"prompt": "Go.", "environment": "count", "target": 1})
+    assert own.play("done").interaction.opening == " Reach 1."
+    assert "Riddle" in own.play(*"abc", environment="riddle").interaction.opening
+
+
+def test_a_textarena_game_is_won_by_halving_and_does_not_repeat_itself(stage):
+    own = stage(environment_factory="textarena:GuessTheNumber-v0", row={"prompt": "Play. ", "seed": 3})
+    low, high, guesses = 1, 20, []
+    for _ in range(5):
+        guesses.append((low + high) // 2)
+        sample = own.play(*(f"[{guess}]" for guess in guesses), "nothing", "nothing")
+        if len(sample.turns) == len(guesses):
+            break
+        hint = results_of(sample)[len(guesses) - 1]
+        assert hint in ("[GAME] The target number is lower.", "[GAME] The target number is higher.")
+        low, high = (low, guesses[-1] - 1) if "lower" in hint else (guesses[-1] + 1, high)
+    assert sample.interaction.reward == 1 and len(guesses) > 1 and "between 1 and 20" in sample.interaction.opening
+
+
+def together(own, *scripts, **columns):
+    async def play():
+        return await asyncio.gather(*(own.episode(script, **columns) for script in scripts))
+
+    return asyncio.run(play())
+
+
+def test_a_tool_that_hangs_or_dies_costs_only_its_call(stage):
+    own = stage(tools=[f"{TOOLS}:misbehave", f"{TOOLS}:echo"], tool_timeout=2)
+    scripts = [[hermes("misbehave", how=how), hermes("echo", text="ok"), "done"] for how in ("exit", "sleep", "raise")]
+    assert [results_of(sample) for sample in together(own, *scripts)] == [
+        ["Error: its process died", "ok"],
+        ["Error: no result within 2 s (tool_timeout)", "ok"],
+        ["Error: KeyError: 'raise'", "ok"],
+    ]
+
+
+@pytest.mark.slow
+def test_a_tool_that_holds_the_interpreters_lock_is_killed(stage):
+    own = stage(tools=f"{TOOLS}:misbehave", tool_timeout=1)
+    assert "no result" in results_of(own.play(hermes("misbehave", how="spin"), "done"))[0]
+    (host,) = [each for each in psutil.Process().children() if "open_rl.environments.host" in each.cmdline()]
+    wait_until(lambda: not host.children(), seconds=60)
+
+
+def test_a_slow_tool_holds_up_no_other_episode(stage, tmp_path):
+    async def play():
+        slow = asyncio.create_task(own.episode([hermes("misbehave", how=f"wait for {tmp_path}/done"), "done"]))
+        await own.episode([hermes("echo", text="a")] * 5 + ["done"])
+        (tmp_path / "done").touch()
+        return await slow
+
+    own = stage(tools=[f"{TOOLS}:misbehave", f"{TOOLS}:echo"])
+    assert results_of(asyncio.run(play())) == ["waited"]
+
+
+def processes_in(folder):
+    numbers = [int(number) for path in folder.glob("opened*") for number in path.name.split()[1:]]
+    return [psutil.Process(number) for number in numbers if psutil.pid_exists(number)]
+
+
+def test_a_failing_environment_costs_only_its_episode_and_every_one_is_closed(stage, tmp_path):
+    own = stage(environment_factory=f"{TOOLS}:Logged", tool_timeout=2)
+    samples = together(own, *(["go on", how] for how in ("end", "raise", "sleep", "exit")), folder=str(tmp_path))
+    assert [sample.interaction.failure for sample in samples] == [None, "exception", "timeout", "crash"]
+    assert samples[0].interaction.reward == 0.5 and "KeyError" in samples[1].interaction.detail
+    left = processes_in(tmp_path)
+    own.close()
+    assert len(list(tmp_path.glob("closed*"))) == 3  # The fourth died.
+    wait_until(lambda: are_gone(left), seconds=20)
+
+
+def test_environments_are_closed_when_the_trainer_is_killed(tmp_path):
+    program = f"""
+import asyncio
+from open_rl.environments.user_code import Recipe
+from open_rl.environments.workers import Workers
+
+async def play(text):
+    with workers.lend() as worker:
+        await worker.ask("reset", "", {{"folder": {str(tmp_path)!r}}}, {{}}, 0, seconds=99)
+        await worker.ask("step", text, seconds=999)
+        await asyncio.sleep(999)
+
+async def main():
+    await asyncio.gather(play("go on"), play("sleep"))
+
+workers = Workers(Recipe(factory="{TOOLS}:Logged", result_length=9))
+asyncio.run(main())
+"""
+    with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT) as trainer:
+        wait_until(lambda: len(list(tmp_path.glob("opened*"))) == 2, trainer)
+        descendants = psutil.Process(trainer.pid).children(recursive=True)
+        trainer.kill()
+    wait_until(lambda: are_gone(descendants), seconds=30)
+    assert len(list(tmp_path.glob("closed*"))) == 2
+
+
+SERVER = [sys.executable, str(ROOT / "tests" / "toy_mcp.py")]
+
+
+def test_an_mcp_server_over_stdio_is_started_again_after_it_dies(stage):
+    own = stage(tools="generic_mcp", tool_configs=[{"command": SERVER[0], "args": SERVER[1:], "max_retries": 0}])
+    sample = own.play(
+        hermes("add", a=2, b="3") + hermes("add", a="x") + hermes("die") + hermes("add", a=1, b=1), "done"
+    )
+    right, wrong, died, again = results_of(sample)
+    assert (right, again) == ("5", "2") and wrong.startswith("Error") and "server is gone" in died
+    assert "Adds two numbers." in own.tokenizer.decode(sample.turns[0].prompt)
+
+
+def test_one_tool_of_an_mcp_server_over_http(stage):
+    def is_up():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with subprocess.Popen([*SERVER, str(port)]) as server:
+        try:
+            wait_until(is_up, server)
+            config = f'{{"server_url": "http://127.0.0.1:{port}/mcp", "transport": "http", "tool_name": "add"}}'
+            own = stage(tools="generic_mcp", tool_configs=config, tool_call_names="plus")
+            assert results_of(own.play(hermes("plus", a=2, b=3) + hermes("die"), "done"))[0] == "5"
+            assert server.poll() is None
+        finally:
+            server.kill()
+
+
+def test_an_agent_that_retries_errs_or_never_stops_is_held_to_what_was_sampled(stage):
+    async def play():
+        samples = {}
+        for how in ("bad requests", "endless", "silent", "hang", "impatient"):
+            own.delay = 0.6 * (how == "impatient")
+            samples[how] = await own.episode(itertools.repeat("so"), how=how)
+        return samples
+
+    own = stage(agent_fn=f"{AGENTS}:wayward", max_steps=3, tool_timeout=4)
+    found = {how: (s.interaction.reward, s.interaction.failure, s.length) for how, s in asyncio.run(play()).items()}
+    assert found == {
+        "bad requests": (401 + 400 + 400 + 1, None, 3),
+        "endless": (0, None, 9),
+        "silent": (1, "no_turn", 0),
+        "hang": (None, "timeout", 0),
+        "impatient": (1, None, 3),
+    }
