@@ -31,6 +31,7 @@ def test_the_pages_examples_work(page, cli, tiny_model, tmp_path, monkeypatch):
             vars(config.model).update(model_name_or_path=str(tiny_model()))
             vars(config.run).update(num_training_steps=(config.run.num_training_steps or 0) // 10 + 1)
             vars(config.rollout).update(response_length=4, num_unique_prompts_rollout=4)
+            vars(config.episodes).update(pool_size=4 if config.episodes.is_used else None)
         check(config)
 
     check = Config.__post_init__

@@ -11,7 +11,7 @@ from open_rl.rewards.code_tests import InputOutput, Test, read_tests
 from open_rl.rewards.outcome import Outcome
 from open_rl.rewards.sections import with_its_opening, without_thinking
 from open_rl.rewards.settings import RewardSettings
-from open_rl.sandbox.client import Sandbox, SandboxError
+from open_rl.sandbox.client import Sandbox, SandboxError, Verdict
 from open_rl.sandbox.limits import Limits
 
 _BLOCK = re.compile(r"```(?:([\w+#-]*)[ \t]*\r?\n|python)?(.*?)```", re.DOTALL)
@@ -57,24 +57,20 @@ class CodeVerifier:
         ]
         return Outcome(sum(spare) / len(results), extras={"correct": float(share == 1)})
 
-    def _run(self, program: str, tests: list[Test]) -> list[tuple[bool, float]]:
-        """Returns, for each test, whether it passes and the program's seconds."""
+    def _run(self, program: str, tests: list[Test]) -> list[Verdict]:
         if self._settings.code_api_url and not self._runner.is_sandbox_fusion:
             plain = [test if isinstance(test, str) else test._asdict() for test in tests]
             return self._runner.judge(program, plain, self._limits, isinstance(tests[0], InputOutput))
-        results: list[tuple[bool, float]] = []
-        for test in tests:
-            failed = sum(not has_passed for has_passed, _ in results)
+        programs = [test for test in tests if isinstance(test, str)]
+        verdicts = self._runner.run_tests(program, programs, self._limits)
+        for test in (test for test in tests if isinstance(test, InputOutput)):
+            failed = sum(not verdict.has_passed for verdict in verdicts)
             if (len(tests) - failed) / len(tests) < self._settings.code_pass_rate_reward_threshold:
-                results.append((False, 0.0))  # It scores 0 already.
-            elif isinstance(test, str):
-                results.append(self._runner.run_test(program, test, self._limits))
-            else:
-                output = self._runner.run_script(program, self._limits, test.input, is_for_contest=True)
-                results.append(
-                    (output.ending.is_clean and prints_the_same(output.stdout, test.output), output.ending.seconds)
-                )
-        return results
+                verdicts.append(Verdict(False, 0.0))  # It scores 0 already.
+                continue
+            ending, printed, _ = self._runner.run_script(program, self._limits, test.input, is_for_contest=True)
+            verdicts.append(Verdict(ending.is_clean and prints_the_same(printed, test.output), ending.seconds))
+        return verdicts
 
 
 def program_in(text: str, starter_code: str = "") -> str:

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from open_rl.errors import InputError
-from open_rl.sandbox.limits import Ending, Limits
+from open_rl.sandbox.limits import READY, Ending, Limits
+from open_rl.sandbox.scratch import remove_folder
 
 _STARTING_SECONDS = 120
 _TEST_PATIENCE = 10  # Times the solution's limit. A test mostly waits for the solution, which has its own.
@@ -44,11 +45,20 @@ class Output(NamedTuple):
     stderr: str
 
 
+class Verdict(NamedTuple):
+    """What one test has found."""
+
+    has_passed: bool
+    seconds: float
+    """That the solution took. Of tests that ran together, each has their mean."""
+
+
 class Sandbox:
     """Several threads may use one. Raises `InputError` where this machine cannot confine a program."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._folder: str | None = None
         try:
             self._start()
             if not self.run_script("", Limits(seconds=10)).ending.is_clean:
@@ -68,6 +78,7 @@ class Sandbox:
                 self._control.shutdown(socket.SHUT_RDWR)
             zygote.wait()
             self._control.close()
+            self._remove_folder()
 
     def run_script(self, source: str, limits: Limits, stdin: str = "", is_for_contest: bool = False) -> Output:
         """`is_for_contest` imports the common modules for it, and lets it recurse deeply."""
@@ -76,21 +87,35 @@ class Sandbox:
             with self._launch(role, limits, [given, out, errors, program]) as report:
                 return Output(_ending(report), _content(out), _content(errors))
 
-    def run_test(self, solution: str, test: str, limits: Limits) -> tuple[bool, float]:
-        """Runs each in a process of its own. Returns whether the test passes, and the seconds that the solution took."""
+    def run_tests(self, solution: str, tests: list[str], limits: Limits) -> list[Verdict]:
+        """Runs the solution in one process and the test programs in another. Each test has the whole of the limits.
+
+        Starting processes is most of the cost, so one pair takes as many tests as fit within the limits of one.
+        """
+        verdicts: list[Verdict] = []
+        while len(verdicts) < len(tests):
+            # A test that was cut short after others has not had its due. One that was the first has failed.
+            verdicts += self._run_together(solution, tests[len(verdicts) :], limits) or [Verdict(False, limits.seconds)]
+        return verdicts
+
+    def _run_together(self, solution: str, tests: list[str], limits: Limits) -> list[Verdict]:
+        """Returns the verdicts of the tests that came to an end."""
         test_limits = limits._replace(seconds=_TEST_PATIENCE * (limits.seconds + 1))
         with contextlib.ExitStack() as stack:
-            nothing = stack.enter_context(open(os.devnull, "r+b")).fileno()
-            reports = []
-            ends = [stack.enter_context(end) for end in socket.socketpair()]
-            jobs = [("solution", solution, limits), ("test", test, test_limits)]
-            for (role, source, own_limits), end in zip(jobs, ends, strict=True):
-                with _in_memory(source) as program, end:
-                    descriptors = [nothing, nothing, nothing, program, end.fileno()]
-                    reports.append(stack.enter_context(self._launch(role, own_limits, descriptors)))
-            of_test = _ending(reports[1])
-            of_solution = _ending(reports[0])
-        return of_test.is_clean and not of_solution.exceeded, of_solution.seconds
+            nothing = [stack.enter_context(open(os.devnull, "r+b")).fileno()] * 3
+            program, test_programs, verdicts = (
+                stack.enter_context(_in_memory(text)) for text in (solution, json.dumps(tests), "")
+            )
+            one_end, other_end = socket.socketpair()
+            with one_end, other_end:
+                descriptors = [*nothing, program, one_end.fileno()]
+                of_solution = stack.enter_context(self._launch("solution", limits, descriptors))
+                descriptors = [*nothing, test_programs, other_end.fileno(), verdicts]
+                of_tests = stack.enter_context(self._launch("tests", test_limits, descriptors))
+            _ending(of_tests)
+            seconds = _ending(of_solution).seconds
+            marks = _content(verdicts)
+        return [Verdict(mark == "1", seconds / len(marks)) for mark in marks]
 
     def _start(self) -> None:
         if sys.platform != "linux":
@@ -118,9 +143,14 @@ class Sandbox:
             answer = self._control.recv(4096)
         except OSError as error:
             answer = str(error).encode()
-        if answer != b"ready":
-            self._zygote.kill()
+        if not answer.startswith(READY):
             raise SandboxError(answer.decode(errors="replace") or "its process ended")
+        self._folder = os.fsdecode(answer.removeprefix(READY))
+
+    def _remove_folder(self) -> None:
+        """A zygote removes its own, unless it was killed."""
+        if self._folder and os.path.exists(self._folder):
+            remove_folder(self._folder)
 
     def _launch(self, role: str, limits: Limits, descriptors: list[int]) -> socket.socket:
         """Returns where the process's ending will be reported. Closing that kills it."""
@@ -130,6 +160,7 @@ class Sandbox:
                 if not hasattr(self, "_zygote"):
                     raise SandboxError("it has been closed")
                 if self._zygote.poll() is not None:
+                    self._remove_folder()
                     self._start()
                 socket.send_fds(self._control, [json.dumps([role, *limits]).encode()], [theirs.fileno(), *descriptors])
             except (OSError, SandboxError) as error:

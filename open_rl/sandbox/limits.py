@@ -11,10 +11,14 @@ FOLDER_ENTRIES = 1000
 OPEN_FILES = 64
 THREADS = 64
 
+READY = b"ready in "
+"""What a zygote says when it has started, followed by its folder."""
 PROGRAM = 3
 """The descriptor of a confined process's source text. 0 to 2 are its standard streams."""
 CHANNEL = 4
-"""The descriptor over which a solution and its test talk."""
+"""The descriptor over which a solution and its tests talk."""
+VERDICTS = 5
+"""The descriptor to which the tests' process writes 1 or 0 for each. The solution has none such."""
 
 
 class Limits(NamedTuple):

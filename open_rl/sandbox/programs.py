@@ -7,7 +7,9 @@ import ast
 import atexit
 import builtins
 import importlib
+import json
 import linecache
+import os
 import random
 import site
 import sys
@@ -17,7 +19,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from open_rl.sandbox.limits import CHANNEL, PROGRAM
+from open_rl.sandbox.limits import CHANNEL, PROGRAM, VERDICTS
 from open_rl.sandbox.values import Peer
 
 # What open-instruct's judge imports for programs that read their input, in its order, with the built-ins winning again.
@@ -70,21 +72,42 @@ def run_contest_script() -> int:
 
 
 def serve_solution() -> int:
-    """Offers the solution's names, and answers for them until the test has ended. It never sees the test."""
+    """Loads the solution afresh for each test, and answers for its names. It never sees a test."""
+    source = _read_source()
     peer = Peer(CHANNEL, is_test=False)
-    solution = _new_module("solution", {})  # Not `__main__`, so that a demonstration at its end does not run.
-    _execute(_read_source(), solution)
-    peer.offer([[name for name in vars(solution) if not name.startswith("__")], solution])
+
+    def load() -> list[Any]:
+        peer.forget_all_but(load)
+        random.seed(0)
+        solution = _new_module("solution", {})  # Not `__main__`, so that a demonstration at its end does not run.
+        _execute(source, solution)
+        return [[name for name in vars(solution) if not name.startswith("__")], solution]
+
+    peer.offer(load)
     peer.wait([])
     return 1
 
 
-def run_test() -> int:
-    """Runs a test program, in which a name that it does not define itself is the solution's."""
-    source = _read_source()
-    tree = ast.parse(source)
+def run_tests() -> int:
+    """Runs a list of test programs. If the solution's process ends, so does this, without a verdict for that test."""
     peer = Peer(CHANNEL, is_test=True)
-    offered, handle = peer.wait([])
+    load = peer.wait([])
+    for source in json.loads(_read_source()):
+        random.seed(0)
+        try:
+            _run_test(source, *load())
+            has_passed = True
+        except SystemExit as stop:  # The test's own: the solution's cannot cross over.
+            has_passed = not stop.code
+        except Exception:
+            has_passed = False
+        os.write(VERDICTS, b"1" if has_passed else b"0")
+    return 0
+
+
+def _run_test(source: str, offered: list[str], handle: Any) -> None:
+    """A name that the test does not define itself is the solution's."""
+    tree = ast.parse(source)
 
     def from_solution(name: str) -> Any:
         if name.startswith("__") and name != "__all__":
@@ -100,20 +123,14 @@ def run_test() -> int:
     names |= {name: getattr(handle, name) for name in taken if name in offered}
     _new_module("solution", {"__getattr__": from_solution})
     test = _new_module("__main__", names)
-    try:
-        _execute(source, test)
-        # A file for pytest only defines its tests, and would otherwise pass whatever the solution does.
-        for node in tree.body:
-            if isinstance(node, ast.FunctionDef) and node.name.startswith("test") and node.name not in used:
-                getattr(test, node.name)()
-        if (
-            "unittest" in sys.modules
-            and sys.modules["unittest"].defaultTestLoader.loadTestsFromModule(test).countTestCases()
-        ):
-            sys.modules["unittest"].main()
-    except SystemExit as stop:  # The test's own: the solution's cannot cross over.
-        return _status_of(stop)
-    return 0
+    _execute(source, test)
+    # A file for pytest or unittest may only define its tests, and would then pass whatever the solution does.
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef) and node.name.startswith("test") and node.name not in used:
+            getattr(test, node.name)()
+    unittest = sys.modules.get("unittest")
+    if unittest and unittest.defaultTestLoader.loadTestsFromModule(test).countTestCases():
+        unittest.main()
 
 
 def _names_to_take(free: set[str]) -> set[str]:
@@ -171,5 +188,5 @@ ROLES: dict[str, Callable[[], int]] = {
     "script": run_script,
     "contest script": run_contest_script,
     "solution": serve_solution,
-    "test": run_test,
+    "tests": run_tests,
 }

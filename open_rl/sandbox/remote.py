@@ -5,7 +5,7 @@ from typing import Any
 
 import urllib3
 
-from open_rl.sandbox.client import Output, SandboxError
+from open_rl.sandbox.client import Output, SandboxError, Verdict
 from open_rl.sandbox.limits import Ending, Limits
 
 _BUSY = (429, 500, 502, 503, 504)
@@ -40,15 +40,18 @@ class CodeServer:
         ending = Ending(int(run.get("return_code") != 0), float(run.get("execution_time") or 0), exceeded)
         return Output(ending, str(run.get("stdout") or ""), str(run.get("stderr") or ""))
 
-    def run_test(self, solution: str, test: str, limits: Limits) -> tuple[bool, float]:
+    def run_tests(self, solution: str, tests: list[str], limits: Limits) -> list[Verdict]:
+        return [self._run_test(solution, test, limits) for test in tests]
+
+    def _run_test(self, solution: str, test: str, limits: Limits) -> Verdict:
         """For SandboxFusion, where both run in one process. The mark shows that the test has reached its end."""
         mark = secrets.token_hex(8)
         output = self.run_script(
             f"__name__ = 'solution'\n{solution}\n\n__name__ = '__main__'\n{test}\n\nprint({mark!r})", limits
         )
-        return output.ending.is_clean and mark in output.stdout, output.ending.seconds
+        return Verdict(output.ending.is_clean and mark in output.stdout, output.ending.seconds)
 
-    def judge(self, solution: str, tests: list[Any], limits: Limits, reads_input: bool) -> list[tuple[bool, float]]:
+    def judge(self, solution: str, tests: list[Any], limits: Limits, reads_input: bool) -> list[Verdict]:
         """For open-instruct's server, which makes the verdicts itself."""
         url = self._url.removesuffix("_stdio") + "_stdio" * reads_input
         request = {"program": solution, "tests": tests, "max_execution_time": limits.seconds}
@@ -57,7 +60,7 @@ class CodeServer:
         runtimes = reply.get("runtimes") or [0.0] * len(tests)
         if not isinstance(results, list) or not len(results) == len(runtimes) == len(tests):
             raise SandboxError(f"the server's reply has no result for each test: {reply!s:.200}")
-        return [(result == 1, float(seconds)) for result, seconds in zip(results, runtimes, strict=True)]
+        return [Verdict(result == 1, float(seconds)) for result, seconds in zip(results, runtimes, strict=True)]
 
     def _post(self, url: str, request: dict[str, Any], seconds: float) -> dict[str, Any]:
         try:

@@ -87,12 +87,15 @@ class Peer:
         self._writer = open(descriptor, "wb", closefd=False)  # noqa: SIM115
         self._is_test = is_test
         self._own: dict[int, Any] = {}
-        self._numbers: dict[int, int] = {}
         self._handles: dict[int, Handle] = {}
         self._exceptions: dict[str, type] = {}
         self._printed = io.StringIO()
         if not is_test:
             sys.stdout = self._printed  # A test may capture what the solution prints.
+
+    def forget_all_but(self, value: Any) -> None:
+        """Lets go of what was handed out, so that one test's objects take no memory from the next."""
+        self._own = {id(value): value}
 
     def offer(self, value: Any) -> None:
         self._send("value", self._encode(value), None)
@@ -118,7 +121,7 @@ class Peer:
                     if not issubclass(error, Exception):
                         raise TypeError(error)
             if kind == "raise":
-                raise error.__new__(error, message)
+                raise _built(error, message)
             return value
 
     @contextlib.contextmanager
@@ -169,9 +172,8 @@ class Peer:
         if issubclass(kind, type) and issubclass(value, Exception):
             base = next(each for each in value.__mro__ if each.__module__ == "builtins")
             return ["exception", [value.__name__, base.__name__]]
-        number = self._numbers.setdefault(id(value), len(self._numbers))
-        self._own[number] = value
-        return ["mine", number]
+        self._own[id(value)] = value
+        return ["mine", id(value)]
 
     def _decode(self, encoded: Any) -> Any:
         if not isinstance(encoded, list):
@@ -190,6 +192,13 @@ class Peer:
                 raise TypeError(base)
             return kind if name == base else self._exceptions.setdefault(name, type(name, (kind,), {}))
         return self._own[content] if tag == "yours" else self._handles.setdefault(content, Handle(self, content))
+
+
+def _built(error: type[Exception], message: str) -> Exception:
+    try:
+        return error(message)
+    except TypeError:  # UnicodeError's kin want five arguments.
+        return error.__new__(error, message)
 
 
 def _may_be_asked_of_a_test(operation: str, arguments: list[Any]) -> bool:

@@ -12,19 +12,17 @@ import os
 import select
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
 from open_rl.sandbox import limits as bounds
 from open_rl.sandbox.limits import Ending, Limits
 from open_rl.sandbox.programs import ROLES
+from open_rl.sandbox.scratch import has_too_many_entries, own_folder, remove_abandoned, remove_folder
 
-_PREFIX = "open_rl_sandbox_"
 _POLL_SECONDS = 0.01
 _TICK_SECONDS = 1 / os.sysconf("SC_CLK_TCK")
 _PATIENCE = 30  # Times its limit, for a process that is ready to run and gets no core.
@@ -62,7 +60,7 @@ class Child:
     def finish(self) -> None:
         _, status, usage = os.wait4(self.pid, 0)
         os.close(self.ended)
-        _remove(self._scratch)
+        remove_folder(self._scratch)
         seconds = usage.ru_utime + usage.ru_stime + self._slept
         with self.report, contextlib.suppress(OSError):  # The client may have hung up.
             self.report.send(json.dumps(Ending(os.waitstatus_to_exitcode(status), seconds, self._exceeded)).encode())
@@ -82,17 +80,17 @@ class Child:
             return "time"
         if int(fields[17]) > bounds.THREADS:
             return "threads"
-        if _written_bytes(self.pid) > bounds.WRITTEN_BYTES or _has_too_many_entries(self._scratch):
+        if _written_bytes(self.pid) > bounds.WRITTEN_BYTES or has_too_many_entries(self._scratch):
             return "disk"
         return None
 
 
 def main(control: socket.socket, temporary: str, bindings: list[str]) -> None:
     """`bindings` are the folders of the two libraries. They are forgotten again, like every installed package."""
-    _remove_abandoned(temporary)
+    remove_abandoned(temporary)
     with contextlib.ExitStack() as stack:
         try:
-            root = stack.enter_context(_own_folder(temporary))
+            root = stack.enter_context(own_folder(temporary))
             standard = list(sys.path)
             sys.path += bindings
             from open_rl.sandbox.confinement import Confinement
@@ -103,7 +101,7 @@ def main(control: socket.socket, temporary: str, bindings: list[str]) -> None:
         except Exception as error:
             control.send(f"{type(error).__name__}: {error}".encode())
             return
-        control.send(b"ready")
+        control.send(bounds.READY + os.fsencode(root))
         gc.freeze()  # A child's collector then leaves these pages shared.
         _serve(control, confinement, root)
 
@@ -113,8 +111,10 @@ def _serve(control: socket.socket, confinement: Any, root: str) -> None:
     try:
         while True:
             watched = select.poll()
-            for descriptor in (control, *(each.ended for each in children), *(each.report for each in children)):
-                watched.register(descriptor, select.POLLIN)
+            watched.register(control, select.POLLIN)
+            for child in children:
+                watched.register(child.ended, select.POLLIN)
+                watched.register(child.report, select.POLLIN)
             ready = {descriptor for descriptor, _ in watched.poll(1000 * _POLL_SECONDS if children else None)}
             for child in list(children):
                 if child.report.fileno() in ready:
@@ -151,8 +151,6 @@ def _run_confined(
     role: str, limits: Limits, scratch: str, report: int, streams: list[int], confinement: Any, parent: int
 ) -> NoReturn:
     try:
-        for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, signal.SIG_DFL)
         open_now = [int(name) for name in os.listdir("/proc/self/fd")]
         highest = max(open_now) + 16  # With room for what `enter` opens.
         # They are moved in two steps, since one may already have the number that another is to get.
@@ -177,56 +175,3 @@ def _run_confined(
 
 def _written_bytes(pid: int) -> int:
     return int(Path(f"/proc/{pid}/io").read_bytes().split()[3])
-
-
-def _has_too_many_entries(folder: str) -> bool:
-    """What cannot be counted, since it is too deep or the program has hidden it, is too many."""
-    count = 0
-    waiting = [folder]
-    while waiting:
-        try:
-            with os.scandir(waiting.pop()) as entries:
-                for entry in entries:
-                    count += 1
-                    if count > bounds.FOLDER_ENTRIES:
-                        return True
-                    if entry.is_dir():
-                        waiting.append(entry.path)
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        except OSError:
-            return True
-    return False
-
-
-def _remove(folder: str) -> None:
-    try:
-        os.rmdir(folder)
-    except OSError:
-        # Unlike shutil, these cope with any depth, and with folders that the program has made unreadable.
-        subprocess.run(["/bin/sh", "-c", 'chmod -R u+rwx "$0"; rm -rf "$0"', folder], stderr=subprocess.DEVNULL)
-
-
-@contextlib.contextmanager
-def _own_folder(temporary: str) -> Iterator[str]:
-    """Yields a new folder, which is locked for as long as this process lives."""
-    folder = tempfile.mkdtemp(prefix=_PREFIX, dir=temporary)
-    try:
-        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
-        yield folder
-    finally:
-        _remove(folder)
-
-
-def _remove_abandoned(temporary: str) -> None:
-    """Removes the folders of zygotes that were themselves killed. A new one may not have its lock yet."""
-    for folder in Path(temporary).glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError):  # It is in use, or another user's.
-            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            try:
-                status = os.fstat(descriptor)
-                if status.st_uid == os.getuid() and time.time() - status.st_mtime > 5:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    _remove(str(folder))
-            finally:
-                os.close(descriptor)

@@ -65,7 +65,7 @@ def test_the_scripts_pass_shellcheck():
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in (ROOT / "configs").glob("*.yaml")))
 def test_every_recipe_validates(recipe):
-    config = load_config(recipe)
+    config = load_config(recipe, {"dataset_mixer_list": "mbpp.jsonl"} if recipe == "code" else {})
     config.check_training()
     assert len(engine_places(config.engine, config.learner.learners_by_node, 8)) == config.engine.vllm_num_engines
 

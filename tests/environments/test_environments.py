@@ -11,6 +11,7 @@ import pytest
 
 from tests import tiny
 from tests.environments.test_conversations import hermes, results_of
+from tests.servers import json_server
 from tests.support import ROOT, are_gone, traces_of, wait_until
 from tests.talker import AGENTS, TOOLS
 
@@ -206,3 +207,24 @@ def test_an_agent_that_retries_errs_or_never_stops_is_held_to_what_was_sampled(s
         "hang": (None, "timeout", 0),
         "impatient": (1, None, 3),
     }
+
+
+def test_the_python_tool_answers_with_what_a_script_prints_or_with_its_error(stage, tmp_path):
+    scripts = ["x = 6\nprint(x * 7)", "print('so')\nprint(x)", "while True: pass", f"open('{tmp_path}/new', 'w')"]
+    own = stage(tools="python", tool_call_names="code", tool_configs='{"timeout": 0.3}')
+    sample = own.play(*(hermes("code", code=script) for script in scripts), "done")
+    printed, raised, endless, denied = results_of(sample)
+    assert printed == "42" and endless == "Error: the script ran for more than 0.3 s." and "PermissionError" in denied
+    assert (
+        raised.startswith('so\nTraceback (most recent call last):\n  File "program.py", line 2')
+        and "NameError" in raised
+    )
+    assert +sample.interaction.counts == {"calls": 4, "failures_exception": 2, "failures_timeout": 1}
+
+
+def test_the_python_tools_server_failing_is_not_blamed_on_the_model(stage):
+    replies = [(400, {}), (200, {"output": "42\n", "error": None})]
+    with json_server(lambda request: replies.pop()) as url:
+        own = stage(tools="python", tool_configs={"api_endpoint": f"{url}/execute"})
+        sample = own.play(*[hermes("python", code="print(42)")] * 2)
+    assert results_of(sample) == ["42"] and sample.interaction.failure == "sandbox"
