@@ -19,7 +19,7 @@ open_rl() {
 
 # submit RECIPE [SETTING ...]
 submit() {
-    local recipe=$1 root=${OUTPUT_ROOT:-/tmp-3m} options=() clusters secrets name
+    local recipe=$1 root=${OUTPUT_ROOT:-/tmp-3m} bucket=${WEKA_BUCKET:-oe-adapt-default} options=() clusters secrets name
     shift
     if [[ ${DRY_RUN:-0} != 0 ]]; then
         options+=(--dry_run)
@@ -30,15 +30,18 @@ submit() {
     read -ra clusters <<< "${CLUSTER:-ai2/jupiter ai2/ceres}"
     read -ra secrets <<< "${SECRETS-HF_TOKEN WANDB_API_KEY BEAKER_TOKEN SLACK_WEBHOOK_URL}"
     for name in ${secrets[@]+"${secrets[@]}"}; do
-        options+=(--secret "$name=${SECRET_PREFIX:-}$name")
+        options+=(--optional_secret "$name=${SECRET_PREFIX:-}$name")
     done
+    [[ -z ${MIN_RUNTIME:-} ]] || options+=(--min_runtime "$MIN_RUNTIME")
+    [[ $root/ == "/weka/$bucket/"* ]] || options+=(--weka "$bucket$root:$root")
     open_rl launch ${options[@]+"${options[@]}"} \
         --image "${BEAKER_IMAGE:?Set BEAKER_IMAGE to an image built from the Dockerfile.}" \
         --cluster "${clusters[@]}" \
         --priority "${PRIORITY:-normal}" \
         --preemptible \
         --gpus "${NUM_GPUS:-8}" \
-        --weka "${WEKA_BUCKET:-oe-adapt-default}:$root" \
+        --weka "$bucket" \
+        --env "OPEN_RL_FORMER_MOUNT=$root:/weka/$bucket" \
         -- open-rl train "$recipe" \
         --exp_name "$EXP_NAME" \
         --run_name "$RUN_NAME" \

@@ -12,8 +12,8 @@ class InputError(ValueError):
 class UnusedSetting(InputError):
     """A setting is given although it can have no effect."""
 
-    def __init__(self, name: str, reason: str) -> None:
-        super().__init__(f"{name} has no effect {reason}. Remove it, or change that.")
+    def __init__(self, name: str, reason: str, fix: str = "Remove it, or change that.") -> None:
+        super().__init__(f"{name} has no effect {reason}. {fix}")
         self.name = name
 
     def __reduce__(self) -> tuple:

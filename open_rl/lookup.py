@@ -43,9 +43,7 @@ def load_object(reference: str, setting_name: str) -> Any:
     location, _, name = reference.rpartition(":")
     if not location or not name.isidentifier():
         raise InputError(f"{setting_name} must look like file.py:name or module:name, but got {reference!r}.")
-    path = find_file(location, "callbacks", ".py") if location.endswith(".py") else None
-    if location.endswith(".py") and path is None:
-        raise InputError(f"{setting_name}: there is no file {location}. Paths start from the working folder.")
+    path = find_object_file(location, setting_name)
     try:
         module = _import_file(path) if path else importlib.import_module(location)
     except Exception as error:
@@ -53,6 +51,15 @@ def load_object(reference: str, setting_name: str) -> Any:
     if not hasattr(module, name):
         raise InputError(f"{setting_name}: {location} defines no {name}.{suggest(name, dir(module))}")
     return getattr(module, name)
+
+
+def find_object_file(location: str, setting_name: str) -> Path | None:
+    """Returns None for a location that is a module's name."""
+    if not location.endswith(".py"):
+        return None
+    if path := find_file(location, "callbacks", ".py"):
+        return path
+    raise InputError(f"{setting_name}: there is no file {location}. Paths start from the working folder.")
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -134,7 +134,14 @@ def build_trainer(
 ) -> RLTrainer:
     config = plan.config
     stream = PromptStream(plan.prompts, config.run.seed)
-    queue = GroupQueue(stream, plan.sampling_control(), config.rollout, plan.steps, train_module.stopwatch)
+    queue = GroupQueue(
+        stream,
+        plan.sampling_control(),
+        config.rollout,
+        plan.steps,
+        train_module.stopwatch,
+        plan.config.reward.highest_reward,
+    )
     loader = RolloutLoader(queue, sampler, config.algorithm, folder.path, train_module.dp_process_group)
     stack.callback(loader.close)
     checkpoint_dir = folder.checkpoints(config.checkpoint.checkpoint_state_dir)

@@ -14,7 +14,7 @@ from open_rl.algorithms.losses import load_loss
 from open_rl.callbacks.eval import EvalCallback
 from open_rl.config import Config
 from open_rl.config.callbacks import build_callbacks
-from open_rl.config.notices import warn_of_data
+from open_rl.config.notices import tell_of_left_out, warn_of_data
 from open_rl.data.chat import PromptEncoder
 from open_rl.data.examples import Examples
 from open_rl.data.holdout import hold_out
@@ -24,6 +24,7 @@ from open_rl.devices.device import default_dtype_name, has_gpu
 from open_rl.engines.embedded.kv_cache import kv_bytes_per_token
 from open_rl.environments.plan import EpisodePlan, plan_episodes
 from open_rl.errors import InputError
+from open_rl.learner.memory import Footprint
 from open_rl.model.architecture import build_transformer
 from open_rl.model.model_files import write_model_files
 from open_rl.model.source import ModelSource, open_model, open_relative
@@ -61,6 +62,7 @@ class Plan:
     critic_source: ModelSource | None = None
     reference_source: ModelSource | None = None
     teacher_source: ModelSource | None = None
+    on_gpu: bool = False
 
     @property
     def sources(self) -> list[ModelSource]:
@@ -89,7 +91,7 @@ class Plan:
     def kv_cache_tokens(self) -> int | None:
         """None where the embedded engine sizes its cache from the GPU's free memory."""
         engine = self.config.engine
-        if engine.kv_cache_gib is None and has_gpu():
+        if engine.kv_cache_gib is None and self.on_gpu:
             return None
         return engine.kv_cache_bytes // self.kv_bytes_per_token
 
@@ -121,6 +123,40 @@ class Plan:
             limits.append(self.kv_cache_tokens)
         return min(limits)
 
+    @property
+    def longest_row(self) -> int:
+        """A sample that is longer than `pack_length` gets a row to itself."""
+        return max(self.row_tokens, self.longest_prompt(self.prompts) + self.sampling.max_tokens)
+
+    def footprint(self, source: ModelSource) -> Footprint:
+        dtype = getattr(torch, str(self.config.model.model_dtype))
+        return Footprint(source.config, self.config.learner, dtype, "cuda" if self.on_gpu else "cpu", self.on_gpu)
+
+    def memory(self) -> dict[str, float]:
+        """Returns a learner's bytes by purpose, while it trains or while it samples, whichever takes more."""
+        policy = self.footprint(self.source)
+        frozen = {"reference": self.reference_source, "teacher": self.teacher_source}
+        others = {name: self.footprint(source).weights for name, source in frozen.items() if source}
+        if self.critic_source:
+            others["critic"] = self.footprint(self.critic_source).state
+        training = policy.training(self.longest_row)
+        if self.config.engine.uses_vllm:
+            return training | others
+        rollout = self.config.rollout
+        tokens = (
+            rollout.num_unique_prompts_rollout * self.prompts.longest
+            + rollout.samples_per_step * rollout.response_length
+        )
+        tokens = math.ceil(tokens / sum(self.config.learner.learners_by_node))
+        # On a GPU the cache takes what is free, and samples take turns in it.
+        tokens = min(tokens, self.kv_cache_tokens or self.context)
+        sampling = {
+            "weights and Adam": policy.state - policy.weights,
+            "gathered model for sampling": policy.sampling_copy,
+            "KV cache" if self.kv_cache_tokens else "KV cache at the least": tokens * self.kv_bytes_per_token,
+        }
+        return max(training, sampling, key=lambda sizes: sum(sizes.values())) | others
+
     def longest_prompt(self, prompts: PromptSet) -> int:
         """Returns its tokens, with the tools' schemas."""
         return prompts.longest + (self.episodes.header_tokens if self.episodes else 0)
@@ -145,7 +181,9 @@ class Plan:
             return Scorer(self.config.reward, self.verifiers, example, load_model, episodes)
 
 
-def make_plan(config: Config, for_training: bool = True) -> Plan:
+def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = False) -> Plan:
+    """`for_a_cluster` plans for GPUs and folders that this machine need not have."""
+    on_gpu = for_a_cluster or has_gpu()
     if for_training:
         config = _as_the_run_began(config)
     data = config.data
@@ -157,6 +195,8 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
     )
     if for_training:
         _check_training(config)
+    if for_training and not for_a_cluster:
+        _check_folders(config)
     callbacks = build_callbacks(config)
     VerifierChoice(config.reward)  # Refuses unknown names before the model and the data are read.
     source = open_model(config.model)
@@ -165,7 +205,8 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
     parts = [Examples(each, data) for each in mix if for_training or data.holdout_share]
     eval_parts = [Examples(each, data) for each in eval_mix]
     traits: Counter[str] = sum((part.count_traits() for part in parts + eval_parts), Counter())
-    episodes = plan_episodes(config.episodes, traits, sum(len(part.rows) for part in parts + eval_parts), encoder)
+    rows = sum(len(part.rows) for part in parts + eval_parts)
+    config, episodes = config.fit_to(lambda config: plan_episodes(config.episodes, traits, rows, encoder))
     config = _with_rewards(config, parts or eval_parts, episodes, for_training)
     verifiers = VerifierChoice(config.reward)
     for part in parts + eval_parts:
@@ -178,7 +219,8 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
         for place, task in part.distinct_tasks():
             verifiers.check(task, place)
     if for_training:
-        verifiers.refuse_unused()
+        config, _ = config.fit_to(lambda config: verifiers.refuse_unused(config.reward))
+    tell_of_left_out(config)
     if shared := eval_prompts.count_also_in(prompts):
         log.warning(
             "%d of %d eval prompts are also in the training data, so the eval is not held out. "
@@ -190,8 +232,8 @@ def make_plan(config: Config, for_training: bool = True) -> Plan:
     sampling = make_sampling(config.rollout, source.stop_ids, encoder)
     if episodes:
         sampling = dataclasses.replace(sampling, stop_strings=(*sampling.stop_strings, *episodes.stop_strings))
-    config = _resolve(config, prompts.longest, episodes)
-    plan = Plan(config, source, prompts, eval_prompts, verifiers, callbacks, encoder, sampling, episodes)
+    config = _resolve(config, prompts.longest, episodes, on_gpu)
+    plan = Plan(config, source, prompts, eval_prompts, verifiers, callbacks, encoder, sampling, episodes, on_gpu=on_gpu)
     if for_training:
         plan = _with_other_models(plan)
     _check_heads(plan)
@@ -279,17 +321,17 @@ def _as_the_run_began(config: Config) -> Config:
     return config.with_values(read_as_release=release)
 
 
-def _resolve(config: Config, longest_prompt: int, episodes: EpisodePlan | None) -> Config:
+def _resolve(config: Config, longest_prompt: int, episodes: EpisodePlan | None, on_gpu: bool) -> Config:
     """Fills in the settings that follow from the machine and the data. Nothing changes a setting after this."""
     if episodes:
         longest_prompt += episodes.header_tokens
         config = dataclasses.replace(config, episodes=episodes.settings)
     # Each row computes its prompt anew. This keeps that to a quarter of the row.
-    room = max(config.rollout.response_length, 3 * longest_prompt, _BUSY_ROW["cuda" if has_gpu() else "cpu"])
+    room = max(config.rollout.response_length, 3 * longest_prompt, _BUSY_ROW["cuda" if on_gpu else "cpu"])
     return config.with_values(
-        model_dtype=config.model.model_dtype or default_dtype_name(),
+        model_dtype=config.model.model_dtype or default_dtype_name(on_gpu),
         engine="vllm" if config.engine.uses_vllm else "embedded",
-        compile_model=config.learner.compiles(has_gpu()),
+        compile_model=config.learner.compiles(on_gpu),
         pack_length=config.learner.pack_length or longest_prompt + room,
     )
 
@@ -304,6 +346,9 @@ def _check_training(config: Config) -> None:
         and not algorithm.use_vllm_logprobs
     ):
         log.info("With one update a batch the ratio is 1, so nothing is clipped. See num_mini_batches and num_epochs.")
+
+
+def _check_folders(config: Config) -> None:
     folder = RunFolder(config.run.folder)
     check_writable(folder.path, "output_dir")
     check_writable(folder.checkpoints(config.checkpoint.checkpoint_state_dir), "checkpoint_state_dir")
@@ -325,7 +370,7 @@ def _check_lengths(plan: Plan) -> None:
             if needed > source.config.max_position_embeddings:
                 raise InputError(
                     f"{demand} exceed the context of {source.name}, {source.config.max_position_embeddings} tokens. "
-                    f"Lower {setting_name} or max_prompt_token_length."
+                    f"Lower {setting_name} or max_prompt_token_length, or go beyond it with max_position_embeddings."
                 )
         if (
             plan.config.engine.engine == "embedded"

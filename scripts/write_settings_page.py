@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from open_rl.cli.check import CheckOptions
 from open_rl.cluster.beaker_job import BeakerSettings
 from open_rl.config import PARTS
 from open_rl.settings import declared, default_of
@@ -17,12 +18,13 @@ Paths start from the working folder. A setting that could have no effect is refu
 
 A YAML file may have 1 MiB, 20,000 values and 32 levels of nesting, counted with its anchors written out.
 """
+COMMANDS = {CheckOptions: "check", BeakerSettings: "launch"}
 
 
 def page():
     lines = [INTRODUCTION]
-    for part in (*PARTS.values(), BeakerSettings):
-        title = "Options of `open-rl launch`" if part is BeakerSettings else part.__doc__
+    for part in (*PARTS.values(), *COMMANDS):
+        title = f"Options of `open-rl {COMMANDS[part]}`" if part in COMMANDS else part.__doc__
         lines += [f"## {title}", "", "| Setting | Default | Meaning |", "|---|---|---|"]
         for field in declared(part):
             default, choices = default_of(field), field.metadata["choices"]

@@ -11,7 +11,9 @@ import pytest
 
 from open_rl.cli.flags import config_from
 from open_rl.config import SETTINGS, Config
+from open_rl.config.open_instruct import FLAGS as THEIR_FLAGS
 from open_rl.config.peers import COUNTERPARTS
+from open_rl.environments.settings import PARSERS
 from scripts import write_settings_page
 from tests.support import ROOT
 
@@ -67,6 +69,8 @@ def test_links_and_flags_exist(page):
     families = ("vllm_", "eval_", "reward_", "rho_", "critic_", "llm_judge_", "checkpoint_", "num_", "fsdp_")
     assert {name for name in re.findall(r"`(\w+)`", text) if name.startswith(families)} <= {
         *SETTINGS,
+        *PARSERS,
+        *(THEIR_FLAGS if page.name == "open-instruct.md" else ()),
         *(
             name
             for each in COUNTERPARTS

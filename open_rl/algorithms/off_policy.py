@@ -14,11 +14,27 @@ def sequence_mean(values: Tensor, mask: Tensor, sequence: Tensor) -> Tensor:
 
 
 def rho_weights(
-    old: Tensor, sampler: Tensor, mask: Tensor, sequence: Tensor, settings: AlgorithmSettings
+    old: Tensor,
+    sampler: Tensor,
+    mask: Tensor,
+    sequence: Tensor,
+    settings: AlgorithmSettings,
+    advantages: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each token's weight, whether it was clamped, and whether it was dropped. A bound of 0 is off."""
+    """Each token's weight, whether it was clamped, and whether it was dropped. A bound of 0 is off.
+
+    Only `rho_mask_tv_divergence` needs the advantages.
+    """
     log_rho = (old - sampler).clamp(-10, 10)
     rho = (sequence_mean(log_rho, mask, sequence) if settings.rho_mask_sequence_level else log_rho).exp()
     clamped = rho.clamp(settings.rho_clamp_lower_bound, settings.rho_clamp_upper_bound or None)
-    dropped = (rho < settings.rho_mask_lower_bound) | (rho > (settings.rho_mask_upper_bound or torch.inf))
+
+    def is_outside(values: Tensor) -> Tensor:
+        return (values < settings.rho_mask_lower_bound) | (values > (settings.rho_mask_upper_bound or torch.inf))
+
+    if settings.rho_mask_tv_divergence:
+        assert advantages is not None
+        dropped = is_outside(sequence_mean(log_rho.expm1().abs(), mask, sequence)) & (log_rho.sign() * advantages > 0)
+    else:
+        dropped = is_outside(rho)
     return clamped.masked_fill(dropped, 0), clamped != rho, dropped

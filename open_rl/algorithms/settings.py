@@ -5,7 +5,14 @@ from open_rl.settings import Settings, setting
 
 SCHEDULES = ("constant", "cosine", "linear")
 LOSSES = ("dapo", "cispo", "gspo", "sapo")
-_RHO = ("clamp_lower_bound", "clamp_upper_bound", "mask_lower_bound", "mask_upper_bound", "mask_sequence_level")
+_RHO = (
+    "clamp_lower_bound",
+    "clamp_upper_bound",
+    "mask_lower_bound",
+    "mask_upper_bound",
+    "mask_sequence_level",
+    "mask_tv_divergence",
+)
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,11 @@ class AlgorithmSettings(Settings):
     rho_mask_lower_bound: float = setting(0.0, "Tokens with a smaller rho get no weight; 0 is off.", minimum=0)
     rho_mask_upper_bound: float = setting(0.0, "Tokens with a larger rho get no weight; 0 is off.", minimum=0)
     rho_mask_sequence_level: bool = setting(False, "Take rho as its geometric mean over each response.")
+    rho_mask_tv_divergence: bool = setting(
+        False,
+        "The mask's bounds are for each response's mean |rho - 1|. Outside them, only tokens whose update would "
+        "widen that gap get no weight (VACO).",
+    )
 
     @property
     def has_group_baseline(self) -> bool:
@@ -116,7 +128,9 @@ class AlgorithmSettings(Settings):
             raise InputError("With use_vllm_logprobs the ratio already holds rho. Turn it or use_rho_correction off.")
         if self.use_vllm_logprobs or self.use_rho_correction is False:
             self.refuse_unused([f"rho_{name}" for name in _RHO], "while use_rho_correction is off")
-        for kind in ("clamp", "mask"):
+        if not (self.rho_mask_lower_bound or self.rho_mask_upper_bound):
+            self.refuse_unused(["rho_mask_tv_divergence"], "without rho_mask_upper_bound or rho_mask_lower_bound")
+        for kind in ["clamp"] if self.rho_mask_tv_divergence else ["clamp", "mask"]:
             lower, upper = (getattr(self, f"rho_{kind}_{end}_bound") for end in ("lower", "upper"))
             if lower > 1 or 0 < upper < 1:
                 raise InputError(

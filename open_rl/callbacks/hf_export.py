@@ -53,6 +53,8 @@ class HFExportCallback(ExportSettings, RunCallback):
         if self.push_to_hub:
             try:
                 self.hf_repo_id = HfApi().create_repo(str(self.hf_repo_id), private=True, exist_ok=True).repo_id
+                if self.hf_repo_revision:
+                    HfApi().create_branch(self.hf_repo_id, branch=self.hf_repo_revision, exist_ok=True)
             except Exception as error:
                 raise InputError(
                     f"push_to_hub cannot write to {self.hf_repo_id} ({first_line(error)}). "
@@ -81,6 +83,7 @@ class HFExportCallback(ExportSettings, RunCallback):
                     HfApi().upload_folder(
                         repo_id=str(self.hf_repo_id),
                         folder_path=folder,
+                        revision=self.hf_repo_revision,
                         commit_message=f"Step {self.step}",
                         delete_patterns=_READ_BY_TRANSFORMERS,
                     )

@@ -61,12 +61,13 @@ class ExportSettings(Settings):
     save_freq: int = setting(200, "Steps between Hugging Face folders in hf_steps/; 0 or less for none.")
     push_to_hub: bool = setting(False, "Upload the final model to hf_repo_id.")
     hf_repo_id: str | None = setting(None, "The hub repository, as OWNER/NAME. A new one is made private.")
+    hf_repo_revision: str | None = setting(None, "The branch that gets it. Unset, it is main.")
 
     def check(self) -> None:
         if self.push_to_hub and not self.hf_repo_id:
             raise InputError("push_to_hub needs a repository. Set hf_repo_id to OWNER/NAME.")
         if not self.push_to_hub:
-            self.refuse_unused(["hf_repo_id"], "while push_to_hub is off")
+            self.refuse_unused(["hf_repo_id", "hf_repo_revision"], "while push_to_hub is off")
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,11 @@ class TrackingSettings(Settings):
     with_tracking: bool = setting(False, "Log to Weights & Biases.")
     wandb_project: str | None = setting(None, "Unset, it is $WANDB_PROJECT, or else open_rl.")
     wandb_entity: str | None = setting(None, "Unset, it is your default one.")
+    wandb_group_name: str | None = setting(None, "Unset, it is exp_name.")
     with_tensorboard: bool = setting(False, "Log to TensorBoard, in OUTPUT_DIR/tensorboard.")
     send_slack_alerts: bool = setting(False, "Tell $SLACK_WEBHOOK_URL when the run ends or fails.")
+    try_auto_save_to_beaker: bool = setting(True, "In a Beaker job, copy the final model to the job's result.")
 
     def check(self) -> None:
         if not self.with_tracking:
-            self.refuse_unused(["wandb_project", "wandb_entity"], "while with_tracking is off")
+            self.refuse_unused(["wandb_project", "wandb_entity", "wandb_group_name"], "while with_tracking is off")

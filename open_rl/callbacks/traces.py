@@ -8,10 +8,12 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from open_rl.callbacks.base import RunCallback
+from open_rl.errors import InputError
 from open_rl.files import write_jsonl
 from open_rl.processes.writer import BackgroundWrite
 from open_rl.rollout.batch import Batch, Credit, Episode
 from open_rl.rollout.metrics import episode_fields
+from open_rl.run_folder import check_writable
 from open_rl.types import Group, Sample
 
 # From here on, writing a trace takes longer than starting a process for it.
@@ -24,7 +26,25 @@ class TracesCallback(RunCallback):
 
     priority: ClassVar[int] = 15
 
+    folder: str | None = None
+    """Another place for them, to which the run's traces/ is then a link."""
+
     _trace: "Trace | None" = None
+
+    def post_attach(self) -> None:
+        if not (self.folder and self.is_leader):
+            return
+        link = self.rl.folder.traces
+        target = Path(self.folder).expanduser().resolve()
+        if link.resolve() == target:
+            return
+        if link.is_symlink() or link.exists():
+            raise InputError(f"This run keeps its traces in {link.resolve()}. Remove rollouts_save_path, or mend it.")
+        check_writable(target, "rollouts_save_path")
+        target.mkdir(parents=True, exist_ok=True)
+        if any(target.iterdir()):
+            raise InputError(f"{target} holds another run's traces. Choose another run_name or rollouts_save_path.")
+        link.symlink_to(target)
 
     def pre_step(self, batch: dict[str, Any]) -> None:
         if self.is_leader:

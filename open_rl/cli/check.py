@@ -1,46 +1,65 @@
 """`open-rl check`"""
 
+import logging
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from open_rl.cli.flags import config_from, describe_settings
-from open_rl.config import Config
+from open_rl.cli.flags import config_from, describe_settings, take_options
+from open_rl.config import PARTS, Config
+from open_rl.config.notices import tell_of_left_out
+from open_rl.engines.vllm.placement import engine_places
+from open_rl.settings import Settings, setting
 
 if TYPE_CHECKING:
     from open_rl.environments.plan import EpisodePlan
     from open_rl.plan import Plan
 
-describe_options = describe_settings
+log = logging.getLogger(__name__)
+
+_USUAL_NODE = 8
+
+
+@dataclass
+class CheckOptions(Settings):
+    """Options of check"""
+
+    settings_only: bool = setting(False, "Check without the model, the data, the network or any secret.")
+    gpus: int | None = setting(None, "Plan for nodes of so many GPUs, from any machine.", minimum=1, maximum=1024)
+
+
+def describe_options() -> str:
+    return describe_settings([CheckOptions, *PARTS.values()])
 
 
 def run(arguments: list[str]) -> None:
+    arguments, options = take_options(arguments, CheckOptions)
     config = config_from(arguments)
 
+    from open_rl.config.dry_check import check_settings
     from open_rl.plan import make_plan
     from open_rl.terminal.display import reporting
 
     with reporting():
-        plan = make_plan(config)
-        plan.start_scorer(load_model=False).close()
-    print(describe(plan))
+        gpus = _gpus(config, options.gpus) if options.gpus else _gpus_needed(config)
+        if options.settings_only:
+            check_settings(config)
+            tell_of_left_out(config)
+            text = _table(
+                {"Settings": "accepted; the model and the data were not read", "Processes": _processes(config)}
+            )
+        else:
+            plan = make_plan(config, for_a_cluster=bool(options.gpus))
+            plan.start_scorer(load_model=False).close()
+            text = describe(plan)
+    print("\n".join(filter(None, [text, _table(gpus)])))
 
 
 def describe(plan: "Plan") -> str:
-    from open_rl.learner.memory import STATE, estimate_memory
-
     config = plan.config
     rollout = plan.config.rollout
     passes = plan.steps * rollout.num_unique_prompts_rollout / len(plan.prompts)
-    parameters, memory = estimate_memory(plan.source.config, plan.row_tokens, config.learner)
-    tokens_at_once = (
-        rollout.num_unique_prompts_rollout * plan.prompts.longest + rollout.samples_per_step * rollout.response_length
-    )
-    for name, source in {"reference": plan.reference_source, "teacher": plan.teacher_source}.items():
-        if source:  # Of the state, a frozen model has the weights alone.
-            memory[name] = estimate_memory(source.config, 0, config.learner)[1][STATE] / 4
-    if plan.critic_source:
-        memory["critic"] = estimate_memory(plan.critic_source.config, 0, config.learner)[1][STATE]
-    if not config.engine.uses_vllm:
-        memory["KV cache"] = min(plan.kv_cache_tokens or tokens_at_once, tokens_at_once) * plan.kv_bytes_per_token
+    parameters = plan.footprint(plan.source).parameters
+    memory = plan.memory()
     by_priority = sorted(plan.callbacks.items(), key=lambda item: -item[1].priority)
     rows = {
         "Model": f"{plan.source.name}: {plan.source.config.model_type}, {parameters:,} parameters, "
@@ -48,7 +67,8 @@ def describe(plan: "Plan") -> str:
         "Data": f"{len(plan.prompts)} training prompts of up to {plan.prompts.longest} tokens; "
         f"{len(plan.eval_prompts)} for eval",
         "Batch": f"{rollout.num_unique_prompts_rollout} prompts x {rollout.num_samples_per_prompt_rollout} samples = "
-        f"{rollout.samples_per_step} samples of up to {rollout.response_length} tokens, in rows of {plan.row_tokens}",
+        f"{rollout.samples_per_step} samples of up to {rollout.response_length} tokens, in rows of {plan.row_tokens}"
+        + (f", or {plan.longest_row} for the longest" if plan.longest_row > plan.row_tokens else ""),
         **({"Episodes": _episodes(plan.episodes)} if plan.episodes else {}),
         "Length": f"{plan.steps} steps = {plan.steps * rollout.samples_per_step} episodes, "
         f"{passes:.2f} passes over the data",
@@ -58,7 +78,44 @@ def describe(plan: "Plan") -> str:
         "Callbacks": ", ".join(f"{name} ({callback.priority})" for name, callback in by_priority),
         "Folder": str(config.run.folder),
     }
+    return _table(rows)
+
+
+def _table(rows: dict[str, str]) -> str:
     return "\n".join(f"{name:11}{text}" for name, text in rows.items())
+
+
+def _gpus(config: Config, gpus: int) -> dict[str, str]:
+    """Returns what runs on each GPU, by node. It refuses what does not fit."""
+    learners = config.learner.learners_by_node
+    places = engine_places(config.engine, learners, gpus)
+    rows = {}
+    idle = 0
+    for node, count in enumerate(learners):
+        work = [[f"learner {sum(learners[:node]) + gpu}"] if gpu < count else [] for gpu in range(gpus)]
+        for number, place in enumerate(places):
+            for gpu in place.devices if place.node == node else []:
+                work[gpu].append(f"engine {number}")
+        idle += work.count([])
+        rows[f"Node {node}"] = ", ".join(f"GPU {gpu}: {' + '.join(names) or 'idle'}" for gpu, names in enumerate(work))
+    if idle:
+        log.warning(
+            "%d of %d GPUs would be idle. Raise num_learners_per_node or vllm_num_engines, or ask for fewer.",
+            idle,
+            gpus * len(learners),
+        )
+    return rows
+
+
+def _gpus_needed(config: Config) -> dict[str, str]:
+    engine = config.engine
+    count = sum(config.learner.learners_by_node) + engine.vllm_num_engines * engine.vllm_tensor_parallel_size
+    if count == 1 or engine.single_gpu_mode:
+        return {}
+    nodes = len(config.learner.learners_by_node)
+    if count > _USUAL_NODE * nodes:
+        log.warning("This takes %d GPUs, more than %d nodes of %d have. See num_nodes.", count, nodes, _USUAL_NODE)
+    return {"GPUs": f"{count}; --gpus N places them on nodes of N"}
 
 
 def _episodes(episodes: "EpisodePlan") -> str:
@@ -78,6 +135,8 @@ def _processes(config: Config) -> str:
     text = f"{sum(learners)} learners on {len(learners)} nodes" if learners != [1] else "1 learner"
     if sum(learners) > 1:
         text += f" ({replicas} replicas x {shards} shards x {config.learner.tensor_parallel_degree} tensor-parallel)"
+    if (stretches := config.learner.sequence_parallel_size) > 1:
+        text += f", {stretches} to a row"
     if not engine.uses_vllm:
         return f"{text}, with the embedded engine"
     count = engine.vllm_num_engines or len(engine.vllm_server_urls)

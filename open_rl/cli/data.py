@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from open_rl.cli.flags import describe_settings, parse_settings
 from open_rl.config import PARTS, load_config
+from open_rl.config.notices import tell_of_left_out
 from open_rl.errors import InputError
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def run(arguments: list[str]) -> None:
     mix = parse_mixer(data.dataset_mixer_list, data.dataset_mixer_list_splits, "dataset_mixer_list", "train")
     encoder = None
     with reporting():
+        tell_of_left_out(config)
         parts = [Examples(ingredient, data) for ingredient in mix]
         # Prompts without any answers are for a reward function, which need not be named to look at them.
         has_answers = any(part.column("has_answer").any() for part in parts)

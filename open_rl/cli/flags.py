@@ -1,5 +1,6 @@
 """Settings as command-line flags: `--a 1`, `--a=1`, a bare boolean, `--no_a`, and lists separated by spaces."""
 
+import itertools
 import os
 import textwrap
 import typing
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 from open_rl.config import PARTS, SETTINGS, Config, canonical_name, load_config
 from open_rl.config.file import parse_value
 from open_rl.config.foreign import refuse_foreign
+from open_rl.config.open_instruct import is_their_flag
 from open_rl.errors import InputError, suggest
 from open_rl.files import check_path
 from open_rl.settings import Settings, declared, default_of, without_none
@@ -35,7 +37,10 @@ def parse_settings(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
     """A flag that is given twice keeps its last value, so that a script's caller can override the script."""
     positional, flags = split_flags(arguments)
     as_in_hydra = [word.partition("=")[0] for word in positional if "=" in word and not os.path.exists(word)]
-    refuse_foreign([*as_in_hydra, *(name for name, _ in flags)])
+    names = [*as_in_hydra, *(name for name, _ in flags)]
+    # Whether open-instruct's flags are read depends on `like`, which may be in the config file.
+    is_decided_later = positional or "like" in names
+    refuse_foreign(name for name in names if not (is_decided_later and is_their_flag(name)))
     return positional, dict(_parse_flag(name, words) for name, words in flags)
 
 
@@ -52,6 +57,21 @@ def take_path(arguments: list[str], flag: str) -> tuple[list[str], Path | None]:
             check_path(words[0], f"--{flag}")
             path = Path(words[0]).expanduser()
     return rest, path
+
+
+def take_options(arguments: list[str], part: type[S]) -> tuple[list[str], S]:
+    """Returns the arguments without a command's own options, and those."""
+    fields = {field.name: field for field in declared(part)}
+    rest: list[str] = []
+    own: list[str] = []
+    words = iter(arguments)
+    for word in words:
+        name, equals, _ = word[2:].partition("=")
+        field = fields.get(name.replace("-", "_")) if word.startswith("--") else None
+        (own if field else rest).append(word)
+        if field and not equals and field.type is not bool:
+            own += itertools.islice(words, 1)
+    return rest, parse_options(own, part)
 
 
 def config_from(arguments: list[str]) -> Config:
@@ -85,6 +105,8 @@ def _parse_flag(
     if flag == "callbacks" or flag.startswith("callbacks."):
         values = [parse_value(word) for word in words] or [True]
         return flag, values[0] if len(values) == 1 else values
+    if fields is SETTINGS and is_their_flag(flag):
+        return flag, True if not words else words[0] if len(words) == 1 else words
     negated = flag.replace("-", "_").removeprefix("no_")
     if negated != flag.replace("-", "_") and negated in fields:
         if words or without_none(fields[negated].type) is not bool:
@@ -94,6 +116,8 @@ def _parse_flag(
     kind = without_none(fields[name].type)
     if typing.get_origin(kind) is list:
         return name, words
+    if kind is not str:
+        words = [word for word in words if not word.isspace()]  # A space after a script's backslash leaves one.
     if kind is bool and not words:
         return name, True
     if not words:

@@ -1,14 +1,15 @@
 """`open-rl launch`"""
 
+import os
 import sys
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 import yaml
 
 from open_rl.cli.flags import config_from, describe_settings, parse_options, split_flags
+from open_rl.cluster import job_files
 from open_rl.cluster.beaker_job import BeakerSettings, build_spec, fit_job_to_run, submit
 from open_rl.errors import InputError
-from open_rl.lookup import find_file, shipped
 
 
 def describe_options() -> str:
@@ -27,15 +28,14 @@ def run(arguments: list[str]) -> None:
         if PurePath(word).name in ("open-rl", "open_rl") and command[n + 1] == "train"
     ]
     if starts:
-        for setting, folder in fit_job_to_run(job, config_from(command[starts[0] :])).items():
+        config = config_from(command[starts[0] :])
+        for setting, folder in fit_job_to_run(job, config).items():
             print(f"Warning: {setting} is on no mount, so it becomes {folder}, which Beaker keeps.", file=sys.stderr)
             command += [f"--{setting}", folder]
-        for name in split_flags(command[starts[0] :])[0]:
-            file = (find_file(name, "configs", ".yaml") or Path(name)).resolve()
-            if not any(
-                file.is_relative_to(folder) for folder in [shipped("configs").resolve(), *map(Path, job.mounts)]
-            ):
-                print(f"Warning: {name} is not uploaded. The image must hold it at that path.", file=sys.stderr)
+        visible = [*job.mounts, *map(os.path.normpath, job.in_image)]
+        if files := job_files.files_to_send(config, split_flags(command[starts[0] :])[0], visible):
+            job.env = [*job.env, f"{job_files.VARIABLE}={job_files.pack(files)}"]
+            print(f"These travel in the spec, which the workspace can read: {', '.join(files)}.", file=sys.stderr)
     else:
         print("Warning: the command is not `open-rl train`, so nothing about it is checked.", file=sys.stderr)
     spec = build_spec(job, command)

@@ -10,7 +10,7 @@ from typing import Any
 
 from open_rl.cli.flags import describe_settings, parse_settings
 from open_rl.config import PARTS, Config, load_config
-from open_rl.config.notices import unset_settings
+from open_rl.config.notices import tell_of_left_out, unset_settings
 from open_rl.data.cells import column_key
 from open_rl.data.columns import Example, TrainerState, read_example
 from open_rl.data.notices import warn_of_differences
@@ -66,6 +66,7 @@ def run(arguments: list[str]) -> None:
     if not config.reward.gives_a_reward:
         raise InputError(NO_REWARD)
     with reporting(), closing(Scorer(config.reward, choice, first)) as scorer, closing(EventLoop("score")) as loop:
+        tell_of_left_out(config)
         # No prompt is tokenised here, so the settings for that do not matter.
         for_functions = {"raw_reward_arguments", "prefer_prompt_column", "last_assistant_turn"}
         matter = {"gsm8k_needs_marker", *(for_functions if config.reward.reward_fn else ())}

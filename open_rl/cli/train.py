@@ -2,6 +2,7 @@
 
 from open_rl import cluster
 from open_rl.cli.flags import config_from, describe_settings
+from open_rl.cluster import job_files
 from open_rl.files import read_jsonl
 from open_rl.processes.launcher import is_first_rank
 from open_rl.run_folder import Result, RunFolder
@@ -13,6 +14,7 @@ _SHOWN_ANSWERS = 3
 
 
 def run(arguments: list[str]) -> None:
+    job_files.unpack()
     config = config_from(arguments)
     result = cluster.start(config)
     if is_first_rank():

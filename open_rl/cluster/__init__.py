@@ -1,5 +1,6 @@
 """Starting a run's processes: on this machine, on several nodes, or on Beaker."""
 
+from open_rl.cluster.former_mount import with_former_folders
 from open_rl.cluster.node import find_node, with_job_nodes
 from open_rl.config import Config
 from open_rl.errors import LeaderGone
@@ -11,6 +12,7 @@ def start(config: Config) -> Result:
     """Trains in this process if it is the only learner, or one that torchrun started. Otherwise starts the learners."""
     node = None
     try:
+        config = with_former_folders(config)
         config.check_training()
         if not is_launched():
             config = with_job_nodes(config)

@@ -1,10 +1,10 @@
 """Gathers every part's settings from YAML, flags and keyword arguments. Imports no torch, so mistakes show at once."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
@@ -15,6 +15,7 @@ from open_rl.callbacks.settings import (
     ExportSettings,
     TrackingSettings,
 )
+from open_rl.config import open_instruct
 from open_rl.config.file import read_config_file
 from open_rl.config.foreign import refuse_foreign
 from open_rl.config.presets import PRESETS
@@ -29,7 +30,9 @@ from open_rl.model.settings import ModelSettings
 from open_rl.processes.launcher import is_launched
 from open_rl.rewards.settings import RewardSettings
 from open_rl.rollout.settings import RolloutSettings
-from open_rl.settings import Settings, declared, setting
+from open_rl.settings import Settings, declared, default_of, setting
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,9 @@ class RunSettings(Settings):
     )
     total_episodes: int | None = setting(None, "Length of the run in samples, instead of steps.", minimum=1)
     save_traces: bool = setting(False, "Write every sample of every step to traces/.")
+    rollouts_save_path: str | None = setting(
+        None, "Keep the traces in RUN_NAME under this folder. traces/ is then a link to that.", is_path=True
+    )
     callbacks: dict[str, Any] = setting({}, "Callbacks to switch off, reconfigure, replace or add, by name.")
 
     @property
@@ -63,6 +69,8 @@ class RunSettings(Settings):
     def check(self) -> None:
         if not self.output_dir:
             check_path(self.folder, "The folder that is named for run_name or exp_name")
+        if not self.save_traces:
+            self.refuse_unused(["rollouts_save_path"], "while save_traces is off")
         if self.num_training_steps and self.total_episodes:
             raise InputError("num_training_steps and total_episodes both set the run's length. Give one of them.")
 
@@ -86,6 +94,8 @@ class Config:
     checkpoint: CheckpointSettings
     export: ExportSettings
     tracking: TrackingSettings
+    left_out: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    """open-instruct's flags that were given and have no effect. The user is told at the start."""
 
     def __post_init__(self) -> None:
         if self.run.total_episodes and self.run.total_episodes < self.rollout.samples_per_step:
@@ -134,11 +144,32 @@ class Config:
 
     def with_values(self, **values: Any) -> "Config":
         """Returns a checked copy with these settings changed. This is how unset ones are filled in."""
-        parts = {}
-        for name, kind in PARTS.items():
-            if own := {field.name: values[field.name] for field in declared(kind) if field.name in values}:
-                parts[name] = dataclasses.replace(getattr(self, name), **own)
-        return dataclasses.replace(self, **parts)
+        try:
+            parts = {}
+            for name, kind in PARTS.items():
+                if own := {field.name: values[field.name] for field in declared(kind) if field.name in values}:
+                    parts[name] = dataclasses.replace(getattr(self, name), **own)
+            return dataclasses.replace(self, **parts)
+        except UnusedSetting as unused:
+            return self.without(unused, **values)
+
+    def without(self, unused: UnusedSetting, **values: Any) -> "Config":
+        """Raises `unused`, unless the run is like open-instruct, whose scripts are full of flags without effect."""
+        name = unused.name
+        value = self.values()[name]
+        default = default_of(SETTINGS[name])
+        if self.run.like != open_instruct.NAME or value == default or name in values:
+            raise unused
+        changed = self.with_values(**values, **{name: default})
+        was_given = value != PRESETS[open_instruct.NAME].get(name)
+        return dataclasses.replace(changed, left_out=changed.left_out + (name,) * was_given)
+
+    def fit_to(self, check: Callable[["Config"], T]) -> tuple["Config", T]:
+        """Returns this config `without` each setting that `check` finds unused, and what `check` then gives."""
+        try:
+            return self, check(self)
+        except UnusedSetting as unused:
+            return self.without(unused).fit_to(check)
 
     def values(self) -> dict[str, Any]:
         """Every setting by its flat name, as plain data."""
@@ -149,18 +180,22 @@ class Config:
         return yaml.safe_dump(self.values(), sort_keys=False, allow_unicode=True, width=120)
 
 
-PARTS: dict[str, Any] = {part.name: part.type for part in dataclasses.fields(Config)}
+PARTS: dict[str, Any] = {part.name: part.type for part in dataclasses.fields(Config) if part.name != "left_out"}
 SETTINGS = {field.name: field for part in PARTS.values() for field in declared(part)}
 _ALIASES = {"chat_template": "chat_template_name"}
 _EVAL_ONLY = ("dataset_mixer_eval_list_splits", *(field.name for field in declared(EvalSettings)))
 _LENGTHS = ("num_training_steps", "total_episodes")
+# A preset's setting gives way to these of the user's own.
+_REPLACED_BY = {"total_episodes": ["num_training_steps"], "tool_parser_type": ["agent_fn"]}
 
 
 def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """Returns the file's settings, then the overrides on top."""
     values: dict[str, Any] = {}
-    for layer in (read_config_file(path) if path else {}, overrides or {}):
-        layer = _normalise(layer)
+    layers = (read_config_file(path) if path else {}, overrides or {})
+    like = RunSettings(like={**layers[0], **layers[1]}.get("like")).like
+    for layer in layers:
+        layer = _normalise(layer, keeps_their_flags=like == open_instruct.NAME)
         if any(layer.get(name) for name in _LENGTHS):
             values = {name: value for name, value in values.items() if name not in _LENGTHS}
         if layer.get("dataset_mixer_eval_list", True) is None or layer.get("dataset_mixer_eval_list") == []:
@@ -169,24 +204,32 @@ def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | N
             values = {name: value for name, value in values.items() if name not in unused}
         callbacks = _merge_callbacks(values.get("callbacks", {}), layer.get("callbacks") or {})
         values = {**values, **layer, "callbacks": callbacks}
-    config = _with_preset(values)
+    config = _with_preset(values, like)
     engine = config.engine
     if engine.engine == "vllm" and not (engine.vllm_num_engines or engine.vllm_server_urls):
         return config.with_values(vllm_num_engines=1)
     return config
 
 
-def _with_preset(given: dict[str, Any]) -> Config:
+def _with_preset(given: dict[str, Any], like: str | None) -> Config:
     """A preset's value that the user's own settings leave without effect is dropped, and not refused."""
-    like = RunSettings(like=given.get("like")).like
-    preset = {name: value for name, value in PRESETS[like].items() if name not in given} if like else {}
+    left_out: list[str] = []
+    if like == open_instruct.NAME:
+        given, left_out = open_instruct.translate(given)
+    replaced = {*given, *(name for name, others in _REPLACED_BY.items() if any(map(given.get, others)))}
+    preset = {name: value for name, value in PRESETS[like].items() if name not in replaced} if like else {}
     while True:
         try:
-            return _build({**preset, **given})
+            return dataclasses.replace(_build({**preset, **given}), left_out=tuple(left_out))
         except UnusedSetting as unused:
             if unused.name == "active_sampling" and "filter_zero_std_samples" in preset:
                 del preset["filter_zero_std_samples"]  # Asking for the one is asking for the other.
-            elif preset.pop(unused.name, None) is None:
+            elif unused.name in preset:
+                del preset[unused.name]
+            elif like == open_instruct.NAME and unused.name in given:
+                del given[unused.name]
+                left_out.append(unused.name)
+            else:
                 raise
 
 
@@ -207,10 +250,12 @@ def canonical_name(name: str) -> str:
     return canonical
 
 
-def _normalise(layer: Mapping[str, Any]) -> dict[str, Any]:
+def _normalise(layer: Mapping[str, Any], keeps_their_flags: bool) -> dict[str, Any]:
     """Resolves names, and folds `callbacks.name.field` keys into `callbacks`."""
-    refuse_foreign(layer)
-    values = {canonical_name(name): value for name, value in layer.items() if not name.startswith("callbacks.")}
+    values = {name: value for name, value in layer.items() if keeps_their_flags and open_instruct.is_their_flag(name)}
+    names = [name for name in layer if name not in values]
+    refuse_foreign(names)
+    values |= {canonical_name(name): layer[name] for name in names if not name.startswith("callbacks.")}
     for name, value in layer.items():
         if name.startswith("callbacks."):
             callback, _, field = name.removeprefix("callbacks.").partition(".")

@@ -12,6 +12,7 @@ from olmo_core.exceptions import OLMoConfigurationError
 from olmo_core.train.callbacks import Callback
 
 from open_rl.callbacks.beaker import BeakerProgress
+from open_rl.callbacks.beaker_result import BeakerResult
 from open_rl.callbacks.checkpointer import PruningCheckpointer
 from open_rl.callbacks.eval import EvalCallback
 from open_rl.callbacks.gap_guard import GapGuardCallback
@@ -51,7 +52,14 @@ def built_ins(config: Config) -> dict[str, BuiltIn]:
     tracking = config.tracking
     is_on_beaker = "BEAKER_JOB_ID" in os.environ
     project = tracking.wandb_project or os.environ.get("WANDB_PROJECT", "open_rl")
-    wandb = {"project": project, "entity": tracking.wandb_entity, "name": config.run.name, "group": config.run.exp_name}
+    wandb = {
+        "project": project,
+        "entity": tracking.wandb_entity,
+        "name": config.run.name,
+    }
+    wandb["group"] = tracking.wandb_group_name or config.run.exp_name
+    traces = config.run.rollouts_save_path and os.path.join(config.run.rollouts_save_path, config.run.name)
+    has_result = is_on_beaker and tracking.try_auto_save_to_beaker
     moving = {name: getattr(config.algorithm, name) for name in ("ref_policy_update_freq", "alpha")}
     return {
         "weight_sync": BuiltIn(WeightSyncCallback, needs=needs_vllm),
@@ -59,7 +67,10 @@ def built_ins(config: Config) -> dict[str, BuiltIn]:
         "eval": BuiltIn(EvalCallback, dataclasses.asdict(config.eval)),
         "reference": BuiltIn(ReferenceCallback, moving, None if config.algorithm.uses_reference else "beta above 0"),
         "hf_export": BuiltIn(HFExportCallback, dataclasses.asdict(config.export)),
-        "traces": BuiltIn(TracesCallback, needs=None if config.run.save_traces else "save_traces"),
+        "beaker_result": BuiltIn(
+            BeakerResult, needs=None if has_result else "a Beaker job and try_auto_save_to_beaker"
+        ),
+        "traces": BuiltIn(TracesCallback, {"folder": traces}, None if config.run.save_traces else "save_traces"),
         "checkpointer": BuiltIn(
             PruningCheckpointer,
             {"save_interval": saving.checkpoint_state_freq, "max_checkpoints": saving.keep_last_n_checkpoints},

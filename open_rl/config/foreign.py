@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from open_rl.config.open_instruct import is_their_flag
 from open_rl.config.peers import advice_for_peer
 from open_rl.errors import InputError
 
@@ -10,7 +11,6 @@ _NOT_YET = "not supported yet"
 ADVICE = {
     r"deepspeed_offload_\w+": "There is no offloading. Save memory with more learners or gradient_checkpointing.",
     r"deepspeed\w*": "Learners use FSDP, not DeepSpeed. Remove it, or see fsdp_shard_degree and fsdp_num_replicas.",
-    r"sequence_parallel_size": "For long rows, use tensor_parallel_degree or activation_memory_budget.",
     r"gather_whole_model|vllm_sync_backend": "Weights always stream in buckets, over NCCL or gloo. Remove it.",
     r"max_tool_calls": "Use max_steps.",
     r"mask_tool_use": "Only sampled tokens are ever trained on. Remove it.",
@@ -26,9 +26,9 @@ ADVICE = {
     r"masked_mean_\w+": "Use loss_denominator.",
     r"truncated_importance_sampling_ratio_cap": "Use rho_clamp_upper_bound.",
     r"wandb_project_name": "Use wandb_project.",
-    r"hf_(entity|repo_revision|repo_url)": "Use hf_repo_id, as OWNER/NAME.",
-    r"try_\w*beaker\w*|oe_eval_\w+|eval_(priority|workspace)|gs_\w+": (
-        "No further jobs are launched, and nothing is copied. Use save_freq, and evaluate the folders in hf_steps/."
+    r"hf_(entity|repo_url)": "Use hf_repo_id, as OWNER/NAME.",
+    r"try_launch_beaker\w*|oe_eval_\w+|eval_(priority|workspace)|gs_\w+": (
+        "To launch a job for each folder in hf_steps/, use the callback on_export.py:OnExport."
     ),
     r"max_length_verifier_\w+": "To penalise length, use overlong_buffer_length or a reward_fn.",
     r"tis_mask_\w+": "Use rho_mask_lower_bound and rho_mask_upper_bound.",
@@ -47,7 +47,10 @@ def _advice_for(name: str) -> str | None:
         return None
     name = name.replace("-", "_")
     found = (text for pattern, text in ADVICE.items() if re.fullmatch(f"(no_)?({pattern})", name))
-    return next(found, None) or advice_for_peer(name)
+    advice = next(found, None) or advice_for_peer(name)
+    if is_their_flag(name):
+        return f"{advice or ''} For open-instruct's flags and defaults, add `--like open-instruct`.".lstrip()
+    return advice
 
 
 def refuse_foreign(names: Iterable[str]) -> None:

@@ -38,3 +38,8 @@ def unset_settings(config: Config) -> set[str]:
         return set()
     unset = {name for name, value in config.values().items() if value is None}
     return unset if config.reward.uses_verifiers else unset - {"gsm8k_needs_marker"}
+
+
+def tell_of_left_out(config: Config) -> None:
+    if config.left_out:
+        log.warning("These have no effect on this run, and are left out: %s.", ", ".join(config.left_out))

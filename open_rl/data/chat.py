@@ -4,12 +4,12 @@ import datetime
 import functools
 import hashlib
 import re
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from open_rl.data.columns import Example
 from open_rl.data.messages import Message
 from open_rl.data.settings import DataSettings
+from open_rl.data.templates import TEMPLATES, find_template, read_text
 from open_rl.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,23 +20,6 @@ _FIXED_DATE = datetime.datetime(2026, 1, 1)
 _ASKS_FOR_THE_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PROBE = "Because of 12345"
 _MARKER = re.compile(r"<[^<>\s]{2,30}>")
-_BOXED = r"\n\nPlease reason step by step, and put your final answer within \\boxed{}"
-
-
-def _chatml(after_user_turn: str) -> str:
-    return (
-        "{% for turn in messages %}{{ '<|im_start|>' + turn.role + '\\n' + turn.content }}"
-        f"{{% if turn.role == 'user' %}}{{{{ '{after_user_turn}' }}}}{{% endif %}}"
-        "{{ '<|im_end|>\\n' }}{% endfor %}"
-        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-    )
-
-
-TEMPLATES = {
-    "plain": "{{ messages | map(attribute='content') | join('\\n\\n') }}",
-    "chatml": _chatml(""),
-    "qwen_instruct_user_boxed_math": _chatml(_BOXED),
-}
 
 
 class Encoded(NamedTuple):
@@ -51,8 +34,7 @@ class PromptEncoder:
         self.tokenizer = tokenizer
         self.settings = settings
         if name := settings.chat_template_name:
-            fix = f"Give a Jinja file's path, or one of {', '.join(TEMPLATES)}."
-            self.template = TEMPLATES.get(name) or _read_text(name, "chat_template_name", fix)
+            self.template = find_template(name)
         else:
             self.template = tokenizer.get_chat_template() if tokenizer.chat_template else TEMPLATES["plain"]
         self.system_prompt = read_system_prompt(settings)
@@ -210,7 +192,7 @@ def opens_thinking(text: str, turns: list[Message]) -> bool:
 
 def read_system_prompt(settings: DataSettings) -> str | None:
     file = settings.system_prompt_override_file
-    return _read_text(file, "system_prompt_override_file", "Give a text file's path.").strip() if file else None
+    return read_text(file, "system_prompt_override_file", "Give a text file's path.").strip() if file else None
 
 
 def with_system_prompt(turns: list[Message], text: str | None) -> list[Message]:
@@ -219,12 +201,3 @@ def with_system_prompt(turns: list[Message], text: str | None) -> list[Message]:
         return turns
     fields = {name: value for turn in turns if turn["role"] == "system" for name, value in turn.items()}
     return [{**fields, "role": "system", "content": text}, *(turn for turn in turns if turn["role"] != "system")]
-
-
-def _read_text(path: str, setting_name: str, fix: str) -> str:
-    try:
-        return Path(path).expanduser().read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{setting_name}: cannot read {path} ({error.strerror}). {fix}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{setting_name}: {path} is not UTF-8 text. Save it as UTF-8.") from None

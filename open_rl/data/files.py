@@ -177,7 +177,8 @@ def _read_table(path: Path, header_names: Collection[str]) -> Iterator[PlacedRow
     if not known:
         raise InputError(
             f"{path} has no header with a known column; its first row is {', '.join(header):.200}. "
-            "Add a header, or name the columns with sft_messages_key and ground_truths_key."
+            "Add a header, or name the columns with sft_messages_key and ground_truths_key. "
+            "Rows without a prompt, for an environment, can be JSON lines."
         )
     named = [name for name in header if name]
     if len(set(map(column_key, named))) < len(named):

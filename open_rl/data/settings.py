@@ -31,7 +31,8 @@ class DataSettings(Settings):
     verifier_key: str | None = setting(None, "The column that names the verifier. Unset, it is recognised.")
     chat_template_name: str | None = setting(
         None,
-        "A named template or the path of a Jinja file. Unset, it is the tokenizer's own, or else plain text.",
+        "A template of ours or of your open-instruct, a Jinja file, or a model that has one. "
+        "Unset, it is the tokenizer's own, or else plain text.",
         is_path=True,
     )
     chat_template_kwargs: dict[str, Any] = setting(

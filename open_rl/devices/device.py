@@ -25,8 +25,8 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(array).to(device, non_blocking=True)
 
 
-def default_dtype_name() -> str:
-    return "bfloat16" if has_gpu() else "float32"
+def default_dtype_name(on_gpu: bool) -> str:
+    return "bfloat16" if on_gpu else "float32"
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from open_rl.errors import InputError, suggest
+from open_rl.errors import InputError, UnusedSetting, suggest
 from open_rl.settings import Settings, as_mapping, setting
 
 PARSERS = ("legacy", "vllm_hermes", "vllm_qwen3_xml", "vllm_llama3_json", "vllm_olmo3")
@@ -88,9 +88,10 @@ class EpisodeSettings(Settings):
 
     def refuse_without_episodes(self) -> None:
         if self.max_steps:
-            raise InputError(
-                "max_steps counts an episode's tool calls, and this run has no tools. "
-                "The length of a run is num_training_steps."
+            raise UnusedSetting(
+                "max_steps",
+                "without tools, since it counts an episode's calls",
+                "The length of a run is num_training_steps.",
             )
         self.refuse_unused([], "without tools, environment_factory or agent_fn")
 

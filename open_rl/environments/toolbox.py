@@ -158,6 +158,13 @@ def _recipe(settings: EpisodeSettings, games_in_data: Collection[str]) -> Recipe
     )
 
 
+def check_services(settings: EpisodeSettings) -> None:
+    """Checks the built-in tools' `tool_configs`, and starts nothing."""
+    for entry in settings.entries:
+        if _is_one_of(entry.tool, SERVICES):
+            _settings_of(entry, PythonSettings if entry.tool == "python" else MCPSettings)
+
+
 def _build_service(entry: ToolEntry) -> Service:
     if entry.tool == "python":
         return PythonTool(_settings_of(entry, PythonSettings), entry.call_name)

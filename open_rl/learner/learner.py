@@ -69,6 +69,7 @@ class Learner:
         # One rank has nobody to wait for, and rows of equal length keep its memory lowest.
         self.packer = Packer(row_tokens, ranks, CostModel.of(model.hf_config) if ranks > 1 else CostModel())
         self._ranks_per_row = get_world_size() // ranks
+        self._averaged_ranks = ranks * (model.sequence_group.size() if model.sequence_group else 1)
         if any(parameter.requires_grad for parameter in model.parameters()):
             self.optimizer = Optimizer(model)
 
@@ -101,7 +102,7 @@ class Learner:
             losses = loss(batch)
             weighted = batch.weighted_sum(losses.per_target)
             with accumulating_in_place():
-                (weighted * self.packer.ranks).backward()  # FSDP averages over the ranks.
+                (weighted * self._averaged_ranks).backward()  # FSDP averages over the ranks.
             totals.add(weighted, losses.sums, losses.maxima, batch.packed_tokens)
         return totals.over_ranks(self.dp_group)
 

@@ -1,25 +1,96 @@
-"""Estimates of the memory that a learner needs."""
+"""Estimates the peak of a learner's tensors. `benchmarks.memory` measures how close that comes."""
+
+from dataclasses import dataclass
 
 import torch
 from transformers import PreTrainedConfig
 
 from open_rl.learner.settings import LearnerSettings
-from open_rl.model.architecture import build_transformer
+from open_rl.model.architecture import build_transformer, head_dim
+from open_rl.model.logprobs import peak_logit_bytes
 
 STATE = "weights, gradients and Adam"
 
 
-def estimate_memory(
-    config: PreTrainedConfig, row_tokens: int, settings: LearnerSettings
-) -> tuple[int, dict[str, float]]:
-    """Returns the parameter count, and bytes by purpose."""
-    parameters = sum(parameter.numel() for parameter in build_transformer(config, torch.float32).parameters())
-    # What a block keeps of each token for the backward pass: its norms, attention and feed-forward.
-    layers = config.num_hidden_layers
-    split = settings.tensor_parallel_degree
-    block = 10 * config.hidden_size + 4 * config.intermediate_size / split
-    kept = settings.activation_memory_budget
-    kept = 0 if settings.gradient_checkpointing and kept == 1 else kept
-    per_token = 4 * (max(1, layers * kept) * block + layers * config.hidden_size)
-    state = 16 * parameters / (settings.replicas_and_shards[1] * split)
-    return parameters, {STATE: state, "activations": per_token * row_tokens}
+@dataclass
+class Footprint:
+    """One model on one learner. Sizes are in bytes."""
+
+    config: PreTrainedConfig
+    settings: LearnerSettings
+    dtype: torch.dtype
+    device_type: str
+    has_gpu_layers: bool
+    """Whether the layers are OLMo-core's own, which keep more for the backward pass than ours for a CPU."""
+
+    def __post_init__(self) -> None:
+        model = build_transformer(self.config, torch.float32)
+        self.parameters = sum(parameter.numel() for parameter in model.parameters())
+        self._block = sum(parameter.numel() for parameter in model.blocks["0"].parameters())
+        self._outside = self.parameters - self._block * self.config.num_hidden_layers
+        self._has_head_norms = model.blocks["0"].get_submodule("attention").q_norm is not None
+        self._is_distributed = sum(self.settings.learners_by_node) > 1
+        self._recomputes = self.settings.gradient_checkpointing and self.settings.activation_memory_budget == 1
+
+    @property
+    def weights(self) -> float:
+        """This learner's share, in float32. Tensor parallelism leaves the embeddings whole."""
+        split = (self.parameters - self._outside) / self.settings.tensor_parallel_degree
+        return 4 * (split + self._outside) / self.settings.replicas_and_shards[1]
+
+    @property
+    def state(self) -> float:
+        return 4 * self.weights
+
+    @property
+    def sampling_copy(self) -> float:
+        """The embedded engine computes with whole weights, in the type of computation."""
+        is_the_same = not self._is_distributed and self.dtype == torch.float32
+        return 0 if is_the_same else self.parameters * self.dtype.itemsize
+
+    def training(self, row_tokens: int) -> dict[str, float]:
+        """Returns bytes by purpose at the peak: in the backward pass of the output layer, or of the last block."""
+        config = self.config
+        settings = self.settings
+        tokens = row_tokens // settings.sequence_parallel_size
+        share = 0 if self._recomputes else settings.activation_memory_budget
+        kept = config.num_hidden_layers * max(share * self._block_activations, self._residual) + 2 * self._residual
+        wide = self.dtype.itemsize * config.intermediate_size / settings.tensor_parallel_degree
+        in_block = (share < 1) * self._block_activations + 2 * wide
+        table = config.vocab_size * config.hidden_size
+        logits = peak_logit_bytes(tokens, config.vocab_size, self.device_type)
+        moments = [
+            (self._in_use(table), tokens * kept + logits),
+            (self._in_use(self._block / settings.tensor_parallel_degree), tokens * (kept + in_block)),
+        ]
+        in_use, activations = max(moments, key=sum)
+        return {STATE: self.state, "weights in use": in_use, "activations": activations}
+
+    def _in_use(self, parameters: float) -> float:
+        """Returns the copies of weights and gradients during the backward pass of a layer that has so many."""
+        size = self.dtype.itemsize
+        if self._is_distributed:  # It is gathered, as is the next block, and has a whole gradient.
+            return size * (2 * parameters + self._block / self.settings.tensor_parallel_degree)
+        if self.dtype == torch.float32:
+            return 4 * parameters * self.has_gpu_layers  # Our layers for a CPU add to the gradient in place.
+        return size * self.parameters + 4 * parameters  # Autocast keeps its casts.
+
+    @property
+    def _residual(self) -> int:
+        """A token's bytes between blocks. Without FSDP the embeddings stay in float32, and so does this sum."""
+        return self.config.hidden_size * (self.dtype.itemsize if self._is_distributed else 4)
+
+    @property
+    def _block_activations(self) -> float:
+        """A token's bytes that a block keeps for the backward pass."""
+        config = self.config
+        queries = config.num_attention_heads * head_dim(config)
+        keys = config.num_key_value_heads * head_dim(config)
+        is_lean = self.settings.compile_model or not self.has_gpu_layers
+        # The feed-forward keeps gate and up, then their product, and then the activation of the gate.
+        feed_forward = config.intermediate_size * (3 if self.settings.compile_model else 2 if is_lean else 4)
+        split = self.dtype.itemsize * (2 * queries + 2 * keys + feed_forward)
+        # A lean norm keeps its input. Another keeps that and its result, in float32.
+        split += self._has_head_norms * (queries + keys) * (self.dtype.itemsize if is_lean else 8)
+        norms = 2 * (self._residual if is_lean else 8 * config.hidden_size)
+        return split / self.settings.tensor_parallel_degree + norms + 2 * self.dtype.itemsize * config.hidden_size

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from open_rl.devices.device import upload
 from open_rl.model.rows import Row
+from open_rl.model.split_rows import SplitRow
 from open_rl.model.transformer import TreeTransformer
 from open_rl.types import Datum
 
@@ -24,7 +25,8 @@ class MicroBatch:
     def __init__(self, data: list[Datum], model: TreeTransformer) -> None:
         self.data = data
         self._model = model
-        self._row = Row(data or [_FILLER], model.device)
+        group = model.sequence_group
+        self._row = SplitRow(data or [_FILLER], model.device, group) if group else Row(data or [_FILLER], model.device)
         self.lengths = [len(datum.targets) for datum in data or [_FILLER]]
         self._uploaded: dict[str, Tensor] = {}
 

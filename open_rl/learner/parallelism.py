@@ -26,6 +26,8 @@ class Parallelism:
     settings: LearnerSettings
     mesh: Any = None
     """None with a single learner."""
+    row_mesh: Any = None
+    """With sequence parallelism, the same learners by their rows and their stretch of those."""
 
     @classmethod
     def build(cls, settings: LearnerSettings) -> "Parallelism":
@@ -40,10 +42,16 @@ class Parallelism:
         # OLMo-core's builder allows one mesh a process, and each `fit` under torchrun needs its own.
         mesh = init_device_mesh(default_device().type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         parallel._WORLD_MESH = mesh  # Where its callbacks look for it.
-        return cls(settings, mesh)
+        if (stretches := settings.sequence_parallel_size) == 1:
+            return cls(settings, mesh)
+        shape = (replicas * shards // stretches, stretches, settings.tensor_parallel_degree)
+        return cls(settings, mesh, init_device_mesh(mesh.device_type, shape, mesh_dim_names=("rows", "stretch", "tp")))
 
     @property
     def dp_group(self) -> dist.ProcessGroup | None:
+        """The ranks that get different rows."""
+        if self.row_mesh is not None:
+            return self.row_mesh.get_group("rows")
         return None if self.mesh is None else get_dp_process_group(self.mesh)
 
     def apply(self, model: TreeTransformer) -> None:
@@ -67,6 +75,8 @@ class Parallelism:
             model.apply_activation_checkpointing(Checkpointing.full)
         if self.mesh is not None:
             model.apply_fsdp(get_dp_model_mesh(self.mesh), param_dtype=model.compute_dtype)
+        if self.row_mesh is not None:
+            model.sequence_group = self.row_mesh.get_group("stretch")
         model.is_plain = self.mesh is None and not recomputes and not settings.compile_model
 
 

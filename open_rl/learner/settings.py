@@ -37,6 +37,9 @@ class LearnerSettings(Settings):
     fsdp_shard_degree: int | None = setting(None, "Learners that share one copy of the weights. Unset, all.", minimum=1)
     fsdp_num_replicas: int | None = setting(None, "Copies of the sharded weights (HSDP).", minimum=1)
     tensor_parallel_degree: int = setting(1, "Learners that split each layer and train on the same rows.", minimum=1)
+    sequence_parallel_size: int = setting(
+        1, "Learners that each hold a stretch of the same rows (Ulysses). They still shard the weights.", minimum=1
+    )
 
     @property
     def learners_by_node(self) -> list[int]:
@@ -53,6 +56,11 @@ class LearnerSettings(Settings):
             raise InputError(
                 f"fsdp_num_replicas ({replicas}) x fsdp_shard_degree ({shards}) x tensor_parallel_degree ({split}) "
                 f"must be the number of learners, which is {learners}. Change one, or num_learners_per_node."
+            )
+        if replicas * shards % self.sequence_parallel_size:
+            raise InputError(
+                f"sequence_parallel_size must divide the {replicas * shards} learners that would get different rows. "
+                "Change it, or num_learners_per_node."
             )
         return replicas, shards
 

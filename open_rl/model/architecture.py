@@ -99,6 +99,11 @@ def _activation_field(config: PreTrainedConfig) -> str:
     return "hidden_activation" if config.model_type == "gemma3_text" else "hidden_act"
 
 
+def uses_yarn(config: PreTrainedConfig) -> bool:
+    kinds = getattr(config, "layer_types", None) or ["full_attention"]
+    return any(_rope_parameters(config, kind)["rope_type"] == "yarn" for kind in kinds)
+
+
 def _rope_parameters(config: PreTrainedConfig, kind: str) -> dict[str, Any]:
     parameters = cast(dict[str, Any], config.rope_parameters)
     return parameters.get(kind, parameters)

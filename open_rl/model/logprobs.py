@@ -29,6 +29,12 @@ def token_logprobs(
     return logprobs, entropy.index_select(0, index)
 
 
+def peak_logit_bytes(tokens: int, vocab_size: int, device_type: str) -> int:
+    """Returns the size of the logits that wait for the backward pass, and of a slice that is being worked on."""
+    logits = tokens * vocab_size
+    return 4 * (min(logits, _KEPT_LOGITS) + min(logits, _SLICE_LOGITS[device_type]))
+
+
 def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
     size = max(16, _SLICE_LOGITS["cpu" if hidden.is_cpu else "cuda"] // len(hidden) // 16 * 16)
     return [slice(start, min(start + size, len(weight))) for start in range(0, len(weight), size)]

@@ -28,11 +28,13 @@ class Row:
         self.layout = build_layout(tree, device)
         self._length = len(tree)
         predictors = np.concatenate([path[datum.positions] for path, datum in zip(tree.paths, data, strict=True)])
+        targets = np.concatenate([datum.targets for datum in data], dtype=np.int64)
+        predictors, targets = self._own_share(predictors, targets)
         # Data that share a prefix may predict from the same token, which then goes through the vocabulary once.
         distinct, predictor_of_target = np.unique(predictors, return_inverse=True)
         self._predictors = upload(distinct, device)
         self._predictor_of_target = upload(predictor_of_target, device)
-        self._targets = upload(np.concatenate([datum.targets for datum in data], dtype=np.int64), device)
+        self._targets = upload(targets, device)
 
     def __len__(self) -> int:
         return self._length
@@ -52,6 +54,9 @@ class Row:
             return (states.float() * head.weight.float()).sum(-1) + head.bias.float()
 
         return critic(self.layout, readout)
+
+    def _own_share(self, predictors: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return predictors, targets
 
     def _read(
         self, hidden: Tensor, head: nn.Linear, temperature: float | Tensor, with_entropy: bool

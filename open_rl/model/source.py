@@ -14,7 +14,7 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from open_rl.errors import InputError, first_line
-from open_rl.model.architecture import check_config, check_family
+from open_rl.model.architecture import check_config, check_family, uses_yarn
 from open_rl.model.checkpoint_files import WEIGHTS, is_checkpoint, our_model_files
 from open_rl.model.olmo_config import as_hf_config, tokenizer_name
 from open_rl.model.settings import ModelSettings
@@ -84,7 +84,9 @@ class ModelSource:
 
 def open_relative(name: str, setting_name: str, policy: ModelSource, settings: ModelSettings) -> ModelSource:
     """Opens a critic, a reference or a teacher. It reads the policy's token ids, so it must share its vocabulary."""
-    own = dataclasses.replace(settings, model_name_or_path=name, model_revision=None, tokenizer_name_or_path=None)
+    own = dataclasses.replace(
+        settings, model_name_or_path=name, model_revision=None, tokenizer_name_or_path=None, tokenizer_revision=None
+    )
     try:
         relative = open_model(own, as_critic=setting_name == "critic_name_or_path", relative_of=policy)
     except InputError as error:
@@ -124,6 +126,14 @@ def open_model(settings: ModelSettings, as_critic: bool = False, relative_of: Mo
     except Exception as error:
         raise InputError(f"transformers cannot read the config of {name}: {' '.join(str(error).split())}") from error
     check_config(config, raw_config, name, settings.ignore_config_fields, as_critic)
+    if (context := settings.max_position_embeddings or 0) > config.max_position_embeddings:
+        if uses_yarn(config):
+            raise InputError(
+                f"{name} has YaRN, which fixes its context. Raise the factor in its config.json, and remove "
+                "max_position_embeddings."
+            )
+        config.max_position_embeddings = context
+        raw_config = {**raw_config, "max_position_embeddings": context}  # vLLM sizes its table of rotations by this.
 
     generation_file = folder / "generation_config.json"
     generation_config = _read_json(generation_file) if generation_file.is_file() else None
@@ -133,7 +143,8 @@ def open_model(settings: ModelSettings, as_critic: bool = False, relative_of: Mo
     else:
         chosen = own_tokenizer if settings.tokenizer_name_or_path in (None, name) else settings.tokenizer_name_or_path
         tokenizer = _load_tokenizer(str(chosen), settings)
-        tokenizer_folder = folder if chosen == name else _tokenizer_folder(str(chosen))
+        is_with_model = chosen == name and not settings.tokenizer_revision
+        tokenizer_folder = folder if is_with_model else _tokenizer_folder(str(chosen), settings.tokenizer_revision)
     return ModelSource(name, folder, config, tokenizer, generation_config, tokenizer_folder, raw_config, checkpoint)
 
 
@@ -155,20 +166,26 @@ def _what_to_name(folder: Path) -> str:
     return "Set model_name_or_path to a Hugging Face model."
 
 
-def _tokenizer_folder(name: str) -> Path:
+def _tokenizer_folder(name: str, revision: str | None) -> Path:
     """Returns where the tokenizer's files are, once it has been loaded."""
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
-    cached = (try_to_load_from_cache(name, file) for file in ("tokenizer_config.json", "tokenizer.json", "config.json"))
+    cached = (
+        try_to_load_from_cache(name, file, revision=revision)
+        for file in ("tokenizer_config.json", "tokenizer.json", "config.json")
+    )
     return next(Path(path).parent for path in cached if isinstance(path, str))
 
 
 def _load_tokenizer(name: str, settings: ModelSettings) -> PreTrainedTokenizerBase:
     fix = "Set tokenizer_name_or_path to a hub id or a folder that has one."
+    if Path(name).expanduser().is_dir():
+        settings.refuse_unused(["tokenizer_revision"], f"because {name} is a local folder")
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             str(Path(name).expanduser()),
-            revision=settings.model_revision if name == settings.model_name_or_path else None,
+            revision=settings.tokenizer_revision
+            or (settings.model_revision if name == settings.model_name_or_path else None),
             trust_remote_code=settings.trust_remote_code,
         )
     except Exception as error:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from olmo_core.nn.lm_head import LMHead
 from olmo_core.nn.transformer import Transformer
 from torch import Tensor, nn
@@ -30,6 +31,8 @@ class TreeTransformer(Transformer):
     compute_dtype: torch.dtype
     is_plain: bool = True
     """Whether it is neither sharded, compiled nor checkpointed."""
+    sequence_group: dist.ProcessGroup | None = None
+    """The ranks that split each training row."""
     layer_types: list[str]
     rope_frequencies: dict[str, tuple[Tensor, float]]
     """For each layer type, RoPE's inverse frequencies and the factor on its sines and cosines."""

@@ -33,8 +33,10 @@ CHARTS = {
 # Our other metrics, which are left to metrics.jsonl. Whatever else a run logs is the user's own.
 _NOT_SHOWN = re.compile(
     r"step|episode|num_steps_off_policy|stale_results_dropped|learner_(mfu|tokens_per_second_step)"
+    r"|epoch|training_step|unsolved_batch_size_ratio|objective/verifiable_reward|batch/percent_solved_mean"
+    r"|val/(total_reward_groups|format_scores|advantages_(mean|min|max)|sequence_lengths_(un)?solved)"
     r"|time/(total|trainer_waiting_for_data|rewards|training|weight_sync|eval|saving|tools_in_eval)"
-    r"|batch/(filtered_prompts(_zero|_solved)?|(no_re)?sampled_prompts|(sampled|trained|packed)_tokens)"
+    r"|batch/(filtered_prompts(_zero|_solved|_nonzero|_pct)?|(no_re)?sampled_prompts|(sampled|trained|packed)_tokens)"
     r"|loss/(policy|total|value)_avg|optim/skipped_updates|policy/clipfrac_avg|sampler/(logprob_diff_max|top_p)"
     r"|critic/(lr|grad_norm|(values|returns|clipfrac)_avg)|val/(ratio|rho_(weight|clipfrac|drop_frac))"
     r"|(val|eval|eval/.+)/(sequence_lengths(_min|_max)?|stop_rate|unscored_rate|reward_failures_\w+)"
@@ -55,7 +57,7 @@ def choose_charts(runs: list[Rows]) -> dict[str, list[str]]:
     for name in sorted(logged - usual):
         if match := re.fullmatch(r"eval/(.+)/scores", name):
             evals[f"Eval: {match[1]}"] = [name]
-        elif match := re.fullmatch(r"objective/(.+)_reward", name):
+        elif match := re.fullmatch(r"objective/(?!verifiable_)(.+)_reward", name):
             rewards[f"Reward: {match[1]}"] = [name]
         elif not _NOT_SHOWN.fullmatch(name):
             own[f"{name} " if name in CHARTS else name] = [name]

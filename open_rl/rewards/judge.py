@@ -12,6 +12,7 @@ from open_rl.data.columns import Example
 from open_rl.errors import first_line
 from open_rl.processes.event_loop import EventLoop
 from open_rl.rewards.criteria import instructions
+from open_rl.rewards.judge_address import find_judge
 from open_rl.rewards.outcome import Outcome
 from open_rl.rewards.sections import with_its_opening, without_thinking
 from open_rl.rewards.settings import RewardSettings
@@ -30,9 +31,11 @@ class Judge:
 
     def __init__(self, settings: RewardSettings) -> None:
         self._settings = settings
-        self._key = os.environ.get(settings.llm_judge_key_variable, "").strip()
+        own_variable = settings.llm_judge_key_variable if settings.changed("llm_judge_key_variable") else None
+        self._address = find_judge(str(settings.llm_judge_model), settings.llm_judge_url, own_variable)
+        self._key = os.environ.get(self._address.key_variable, "").strip()
         self._client = openai.AsyncOpenAI(
-            base_url=str(settings.llm_judge_url).rstrip("/").removesuffix("/chat/completions"),
+            base_url=self._address.url.rstrip("/").removesuffix("/chat/completions"),
             api_key=self._key or "none",  # Left out, it would be taken from another variable.
             timeout=settings.llm_judge_timeout,
             max_retries=settings.llm_judge_retries,
@@ -102,7 +105,7 @@ class Judge:
         temperature = self._temperature
         try:
             return await self._client.chat.completions.create(
-                model=str(settings.llm_judge_model),
+                model=self._address.model,
                 messages=messages,
                 temperature=temperature,
                 max_completion_tokens=settings.llm_judge_max_tokens or openai.omit,

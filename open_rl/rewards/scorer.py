@@ -19,7 +19,7 @@ from open_rl.rewards.outcome import ANSWERS_FAULT, Outcome
 from open_rl.rewards.pool import WorkerPool
 from open_rl.rewards.selection import Check, VerifierChoice
 from open_rl.rewards.settings import RewardSettings
-from open_rl.rewards.verifiers import JUDGE, RUN_CODE, think_answer_format
+from open_rl.rewards.verifiers import JUDGE, RUN_CODE, loose_think_answer_format, think_answer_format
 from open_rl.types import Completion, Sample, Score, Turn, as_tokens
 
 if TYPE_CHECKING:
@@ -143,7 +143,9 @@ class Scorer:
         return await self.score(example, episodes)
 
     def _verifier(self, check: Check) -> Part:
-        reward: Reward = functools.partial(self._pools[0].score, (check.verifier, check.truth))
+        needs_tags = check.verifier == "string_matcher" and self.settings.string_matcher_needs_tags
+        name = "tagged_string_matcher" if needs_tags else check.verifier
+        reward: Reward = functools.partial(self._pools[0].score, (name, check.truth))
         if check.verifier in RUN_CODE:
             reward = functools.partial(self._pools[-1].score, CodeTask(check.truth))
         if self.judge and check.verifier == JUDGE:
@@ -185,7 +187,8 @@ class Scorer:
                     score.metrics[f"{part.name}_correct_rate"] = float(passed[-1])
         score.correct = all(passed) if passed else score.reward is not None and score.reward >= 1
         if self.settings.apply_r1_style_format_reward and score.reward is not None:
-            score.metrics["format_rate"] = has_form = think_answer_format(sample.completion.text)
+            check_form = loose_think_answer_format if self.settings.loose_format_check else think_answer_format
+            score.metrics["format_rate"] = has_form = check_form(sample.completion.text)
             reward = score.reward or 0.0
             if self.settings.additive_format_reward:
                 score.adjust("r1_format", reward + has_form * self.settings.r1_style_format_reward)

@@ -5,7 +5,7 @@ import logging
 from typing import Any, NamedTuple
 
 from open_rl.data.columns import Example
-from open_rl.errors import InputError
+from open_rl.errors import InputError, UnusedSetting
 from open_rl.rewards.code_tests import check_tests
 from open_rl.rewards.criteria import criteria_name
 from open_rl.rewards.settings import RewardSettings
@@ -102,18 +102,26 @@ class VerifierChoice:
         except ValueError as error:
             raise InputError(f"{place}: {str(error).rstrip('.')}.") from None
 
-    def refuse_unused(self) -> None:
-        """Once every row is checked."""
-        for name in self._unused_names:
-            raise InputError(f"remap_verifier renames {name}, which no row names. Mend or remove it.")
-        if self._settings.llm_judge_model and JUDGE not in self.used:
-            raise InputError(f"llm_judge_model has no effect, since no row is judged. Use remap_verifier OLD={JUDGE}.")
+    def refuse_unused(self, settings: RewardSettings | None = None) -> None:
+        """Once every row is checked. `settings` are the first ones, less those that were found unused before."""
+        settings = settings or self._settings
+        if self._unused_names and settings.remap_verifier:
+            if self._unused_names == self._renamed.keys():
+                names = " and ".join(sorted(self._unused_names))
+                raise UnusedSetting(
+                    "remap_verifier", f"as it renames {names}, which no row names", "Mend or remove it."
+                )
+            raise InputError(
+                f"remap_verifier renames {min(self._unused_names)}, which no row names. Mend or remove it."
+            )
+        if JUDGE not in self.used and settings.llm_judge_model:
+            raise UnusedSetting("llm_judge_model", "since no row is judged", f"Use remap_verifier OLD={JUDGE}.")
         for_code = [name for name in self._settings.changed() if name.startswith("code_")]
         if for_code and not self.used.intersection(RUN_CODE):
             log.warning("No row is checked by running code, so these have no effect: %s.", ", ".join(for_code))
         for name in self._unused_criteria:
             raise InputError(f"llm_judge_criteria has {name}, by which no row is judged. Mend or remove it.")
-        if self._default and self._default not in self.used and not self._is_default_renamed():
+        if settings.verifier and self._default not in self.used and not self._is_default_renamed():
             raise InputError(
                 f"verifier has no effect, since every row names another ({', '.join(sorted(self.used))}). "
                 f"Remove it, or use remap_verifier OLD={self._default}."

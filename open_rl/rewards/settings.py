@@ -1,9 +1,9 @@
 import math
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
 from open_rl.errors import InputError
+from open_rl.rewards.judge_address import check_judge_url, provider_of
 from open_rl.settings import Settings, check_url, setting
 
 LARGEST_REWARD = 1e38
@@ -23,6 +23,9 @@ class RewardSettings(Settings):
     gsm8k_needs_marker: bool | None = setting(
         None, "Check rows of openai/gsm8k with strict_gsm8k, as verl does. Unset, it is off."
     )
+    string_matcher_needs_tags: bool = setting(
+        False, "string_matcher wants <answer> tags, and drops articles and all punctuation, as open-instruct's does."
+    )
     verification_reward: float = setting(1.0, "The reward for passing a verifier.", above=0)
     reward_fn: list[Any] = setting([], "Reward functions, as file.py:function or module:function.")
     reward_weights: list[float] = setting([], "One weight for each reward function. Unset, each is 1.")
@@ -34,7 +37,11 @@ class RewardSettings(Settings):
         None, "A sequence classifier with one output, whose score is added.", is_path=True
     )
     reward_model_device: str = setting("cpu", "Where the reward model runs, such as cuda:7.")
-    llm_judge_model: str | None = setting(None, "The model that judges rows whose verifier starts with general.")
+    llm_judge_model: str | None = setting(
+        None,
+        "The model that judges rows whose verifier starts with general. Without llm_judge_url, it is named as in "
+        "LiteLLM: hosted_vllm/MODEL, openai/MODEL or azure/MODEL.",
+    )
     llm_judge_url: str | None = setting(None, "Its OpenAI-compatible address, such as http://HOST:8000/v1.")
     llm_judge_key_variable: str = setting("OPENAI_API_KEY", "The environment variable that holds the judge's key.")
     llm_judge_criteria: dict[str, Any] = setting(
@@ -70,6 +77,7 @@ class RewardSettings(Settings):
         3, "Further tries after a time-out, a 429 or a server error.", minimum=0, maximum=100
     )
     apply_r1_style_format_reward: bool = setting(False, "Ask for the form ...</think> <answer>...</answer>.")
+    loose_format_check: bool = setting(False, "Any text may stand around that form, as in open-instruct.")
     additive_format_reward: bool = setting(False, "Add a reward for that form. Otherwise bad form gets at most 0.")
     r1_style_format_reward: float = setting(1.0, "The reward that is added for the form.")
     non_stop_penalty: bool = setting(False, "Replace the reward of a training sample that reached response_length.")
@@ -109,9 +117,20 @@ class RewardSettings(Settings):
     def gives_a_reward(self) -> bool:
         return bool(self.uses_verifiers or self.reward_fn or self.reward_model_path or self.additive_format_reward)
 
+    @property
+    def highest_reward(self) -> float:
+        """What a right answer in good form earns from one verifier."""
+        return self.verification_reward + self.additive_format_reward * self.r1_style_format_reward
+
     def check(self) -> None:
         if not self.uses_verifiers:
-            names = ["verifier", "remap_verifier", "verification_reward", "llm_judge_model"]
+            names = [
+                "verifier",
+                "remap_verifier",
+                "verification_reward",
+                "string_matcher_needs_tags",
+                "llm_judge_model",
+            ]
             names += ["gsm8k_needs_marker"] if self.gsm8k_needs_marker else []
             self.refuse_unused(names, "while apply_verifiable_reward is off")
         if self.reward_weights and len(self.reward_weights) != len(self.reward_fn):
@@ -132,13 +151,10 @@ class RewardSettings(Settings):
             )
         if self.code_api_url:
             check_url(self.code_api_url, "code_api_url", ("/test_program", "/test_program_stdio", "/run_code"))
-        if self.llm_judge_model:
-            url = urlsplit(self.llm_judge_url or "")
-            if url.scheme not in ("http", "https") or url.username or url.query:
-                raise InputError(
-                    "llm_judge_model needs llm_judge_url, like http://HOST:8000/v1, with no key in it. "
-                    f"The key goes in ${self.llm_judge_key_variable}."
-                )
+        if self.llm_judge_model and (self.llm_judge_url or not provider_of(self.llm_judge_model)):
+            check_judge_url(
+                self.llm_judge_url or "", "llm_judge_model needs llm_judge_url", self.llm_judge_key_variable
+            )
         for switch, names in {
             "llm_judge_model": [
                 f"llm_judge_{name}"
@@ -157,7 +173,7 @@ class RewardSettings(Settings):
             "reward_fn": ["reward_batch_size", "reward_kwargs"],
             "code_api_url": ["code_api_timeout", "code_api_retries"],
             "reward_model_path": ["reward_model_device"],
-            "apply_r1_style_format_reward": ["additive_format_reward"],
+            "apply_r1_style_format_reward": ["additive_format_reward", "loose_format_check"],
             "additive_format_reward": ["r1_style_format_reward"],
             "non_stop_penalty": ["non_stop_penalty_value"],
             "overlong_buffer_length": ["overlong_penalty_factor"],

@@ -2,6 +2,7 @@
 
 import json
 import re
+import string
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
@@ -92,6 +93,17 @@ def string_matcher(completion: str, ground_truth: str) -> float:
     return float(_stated(completion) == _words(ground_truth))
 
 
+def tagged_string_matcher(completion: str, ground_truth: str) -> float:
+    """open-instruct's: the last answer in tags, compared as SQuAD compares answers."""
+
+    def words(text: str) -> list[str]:
+        bare = text.lower().translate(str.maketrans("", "", string.punctuation))
+        return re.sub(r"\b(?:the|an|a)\b", " ", bare).split()
+
+    answer = completion.rpartition("<answer>")[2].partition("</answer>")[0]
+    return float("<answer>" in completion and "</answer>" in completion and words(answer) == words(ground_truth))
+
+
 def string_f1(completion: str, ground_truth: str) -> float:
     found = Counter(_stated(completion))
     expected = Counter(_words(ground_truth))
@@ -103,6 +115,12 @@ def think_answer_format(completion: str, ground_truth: str = "") -> float:
     answer = completion.partition("</think>")[2].strip()
     has_tags = answer.startswith("<answer>") and answer.endswith("</answer>")
     return float(has_tags and all(completion.count(tag) == 1 for tag in ("</think>", "<answer>", "</answer>")))
+
+
+def loose_think_answer_format(completion: str) -> float:
+    """open-instruct's: somewhere, an answer in tags comes right after `</think>`."""
+    opening = re.search(r"</think>\s*<answer>", completion)
+    return float(opening is not None and "</answer>" in completion[opening.end() :])
 
 
 def reasoning_gym(completion: str, ground_truth: str) -> float:
@@ -120,6 +138,7 @@ VERIFIERS: dict[str, Verifier] = {
     "math": maths.lenient,
     "strict_math": maths.strict,
     "string_matcher": string_matcher,
+    "tagged_string_matcher": tagged_string_matcher,
     "string_f1": string_f1,
     "ifeval": ifeval.followed_share,
     "format": think_answer_format,
@@ -134,7 +153,15 @@ TRUTH_CHECKS: dict[str, Callable[[str], object]] = {
     "ifeval": ifeval.instructions,
 }
 """Each raises ValueError for a ground truth that its verifier cannot use."""
-ANSWER_MATCHING = ("gsm8k", "strict_gsm8k", "math", "strict_math", "string_matcher", "string_f1")
+ANSWER_MATCHING = (
+    "gsm8k",
+    "strict_gsm8k",
+    "math",
+    "strict_math",
+    "string_matcher",
+    "tagged_string_matcher",
+    "string_f1",
+)
 """For these, a list of answers means that any of them is right."""
 WITHOUT_TRUTH = ("format", JUDGE, PASSTHROUGH)
 _DATA_SOURCES = {

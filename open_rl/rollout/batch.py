@@ -14,7 +14,7 @@ from torch import Tensor
 from open_rl.algorithms.advantages import group_advantages, has_signal, leave_one_out, whiten_rewards
 from open_rl.algorithms.settings import AlgorithmSettings
 from open_rl.errors import RunError
-from open_rl.rollout.metrics import batch_metrics
+from open_rl.rollout.metrics import advantage_metrics, batch_metrics
 from open_rl.rollout.to_data import to_data
 from open_rl.types import Datum, Group, Sample
 
@@ -140,7 +140,10 @@ def make_batch(groups: list[Group], settings: AlgorithmSettings, filter_equal: b
         whitened = whiten_rewards([each.reward for each in episodes], [each.sample.length for each in episodes])
         for episode, advantage in zip(episodes, whitened, strict=True):
             episode.advantage = float(np.float32(advantage))
-    return Batch(episodes=episodes, groups=groups, advantages=advantages, metrics=batch_metrics(groups, filtered))
+    metrics = batch_metrics(groups, filtered)
+    if settings.advantage_estimator != "gae":  # A critic's come later, and are by token.
+        metrics |= advantage_metrics([episode.advantage for episode in episodes])
+    return Batch(episodes=episodes, groups=groups, advantages=advantages, metrics=metrics)
 
 
 def rewards_of(group: Group) -> Tensor:

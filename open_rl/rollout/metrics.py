@@ -11,16 +11,45 @@ def batch_metrics(groups: list[Group], filtered: list[Group]) -> dict[str, float
     samples = [sample for group in groups for sample in group.samples]
     tokens = sum(sample.length for sample in samples)
     logprobs = sum(float(turn.completion.logprob_array.sum(dtype=float)) for sample in samples for turn in sample.turns)
+    zero = [all(sample.score.reward == 0 for sample in group.samples) for group in filtered]
+    solved = [all(sample.score.correct for sample in group.samples) for group in filtered]
     return {
         **sample_metrics(samples, reward_prefix="", prefix="val/"),
+        **_by_outcome(samples),
         **tool_time(samples, "time/tools"),
         # The mean surprise at its own tokens estimates the sampler's entropy, at no cost.
         "sampler/entropy": -logprobs / max(1, tokens),
         "batch/filtered_prompts": len(filtered),
-        "batch/filtered_prompts_zero": sum(all(sample.score.reward == 0 for sample in g.samples) for g in filtered),
-        "batch/filtered_prompts_solved": sum(all(sample.score.correct for sample in g.samples) for g in filtered),
+        "batch/filtered_prompts_zero": sum(zero),
+        "batch/filtered_prompts_solved": sum(solved),
+        "batch/filtered_prompts_nonzero": sum(not any(pair) for pair in zip(zero, solved, strict=True)),
+        "batch/filtered_prompts_pct": len(filtered) / len(groups),
+        "val/total_reward_groups": len(groups) - len(filtered),
         "batch/sampled_prompts": len(groups),
         "batch/sampled_tokens": tokens,
+    }
+
+
+def _by_outcome(samples: list[Sample]) -> dict[str, float]:
+    solved = [sample.length for sample in samples if sample.score.correct]
+    unsolved = [sample.length for sample in samples if not sample.score.correct]
+    forms = [sample.score.metrics["format_rate"] for sample in samples if "format_rate" in sample.score.metrics]
+    lists: dict[str, list] = {
+        "val/sequence_lengths_solved": solved,
+        "val/sequence_lengths_unsolved": unsolved,
+        "val/format_scores": forms,
+    }
+    means = {name: fmean(values) for name, values in lists.items() if values}
+    return {**means, "unsolved_batch_size_ratio": len(unsolved) / len(samples)}
+
+
+def advantage_metrics(advantages: list[float]) -> dict[str, float]:
+    if not advantages:
+        return {}
+    return {
+        "val/advantages_mean": fmean(advantages),
+        "val/advantages_min": min(advantages),
+        "val/advantages_max": max(advantages),
     }
 
 
@@ -32,6 +61,12 @@ def sample_metrics(samples: list[Sample], reward_prefix: str, prefix: str) -> di
             values["scores"].append(sample.score.reward)
         for name, value in sample.score.metrics.items():
             values[f"objective/{name}"].append(value)
+        verified = [
+            share for name, share in sample.score.shares.items() if f"{name}_correct_rate" in sample.score.metrics
+        ]
+        if verified:
+            values["objective/verifiable_reward"].append(sum(verified))
+            values["objective/verifiable_correct_rate"].append(sum(verified) > 0)
     return {
         **{reward_prefix + name: fmean(found) for name, found in values.items()},
         f"{prefix}unscored_rate": fmean(sample.score.reward is None for sample in samples),

@@ -41,12 +41,14 @@ class GroupQueue:
         settings: RolloutSettings,
         total_steps: int,
         stopwatch: Stopwatch,
+        highest_reward: float = 1.0,
     ) -> None:
         self.stream = stream
         self.sampling = sampling
         self.settings = settings
         self._total_steps = total_steps
         self._stopwatch = stopwatch
+        self._highest_reward = highest_reward
         self._step = 0
         self._position = 0
         self._episodes = 0
@@ -113,7 +115,7 @@ class GroupQueue:
         metrics: dict[str, float] = {"num_steps_off_policy": max(lags), "stale_results_dropped": 0}
         if rate := self.settings.no_resampling_pass_rate:
             for group in groups:
-                if fmean(sample.score.correct for sample in group.samples) >= rate:
+                if self._pass_rate(group) >= rate:
                     self.stream.solved.add(group.prompt.row)
             metrics["batch/no_resampled_prompts"] = len(self.stream.solved)
         if any(group.sampling != self.sampling.of_settings for group in groups) or self.sampling.held:
@@ -124,7 +126,22 @@ class GroupQueue:
         self._position = self._rounds[-1][-1] + 1
         self._episodes += len(lags)
         self._replayed = None
-        return {**metrics, "episode": self._episodes}
+        prompts_so_far = self._episodes / self.settings.num_samples_per_prompt_rollout
+        metrics |= {
+            "episode": self._episodes,
+            "epoch": prompts_so_far / len(self.stream.prompts),
+            "training_step": self._step,
+        }
+        metrics["batch/percent_solved_mean"] = fmean(map(self._share_of_highest, groups))
+        return metrics
+
+    def _pass_rate(self, group: Group) -> float:
+        if self.settings.no_resampling_by_reward:
+            return self._share_of_highest(group)
+        return fmean(sample.score.correct for sample in group.samples)
+
+    def _share_of_highest(self, group: Group) -> float:
+        return fmean(sample.score.reward or 0 for sample in group.samples) / self._highest_reward
 
     async def _fill(self, length: int, producer: Producer) -> None:
         upcoming = self.stream.positions_from(self._queued_to)

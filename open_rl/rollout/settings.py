@@ -26,6 +26,9 @@ class RolloutSettings(Settings):
     no_resampling_pass_rate: float | None = setting(
         None, "A prompt is not sampled again once this share of its group is correct.", above=0, maximum=1
     )
+    no_resampling_by_reward: bool = setting(
+        False, "Take that share as the group's mean reward over the highest, as open-instruct does."
+    )
     async_steps: int = setting(0, "How many steps vLLM may sample ahead of training; 0 is synchronous.", minimum=0)
     inflight_updates: bool = setting(True, "Swap weights under running requests, instead of waiting for them.")
 
@@ -41,5 +44,7 @@ class RolloutSettings(Settings):
     def check(self) -> None:
         if not self.active_sampling:
             self.refuse_unused(["active_sampling_cap"], "while active_sampling is off")
+        if not self.no_resampling_pass_rate:
+            self.refuse_unused(["no_resampling_by_reward"], "without no_resampling_pass_rate")
         if "" in self.stop_strings:
             raise InputError("stop_strings holds an empty string, which would end every sample at once. Remove it.")

@@ -30,7 +30,12 @@ class Objective:
     @property
     def needs_whole_episodes(self) -> bool:
         """Whether it takes means over an episode, which may be several data."""
-        return "sequence" in self._policy_loss.inputs or self.settings.rho_mask_sequence_level
+        settings = self.settings
+        return (
+            "sequence" in self._policy_loss.inputs
+            or settings.rho_mask_sequence_level
+            or settings.rho_mask_tv_divergence
+        )
 
     def __call__(self, batch: MicroBatch) -> Losses:
         settings = self.settings
@@ -60,7 +65,7 @@ class Objective:
             }
         )
         if settings.corrects_rho:
-            rho, is_clamped, is_dropped = rho_weights(own_old, sampler, mask, sequence, settings)
+            rho, is_clamped, is_dropped = rho_weights(own_old, sampler, mask, sequence, settings, batch["advantages"])
             by_token |= {"val/rho_weight": rho, "val/rho_clipfrac": is_clamped, "val/rho_drop_frac": is_dropped}
             policy = policy * rho
 

@@ -11,11 +11,13 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from open_rl.callbacks.beaker_result import BeakerResult
 from open_rl.cli.flags import config_from
 from open_rl.config import load_config
 from open_rl.engines.vllm.placement import engine_places
+from tests import tiny
 from tests.servers import json_server
-from tests.support import ROOT, Hook
+from tests.support import ROOT, Hook, metrics_of, same_weights
 
 beaker = pytest.importorskip("beaker")
 SCRIPTS = sorted(path.name for path in (ROOT / "launch").glob("*.sh") if path.stem not in ("common", "local"))
@@ -33,9 +35,12 @@ def dry_run(script, *arguments, **variables):
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_each_scripts_dry_run_is_a_beaker_spec(script):
     printed = yaml.safe_load(dry_run(script))
-    with pytest.warns(DeprecationWarning, match="preemptible"):
-        assert beaker.BeakerExperimentSpec.from_json(printed).to_json() == printed
-        assert beaker.BeakerTaskContext.from_json(printed["tasks"][0]["context"]).preemptible
+    assert beaker.BeakerExperimentSpec.from_json(printed).to_json() == printed
+    assert printed["tasks"][0]["context"] == {"priority": "normal", "minRuntime": 0, "autoResume": True}
+    variables = {each["name"]: each.get("value") for each in printed["tasks"][0]["envVars"]}
+    assert variables["HF_HUB_CACHE"] == "/weka/oe-adapt-default/allennlp/.cache/hub"
+    assert variables["OPEN_RL_FORMER_MOUNT"] == "/tmp-3m:/weka/oe-adapt-default"
+    assert variables.get("NCCL_SOCKET_IFNAME") == ("ib" if "two_nodes" in script else None)
     assert printed["tasks"][0]["replicas"] == (2 if "two_nodes" in script else 1)
 
 
@@ -51,7 +56,10 @@ def test_the_reference_script_takes_its_variables_and_passes_arguments_on_unchan
         {"cluster": ["ai2/a"]},
         "high",
     )
-    assert (task["resources"]["gpuCount"], task["datasets"][0]["mountPath"]) == (8, "/tmp-3m")
+    assert task["resources"]["gpuCount"] == 8 and task["datasets"] == [
+        {"mountPath": "/tmp-3m", "subPath": "tmp-3m", "source": {"weka": "oe-adapt-default"}},
+        {"mountPath": "/weka/oe-adapt-default", "source": {"weka": "oe-adapt-default"}},
+    ]
     assert config.run.output_dir == config.checkpoint.checkpoint_state_dir == "/tmp-3m/r1"
     assert (config.rollout.stop_strings, config.run.seed, config.learner.activation_memory_budget) == ([odd], 7, 0.5)
     assert {"name": "HF_TOKEN", "secret": "HF_TOKEN"} in task["envVars"]
@@ -81,6 +89,10 @@ def test_every_recipe_validates(recipe):
         ([], ["--num_learners_per_node", "8", "--vllm_num_engines", "1"], "do not fit"),
         (["--num_nodes", "1"], ["--num_learners_per_node", "8", "8"], "call for 2 nodes"),
         (["--env", "HF_TOKEN=hunter2"], [], "Use --secret"),
+        (["--min_runtime", "soon"], [], "such as 30m"),
+        ([], ["--reward_fn", "nowhere.py:f"], "not here and on no mount"),
+        ([], ["--dataset_mixer_list", "/data/rows.jsonl", "0.5"], "not here and on no mount"),
+        ([], ["--model_name_or_path", "/weka/other/model"], "not here and on no mount"),
         (["--priorty", "low"], [], "Did you mean priority"),
     ],
 )
@@ -140,6 +152,13 @@ def stand_in(tmp_path_factory):
         def ResolveWorkspaceName(self, request, context):
             return pb.ResolveWorkspaceNameResponse(workspace_id=f"id-of-{request.workspace_name}")
 
+        def ListSecrets(self, request, context):
+            names = ("mine", "HF_TOKEN", "me_HF_TOKEN", "BEAKER_TOKEN")
+            return pb.ListSecretsResponse(secrets=[pb.Secret(name=name) for name in names])
+
+        def GetUser(self, request, context):
+            return pb.GetUserResponse(user=pb.User(name="me"))
+
         def GetWorkload(self, request, context):
             if seen.is_down:
                 context.abort(grpc.StatusCode.PERMISSION_DENIED, "no")
@@ -174,7 +193,7 @@ def test_submission_through_the_real_client(cli, stand_in):
     status, printed, _ = cli(
         *JOB, "--workspace", "ai2/mine", "--budget", "ai2/b", "--env", "A=b c", "--secret", "HF_TOKEN=mine", *TRAIN
     )
-    (request,) = stand_in.requests
+    request = stand_in.requests[-1]
     spec = json.loads(request.body)
     assert (
         status == 0
@@ -200,3 +219,75 @@ def test_progress_goes_into_the_description_and_a_failure_stops_nothing(fit, sta
     assert fit(run_name="mine", callbacks={"patient": patient}).metrics["step"] == 3
     assert ("Failed to update Beaker" in caplog.text) == is_down
     assert is_down or ("step 3/3" in stand_in.descriptions[-1] and "mine" in stand_in.descriptions[-1])
+
+
+def test_secrets_are_looked_up_before_the_job_is_sent(cli, stand_in):
+    stand_in.is_down = False
+    options = [*JOB, "--workspace", "ai2/mine"]
+    wanted = [f"{name}={name}" for name in ("HF_TOKEN", "BEAKER_TOKEN", "WANDB_API_KEY")]
+    status, _, errors = cli(*options, "--optional_secret", *wanted, *TRAIN)
+    assert status == 0 and "WANDB_API_KEY is not set" in errors, errors
+    variables = json.loads(stand_in.requests[-1].body)["tasks"][0]["envVars"][1:]
+    assert [each["secret"] for each in variables] == ["me_HF_TOKEN", "BEAKER_TOKEN"]
+    sent = len(stand_in.requests)
+    status, _, errors = cli(*options, "--secret", "HF_TOKEN=missing", *TRAIN)
+    assert status == 2 and "no secret missing" in errors and len(stand_in.requests) == sent
+
+
+def test_own_files_travel_and_the_job_runs_where_they_never_were(cli, tiny_model, tmp_path, monkeypatch):
+    laptop, job = tmp_path / "laptop", tmp_path / "job"
+    (laptop / "code").mkdir(parents=True)
+    job.mkdir()
+    (laptop / "code" / "travelling_helper.py").write_text("SCALE = 7")
+    (laptop / "code" / "unrelated.py").write_text("")
+    (laptop / "code" / "mine.py").write_text(
+        "import json, travelling_helper\ndef size(completions, **_):\n    return [travelling_helper.SCALE] * len(completions)"
+    )
+    tiny.write_rows(laptop / "rows.jsonl", tiny.questions(range(4)))
+    settings = {"model_name_or_path": str(tiny_model()), "dataset_mixer_list": "rows.jsonl", "response_length": 4}
+    settings |= {"reward_fn": "code/mine.py:size", "output_dir": str(tmp_path / "bucket" / "run"), "reward_workers": 0}
+    (laptop / "mine.yaml").write_text(yaml.safe_dump(settings))
+    monkeypatch.chdir(laptop)
+    options = [*JOB, f"bucket:{tmp_path}/bucket", "--in_image", tiny_model(), "--dry_run"]
+    (task,) = yaml.safe_load(cli(*options, "--", "open-rl", "train", "mine.yaml")[1])["tasks"]
+
+    monkeypatch.chdir(job)
+    monkeypatch.setenv("OPEN_RL_FILES", next(v["value"] for v in task["envVars"] if v["name"] == "OPEN_RL_FILES"))
+    status, _, errors = cli(*task["command"][1:])
+    assert status == 0, errors
+    assert metrics_of(tmp_path / "bucket" / "run")[0]["scores"] == 7 and not (job / "code" / "unrelated.py").exists()
+
+
+def test_a_file_that_is_too_large_to_travel_is_refused_and_one_on_a_mount_is_not(cli, tmp_path):
+    (tmp_path / "rows.jsonl").write_bytes(os.urandom(200_000))
+    status, _, errors = cli(*JOB, "--dry_run", *TRAIN, "--dataset_mixer_list", tmp_path / "rows.jsonl")
+    assert status == 2 and "too many to send" in errors
+    status, spec, _ = cli(*JOB, "--dry_run", *TRAIN, "--dataset_mixer_list", "/weka/bucket/rows.jsonl")
+    assert status == 0 and "OPEN_RL_FILES" not in spec
+
+
+def test_a_run_that_began_under_the_former_mount_goes_on(fit, tmp_path, monkeypatch):
+    mount, bucket = tmp_path / "tmp-3m", tmp_path / "bucket"
+    folders = {"output_dir": mount / "mine", "checkpoint_state_dir": mount / "mine"}
+    fit(**folders, num_training_steps=1)
+    first = metrics_of(mount / "mine")
+    mount.rename(bucket)
+    monkeypatch.setenv("OPEN_RL_FORMER_MOUNT", f"{mount}:{bucket}")
+    assert fit(**folders, num_training_steps=2).output_dir == bucket / "mine"
+    assert metrics_of(bucket / "mine")[:-1] == first and not mount.exists()
+    assert fit(output_dir=mount / "new", num_training_steps=1).output_dir == mount / "new"
+
+
+def test_each_export_runs_the_command_and_the_last_reaches_the_result(fit, tmp_path, caplog):
+    script = "import os, sys; print(sys.argv[1], os.path.exists(sys.argv[2] + '/config.json'), sys.argv[2][-2:])"
+    callbacks = {
+        "evals": {"class": "on_export.py:OnExport", "command": f'{sys.executable} -c "{script}" {{step}} {{model}}'},
+        "failing": {"class": "on_export.py:OnExport", "command": "false"},
+        "result": BeakerResult(folder=str(tmp_path / "result")),
+    }
+    (tmp_path / "result").mkdir()
+    fit(output_dir=tmp_path / "my run", save_freq=2, num_training_steps=2, callbacks=callbacks)
+    run = fit(output_dir=tmp_path / "my run", save_freq=2, num_training_steps=3, callbacks=callbacks)
+    lines = sorted((run.output_dir / "on_export.log").read_text().splitlines())
+    assert lines == ["2 True hf", "2 True p2", "3 True hf"] and "ended with status 1" in caplog.text
+    assert same_weights(tmp_path / "result", run.model_dir)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import open_rl
-from tests import talker
+from tests import talker, tiny
 from tests.critic_reference import PPO, assert_critic_matches, save_critic
 from tests.support import (
     assert_same_gradient,
@@ -26,6 +26,7 @@ STRATEGIES = {
     "fsdp": ({}, {"mesh": {"dp": 2}, "share": 0.5}),
     "hsdp": ({"fsdp_num_replicas": 2}, {"mesh": {"dp_replicate": 2, "dp_shard": 1}, "share": 1.0}),
     "tp": ({"tensor_parallel_degree": 2}, {"mesh": {"dp": 1, "tp": 2}, "share": 0.5}),
+    "sp": ({"sequence_parallel_size": 2}, {"mesh": {"dp": 2}, "share": 0.5}),
 }
 # One prompt leaves the second rank nothing to sample, and two samples of one token nothing to train on.
 IDLE = {"num_unique_prompts_rollout": 1, "num_samples_per_prompt_rollout": 2, "response_length": 1}
@@ -40,6 +41,11 @@ CASES = {
     "tp with biases": ("tp", "qwen2", {}),
     "tp with head norms": ("tp", "gemma3_text", {}),
     "tp with wide norms": ("tp", "olmo2", {}),
+    "sp": ("sp", "llama", {"pack_length": 40}),
+    "sp with windows, checkpointed": ("sp", "olmo3", {"gradient_checkpointing": True, "record_entropy": True}),
+    "sp with a stretch that predicts nothing": ("sp", "qwen2", IDLE),
+    "sp with one key-value head": ("sp", (4, 1), {}),
+    "sp with heads that do not divide": ("sp", (9, 3), {}),
 }
 
 
@@ -47,8 +53,15 @@ CASES = {
 def runs(base_settings, tiny_model, talker_model, tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
     common = {**base_settings, "num_training_steps": 2, "save_freq": 1, "learning_rate": 1e-3, "max_grad_norm": 0.05}
+
+    def model(family):
+        if isinstance(family, str):
+            return tiny_model(family)
+        heads = dict(zip(("num_attention_heads", "num_key_value_heads"), family, strict=True))
+        return tiny.save_model(root / f"heads{family[0]}", hidden_size=36, head_dim=8, **heads)
+
     cases = {
-        name: {**common, **STRATEGIES[strategy][0], **settings, "model_name_or_path": tiny_model(family)}
+        name: {**common, **STRATEGIES[strategy][0], **settings, "model_name_or_path": model(family)}
         for name, (strategy, family, settings) in CASES.items()
     }
     critic = {**common, **PPO, "critic_name_or_path": save_critic(root / "critic"), "pack_length": 40}
@@ -179,6 +192,12 @@ def test_episodes_on_two_ranks_match_transformers_turn_by_turn(runs, talker_mode
     assert any(map(talker.count_forks, samples)) == (kind == "rewritten")
 
 
+def test_sequence_parallel_ranks_hold_half_of_each_row(runs):
+    folder = runs["sp with one key-value head"]["output_dir"]
+    first, second = torch.load(folder / "notes.pt")["rows"]
+    assert first == second == [(row["batch/packed_tokens"] + 1) // 2 for row in metrics_of(folder)]
+
+
 def test_each_rank_checksums_its_own_files(runs):
     checkpoint = runs["fsdp"]["output_dir"] / "checkpoints" / "step2"
     files = {str(path.relative_to(checkpoint)): zlib.crc32(path.read_bytes()) for path in checkpoint.glob("*/*")}
@@ -212,6 +231,9 @@ def test_four_ranks_on_2_x_2_meshes_give_the_one_process_gradient(base_settings,
         ("llama", {"fsdp_num_replicas": 2}, {"dp_replicate": 2, "dp_shard": 2}),
         ("qwen3", {"tensor_parallel_degree": 2, "gradient_checkpointing": True}, {"dp": 2, "tp": 2}),
         ("olmo2", {"tensor_parallel_degree": 2, "fsdp_num_replicas": 2}, {"dp_replicate": 2, "dp_shard": 1, "tp": 2}),
+        ("qwen2", {"sequence_parallel_size": 2}, {"dp": 4}),
+        ("olmo3", {"sequence_parallel_size": 2, "tensor_parallel_degree": 2}, {"dp": 2, "tp": 2}),
+        ("gemma3_text", {"sequence_parallel_size": 4, "fsdp_num_replicas": 2}, {"dp_replicate": 2, "dp_shard": 2}),
     ]
     common = {**base_settings, "num_training_steps": 2, "save_freq": 1, "pack_length": 40, "learning_rate": 1e-3}
     cases = [

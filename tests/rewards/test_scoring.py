@@ -181,7 +181,7 @@ def test_a_closure_that_cannot_be_sent_runs_in_a_thread(fit, caplog):
         ({"reward_weights": [1, 2]}, "2 weights for 1 functions"),
         ({"verifier": "gsm8"}, "Did you mean gsm8k"),
         ({"remap_verifier": "maths=gsm8k"}, "which no row names"),
-        ({"verifier": "code"}, "runs code"),
+        ({"verifier": "code"}, "checks nothing"),
         ({"verifier": "ifeval"}, "row 1: an ifeval ground truth"),
         ({"verifier": "general"}, "Set llm_judge_model"),
         ({"llm_judge_model": "m", "llm_judge_url": "http://me:key@127.0.0.1:9"}, "no key in it"),

@@ -1,5 +1,6 @@
 """Which node, and which GPUs or cores of it, each learner and engine gets. Nodes are taken to be alike."""
 
+import math
 import os
 from dataclasses import dataclass
 
@@ -46,9 +47,12 @@ def _gpu_places(settings: EngineSettings, learners: list[int], gpus: int) -> lis
             for first in range(taken, gpus - width + 1, width)
         ]
     if max(learners) > gpus or len(free) < engines:
+        more_nodes = ""
+        if max(*learners, width) <= gpus:
+            more_nodes = f"They need num_nodes {len(learners) + math.ceil((engines - len(free)) / (gpus // width))}. "
         raise InputError(
             f"{sum(learners)} learners and {engines} engines of {width} GPUs do not fit {len(learners)} nodes of "
-            f"{gpus} GPUs. Lower num_learners_per_node or vllm_num_engines, or use single_gpu_mode."
+            f"{gpus} GPUs. {more_nodes}Lower num_learners_per_node or vllm_num_engines, or use single_gpu_mode."
         )
     places = free[:engines]
     for node, count in enumerate(learners):

@@ -1,0 +1,140 @@
+"""open-instruct's flags that are not settings here, as of its commit e6c3044, and what `like` makes of each."""
+
+import os
+import re
+from typing import Any, NamedTuple
+
+from open_rl.errors import InputError
+from open_rl.settings import convert
+
+NAME = "open-instruct"
+
+# None of these can change what is learned. The last two lines are flags that their GRPO scripts take and never read.
+_WITHOUT_EFFECT = """
+oe_eval_tasks oe_eval_max_length oe_eval_beaker_image oe_eval_gpu_multiplier eval_priority eval_workspace
+try_launch_beaker_eval_jobs_on_weka gs_bucket_path gs_checkpoint_state_dir hf_repo_url verbose backend_timeout
+enable_queue_dashboard queue_dashboard_port gather_whole_model vllm_sync_backend vllm_attention_backend
+dataset_cache_mode dataset_local_cache_dir dataset_config_hash dataset_config_eval_hash dataset_skip_cache
+tokenizer_files_hash attn_implementation use_cache fused_optimizer activation_checkpointing_mode
+activation_checkpointing_modules deepspeed_offload_param deepspeed_offload_optimizer deepspeed_checkpoint_load_universal
+lora_r lora_alpha lora_dropout lora_target_modules lora_modules_to_save lora_task_type bnb_4bit_quant_type
+use_bnb_nested_quant max_active_rubrics cache_evolving_rubric_data_dir max_length_verifier_max_length
+world_size max_possible_score data_loader_seed gradient_accumulation_steps max_seq_length max_train_steps cp_degree
+cp_strategy logging_steps report_to checkpointing_steps ephemeral_save_interval
+"""
+_TRANSLATED = ("deepspeed_stage", "deepspeed_zpg", "hf_entity", "tokenizer_name")
+
+
+class _Fixed(NamedTuple):
+    """A flag that changes what is learned, and of which we have one value."""
+
+    value: Any
+    advice: str
+
+
+_FIXED = {
+    "mask_tool_use": _Fixed(True, "Only sampled tokens are ever trained on."),
+    "only_reward_good_outputs": _Fixed(False, "A reward_fn can read the episode's messages, and give 0 for a failure."),
+    "apply_evolving_rubric_reward": _Fixed(
+        False, "There are no evolving rubrics. llm_judge_criteria gives fixed ones."
+    ),
+    "use_peft": _Fixed(False, "LoRA is not supported yet."),
+    "load_in_8bit": _Fixed(False, "Weights are never quantised."),
+    "load_in_4bit": _Fixed(False, "Weights are never quantised."),
+    "dtype": _Fixed("bfloat16", "Use model_dtype."),
+    "set_weight_decay_on_bias_and_norm": _Fixed(True, "weight_decay applies to every parameter."),
+    "use_fast": _Fixed(True, "transformers chooses the tokenizer's class."),
+    "use_slow_tokenizer": _Fixed(False, "transformers chooses the tokenizer's class."),
+    "get_tokenizer_fn": _Fixed("get_tokenizer_tulu_v2_2", "Use chat_template_name and add_bos."),
+    "dataset_transform_fn": _Fixed(
+        ["rlvr_tokenize_v1", "rlvr_max_length_filter_v1"], "`open-rl data` shows how rows are read."
+    ),
+    "cache_dataset_only": _Fixed(False, "`open-rl check` reads and caches the data."),
+}
+FLAGS = frozenset([*_WITHOUT_EFFECT.split(), *_TRANSLATED, *_FIXED])
+_MISSING_TOOLS = {
+    "a hosted search service": ("serper_search", "jina_browse", "s2_search", "crawl4ai_browse", "dr_agent_mcp"),
+    "a Docker sandbox": ("generic_sandbox",),
+}
+_OWN_TEMPLATE = "olmo123"
+"""They take any unknown name for the tokenizer's template, and their scripts use this one."""
+
+
+def is_their_flag(flag: str) -> bool:
+    name = flag.replace("-", "_")
+    return name in FLAGS or name.removeprefix("no_") in FLAGS
+
+
+def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Returns our settings for their flags, and the flags that were left out because they have no effect."""
+    values = {name: value for name, value in given.items() if not is_their_flag(name)}
+    theirs: dict[str, Any] = {}
+    for flag in filter(is_their_flag, given):
+        name = flag.replace("-", "_")
+        theirs[name.removeprefix("no_")] = given[flag] if name in FLAGS else False
+    _refuse_what_we_lack(theirs, values)
+
+    _translate_sharding(theirs, values)
+    _translate_addresses(values, theirs)
+    for key in values.keys() & {"dataset_mixer_list_splits", "dataset_mixer_eval_list_splits"}:
+        if len(splits := set(convert(key, values[key], list[str]))) == 1:  # A script may repeat it once too often.
+            values[key] = [*splits]
+    if "tokenizer_name" in theirs:
+        values.setdefault("tokenizer_name_or_path", theirs.pop("tokenizer_name"))
+    if values.get("hf_repo_id"):
+        values.setdefault("push_to_hub", True)
+        if "hf_entity" in theirs and "/" not in str(values["hf_repo_id"]):
+            values["hf_repo_id"] = f"{theirs.pop('hf_entity')}/{values['hf_repo_id']}"
+    if values.get("chat_template_name") == _OWN_TEMPLATE:
+        theirs[f"chat_template_name {values.pop('chat_template_name')} (the tokenizer's own is used)"] = None
+    if os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == "1":
+        lengths = [convert(name, values.get(name, 256), int) for name in ("max_prompt_token_length", "response_length")]
+        values.setdefault("max_position_embeddings", sum(lengths))
+    return values, list(theirs)
+
+
+def _refuse_what_we_lack(theirs: dict[str, Any], values: dict[str, Any]) -> None:
+    problems = [
+        f"{name} {theirs[name]} is not supported. {fixed.advice}"
+        for name, fixed in _FIXED.items()
+        if name in theirs
+        and convert(name, theirs[name], list[str] if isinstance(fixed.value, list) else type(fixed.value))
+        != fixed.value
+    ]
+    for tool in convert("tools", values.get("tools"), list[Any]):
+        problems += [
+            f"The tool {tool} needs {need}, and is not built in. Give your own as file.py:function, or use generic_mcp."
+            for need, names in _MISSING_TOOLS.items()
+            if tool in names
+        ]
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def _translate_sharding(theirs: dict[str, Any], values: dict[str, Any]) -> None:
+    """Stage 0 shards nothing. FSDP shards all that stage 3 does, which also serves for stages 1 and 2."""
+    stage = convert("deepspeed_stage", theirs.get("deepspeed_stage", 3), int)
+    if not 0 <= stage <= 3:
+        raise InputError(f"deepspeed_stage must be 0, 1, 2 or 3, but got {stage}.")
+    if values.get("fsdp_shard_degree") or values.get("fsdp_num_replicas"):
+        return
+    theirs.pop("deepspeed_stage", None)
+    learners = sum(convert("num_learners_per_node", values.get("num_learners_per_node"), list[int]))
+    group = convert("deepspeed_zpg", theirs.get("deepspeed_zpg", 1), int)
+    if stage == 0:
+        values["fsdp_shard_degree"] = 1
+    elif stage == 3 and group > 1 and learners >= group and learners % group == 0:
+        values["fsdp_shard_degree"] = group
+        del theirs["deepspeed_zpg"]
+
+
+def _translate_addresses(values: dict[str, Any], theirs: dict[str, Any]) -> None:
+    # Their jobs start a code server, and a shell then fills in its address.
+    url = os.path.expandvars(str(values.get("code_api_url") or ""))
+    if re.fullmatch(r"(\$\{?CODE_API_URL\}?)?/test_program\w*", url):
+        del values["code_api_url"]
+        theirs["code_api_url ($CODE_API_URL is not set, so the local sandbox is used)"] = None
+    elif url:
+        values["code_api_url"] = url
+    if values.get("llm_judge_url") and values.get("llm_judge_model"):
+        values["llm_judge_model"] = str(values["llm_judge_model"]).removeprefix("hosted_vllm/")

@@ -1,0 +1,39 @@
+"""Where the judge is: at `llm_judge_url`, or where the environment says for a name in LiteLLM's style."""
+
+import os
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from open_rl.errors import InputError
+
+# The path of each provider's OpenAI-compatible routes, under its base address.
+_PROVIDERS = {"hosted_vllm": "", "openai": "", "azure": "/openai/v1"}
+
+
+class JudgeAddress(NamedTuple):
+    model: str
+    url: str
+    key_variable: str
+
+
+def provider_of(model: str) -> str | None:
+    provider, _, name = model.partition("/")
+    return provider if name and provider in _PROVIDERS else None
+
+
+def find_judge(model: str, url: str | None, key_variable: str | None) -> JudgeAddress:
+    """No provider has a default address: samples go only where the user has said."""
+    if url:
+        return JudgeAddress(model, url, key_variable or "OPENAI_API_KEY")
+    provider, _, name = model.partition("/")
+    variable = f"{provider.upper()}_API_BASE"
+    key_variable = key_variable or f"{provider.upper()}_API_KEY"
+    base = os.environ.get(variable, "")
+    check_judge_url(base, f"The judge {model} needs llm_judge_url or ${variable}", key_variable)
+    return JudgeAddress(name, base.rstrip("/") + _PROVIDERS[provider], key_variable)
+
+
+def check_judge_url(url: str, demand: str, key_variable: str) -> None:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or parts.username or parts.query:
+        raise InputError(f"{demand}, like http://HOST:8000/v1, with no key in it. The key goes in ${key_variable}.")

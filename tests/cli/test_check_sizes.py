@@ -1,0 +1,74 @@
+"""`open-rl check` sizes a job for GPUs that this machine does not have."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from benchmarks import memory
+from open_rl import InputError
+from tests import tiny
+from tests.support import Gradients, as_flags, assert_same_gradient, load_reference, plain_gradient, traces_of
+
+LARGE = {"hidden_size": 5120, "intermediate_size": 27648, "num_hidden_layers": 64, "num_attention_heads": 40}
+LARGE |= {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 100_000, "max_position_embeddings": 40_000}
+
+
+@pytest.fixture
+def sizes(cli, base_settings, tiny_model, tmp_path):
+    """Returns the GiB of each part of the estimate for a 32B model, of which only the config exists."""
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    (model / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | LARGE))
+    settings = {**base_settings, "model_name_or_path": model, "output_dir": "/proc/not/here", "reward_workers": 0}
+    settings |= {"response_length": 32768, "num_learners_per_node": [8] * 4, "gradient_checkpointing": True}
+
+    def estimate(*flags):
+        status, printed, errors = cli("check", *as_flags(settings), "--gpus", 8, *flags)
+        assert status == 0, errors
+        line = re.search("GiB a learner: (.*)", printed)[1]
+        return {name.strip(", "): float(size) for name, size in re.findall(r"(\D+) ([\d.]+)", line)}
+
+    return estimate
+
+
+def test_activations_follow_the_longest_row_the_type_and_the_split(sizes):
+    vllm = ["--num_nodes", 5, "--vllm_num_engines", 8]
+    usual = sizes(*vllm)["activations"]
+    assert sizes(*vllm, "--pack_length", 4096)["activations"] == usual
+    assert sizes(*vllm, "--model_dtype", "float32")["activations"] == pytest.approx(2 * usual, rel=0.05)
+    assert sizes(*vllm, "--sequence_parallel_size", 2)["activations"] == pytest.approx(usual / 2, rel=0.05)
+
+
+def test_the_embedded_engine_needs_the_whole_model(sizes):
+    assert sizes()["gathered model for sampling"] == pytest.approx(60, abs=1)
+
+
+def test_the_estimate_is_near_the_tensors_that_a_learner_makes():
+    estimate, peak = memory.compare("wide", "checkpointed", 256)
+    assert estimate == pytest.approx(peak, rel=0.25)
+
+
+def test_each_gpu_is_shown_and_idle_ones_are_warned_of(cli):
+    flags = "--num_nodes 2 --num_learners_per_node 3 --vllm_num_engines 2 --vllm_tensor_parallel_size 2"
+    status, printed, errors = cli("check", "--settings_only", "quickstart", "--gpus", 4, *flags.split())
+    assert status == 0 and "1 of 8 GPUs would be idle" in printed + errors
+    assert "Node 0     GPU 0: learner 0, GPU 1: learner 1, GPU 2: learner 2, GPU 3: idle" in printed
+    assert "Node 1     GPU 0: engine 0, GPU 1: engine 0, GPU 2: engine 1, GPU 3: engine 1" in printed
+
+
+def test_more_engines_than_gpus_are_refused(cli):
+    flags = ["check", "quickstart", "--settings_only", "--num_nodes", 2, "--num_learners_per_node", 8]
+    status, _, errors = cli(*flags, "--vllm_num_engines", 64, "--gpus", 8)
+    assert status == 2 and "num_nodes 9" in errors
+    assert "takes 72 GPUs" in "".join(cli(*flags, "--vllm_num_engines", 64)[1:])
+
+
+def test_a_context_beyond_the_models_can_be_allowed(fit, tmp_path):
+    model = tiny.save_model(tmp_path / "short", max_position_embeddings=8)
+    with pytest.raises(InputError, match="max_position_embeddings"):
+        fit(model_name_or_path=model)
+    gradients = Gradients()
+    result = fit(model_name_or_path=model, max_position_embeddings=99, num_training_steps=1, callbacks={"g": gradients})
+    assert_same_gradient(gradients[1], plain_gradient(load_reference(model), traces_of(result.output_dir, 1)))
+    assert json.loads((result.model_dir / "config.json").read_text())["max_position_embeddings"] == 99
