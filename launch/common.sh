@@ -33,7 +33,11 @@ submit() {
         options+=(--optional_secret "$name=${SECRET_PREFIX:-}$name")
     done
     [[ -z ${MIN_RUNTIME:-} ]] || options+=(--min_runtime "$MIN_RUNTIME")
-    [[ $root/ == "/weka/$bucket/"* ]] || options+=(--weka "$bucket$root:$root")
+    if [[ $root =~ ^/weka/([^/]+) ]]; then
+        options+=(--weka "${BASH_REMATCH[1]}")
+    else
+        options+=(--weka "$bucket$root:$root")
+    fi
     open_rl launch ${options[@]+"${options[@]}"} \
         --image "${BEAKER_IMAGE:?Set BEAKER_IMAGE to an image built from the Dockerfile.}" \
         --cluster "${clusters[@]}" \

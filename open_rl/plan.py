@@ -199,7 +199,7 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
         _check_folders(config)
     callbacks = build_callbacks(config)
     VerifierChoice(config.reward)  # Refuses unknown names before the model and the data are read.
-    source = open_model(config.model)
+    config, source = config.fit_to(lambda config: open_model(config.model))
     encoder = PromptEncoder(source.tokenizer, data)
 
     parts = [Examples(each, data) for each in mix if for_training or data.holdout_share]

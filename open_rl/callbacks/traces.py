@@ -36,12 +36,13 @@ class TracesCallback(RunCallback):
             return
         link = self.rl.folder.traces
         target = Path(self.folder).expanduser().resolve()
-        if link.resolve() == target:
-            return
-        if link.is_symlink() or link.exists():
+        is_linked = link.resolve() == target
+        if not is_linked and (link.is_symlink() or link.exists()):
             raise InputError(f"This run keeps its traces in {link.resolve()}. Remove rollouts_save_path, or mend it.")
         check_writable(target, "rollouts_save_path")
-        target.mkdir(parents=True, exist_ok=True)
+        target.mkdir(parents=True, exist_ok=True)  # Such folders get cleared out, also between two starts.
+        if is_linked:
+            return
         if any(target.iterdir()):
             raise InputError(f"{target} holds another run's traces. Choose another run_name or rollouts_save_path.")
         link.symlink_to(target)

@@ -8,7 +8,8 @@ from open_rl.cli.flags import config_from, describe_settings, take_options
 from open_rl.config import PARTS, Config
 from open_rl.config.notices import tell_of_left_out
 from open_rl.engines.vllm.placement import engine_places
-from open_rl.settings import Settings, setting
+from open_rl.errors import InputError
+from open_rl.settings import Settings, convert, setting
 
 if TYPE_CHECKING:
     from open_rl.environments.plan import EpisodePlan
@@ -96,6 +97,11 @@ def _gpus(config: Config, gpus: int) -> dict[str, str]:
         for number, place in enumerate(places):
             for gpu in place.devices if place.node == node else []:
                 work[gpu].append(f"engine {number}")
+        if node == 0 and config.reward.reward_model_device.startswith("cuda"):
+            gpu = convert("reward_model_device's GPU", config.reward.reward_model_device.partition(":")[2] or 0, int)
+            if not 0 <= gpu < gpus:
+                raise InputError(f"reward_model_device is GPU {gpu}, and a node has {gpus}. Choose one of those.")
+            work[gpu].append("reward model")
         idle += work.count([])
         rows[f"Node {node}"] = ", ".join(f"GPU {gpu}: {' + '.join(names) or 'idle'}" for gpu, names in enumerate(work))
     if idle:

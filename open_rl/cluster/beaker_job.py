@@ -102,6 +102,8 @@ def fit_job_to_run(job: BeakerSettings, config: Config) -> dict[str, str]:
         has_checkpointer = "checkpointer" in build_callbacks(config)
     moved = {}
     folders = {"output_dir": config.run.folder, "checkpoint_state_dir": config.checkpoint.checkpoint_state_dir}
+    folders["rollouts_save_path"] = config.run.rollouts_save_path
+    in_result = {"output_dir": "", "checkpoint_state_dir": "/checkpoints", "rollouts_save_path": "/rollouts"}
     for name, folder in folders.items():
         if not folder or is_within(folder, job.mounts):
             continue
@@ -109,7 +111,7 @@ def fit_job_to_run(job: BeakerSettings, config: Config) -> dict[str, str]:
             loss = "a preemption would lose it" if job.preemptible else "the nodes could not share it"
             raise InputError(f"{name} is {folder}, which is on no mount, so {loss}. Put it under a --weka mount.")
         if not is_within(folder, [RESULT_PATH]):
-            moved[name] = RESULT_PATH if name == "output_dir" else f"{RESULT_PATH}/checkpoints"
+            moved[name] = RESULT_PATH + in_result[name]
     if job.preemptible and (config.checkpoint.checkpoint_state_freq <= 0 or not has_checkpointer):
         raise InputError(
             "A preemptible job needs checkpoints. Set checkpoint_state_freq above 0, or use --no_preemptible."

@@ -1,20 +1,20 @@
 """A user's own files travel in a job's spec, and are written at the same paths before the job reads its settings."""
 
+import ast
 import base64
 import glob
 import json
 import lzma
-import modulefinder
 import os
 import re
-import warnings
+import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from open_rl.cluster.beaker_job import is_within
 from open_rl.config import SETTINGS, Config
-from open_rl.data.templates import OPEN_INSTRUCT_FILE, TEMPLATES, names_one_of_theirs, open_instruct_file
+from open_rl.data.templates import OPEN_INSTRUCT_FILE, TEMPLATES, find_template, names_one_of_theirs, open_instruct_file
 from open_rl.errors import InputError
 from open_rl.files import write_file
 from open_rl.lookup import find_file
@@ -25,6 +25,7 @@ _MOST_BYTES = 2**24
 _WRITTEN = ("output_dir", "checkpoint_state_dir", "rollouts_save_path")
 _DATA = ("dataset_mixer_list", "dataset_mixer_eval_list")
 _REFERENCE = re.compile(r"(.+\.py):\w+")
+_MODULE = re.compile(r"([\w.]+):\w+")
 _LOOKS_LIKE_A_PATH = re.compile(r"[/.~].*|.*\.(jsonl?|csv|tsv|parquet|arrow|txt|gz|zst|jinja2?|j2|py|ya?ml)")
 _ELSEWHERE = "Put it on a --weka mount, or if the image has it, name it with --in_image."
 
@@ -33,7 +34,7 @@ def files_to_send(config: Config, config_files: list[str], visible: list[str]) -
     """Returns each file by its path in the job. `visible` are the paths that the job has anyway."""
     files: dict[str, Path] = {}
     named = [("The config", name) for name in config_files if Path(name).expanduser().is_file()]
-    for setting_name, name in [*named, *_named_files(config)]:
+    for setting_name, name in [*named, *_named_files(config), *_scripts_of_commands(config)]:
         if is_within(name, visible):
             continue
         found = [Path(each) for each in sorted(glob.glob(os.path.expanduser(name)))]
@@ -45,8 +46,10 @@ def files_to_send(config: Config, config_files: list[str], visible: list[str]) -
         for path in found:
             for file in _with_all_that_it_needs(path):
                 files[f"~/{file.relative_to(Path.home())}" if name.startswith("~/") else str(file)] = file
-    if names_one_of_theirs(config.data.chat_template_name or "") and (theirs := open_instruct_file()):
-        files[str(OPEN_INSTRUCT_FILE)] = theirs
+    template = config.data.chat_template_name or ""
+    if names_one_of_theirs(template) and not is_within(OPEN_INSTRUCT_FILE, visible):
+        find_template(template)  # Refuses a name that the job would not find.
+        files[str(OPEN_INSTRUCT_FILE)] = open_instruct_file() or OPEN_INSTRUCT_FILE
     return files
 
 
@@ -58,8 +61,31 @@ def _named_files(config: Config) -> Iterator[tuple[str, str]]:
             is_an_amount = re.fullmatch(r"\d*\.?\d+\.?", text)
             if reference := _REFERENCE.fullmatch(text):
                 yield name, reference[1]
+            elif module := _MODULE.fullmatch(text):
+                yield from ((name, file) for file in [f"{module[1].replace('.', '/')}.py"] if os.path.isfile(file))
             elif is_read and not is_an_amount and text not in TEMPLATES:
                 yield name, text
+
+
+def _scripts_of_commands(config: Config) -> Iterator[tuple[str, str]]:
+    """Yields the files in the working folder that a callback's `command` names, as OnExport's does."""
+    for name, fields in config.values()["callbacks"].items():
+        command = fields.get("command") if isinstance(fields, dict) else None
+        for word in shlex.split(command) if isinstance(command, str) else ():
+            if not os.path.isabs(word) and os.path.isfile(word):
+                yield f"callbacks.{name}.command", word
+
+
+def without_unseen_callbacks(config: Config, visible: list[str]) -> Config:
+    """Returns a config that can be checked here: one without the callbacks whose files only the job has."""
+
+    def is_unseen(override: Any) -> bool:
+        files = [found[1] for found in map(_REFERENCE.fullmatch, _texts_in(override)) if found]
+        return any(is_within(file, visible) and not os.path.exists(file) for file in files)
+
+    return config.with_values(
+        callbacks={name: each for name, each in config.run.callbacks.items() if not is_unseen(each)}
+    )
 
 
 def _texts_in(value: Any) -> Iterator[str]:
@@ -74,22 +100,35 @@ def _with_all_that_it_needs(path: Path) -> Iterable[Path]:
     """Returns a folder's files, or a Python file with the neighbours that it imports."""
     if path.is_dir():
         return sorted(file for file in path.rglob("*") if file.is_file())
-    if path.suffix != ".py":
-        return [path]
-    finder = modulefinder.ModuleFinder([str(path.parent)])
+    files = [path]
+    for file in files:  # The list grows as imports are found.
+        if file.suffix == ".py":
+            files += [each for each in dict.fromkeys(_imported_files(file, path.parent)) if each not in files]
+    return files
+
+
+def _imported_files(file: Path, root: Path) -> Iterator[Path]:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            finder.run_script(str(path))
+        nodes = ast.walk(ast.parse(file.read_bytes(), file))
     except SyntaxError as error:
-        raise InputError(f"{error.filename}, line {error.lineno}: {error.msg}. Mend it.") from None
-    found = [vars(module)["__file__"] for module in finder.modules.values()]
-    return [path.parent / os.path.relpath(file, path.parent) for file in found if file]
+        raise InputError(f"{file}, line {error.lineno}: {error.msg}. Mend it.") from None
+    for node in nodes:
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        level = getattr(node, "level", 0)
+        for alias in node.names:
+            place = Path(os.path.normpath(file.parent / ("../" * (level - 1)))) if level else root
+            for part in filter(None, f"{getattr(node, 'module', None) or ''}.{alias.name}".split(".")):
+                place /= part
+                yield from filter(Path.is_file, (place.with_name(f"{part}.py"), place / "__init__.py"))
 
 
 def pack(files: dict[str, Path]) -> str:
     sizes = {name: file.stat().st_size for name, file in files.items()}
     if sum(sizes.values()) <= _MOST_BYTES:
-        listing = json.dumps({name: file.read_bytes().decode("latin-1") for name, file in files.items()})
+        listing = json.dumps(
+            [(name, file.stat().st_mode, file.read_bytes().decode("latin-1")) for name, file in files.items()]
+        )
         packed = base64.b64encode(lzma.compress(listing.encode())).decode()
         if len(packed) <= _LONGEST_VALUE:
             return packed
@@ -102,5 +141,7 @@ def pack(files: dict[str, Path]) -> str:
 def unpack() -> None:
     """Does nothing outside a job."""
     if packed := os.environ.pop(VARIABLE, None):
-        for name, content in json.loads(lzma.decompress(base64.b64decode(packed))).items():
-            write_file(Path(name).expanduser(), content.encode("latin-1"))
+        for name, mode, content in json.loads(lzma.decompress(base64.b64decode(packed))):
+            file = Path(name).expanduser()
+            write_file(file, content.encode("latin-1"))
+            file.chmod(mode & 0o777)

@@ -72,3 +72,17 @@ def test_a_context_beyond_the_models_can_be_allowed(fit, tmp_path):
     result = fit(model_name_or_path=model, max_position_embeddings=99, num_training_steps=1, callbacks={"g": gradients})
     assert_same_gradient(gradients[1], plain_gradient(load_reference(model), traces_of(result.output_dir, 1)))
     assert json.loads((result.model_dir / "config.json").read_text())["max_position_embeddings"] == 99
+
+
+def test_a_reward_model_has_its_gpu(cli):
+    flags = [
+        "check",
+        "quickstart",
+        "--settings_only",
+        "--gpus",
+        2,
+        "--reward_model_path",
+        "a/b",
+        "--reward_model_device",
+    ]
+    assert "GPU 1: reward model" in cli(*flags, "cuda:1")[1] and cli(*flags, "cuda:2")[0] == 2

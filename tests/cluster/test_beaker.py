@@ -90,6 +90,9 @@ def test_every_recipe_validates(recipe):
         (["--num_nodes", "1"], ["--num_learners_per_node", "8", "8"], "call for 2 nodes"),
         (["--env", "HF_TOKEN=hunter2"], [], "Use --secret"),
         (["--min_runtime", "soon"], [], "such as 30m"),
+        ([], ["--chat_template_name", "tulu"], "no template tulu"),
+        ([], ["--verifier", "nosuch"], "Unknown verifier"),
+        ([], ["--save_traces", "--rollouts_save_path", "/elsewhere"], "on no mount"),
         ([], ["--reward_fn", "nowhere.py:f"], "not here and on no mount"),
         ([], ["--dataset_mixer_list", "/data/rows.jsonl", "0.5"], "not here and on no mount"),
         ([], ["--model_name_or_path", "/weka/other/model"], "not here and on no mount"),
@@ -241,7 +244,8 @@ def test_own_files_travel_and_the_job_runs_where_they_never_were(cli, tiny_model
     (laptop / "code" / "travelling_helper.py").write_text("SCALE = 7")
     (laptop / "code" / "unrelated.py").write_text("")
     (laptop / "code" / "mine.py").write_text(
-        "import json, travelling_helper\ndef size(completions, **_):\n    return [travelling_helper.SCALE] * len(completions)"
+        "import json, travelling_helper\n"
+        "def size(completions, **_):\n    return [travelling_helper.SCALE] * len(completions)"
     )
     tiny.write_rows(laptop / "rows.jsonl", tiny.questions(range(4)))
     settings = {"model_name_or_path": str(tiny_model()), "dataset_mixer_list": "rows.jsonl", "response_length": 4}
@@ -291,3 +295,28 @@ def test_each_export_runs_the_command_and_the_last_reaches_the_result(fit, tmp_p
     lines = sorted((run.output_dir / "on_export.log").read_text().splitlines())
     assert lines == ["2 True hf", "2 True p2", "3 True hf"] and "ended with status 1" in caplog.text
     assert same_weights(tmp_path / "result", run.model_dir)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [[*TRAIN, "--callbacks.mine.class", "/weka/bucket/mine.py:Mine"], [*TRAIN[:3], "/weka/bucket/mine.yaml"]],
+)
+def test_a_callback_or_config_that_only_the_job_can_see_is_accepted(cli, arguments):
+    status, spec, _ = cli(*JOB, "--dry_run", *arguments)
+    assert status == 0 and yaml.safe_load(spec)["tasks"][0]["command"] == arguments[1:]
+
+
+def test_imported_packages_and_an_exports_script_travel(cli, tmp_path, monkeypatch):
+    files = {"r.py": "import wandb\nfrom pkg import a", "pkg/a.py": "from . import b", "pkg/b.py": "", "ev.sh": ""}
+    for name, text in {**files, "pkg/unused.py": "", "wandb/log": ""}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    callback = ["--callbacks.e.class", "on_export.py:OnExport", "--callbacks.e.command", "./ev.sh {model}"]
+    status, _, errors = cli(*JOB, "--dry_run", *TRAIN, "--reward_fn", "r.py:f", *callback)
+    assert status == 0 and set(errors.strip().removesuffix(".").rpartition(": ")[2].split(", ")) == set(files)
+
+
+def test_a_root_in_another_bucket_mounts_that_bucket():
+    (task,) = yaml.safe_load(dry_run("one_gpu.sh", OUTPUT_ROOT="/weka/other/me"))["tasks"]
+    assert {"mountPath": "/weka/other", "source": {"weka": "other"}} in task["datasets"]
