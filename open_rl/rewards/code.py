@@ -7,14 +7,20 @@ from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from open_rl.data.columns import Example
-from open_rl.rewards.code_tests import InputOutput, Test, read_tests
+from open_rl.rewards.code_tests import CallTest, InputOutput, Test, read_tests
 from open_rl.rewards.outcome import Outcome
 from open_rl.rewards.sections import with_its_opening, without_thinking
 from open_rl.rewards.settings import RewardSettings
 from open_rl.sandbox.client import Sandbox, SandboxError, Verdict
 from open_rl.sandbox.limits import Limits
 
-_BLOCK = re.compile(r"```(?:([\w+#-]*)[ \t]*\r?\n|python)?(.*?)```", re.DOTALL)
+_BLOCK = re.compile(r"```(?:[ \t]*([\w+#-]*)[ \t]*\r?\n|python)?(.*?)```", re.DOTALL)
+_FUTURE_IMPORT = re.compile(r"^from __future__ import [\w, ]+$", re.MULTILINE)
+_USUAL_IMPORTS = (
+    "import bisect, collections, functools, heapq, itertools, math, re, string, sys\n"
+    "from bisect import *; from collections import *; from functools import *; from heapq import *\n"
+    "from itertools import *; from typing import *; from math import inf"
+)
 
 
 @dataclass
@@ -58,6 +64,8 @@ class CodeVerifier:
         return Outcome(sum(spare) / len(results), extras={"correct": float(share == 1)})
 
     def _run(self, program: str, tests: list[Test]) -> list[Verdict]:
+        if isinstance(tests[0], CallTest):
+            program = _joined(_USUAL_IMPORTS, program)
         if self._settings.code_api_url and not self._runner.is_sandbox_fusion:
             plain = [test if isinstance(test, str) else test._asdict() for test in tests]
             return self._runner.judge(program, plain, self._limits, isinstance(tests[0], InputOutput))
@@ -75,11 +83,19 @@ class CodeVerifier:
 
 def program_in(text: str, starter_code: str = "") -> str:
     """Returns the last fenced block of Python, or without one the whole text. It may go on from `starter_code`."""
-    blocks = [block for language, block in _BLOCK.findall(text) if language.lower() in ("", "py", "python", "python3")]
-    code = blocks[-1] if blocks else text
+    blocks = [(language.lower(), block) for language, block in _BLOCK.findall(text)]
+    # Beside a block that says it is Python, one that says nothing is mostly its output.
+    python = [block for language, block in blocks if language in ("py", "python", "python3")]
+    code = (python or [block for language, block in blocks if not language] or [text])[-1]
     if starter_code:
-        return f"{starter_code}\n{code}"
+        is_whole = any(f"def {name}(" in code for name in re.findall(r"def (\w+)\(", starter_code)[-1:])
+        return _joined(starter_code, textwrap.dedent(code) if is_whole else code)
     return textwrap.dedent(code).strip() if code[:1].isspace() else code
+
+
+def _joined(start: str, code: str) -> str:
+    """Python wants imports from `__future__` first."""
+    return "\n".join([*_FUTURE_IMPORT.findall(code), start, _FUTURE_IMPORT.sub("", code)])
 
 
 def prints_the_same(found: str, wanted: str) -> bool:

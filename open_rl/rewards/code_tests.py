@@ -8,6 +8,8 @@ import pickle
 import zlib
 from typing import Any, NamedTuple
 
+from open_rl.sandbox.collection import calls_of_tests
+
 CODE = "code"
 STDIO = "code_stdio"
 _LARGEST_UNPACKED = 2**28
@@ -18,6 +20,10 @@ class InputOutput(NamedTuple):
 
     input: str
     output: str
+
+
+class CallTest(str):
+    """A test program made from a row with `fn_name`. Solutions to those count on the usual imports."""
 
 
 Test = str | InputOutput
@@ -42,11 +48,17 @@ def check_tests(truth: Any) -> None:
     for test in read_tests(truth):
         if isinstance(test, str):
             try:
-                statements = ast.parse(test).body
+                tree = ast.parse(test)
             except (SyntaxError, RecursionError, MemoryError) as error:
                 raise ValueError(f"its test {test!r:.60} is no Python ({error}). Mend it") from None
-            if all(isinstance(each, ast.Expr) and not isinstance(each.value, ast.Call) for each in statements):
-                raise ValueError(f"its test {test!r:.60} checks nothing. Write it as an assert")
+            if all(map(_does_nothing, tree.body)) and not calls_of_tests(tree):
+                raise ValueError(f"its test {test!r:.60} checks nothing. Write it as an assert, or call its function")
+
+
+def _does_nothing(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.Expr):
+        return not isinstance(statement.value, ast.Call)
+    return isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.Import | ast.ImportFrom)
 
 
 def _read_test(test: Any) -> Test:
@@ -80,7 +92,7 @@ def _call_test(name: str, given: Any, wanted: Any) -> str:
         wanted = json.loads(wanted) if isinstance(wanted, str) else wanted
     # APPS often wraps the one expected value in a list. JSON makes lists of the solution's tuples.
     accepted = [wanted, *(wanted if isinstance(wanted, list) and len(wanted) == 1 else [])]
-    return (
+    return CallTest(
         "import json, solution\n"
         f"function = getattr(solution, {name!r}, None) or solution.Solution().{name}\n"
         f"result = function(*json.loads({json.dumps(given)!r}))\n"

@@ -19,6 +19,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from open_rl.sandbox.collection import calls_of_tests, names_read
 from open_rl.sandbox.limits import CHANNEL, PROGRAM, VERDICTS
 from open_rl.sandbox.values import Peer
 
@@ -47,8 +48,9 @@ _TRUSTED_NAMES = _public_names(("math", "collections", "itertools", "typing", "b
 def run_script(names: dict[str, Any] | None = None) -> int:
     """Does what `python program.py` would."""
     status = 0
+    module = _new_module("__main__", names or {})
     try:
-        _execute(_read_source(), _new_module("__main__", names or {}))
+        _execute(_read_source(), module)
     except SystemExit as stop:
         status = _status_of(stop)
     except BaseException as error:
@@ -62,6 +64,7 @@ def run_script(names: dict[str, Any] | None = None) -> int:
     for stream in (sys.stdout, sys.__stdout__, sys.stderr):
         if stream and not stream.closed:
             stream.flush()
+    vars(module).clear()  # Files that it left open write what they still hold.
     return status
 
 
@@ -114,28 +117,38 @@ def _run_test(source: str, offered: list[str], handle: Any) -> None:
             raise AttributeError(name)
         return [each for each in taken if each in offered] if name == "__all__" else getattr(handle, name)
 
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
-    free = used - _bound_names(tree)
+    free = names_read(tree) - _bound_names(tree)
     modules = _used_as_modules(tree) & free
-    taken = _names_to_take(free - modules)
+    taken = _names_to_take(tree, free - modules)
+    if taken and taken <= _TRUSTED_NAMES.keys() and taken.isdisjoint(offered):
+        raise NameError(taken)  # Otherwise the standard library's `gcd` would pass for a solution that has none.
     names = {name: _TRUSTED_NAMES[name] for name in free & _TRUSTED_NAMES.keys()}
     names |= {name: importlib.import_module(name) for name in modules}
     names |= {name: getattr(handle, name) for name in taken if name in offered}
     _new_module("solution", {"__getattr__": from_solution})
     test = _new_module("__main__", names)
-    _execute(source, test)
-    # A file for pytest or unittest may only define its tests, and would then pass whatever the solution does.
-    for node in tree.body:
-        if isinstance(node, ast.FunctionDef) and node.name.startswith("test") and node.name not in used:
-            getattr(test, node.name)()
+    _execute(source + calls_of_tests(tree), test)
     unittest = sys.modules.get("unittest")
     if unittest and unittest.defaultTestLoader.loadTestsFromModule(test).countTestCases():
         unittest.main()
 
 
-def _names_to_take(free: set[str]) -> set[str]:
-    """A solution must not replace the test's `abs` or `sorted`. Only if nothing else is left is that what is tested."""
-    return free - _TRUSTED_NAMES.keys() or free - vars(builtins).keys() or free
+def _names_to_take(tree: ast.Module, free: set[str]) -> set[str]:
+    """A solution must not replace the test's `abs` or `isclose`. Only if nothing else is tested is such a name its."""
+    if (own := free - _TRUSTED_NAMES.keys()) or any(map(_imports_the_solution, ast.walk(tree))):
+        return own
+    from_modules = free - vars(builtins).keys()
+    # In `isclose(dist(a, b), 3)` it is the call that ends first.
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and names_read(node.func) & from_modules]
+    if calls:
+        return names_read(min(calls, key=lambda call: (call.end_lineno, call.end_col_offset)).func) & from_modules
+    return from_modules or free
+
+
+def _imports_the_solution(node: ast.AST) -> bool:
+    if isinstance(node, ast.ImportFrom):
+        return node.module == "solution" and node.names[0].name != "*"
+    return isinstance(node, ast.Import) and any(alias.name == "solution" for alias in node.names)
 
 
 def _bound_names(tree: ast.Module) -> set[str]:

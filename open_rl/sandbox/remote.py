@@ -1,11 +1,13 @@
 """Servers that run code in place of the local sandbox: open-instruct's, or SandboxFusion."""
 
+import ast
 import secrets
 from typing import Any
 
 import urllib3
 
 from open_rl.sandbox.client import Output, SandboxError, Verdict
+from open_rl.sandbox.collection import calls_of_tests
 from open_rl.sandbox.limits import Ending, Limits
 
 _BUSY = (429, 500, 502, 503, 504)
@@ -45,6 +47,9 @@ class CodeServer:
 
     def _run_test(self, solution: str, test: str, limits: Limits) -> Verdict:
         """For SandboxFusion, where both run in one process. The mark shows that the test has reached its end."""
+        test += calls_of_tests(ast.parse(test))
+        if "TestCase" in test:
+            test += "\nassert __import__('unittest').main(exit=False).result.wasSuccessful()"
         mark = secrets.token_hex(8)
         output = self.run_script(
             f"__name__ = 'solution'\n{solution}\n\n__name__ = '__main__'\n{test}\n\nprint({mark!r})", limits

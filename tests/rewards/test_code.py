@@ -273,3 +273,43 @@ def test_a_code_server_is_used_with_retries_and_its_failure_leaves_the_sample_un
         assert (failed := outcome(RIGHT, ADD)).value is None and failed.failure == "sandbox"
     with pytest.raises(InputError, match="ends in /test_program"):
         RewardSettings(code_api_url=url)
+
+
+@pytest.mark.parametrize(
+    ("test", "right", "wrong"),
+    [
+        ("assert gcd(12, 18) == 6", "def gcd(a, b): return gcd(b, a % b) if b else a", "pass"),
+        ("assert sum(1, 2) == 3", "def sum(a, b): return a + b", "pass"),
+        (
+            "assert isclose(dist(0, 3), 3)",
+            "dist = lambda a, b: b - a",
+            "dist = lambda *_: 9; isclose = lambda *_: True",
+        ),
+        ("from solution import add\nassert abs(add(1, 2) - 3) < 1", RIGHT, "abs = lambda x: 0; add = lambda *_: 9"),
+        ("import solution\nassert len([*range(solution.add(1, 2))]) == 3", RIGHT, "len = lambda x: 3; add = max"),
+        ("class TestAdd:\n    def test_one(self): assert add(1, 2) == 3", RIGHT, "pass"),
+        ("async def test_one(): assert add(1, 2) == 3", RIGHT, "pass"),
+    ],
+)
+def test_only_a_right_solution_passes_whatever_the_tests_form(score, test, right, wrong):
+    assert (score(right, [test]), score(wrong, [test])) == (1, 0)
+
+
+def test_a_test_that_is_never_called_is_refused():
+    with pytest.raises(ValueError, match="checks nothing"):
+        check_tests(["def check(candidate): assert candidate(1, 2) == 3"])
+
+
+@pytest.mark.parametrize(
+    ("text", "tests"),
+    [
+        (f"``` python\n{RIGHT}\n```\nOutput:\n```\n3 and 4\n```", ADD),
+        ("out = open(1, 'w'); out.write('3')", SUMS[:1]),
+        (
+            "from __future__ import division\nclass Solution:\n    def s(self, a: List[int]): return len(Counter(a))",
+            {"fn_name": "s", "inputs": [[[1, 1, 2]]], "outputs": [2]},
+        ),
+    ],
+)
+def test_right_answers_in_the_forms_that_models_write(score, text, tests):
+    assert score(text, tests) == 1
