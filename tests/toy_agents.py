@@ -1,5 +1,6 @@
 """Agents on the official OpenAI client."""
 
+import contextlib
 import json
 import time
 
@@ -50,6 +51,10 @@ async def wayward(row, base_url, api_key):
         case "endless":
             while True:
                 await client.chat.completions.create(**ask)
+        case "stubborn":
+            while True:
+                with contextlib.suppress(openai.APIError):
+                    await client.chat.completions.create(**ask)
         case "hang":
             time.sleep(1000)
     return sum(statuses) + 1

@@ -40,6 +40,8 @@ class AgentEpisode:
         self.lock = asyncio.Lock()
         """Requests take turns, so that an episode waits for one sample at a time."""
         self.idle_since = time.monotonic()
+        self.served_at = self.idle_since
+        """Refused requests do not count, or an agent that tries again and again would never time out."""
         self.error: Exception | None = None
         """What went wrong on our side while a request was served."""
         self.is_spent = False
@@ -135,7 +137,7 @@ class AgentEndpoint:
         try:
             episode.record.reward = await self._run_agent(own, url, key)
         except EpisodeFailed as error:
-            if not (own.is_spent and error.cause == "exception"):
+            if not (own.is_spent and error.cause in ("exception", "timeout")):
                 raise own.error or error from None
             episode.record.reward = 0.0  # Left unscored, running out of tokens would escape its penalty.
         finally:
@@ -154,9 +156,9 @@ class AgentEndpoint:
             running = asyncio.create_task(worker.ask("run_agent", *arguments, seconds=None))
             try:
                 while not (await asyncio.wait([running], timeout=min(_POLL_SECONDS, self._timeout)))[0]:
-                    if not own.lock.locked() and time.monotonic() - own.idle_since > self._timeout:
+                    if not own.lock.locked() and time.monotonic() - own.served_at > self._timeout:
                         raise EpisodeFailed(
-                            "timeout", f"the agent made no request for {self._timeout:g} s (tool_timeout)"
+                            "timeout", f"the agent made no valid request for {self._timeout:g} s (tool_timeout)"
                         )
                 episode.record.tool_seconds += time.monotonic() - own.idle_since
                 return running.result()
@@ -191,6 +193,7 @@ class AgentEndpoint:
                 request = ChatRequest.model_validate_json(body)
                 self._warn_of_sampling(request, own.episode)
                 reply = await own.answer(body, request, http.headers.get("x-stainless-retry-count", "0") != "0")
+                own.served_at = time.monotonic()
             except ValidationError as error:
                 first = error.errors()[0]
                 return _error(400, f"{'.'.join(map(str, first['loc'][:3])) or 'The request'}: {first['msg']}.")

@@ -12,7 +12,12 @@ from open_rl.environments.parsers import Parsed
 from open_rl.types import Turn
 
 # Fields that would change the distribution that is trained on, or need more than one plain sample.
-_MUST_BE_UNSET = ("logit_bias", "frequency_penalty", "presence_penalty", "logprobs", "functions")
+_MUST_BE_UNSET = (
+    *("logit_bias", "frequency_penalty", "presence_penalty", "logprobs", "functions"),
+    # These are vLLM's own, which clients send as `extra_body`.
+    *("repetition_penalty", "min_p", "top_k", "min_tokens", "bad_words", "allowed_token_ids", "structured_outputs"),
+    *("guided_choice", "guided_json", "guided_regex", "guided_grammar", "chat_template", "chat_template_kwargs"),
+)
 
 
 class _Function(BaseModel):

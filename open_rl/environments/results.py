@@ -36,7 +36,7 @@ class Result:
         if isinstance(value, Step):
             return cls(str(value.observation), as_reward(value.reward), bool(value.done))
         match value:
-            case tuple([str(text), Real() as reward, dict()]):
+            case tuple([str(text), Real() | None as reward, dict()]):
                 return cls(text, as_reward(reward))
         return cls(str(value))
 

@@ -68,6 +68,10 @@ def _cast(value: Any, declared: Any) -> Any:
     kinds = [kinds] if isinstance(kinds, str) else kinds or []
     if kinds == ["string"] and type(value) in (int, float):
         return str(value)
+    if "integer" in kinds and type(value) is float and value.is_integer():
+        return int(value)
+    if "array" in kinds and isinstance(value, list):
+        return [_cast(item, declared.get("items")) for item in value]
     if not isinstance(value, str) or not kinds or "string" in kinds:
         return value
     try:

@@ -28,7 +28,8 @@ class TextArena:
         return self._news()
 
     def step(self, text: str) -> tuple[str, float, bool]:
-        is_done, _ = self._game.step(text)
+        # A game takes the first move that it finds, and thinking often tries some out.
+        is_done, _ = self._game.step(text.rpartition("</think>")[2].partition("<think>")[0])
         if not is_done:
             return self._news(), 0.0, False
         rewards, _ = self._game.close()

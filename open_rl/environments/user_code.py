@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 import random
+import re
 import sys
 import typing
 from collections.abc import Callable
@@ -82,7 +83,8 @@ class UserCode:
         for name, factory in self._factories.items():
             self._environment = factory()
             kinds[name] = _kind_of(self._environment)
-            self.close()
+            with contextlib.suppress(AttributeError):  # It may close what only `reset` would have opened.
+                self.close()
         if self._agent:
             try:
                 inspect.signature(self._agent).bind("row", "base_url", "api_key")
@@ -194,22 +196,27 @@ def _kind_of(environment: Any) -> EnvironmentKind:
     if not callable(getattr(environment, "reset", None)):
         raise InputError(f"The environment {name} has no reset method. Add one that takes **row.")
     has_get_reward = hasattr(environment, "get_reward")
-    if callable(getattr(environment, "step", None)):
+    if callable(getattr(environment, "step", None)) and _return_hint(environment.step) != "str":
         return EnvironmentKind([], is_text=True, rewards_steps=True, has_get_reward=has_get_reward)
     not_tools = {"reset", "get_reward", *(["close"] if _has_close(environment) else [])}
     names = [own for own, _ in inspect.getmembers(type(environment), inspect.isfunction)]
     methods = [getattr(environment, own) for own in names if not own.startswith("_") and own not in not_tools]
-    returns_steps = any("Step" in str(method.__annotations__.get("return")) for method in methods)
+    returns_steps = any(re.search(r"\bStep\b", _return_hint(method)) for method in methods)
     return EnvironmentKind([_signature(method, None, {}) for method in methods], False, returns_steps, has_get_reward)
 
 
+def _return_hint(method: Callable) -> str:
+    hint = getattr(method, "__annotations__", {}).get("return")
+    return hint.__name__ if isinstance(hint, type) else str(hint)
+
+
 def _has_close(environment: Any) -> bool:
-    """A `close` that needs arguments, such as a door's, is a tool like any other."""
+    """A `close` that needs arguments or returns text, such as a door's, is a tool like any other."""
     try:
         inspect.signature(environment.close).bind()
     except (AttributeError, TypeError):
         return False
-    return True
+    return _return_hint(environment.close) != "str"
 
 
 def _signature(function: Callable, call_name: str | None, fixed: dict[str, Any]) -> Signature:

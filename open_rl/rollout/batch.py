@@ -1,6 +1,7 @@
 """Gives a step's samples their advantages, and chooses those that are trained on."""
 
 import itertools
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from torch import Tensor
 from open_rl.algorithms.advantages import group_advantages, has_signal, leave_one_out, whiten_rewards
 from open_rl.algorithms.settings import AlgorithmSettings
 from open_rl.errors import RunError
-from open_rl.rollout.metrics import advantage_metrics, batch_metrics
+from open_rl.rollout.metrics import batch_metrics
 from open_rl.rollout.to_data import to_data
 from open_rl.types import Datum, Group, Sample
 
@@ -45,6 +46,15 @@ class Episode:
     """What it was sampled at."""
     inputs: dict[str, np.ndarray] = field(default_factory=dict)
     """Further values for each sampled token, such as a critic's."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "advantage" and "advantages" in vars(self):
+            warnings.warn(
+                "Setting this episode's advantage has no effect, as it has one for each token by now: from a critic, "
+                "a teacher or an earlier read. Edit episode.advantages instead.",
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
 
     @cached_property
     def advantages(self) -> Tensor:
@@ -140,10 +150,7 @@ def make_batch(groups: list[Group], settings: AlgorithmSettings, filter_equal: b
         whitened = whiten_rewards([each.reward for each in episodes], [each.sample.length for each in episodes])
         for episode, advantage in zip(episodes, whitened, strict=True):
             episode.advantage = float(np.float32(advantage))
-    metrics = batch_metrics(groups, filtered)
-    if settings.advantage_estimator != "gae":  # A critic's come later, and are by token.
-        metrics |= advantage_metrics([episode.advantage for episode in episodes])
-    return Batch(episodes=episodes, groups=groups, advantages=advantages, metrics=metrics)
+    return Batch(episodes=episodes, groups=groups, advantages=advantages, metrics=batch_metrics(groups, filtered))
 
 
 def rewards_of(group: Group) -> Tensor:

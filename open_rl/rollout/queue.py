@@ -126,10 +126,9 @@ class GroupQueue:
         self._position = self._rounds[-1][-1] + 1
         self._episodes += len(lags)
         self._replayed = None
-        prompts_so_far = self._episodes / self.settings.num_samples_per_prompt_rollout
         metrics |= {
             "episode": self._episodes,
-            "epoch": prompts_so_far / len(self.stream.prompts),
+            "epoch": self._position / len(self.stream.prompts),
             "training_step": self._step,
         }
         metrics["batch/percent_solved_mean"] = fmean(map(self._share_of_highest, groups))

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from open_rl.errors import RunError, suggest
 from open_rl.rewards.settings import LARGEST_REWARD
 from open_rl.types import Group, Sampling
@@ -74,6 +76,10 @@ def accept_new_rewards(groups: list[Group], as_scored: list[Group]) -> None:
             reward = _as_reward(score.reward)
             score.reward = reward
             if reward is not None and reward != original.score.reward:
+                if not np.array_equal(sample.token_array, original.token_array):
+                    raise RunError(
+                        "A callback has reordered or replaced samples in post_score. Sort a copy of the list."
+                    )
                 score.shares["post_score"] = reward - (original.score.reward or 0.0)
 
 

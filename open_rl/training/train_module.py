@@ -28,6 +28,7 @@ from open_rl.learner.optimizer import AdamParams
 from open_rl.processes.halt import Halt, Interrupted
 from open_rl.processes.ranks import from_first_rank
 from open_rl.rollout.batch import Credit, by_episode, credits_of, data_of
+from open_rl.rollout.metrics import advantage_metrics
 from open_rl.stopwatch import Stopwatch
 from open_rl.training.critic import Critic
 from open_rl.training.objective import LARGEST_GAP, MEAN_GAP, Objective, trained_tokens, with_weights
@@ -196,13 +197,15 @@ class GRPOTrainModule(TrainModule):
         """Turns the episodes into data, and adds what must be computed before the first update."""
         progress = self.progress
 
-        def read_episodes() -> tuple[int, int]:
+        def read_episodes() -> tuple[int, dict[str, float]]:
             progress.data = data_of(batch)
-            return len(batch["episodes"]), sum(map(trained_tokens, progress.data))
+            advantages = [float(episode.credit().advantages.mean()) for episode in batch["episodes"]]
+            tokens = sum(map(trained_tokens, progress.data))
+            return len(advantages), {**advantage_metrics(advantages), "batch/trained_tokens": tokens}
 
-        episodes, tokens = from_first_rank(read_episodes)
+        episodes, metrics = from_first_rank(read_episodes)
         progress.updates = plan_updates(episodes, self.objective.settings)
-        progress.metrics = {**batch["metrics"], "batch/trained_tokens": tokens}
+        progress.metrics = {**batch["metrics"], **metrics}
         if self._trains_policy and len(progress.updates) > 1:
             self._add_logprobs("old_logprobs", self.policy)
 

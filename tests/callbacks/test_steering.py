@@ -254,3 +254,14 @@ def test_a_steered_run_resumes_exactly(fit, tiny_model, tmp_path, stop):
     assert [traces_of(resumed.output_dir, n) for n in (3, 4)] == [traces_of(unbroken.output_dir, n) for n in (3, 4)]
     assert without_times(metrics_of(resumed.output_dir)) == without_times(metrics_of(unbroken.output_dir))
     assert resumed.metrics["beta"] == pytest.approx(0.3)
+
+
+def test_the_advantage_metrics_follow_edits_and_an_edit_that_cannot_act_is_warned_of(fit):
+    def triple(trainer):
+        for episode in trainer.data_loader.batch["episodes"]:
+            episode.advantages *= 3
+        with pytest.warns(UserWarning, match="advantages instead"):
+            episode.advantage = 0.0
+
+    run = fit(num_training_steps=1, callbacks={"mine": Hook("pre_step", triple)})
+    assert run.metrics["val/advantages_max"] == pytest.approx(max(s["advantage"] for s in traces_of(run.output_dir, 1)))

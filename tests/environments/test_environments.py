@@ -193,7 +193,7 @@ def test_one_tool_of_an_mcp_server_over_http(stage):
 def test_an_agent_that_retries_errs_or_never_stops_is_held_to_what_was_sampled(stage):
     async def play():
         samples = {}
-        for how in ("bad requests", "endless", "silent", "hang", "impatient"):
+        for how in ("bad requests", "endless", "stubborn", "silent", "hang", "impatient"):
             own.delay = 0.6 * (how == "impatient")
             samples[how] = await own.episode(itertools.repeat("so"), how=how)
         return samples
@@ -203,6 +203,7 @@ def test_an_agent_that_retries_errs_or_never_stops_is_held_to_what_was_sampled(s
     assert found == {
         "bad requests": (401 + 400 + 400 + 1, None, 3),
         "endless": (0, None, 9),
+        "stubborn": (0, None, 9),
         "silent": (1, "no_turn", 0),
         "hang": (None, "timeout", 0),
         "impatient": (1, None, 3),

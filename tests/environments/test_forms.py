@@ -1,0 +1,63 @@
+"""How an environment's form is told from its methods."""
+
+import pytest
+
+from open_rl.environments import Step
+from open_rl.environments.results import Result
+from open_rl.environments.schemas import _cast
+from open_rl.environments.textarena import TextArena
+from open_rl.environments.user_code import Recipe, UserCode, _kind_of
+
+
+class RecipeStep: ...
+
+
+class Maze:
+    def reset(self, **row): ...
+
+    def step(self, direction: str) -> str: ...
+
+    def close(self) -> str: ...
+
+    def recipe(self) -> list[RecipeStep]: ...
+
+
+class Rewarding(Maze):
+    def finish(self) -> Step | str: ...
+
+
+class OpensInReset:
+    def reset(self, **row):
+        self.file = open(__file__)  # noqa: SIM115
+
+    def close(self):
+        self.file.close()
+
+
+def test_a_step_or_close_that_returns_text_is_a_tool_and_only_our_step_rewards():
+    kind = _kind_of(Maze())
+    assert [method.name for method in kind.methods] == ["close", "recipe", "step"]
+    assert (kind.is_text, kind.rewards_steps, _kind_of(Rewarding()).rewards_steps) == (False, False, True)
+
+
+def test_an_environment_may_open_its_resources_in_reset():
+    assert UserCode(Recipe(factory=OpensInReset)).describe()
+
+
+def test_verls_result_may_have_no_reward():
+    assert Result.of_tool(("text", None, {})) == Result("text")
+
+
+def test_whole_floats_and_the_items_of_lists_are_cast():
+    assert repr(_cast(["1", 2.0], {"type": "array", "items": {"type": "integer"}})) == "[1, 2]"
+
+
+def test_a_move_inside_thinking_is_not_played():
+    pytest.importorskip("textarena")
+
+    def reply(text):
+        game = TextArena("GuessTheNumber-v0")
+        game.reset(seed=1)
+        return game.step(text)
+
+    assert reply("<think>maybe [1]? no</think>[20]") == reply("[20]") != reply("[1]")
