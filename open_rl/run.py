@@ -70,6 +70,8 @@ def fit(config: Config) -> Result:
             train_module.loads_reference = not start.has_new_reference
             with Task("Loading the checkpoint", None):
                 trainer.load_checkpoint(start.checkpoint)
+            if start.has_new_reference and plan.reference_source:
+                log.warning("The KL reference is now %s, and not the checkpoint's.", plan.reference_source.name)
             if start.is_new_stage:
                 trainer.data_loader.queue.begin_stage(start.has_new_data)
             log.info("Resuming from %s.", start.checkpoint)

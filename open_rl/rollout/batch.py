@@ -116,6 +116,10 @@ class Episode:
                 f"A callback has given an episode {name} of shape {tuple(values.shape)}. "
                 f"Give one value for each of its {self.sample.length} sampled tokens."
             )
+        if dtype == torch.bool and values.dtype != torch.bool and not ((values == 0) | (values == 1)).all():
+            raise RunError(
+                "A callback has given loss_mask values other than 0 and 1. To weigh tokens, scale advantages."
+            )
         return values.detach().to("cpu", dtype, copy=True).numpy()
 
 

@@ -265,3 +265,19 @@ def test_the_advantage_metrics_follow_edits_and_an_edit_that_cannot_act_is_warne
 
     run = fit(num_training_steps=1, callbacks={"mine": Hook("pre_step", triple)})
     assert run.metrics["val/advantages_max"] == pytest.approx(max(s["advantage"] for s in traces_of(run.output_dir, 1)))
+
+
+def test_a_fractional_mask_and_reordered_samples_are_refused(fit):
+    def weigh(trainer):
+        episode = trainer.data_loader.batch["episodes"][0]
+        episode.loss_mask = episode.loss_mask * 0.5
+
+    class Sorting(RunCallback):
+        def post_score(self, groups):
+            for group in groups:
+                group.samples.reverse()
+
+    with pytest.raises(RunError, match="other than 0 and 1"):
+        fit(callbacks={"mine": Hook("pre_step", weigh)})
+    with pytest.raises(RunError, match="reordered"):
+        fit(callbacks={"mine": Sorting()})
