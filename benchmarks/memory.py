@@ -38,7 +38,7 @@ SHAPES = {
     "deep": ("llama", (128, 448, 16, 4, 2, 2000)),
     "wide": ("qwen3", (256, 768, 6, 8, 2, 4000)),
     "large vocabulary": ("olmo2", (128, 512, 6, 4, 4, 24000)),
-    "narrow feed-forward": ("qwen2", (192, 256, 8, 6, 1, 8000)),
+    "narrow feed-forward": ("qwen2", (192, 256, 8, 6, 2, 8000)),
 }
 EIGHT = {"num_learners_per_node": [8]}
 RECOMPUTING = {"gradient_checkpointing": True}
