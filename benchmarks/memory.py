@@ -112,7 +112,7 @@ def main() -> None:
         estimate, peak = compare(shape, name, tokens)
         errors.append(estimate / peak - 1)
         sizes = f"{estimate / 2**20:6.0f} MiB for {peak / 2**20:6.0f}"
-        print(f"{shape:17}{name:29}{tokens:5} tokens {sizes} {errors[-1]:+5.0%}", flush=True)
+        print(f"{shape:20}{name:29}{tokens:5} tokens {sizes} {errors[-1]:+5.0%}", flush=True)
     print(f"{len(errors)} cases, from {min(errors):+.0%} to {max(errors):+.0%}.")
 
 
