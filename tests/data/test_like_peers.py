@@ -169,7 +169,7 @@ def test_under_like_verl_gsm8k_wants_its_marker(cli, tmp_path):
     assert [row["reward"] for row in printed_rows(cli("score", data))] == [1, 1, 0, 1]
 
 
-@pytest.mark.parametrize("like", PRESETS)
+@pytest.mark.parametrize("like", ["trl", "verl"])  # open-instruct's is in test_open_instruct.py.
 def test_a_preset_yields_to_the_users_settings_and_is_stored_resolved(like, tmp_path):
     assert load_config(None, {"like": like}).values().items() >= PRESETS[like].items()
     own = {
@@ -218,4 +218,4 @@ def test_none_of_trls_settings_gets_the_nearest_spelling():
 @pytest.mark.parametrize("like", PRESETS)
 def test_a_transcripts_reference_answer_never_reaches_the_prompt(fit, tmp_path, like):
     row = {"messages": [*ASK, {"role": "assistant", "content": "7"}]}
-    assert first_trace(fit, tmp_path, [row], like=like)["prompt"] == "3+4?<eos>:"
+    assert first_trace(fit, tmp_path, [row], like=like, vllm_num_engines=0)["prompt"] == "3+4?<eos>:"

@@ -209,9 +209,10 @@ def test_published_files_train_with_no_column_settings(fit, tmp_path, name, veri
         num_training_steps=1,
         num_unique_prompts_rollout=8,
     )
-    assert {
-        key.split("/")[1].removesuffix("_correct_rate") for key in result.metrics if "correct_rate" in key
-    } == verifiers
+    assert {key.split("/")[1].removesuffix("_correct_rate") for key in result.metrics if "correct_rate" in key} == {
+        *verifiers,
+        "verifiable",
+    }
     assert result.metrics["val/unscored_rate"] == 0
 
 
