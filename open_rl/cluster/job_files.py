@@ -8,6 +8,7 @@ import lzma
 import os
 import re
 import shlex
+import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -143,5 +144,7 @@ def unpack() -> None:
     if packed := os.environ.pop(VARIABLE, None):
         for name, mode, content in json.loads(lzma.decompress(base64.b64decode(packed))):
             file = Path(name).expanduser()
-            write_file(file, content.encode("latin-1"))
-            file.chmod(mode & 0o777)
+            own = file.with_name(f".{file.name}.{uuid.uuid4().hex}")  # Several processes may be at this at once.
+            write_file(own, content.encode("latin-1"))
+            own.chmod(mode & 0o777)
+            own.replace(file)
