@@ -5,95 +5,125 @@ python -m benchmarks.against_trl DATA_FOLDER
 
 import argparse
 import json
-import time
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 
-from benchmarks import sides, workloads
-from benchmarks.workloads import PROMPTS, SEED
+import torch
+
+from benchmarks import forced_turns, machine, sides, workloads
+from benchmarks.workloads import MODEL, NEW_TOKENS, PROMPTS, SEED
+from open_rl.rollout.stream import PromptStream
 
 # On a CPU, TRL is faster with small micro-batches, and without gradient checkpointing or continuous batching.
-MICRO_BATCH = {"cpu": {"ordinary": 2, "few-shot": 1}, "cuda": {"ordinary": 32, "few-shot": 8}}
-STEPS = {"ordinary": 3, "few-shot": 2}
+MICRO_BATCHES = (4, 8, 16) if torch.cuda.is_available() else (1, 2, 4)
 
 
-def measure(side, options, workload):
-    from open_rl.devices.device import default_device
-    from open_rl.rollout.stream import PromptStream
-
-    prompts = workloads.conversations(options.data, workload, PROMPTS * (options.steps or STEPS[workload]))
-    job = sides.Job(prompts, options.micro_batch or MICRO_BATCH[default_device().type][workload])
-    if side == "open_rl":
-        return {**sides.measure_open_rl(job), "rate": measure_product_rate()}
-    job.conversations = [PromptStream(prompts, SEED)[position][1] for position in range(len(prompts))]
-    if workload == "few-shot":  # Its first step is left out, and would take ten minutes.
-        job.conversations[:PROMPTS] = [[{"role": "user", "content": "Name a colour."}]] * PROMPTS
-    return sides.measure_trl(job)
+@dataclass
+class Workload:
+    prompts: str = "ordinary"
+    prompts_per_step: int = PROMPTS
+    answer_tokens: int = NEW_TOKENS
+    never_stops: bool = False
+    turns: int = 1
+    dtype: torch.dtype = torch.float32
 
 
-def measure_product_rate():
-    """The best float32 FLOP/s that either library reaches on one of the model's matrices."""
-    import torch
-
-    from open_rl.devices.device import default_device
-    from open_rl.model.kernels.cpu_products import product
-
-    count = 16_384 if torch.cuda.is_available() else 600
-    rows, weight = (torch.randn(size, 576, device=default_device()) for size in (count, 1536))
-    rates = []
-    for multiply in (product, torch.nn.functional.linear) * 5:
-        started = time.perf_counter()
-        for _ in range(50):
-            result = multiply(rows, weight)
-        result.sum().item()
-        rates.append(50 * 2 * count * weight.numel() / (time.perf_counter() - started))
-    return max(rates)
+WORKLOADS = {
+    "ordinary": Workload(),
+    "long": Workload(prompts_per_step=1, answer_tokens=512, never_stops=True),
+    "few-shot": Workload("few-shot"),
+    "turns": Workload(answer_tokens=forced_turns.TURN_TOKENS, never_stops=True, turns=forced_turns.TURNS),
+    "bfloat16": Workload(dtype=torch.bfloat16),
+}
 
 
-def least_flop(ours):
-    """A forward pass to sample, and a forward and a backward pass to train: 8 FLOP a weight for each distinct token."""
-    blocks, head = 106_168_320, 49_152 * 576
-    return 8 * (blocks * ours["distinct"] + head * ours["tokens"])
+def make_job(options, workload, folder):
+    count = workload.prompts_per_step * (1 + options.steps)
+    job = sides.Job(
+        workloads.conversations(options.data, workload.prompts, count),
+        options.micro_batch,
+        prompts_per_step=workload.prompts_per_step,
+        answer_tokens=workload.answer_tokens,
+        warm_up_tokens=min(workload.answer_tokens, NEW_TOKENS),
+        never_stops=workload.never_stops,
+        bfloat16=workload.dtype == torch.bfloat16,
+    )
+    if workload.turns > 1:
+        job.tool_tokenizer = folder
+        job.conversations = forced_turns.with_header(job.conversations, forced_turns.save_tokenizer(MODEL, folder))
+    return job
 
 
-def compare(options, workload):
-    def run(name):
-        flags = [
-            "--only",
-            name,
-            "--workloads",
-            workload,
-            "--steps",
-            options.steps,
-            "--micro_batch",
-            options.micro_batch,
-        ]
+def measure(options, workload, folder):
+    job = make_job(options, workload, folder)
+    if options.only == "micro_batch":
+        return sides.best_micro_batch(job, MICRO_BATCHES)
+    if options.only == "open_rl":
+        found = sides.measure_open_rl(job)
+    else:
+        # It gets the prompts in our order. It has nothing to compile, so its first step may be short.
+        stream = PromptStream(job.conversations, SEED)
+        job.conversations = [stream[position][1] for position in range(len(job.conversations))]
+        job.conversations[: job.prompts_per_step] = [[{"role": "user", "content": "Why?"}]] * job.prompts_per_step
+        job.warm_up_tokens = 4
+        found = sides.measure_trl(job)
+    return {**found, "peak": workloads.peak_gib(), **machine.rates(workload.dtype)}
+
+
+def compare(options, name):
+    def run(only, *flags):
+        flags = ["--only", only, "--workloads", name, "--steps", options.steps, *flags]
         return workloads.in_new_process("benchmarks.against_trl", options.data, *flags)
 
+    print(f"\n{name}:", flush=True)
+    if not (micro_batch := options.micro_batch):
+        seconds = run("micro_batch")
+        print("TRL's training of one group:", ", ".join(f"{each:.1f} s in {size}s" for size, each in seconds.items()))
+        micro_batch = min(seconds, key=seconds.get)
     # A shared machine's speed drifts, so our shorter run goes both before and after TRL's.
-    before, theirs, after = run("open_rl"), run("TRL"), run("open_rl")
-    found = {"open_rl": {key: fmean([before[key], after[key]]) for key in before}, "TRL": theirs}
-    found["open_rl"]["peak"] = max(before["peak"], after["peak"])
-    print(f"\n{workload:10}{'ms/token':>10}{'s/step':>10}{'sampling':>10}{'training':>10}{'peak GiB':>10}")
-    for name, each in found.items():
-        each["token"] = 1000 * each["step"] / each["tokens"]
-        print(f"{name:10}" + "".join(f"{each[key]:10.2f}" for key in ("token", "step", "sampling", "training", "peak")))
-    ours, rate = found["open_rl"], found["open_rl"]["rate"]
-    print(f"open_rl is {theirs['token'] / ours['token']:.1f} times as fast", end=" ")
-    print(f"({before['step']:.1f} s a step before TRL's run, and {after['step']:.1f} s after).")
-    print(f"Its {least_flop(ours) / 1e12:.2f} TFLOP a step at {rate / 1e9:.0f} GFLOP/s are", end=" ")
-    print(f"{least_flop(ours) / rate / ours['step']:.0%} of its time.", flush=True)
+    before = run("open_rl")
+    theirs = run("TRL", "--micro_batch", micro_batch)
+    after = run("open_rl")
+    ours = {key: fmean([before[key], after[key]]) for key in before if key != "steps"}
+    ours |= {"peak": max(before["peak"], after["peak"]), "steps": before["steps"] + after["steps"]}
+    report(WORKLOADS[name], ours, theirs)
+
+
+def report(workload, ours, theirs):
+    columns = ("ms/token", "s/step", "sampling", "training", "peak GiB", "GFLOP/s", "GB/s")
+    print(" " * 8 + "".join(f"{column:>10}" for column in columns) + "  each step")
+    for side, own in (("open_rl", ours), ("TRL", theirs)):
+        figures = [1000 * own["step"] / own["tokens"], *(own[key] for key in ("step", "sampling", "training", "peak"))]
+        figures += [own["flop_rate"] / 1e9, own["byte_rate"] / 1e9]
+        steps = " ".join(f"{seconds:.1f}" for seconds in own["steps"])
+        print(f"{side:8}" + "".join(f"{figure:10.2f}" for figure in figures) + f"  {steps}")
+    speed = (theirs["step"] / theirs["tokens"]) / (ours["step"] / ours["tokens"])
+    least = machine.least_seconds(ours, workload.answer_tokens * workload.turns, workload.dtype)
+    print(f"open_rl is {speed:.1f} times as fast, at {least / ours['step']:.0%} of the machine's limit.", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="Where it lacks a file, word problems are made up.")
+    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
+    parser.add_argument("--steps", type=int, default=3, help="Timed ones, after one that warms up.")
+    parser.add_argument("--micro_batch", type=int, default=0, help="TRL's. Unset, it is the best of three.")
+    parser.add_argument("--only", choices=("open_rl", "TRL", "micro_batch"), help="Measure one thing, and print JSON.")
+    options = parser.parse_args()
+    for name in options.workloads:
+        workload = WORKLOADS[name]
+        if options.only:
+            with tempfile.TemporaryDirectory() as folder:
+                print(json.dumps(measure(options, workload, folder)))
+        elif workload.dtype == torch.bfloat16 and not machine.has_bfloat16():
+            print(f"\n{name}: left out, since this processor has no instructions for it.")
+        else:
+            if not (path := Path(options.data, workloads.FILES[workload.prompts])).exists():
+                print(f"\nThere is no {path}, so the prompts of {name} are made up.", end="")
+            compare(options, name)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data")
-    parser.add_argument("--workloads", nargs="+", default=list(workloads.FILES), choices=workloads.FILES)
-    parser.add_argument("--steps", type=int, default=0, help="The first is left out.")
-    parser.add_argument("--micro_batch", type=int, default=0, help="TRL's.")
-    parser.add_argument("--only", choices=("open_rl", "TRL"), help="Measure one side here, and print JSON.")
-    options = parser.parse_args()
-    for workload in options.workloads:
-        if options.only:
-            print(json.dumps({**measure(options.only, options, workload), "peak": workloads.peak_gib()}))
-        else:
-            compare(options, workload)
+    main()

@@ -83,7 +83,8 @@ def measure(side, workload, options):
         prompts_per_step=workload.prompts,
         answer_tokens=workload.answer_tokens,
         warm_up_tokens=min(workload.answer_tokens, 128),
-        as_on_a_gpu=torch.cuda.is_available(),
+        bfloat16=torch.cuda.is_available(),
+        compiles=torch.cuda.is_available(),
     )
     found = sides.measure_open_rl(job) if side == "open_rl" else sides.measure_trl(job)
     return {**found, "peak": workloads.peak_gib()}

@@ -1,12 +1,17 @@
 """Times whole steps of one job, with open_rl or with TRL's GRPOTrainer. The first step warms up and is left out."""
 
+import contextlib
+import dataclasses
 import tempfile
 import time
 from dataclasses import dataclass
 from statistics import fmean
+from unittest import mock
 
 from benchmarks import workloads
 from benchmarks.workloads import MODEL, NEW_TOKENS, PROMPTS, SAMPLES
+
+_EPISODE_TOKENS = 512  # More than the forced turns and their results need.
 
 
 @dataclass
@@ -17,11 +22,19 @@ class Job:
     """TRL's, in samples."""
     model: str = MODEL
     prompts_per_step: int = PROMPTS
+    samples: int = SAMPLES
     answer_tokens: int = NEW_TOKENS
+    """In an episode, of each turn."""
     warm_up_tokens: int = NEW_TOKENS
     """The length of the first step's answers."""
-    as_on_a_gpu: bool = False
-    """bfloat16 over float32 weights on both sides, and our blocks compiled."""
+    never_stops: bool = False
+    """Whether every answer has the full length."""
+    tool_tokenizer: str | None = None
+    """For episodes with `forced_turns`: the folder of its tokenizer."""
+    bfloat16: bool = False
+    """Over float32 weights, on both sides."""
+    compiles: bool = False
+    """Our training blocks."""
 
     @property
     def steps(self):
@@ -40,64 +53,148 @@ def measure_open_rl(job):
     from olmo_core.train.callbacks import Callback
 
     from open_rl.model.tree import build_tree
+    from open_rl.rollout.batch import data_of
 
-    batches = []
+    distinct = []
 
     class Keeper(Callback):
         def pre_load_batch(self):
-            length = job.answer_tokens if self.step else job.warm_up_tokens
-            self.trainer.data_loader.set_sampling(response_length=length)
+            if not job.tool_tokenizer:
+                length = job.answer_tokens if self.step else job.warm_up_tokens
+                self.trainer.data_loader.set_sampling(response_length=length)
 
         def pre_step(self, batch):
-            batches.append([episode.prompt + episode.completion[:-1] for episode in batch["episodes"]])
+            distinct.append(len(build_tree([datum.tokens for datum in data_of(batch)])))
 
     settings = workloads.workload_settings(job.conversations, job.steps, job.prompts_per_step)
-    settings |= {"model_name_or_path": job.model, "response_length": job.answer_tokens}
-    if job.as_on_a_gpu:
-        settings |= {"model_dtype": "bfloat16", "compile_model": True}
-    # Like TRL, it scores in its own process, so that the peak memory holds everything.
-    rows = workloads.train(**settings, reward_workers=0, callbacks={"keeper": Keeper()})[1:]
+    settings |= {"model_name_or_path": job.model, "response_length": job.answer_tokens, "compile_model": job.compiles}
+    if job.bfloat16:
+        settings["model_dtype"] = "bfloat16"
+    with contextlib.ExitStack() as stack:
+        if job.never_stops:
+            stack.enter_context(mock.patch("open_rl.engines.embedded.decoder.Decoder._has_stopped", return_value=False))
+        if job.tool_tokenizer:
+            settings |= stack.enter_context(_forcing_our_turns(job))
+        # Like TRL, it scores in its own process, so that the peak memory holds everything.
+        rows = workloads.train(**settings, reward_workers=0, callbacks={"keeper": Keeper()})[1:]
     names = {"step": "time/total", "sampling": "time/trainer_waiting_for_data", "training": "time/training"}
     names["tokens"] = "batch/sampled_tokens"
     found = {label: fmean(row[name] for row in rows) for label, name in names.items()}
-    return {**found, "distinct": fmean(len(build_tree(batch)) for batch in batches[1:])}
+    return {**found, "distinct": fmean(distinct[1:]), "steps": [row["time/total"] for row in rows]}
+
+
+@contextlib.contextmanager
+def _forcing_our_turns(job):
+    """Yields the settings of the episodes."""
+    from benchmarks import forced_turns
+    from open_rl.engines.embedded.engine import EmbeddedEngine
+    from open_rl.engines.interface import make_completion
+
+    sample = EmbeddedEngine.sample
+
+    async def sample_and_force(engine, prompt, sampling, **address):
+        own = await sample(engine, prompt, sampling, **address)
+        tokens = forced_turns.forced(prompt, own.tokens, engine.decoder.tokenizer)
+        return make_completion(tokens, own.logprobs, "stop", sampling, engine.decoder.tokenizer)
+
+    with mock.patch.object(EmbeddedEngine, "sample", sample_and_force):
+        yield {
+            "tokenizer_name_or_path": job.tool_tokenizer,
+            "tools": [forced_turns.look],
+            "per_turn_max_tokens": job.answer_tokens,
+            "response_length": _EPISODE_TOKENS,
+        }
+
+
+def best_micro_batch(job, sizes):
+    """Returns the seconds of TRL's training on one group, for each size. Sampling does not depend on the size."""
+    one_group = dataclasses.replace(job, conversations=job.conversations[-1:], prompts_per_step=1, samples=max(sizes))
+    runs = {size: _run_trl(dataclasses.replace(one_group, micro_batch=size), samples=False) for size in sizes}
+    return {size: run.passes[0] - run.sampling[0] for size, run in runs.items()}
 
 
 def measure_trl(job):
+    run = _run_trl(job)
+    steps = [end - start for start, end in zip(run.ends, run.ends[1:], strict=False)]
+    sampling = fmean(run.sampling[1:])
+    return {
+        "step": fmean(steps),
+        "sampling": sampling,
+        "training": fmean(steps) - sampling,
+        "tokens": fmean(run.tokens[1:]),
+        "steps": steps,
+    }
+
+
+@dataclass
+class _TrlRun:
+    """Each list has an entry for each step."""
+
+    ends: list = dataclasses.field(default_factory=list)
+    sampling: list = dataclasses.field(default_factory=list)
+    passes: list = dataclasses.field(default_factory=list)
+    """The seconds from the step's start to its update."""
+    tokens: list = dataclasses.field(default_factory=list)
+
+
+def _run_trl(job, samples=True):
+    """Without `samples`, each answer is a copy of the start of its prompt."""
     import datasets
     import torch
-    from transformers import TrainerCallback
+    from transformers import AutoTokenizer, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
+    from benchmarks import forced_turns
     from open_rl.devices.device import reusing_memory
 
-    ends, sampling, tokens = [], [], []
+    run = _TrlRun()
 
     class Clock(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            self.started = now()
+
+        def on_pre_optimizer_step(self, *_, **__):
+            run.passes.append(now() - self.started)
+
         def on_step_end(self, *_, **__):
-            ends.append(now())
+            run.ends.append(now())
 
     class Timed(GRPOTrainer):
+        def _generate_single_turn(self, prompts, *arguments, **options):
+            length = job.answer_tokens if run.sampling or not samples else job.warm_up_tokens
+            self.generation_config.max_new_tokens = length
+            self.generation_config.min_new_tokens = length if job.never_stops else None
+            if samples:
+                answers, _, _ = super()._generate_single_turn(prompts, *arguments, **options)
+            else:
+                answers = [(prompt[4:12] * length)[:length] for prompt in prompts]
+            if job.tool_tokenizer and length == job.answer_tokens:
+                answers = [forced_turns.forced(*pair, self._tokenizer) for pair in zip(prompts, answers, strict=True)]
+            return answers, None, None
+
         def _generate_and_score_completions(self, inputs):
-            self.generation_config.max_new_tokens = job.answer_tokens if sampling else job.warm_up_tokens
-            started, batch = now(), super()._generate_and_score_completions(inputs)
-            sampling.append(now() - started)
-            tokens.append(int(batch["completion_mask"].sum()))
+            started = now()
+            batch = super()._generate_and_score_completions(inputs)
+            run.sampling.append(now() - started)
+            run.tokens.append(int((batch["completion_mask"] * batch.get("tool_mask", 1)).sum()))
             return batch
 
+    episodes = {}
+    if job.tool_tokenizer:
+        episodes = {"tools": [forced_turns.look], "processing_class": AutoTokenizer.from_pretrained(job.tool_tokenizer)}
     with tempfile.TemporaryDirectory() as folder, reusing_memory():  # TRL gets our allocator settings too.
         config = GRPOConfig(
             folder,
             max_steps=job.steps,
             per_device_train_batch_size=job.micro_batch,
-            gradient_accumulation_steps=job.prompts_per_step * SAMPLES // job.micro_batch,
-            num_generations=SAMPLES,
-            max_completion_length=job.answer_tokens,
+            gradient_accumulation_steps=job.prompts_per_step * job.samples // job.micro_batch,
+            num_generations=job.samples,
+            max_completion_length=_EPISODE_TOKENS if episodes else job.answer_tokens,
             loss_type="dapo",
             scale_rewards="none",
             shuffle_dataset=False,
             model_init_kwargs={"dtype": "float32"},
-            bf16=job.as_on_a_gpu,
+            bf16=job.bfloat16,
             pad_to_multiple_of=None,  # On some GPUs its default would double short rows.
             gradient_checkpointing=False,
             optim="adamw_torch_fused",
@@ -106,11 +203,5 @@ def measure_trl(job):
             report_to="none",
         )
         data = datasets.Dataset.from_dict({"prompt": job.conversations})
-        Timed(job.model, workloads.alternating, config, data, callbacks=[Clock()]).train()
-    step = (ends[-1] - ends[0]) / (job.steps - 1)
-    return {
-        "step": step,
-        "sampling": fmean(sampling[1:]),
-        "training": step - fmean(sampling[1:]),
-        "tokens": fmean(tokens[1:]),
-    }
+        Timed(job.model, workloads.alternating, config, data, callbacks=[Clock()], **episodes).train()
+    return run

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import resource
 import subprocess
 import sys
@@ -14,16 +15,36 @@ FILES = {"ordinary": "gsm8k_train.jsonl", "few-shot": "open_instruct_rlvr.jsonl"
 
 
 def conversations(folder, workload, count):
-    """The first `count` prompts. A file of GSM8K's or open-instruct's rows is read as it is published."""
+    """Returns the first `count` prompts, from GSM8K's or open-instruct's file, or made up if that is not there."""
     path = Path(folder, FILES[workload])
     if not path.exists():
-        sys.exit(f"There is no {path}. docs/performance.md says where it comes from; DATA=FOLDER names another folder.")
-    rows = [json.loads(line) for line in path.read_text().splitlines()]
-    if workload == "ordinary":
-        prompts = [row["question"] for row in rows]
-    else:
+        prompts = made_up_prompts(count, shots=8 if workload == "few-shot" else 0)
+    elif workload == "few-shot":
+        rows = map(json.loads, path.read_text().splitlines())
         prompts = [row["messages"][0]["content"] for row in rows if row["dataset"] == "gsm8k"]
+    else:
+        prompts = [json.loads(line)["question"] for line in path.read_text().splitlines()]
     return [[{"role": "user", "content": prompt}] for prompt in prompts[:count]]
+
+
+def made_up_prompts(count, shots):
+    """Returns word problems about as long as GSM8K's, each after the same worked examples."""
+    rng = random.Random(SEED)
+
+    def problem():
+        place = rng.choice(["A bakery", "One farm", "The market", "Our school", "Each depot", "That shop"])
+        thing = rng.choice(["loaves", "eggs", "apples", "pencils", "crates", "tickets"])
+        start, daily, sold = rng.randrange(100, 400), rng.randrange(10, 40), rng.randrange(10, 90)
+        days = rng.randrange(2, 9)
+        question = (
+            f"{place} starts the week with {start} {thing}. It gets {daily} more on each of the next {days} days, "
+            f"and then sells {sold} of them to a neighbour. How many {thing} are left at the end of the week?"
+        )
+        total = start + daily * days
+        return question, f"It has {start} + {daily} * {days} = {total}. So the answer is {total - sold}."
+
+    header = "".join("Question: {}\nAnswer: {}\n\n".format(*problem()) for _ in range(shots))
+    return [header + ("Question: " if shots else "") + problem()[0] for _ in range(count)]
 
 
 def alternating(completions, **_):
