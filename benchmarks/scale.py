@@ -1,6 +1,6 @@
 """What our own code costs at the size of a cluster's run. The real producer and packer are fed by simulated engines.
 
-python -m benchmarks.scale [batch] [queue] [sync]
+python -m benchmarks.scale [batch] [queue] [sync] [tail]
 
 It needs two cores. The training thread gets the first, and everything else the second.
 """
@@ -29,6 +29,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoConfig, AutoTokenizer
 
+from benchmarks.tail import tail
 from benchmarks.workloads import MODEL
 from open_rl.algorithms.settings import AlgorithmSettings
 from open_rl.callbacks.traces import Trace
@@ -340,7 +341,7 @@ def sync():
     print(f", and {sum(buckets) / size:.2f} copies of {size / 2**30:.1f} GiB broadcast")
 
 
-MEASUREMENTS = {each.__name__: each for each in (batch, queue, sync)}
+MEASUREMENTS = {each.__name__: each for each in (batch, queue, sync, tail)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -96,7 +96,8 @@ def build_engine(plan: Plan, model: TreeTransformer, folder: RunFolder, halt: Ha
     settings = config.engine
     tokenizer = plan.source.tokenizer
     if not settings.uses_vllm:
-        return EmbeddedEngine(Decoder(model, tokenizer, plan.kv_cache_tokens, lambda: halt.cause is not None), halt)
+        decoder = Decoder(model, tokenizer, plan.kv_cache_tokens, lambda: halt.cause is not None, settings.cuda_graphs)
+        return EmbeddedEngine(decoder, halt)
 
     places = engine_places(settings, config.learner.learners_by_node, torch.cuda.device_count())
     if get_rank() > 0:

@@ -1,5 +1,7 @@
 """Ways to look into a run, and the slow computations with transformers that its results are compared with."""
 
+from open_rl.engines.embedded import decoder
+from open_rl.engines.embedded.layouts import DecodeLayout
 import functools
 import json
 import os
@@ -212,3 +214,19 @@ def assert_same_gradient(found, expected, tolerance=1e-5):
         torch.testing.assert_close(
             found[name], expected[name], atol=tolerance, rtol=0, msg=lambda text, name=name: f"{name}: {text}"
         )
+
+
+def rows_while_sampling(monkeypatch):
+    """Returns a list that gets (whether it decodes, its tokens) for each pass of the embedded engine's model."""
+    passes, copy = [], decoder.sampling_copy
+
+    def note(_, inputs):
+        passes.append((isinstance(inputs[0], DecodeLayout), len(inputs[0].tokens)))
+
+    def watched_copy(model):
+        model = copy(model)
+        model.register_forward_pre_hook(note)
+        return model
+
+    monkeypatch.setattr(decoder, "sampling_copy", watched_copy)
+    return passes

@@ -13,17 +13,14 @@ from packaging.utils import canonicalize_name
 from open_rl import InputError
 from open_rl.config import load_config
 from open_rl.engines.embedded.decoder import Decoder, Request
-from open_rl.engines.embedded.unsharding import unsharded
 from open_rl.engines.vllm.transfer import TransferGroup
-from open_rl.learner.parallelism import Parallelism
-from open_rl.learner.settings import LearnerSettings
 from open_rl.machine import check_machine
 from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
-from open_rl.model.weights import load_model, named_parameters
+from open_rl.model.weights import load_model
 from open_rl.plan import make_plan
 from open_rl.types import Sampling
-from tests.support import ROOT
+from tests.support import ROOT, rows_while_sampling
 
 CPU = torch.device("cpu")
 
@@ -102,21 +99,12 @@ def test_the_embedded_engine_runs_as_many_samples_as_free_memory_holds(
     """A sample's keys and values take 25 KiB, and 0.5 MiB are set aside for logits."""
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (int(free_mib * 2**20), 2**40))
     source = open_model(ModelSettings(str(tiny_model())))
-    model, counts = load_model(source, CPU, torch.float32), []
-    model.lm_head.register_forward_hook(lambda _, __, logits: counts.append(0 if logits is None else len(logits)))
+    model, passes = load_model(source, CPU, torch.float32), rows_while_sampling(monkeypatch)
     requests = [Request([3, 4], seed) for seed in range(16)]
     Decoder(model, source.tokenizer, None).submit(requests, Sampling(100, stop_ids=tuple(range(32))))
+    counts = [rows for decodes, rows in passes if decodes]
     assert max(counts) in running and all(request.result.done() for request in requests)
     assert ("sampling is slow" in caplog.text) == (max(counts) < 8)
-
-
-@pytest.mark.parametrize("settings", [{"compile_model": True}, {"gradient_checkpointing": True}], ids=str)
-def test_the_embedded_engine_shares_the_weights_of_a_wrapped_model(tiny_model, settings):
-    source = open_model(ModelSettings(str(tiny_model())))
-    model = load_model(source, CPU, torch.bfloat16, Parallelism(LearnerSettings(**settings)).apply)
-    with unsharded(model) as plain:
-        shared = {name: value.data_ptr() for name, value in named_parameters(plain).items()}
-    assert shared == {name: value.data_ptr() for name, value in named_parameters(model).items()}
 
 
 def test_opening_an_nccl_group_touches_no_other_variable(monkeypatch):

@@ -18,6 +18,7 @@ class EngineSettings(Settings):
         above=0,
         maximum=1e9,
     )
+    cuda_graphs: bool = setting(True, "On a GPU, the embedded engine replays each step of decoding as a CUDA graph.")
     vllm_num_engines: int = setting(0, "vLLM servers to start.", minimum=0, maximum=10_000)
     vllm_server_urls: list[str] = setting([], "vLLM servers that are already running. Their weights are replaced.")
     vllm_tensor_parallel_size: int = setting(1, "GPUs for each engine.", minimum=1)
@@ -50,6 +51,8 @@ class EngineSettings(Settings):
         if self.engine == "embedded" or not self.uses_vllm:
             names = [name for name in self.changed() if name.startswith("vllm_")]
             self.refuse_unused([*names, "single_gpu_mode", "max_logprob_gap"], "with the embedded engine")
+        else:
+            self.refuse_unused(["cuda_graphs"], "with vLLM, for which there is vllm_enforce_eager")
         for url in self.vllm_server_urls:
             if not url.startswith(("http://", "https://")) or self.vllm_server_urls.count(url) > 1:
                 raise InputError(f"vllm_server_urls takes each server once, like http://HOST:8000, but got {url}.")

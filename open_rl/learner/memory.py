@@ -45,8 +45,7 @@ class Footprint:
     @property
     def sampling_copy(self) -> float:
         """The embedded engine computes with whole weights, in the type of computation."""
-        is_the_same = not self._is_distributed and self.dtype == torch.float32
-        return 0 if is_the_same else self.parameters * self.dtype.itemsize
+        return self.parameters * self.dtype.itemsize
 
     def training(self, row_tokens: int) -> dict[str, float]:
         """Returns bytes by purpose at the peak: in the backward pass of the output layer, or of the last block."""

@@ -15,7 +15,6 @@ from torch.distributed.tensor import Replicate
 
 from open_rl.devices.device import default_device
 from open_rl.learner.settings import LearnerSettings
-from open_rl.model.blocks import PreNormBlock
 from open_rl.model.transformer import TreeTransformer
 
 
@@ -64,20 +63,17 @@ class Parallelism:
                     cast(Any, module).apply_tp(
                         get_tp_mesh(self.mesh), input_layout=Replicate(), output_layout=Replicate()
                     )
-        for block in model.blocks.values():
-            cast(PreNormBlock, block).is_compiled = bool(settings.compile_model)
+        model.compile_blocks(bool(settings.compile_model))
         # The budget is a setting of the whole process, so it is also set back to 1.
         model.apply_activation_checkpointing(
             Checkpointing.budget, activation_memory_budget=settings.activation_memory_budget
         )
-        recomputes = settings.gradient_checkpointing and settings.activation_memory_budget == 1
-        if recomputes:
+        if settings.gradient_checkpointing and settings.activation_memory_budget == 1:
             model.apply_activation_checkpointing(Checkpointing.full)
         if self.mesh is not None:
             model.apply_fsdp(get_dp_model_mesh(self.mesh), param_dtype=model.compute_dtype)
         if self.row_mesh is not None:
             model.sequence_group = self.row_mesh.get_group("stretch")
-        model.is_plain = self.mesh is None and not recomputes and not settings.compile_model
 
 
 def reshard(model: nn.Module) -> None:

@@ -4,6 +4,7 @@ Attention belongs to the row's layout, which the compiler cannot trace. Each hal
 one whole graph, so a block that does not compile is an error and never a silent slowdown.
 """
 
+import contextlib
 from typing import Any, Protocol
 
 import torch
@@ -38,7 +39,8 @@ class LayoutAttention(Attention):
 
     def attend(self, layout: Layout, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Returns the input of `w_out`: (1, tokens, heads x head_dim)."""
-        with torch.autocast(q.device.type, enabled=False):
+        kind = q.device.type
+        with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext():
             return layout.attend(self.layer, q, k, v, self.scale, self.window_size).flatten(1).unsqueeze(0)
 
     def _apply_rope(self, q: Tensor, k: Tensor, _: Any, sin: Tensor, cos: Tensor, *__: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]

@@ -65,12 +65,15 @@ class _SlicedLogprobs(torch.autograd.Function):
             logits = _logits(hidden, weight[words])
             is_inside, place = _locate(words, position, targets)
             chosen = torch.where(is_inside, logits.view(-1)[place], chosen)
-            own_lse = logits.logsumexp(-1)
+            largest = logits.amax(-1)
+            odds = logits.sub_(largest[:, None]).exp()
+            total = odds.sum(-1)
+            own_lse = largest + total.log()
             if with_entropy:
-                mean_logit.lerp_(logits.softmax(-1).mul_(logits).sum(-1), torch.sigmoid(own_lse - lse))
+                mean_logit.lerp_(largest + logits.mul_(odds).sum(-1) / total, torch.sigmoid(own_lse - lse))
             lse = torch.logaddexp(lse, own_lse)
             if keep and words.stop * len(hidden) <= _KEPT_LOGITS:
-                ctx.kept[words.start] = logits
+                ctx.kept[words.start] = odds, largest
         entropy = lse - mean_logit if with_entropy else mean_logit
         ctx.save_for_backward(hidden, weight, position, targets, lse, entropy)
         return chosen - lse[position], entropy
@@ -83,13 +86,20 @@ class _SlicedLogprobs(torch.autograd.Function):
         grad_weight = torch.zeros_like(weight) if running is None else running
         grad_by_position = grad.new_zeros(len(hidden)).index_add_(0, position, grad)
         for words in _slices(hidden, weight):
-            logits = ctx.kept.pop(words.start) if words.start in ctx.kept else _logits(hidden, weight[words])
+            # A probability is `odds * exp(shift - lse)`.
+            if words.start in ctx.kept:
+                odds, shift = ctx.kept.pop(words.start)
+            else:
+                odds = _logits(hidden, weight[words]).sub_(lse[:, None]).exp_()
+                shift = lse
+            to_probability = (shift - lse).exp()[:, None]
             # By the logits, a log-prob's derivative is one-hot minus p, and the entropy's is -p (log p + entropy).
-            logprobs = logits.sub_(lse[:, None])
-            factor = -grad_by_position[:, None]
-            if grad_entropy is not None:
-                factor = factor - grad_entropy[:, None] * (logprobs + entropy[:, None])
-            grad_logits = logprobs.exp_().mul_(factor)
+            if grad_entropy is None:
+                grad_logits = odds.mul_(-grad_by_position[:, None] * to_probability)
+            else:
+                p = odds.mul_(to_probability)
+                factor = grad_by_position + grad_entropy * entropy
+                grad_logits = torch.special.entr(p).mul_(grad_entropy[:, None]).sub_(p.mul_(factor[:, None]))
             is_inside, place = _locate(words, position, targets)
             grad_logits.view(-1).index_add_(0, place, grad * is_inside)
             grad_logits = grad_logits.to(weight.dtype)

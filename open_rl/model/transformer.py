@@ -10,7 +10,7 @@ from olmo_core.nn.transformer import Transformer
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from open_rl.model.blocks import Layout
+from open_rl.model.blocks import Layout, PreNormBlock
 
 Readout = Callable[[Tensor, nn.Linear], Any]
 """Turns the final hidden states (tokens, d_model) and the output layer into what the caller needs."""
@@ -29,8 +29,7 @@ class TreeTransformer(Transformer):
 
     hf_config: PreTrainedConfig
     compute_dtype: torch.dtype
-    is_plain: bool = True
-    """Whether it is neither sharded, compiled nor checkpointed."""
+    is_compiled = False
     sequence_group: dist.ProcessGroup | None = None
     """The ranks that split each training row."""
     layer_types: list[str]
@@ -39,6 +38,12 @@ class TreeTransformer(Transformer):
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16)
+
+    def compile_blocks(self, enabled: bool) -> None:
+        self.is_compiled = enabled
+        for block in self.modules():
+            if isinstance(block, PreNormBlock):
+                block.is_compiled = enabled
 
     def forward(self, layout: Layout, readout: Readout) -> Any:  # type: ignore[override]
         with self.autocast():

@@ -1,5 +1,6 @@
 """Decides which prompts are sampled for each step, and keeps the groups that are sampled ahead of training."""
 
+import asyncio
 import itertools
 import logging
 from collections import deque
@@ -24,6 +25,8 @@ class _Queued(NamedTuple):
 
     position: int
     """In the stream."""
+    number: int
+    """How many were queued before it."""
     group: PendingGroup
 
 
@@ -54,6 +57,11 @@ class GroupQueue:
         self._episodes = 0
         self._queue: deque[_Queued] = deque()
         self._queued_to = 0
+        self._numbers = itertools.count()
+        self._taken = 0
+        self._passed_over: list[int] = []
+        """Positions before `_position` that are yet to be trained on, since younger groups overtook theirs."""
+        self._to_queue_again: deque[int] = deque()
         self._rounds: list[list[int]] = []
         """The positions of the current step's groups. With `active_sampling` it takes them in several rounds."""
         self._replayed: deque[list[tuple[int, Group]]] | None = None
@@ -90,7 +98,7 @@ class GroupQueue:
         return count
 
     async def take(self, count: int, producer: Producer) -> list[Group]:
-        """Returns the oldest groups. Waiting for those keeps staleness bounded without dropping long answers."""
+        """Returns so many scored groups. Those that are due are waited for, so none is dropped or gets too stale."""
         if self._replayed:
             stored = self._replayed.popleft()
             self._rounds.append([position for position, _ in stored])
@@ -98,7 +106,11 @@ class GroupQueue:
         producer.epochs_done = self._position / len(self.stream.prompts)
         steps_ahead = min(self.settings.async_steps, self._total_steps - self._step - 1)
         await self._fill(count + steps_ahead * self.settings.num_unique_prompts_rollout, producer)
-        taken = [self._queue.popleft() for _ in range(count)]
+        with self._stopwatch.measure("trainer_waiting_for_data"):
+            taken = await self._choose(count)
+        numbers = {queued.number for queued in taken}
+        self._queue = deque(queued for queued in self._queue if queued.number not in numbers)
+        self._taken += count
         self._rounds.append([queued.position for queued in taken])
         groups = await producer.collect([queued.group for queued in taken], self._stopwatch)
         for group in groups:
@@ -108,6 +120,22 @@ class GroupQueue:
                     sample.score, sample.length, has_stopped, group.sampling.max_tokens, producer.scorer.settings
                 )
         return groups
+
+    async def _choose(self, count: int) -> list[_Queued]:
+        """Returns the groups that are due, and then the oldest that are ready. Without grace, the oldest are due."""
+        settings = self.settings
+        grace = (settings.max_off_policy_steps or settings.async_steps) - settings.async_steps
+        due_before = self._taken + count - grace * settings.num_unique_prompts_rollout
+        due = [queued for queued in self._queue if queued.number < due_before]
+        others = list(self._queue)[len(due) :]
+        if len(self._queue) == count:
+            return due + others
+        while True:
+            ready = [queued for queued in others if queued.group.scores.done()]
+            if len(due) + len(ready) >= count:
+                return (due + ready)[:count]
+            unfinished = [queued.group.scores for queued in others if not queued.group.scores.done()]
+            await asyncio.wait(unfinished, return_when=asyncio.FIRST_COMPLETED)
 
     def finish_step(self, groups: list[Group]) -> dict[str, float]:
         """Moves the state past these groups, and returns the metrics that only the queue knows."""
@@ -123,7 +151,8 @@ class GroupQueue:
             metrics["sampler/top_p"] = fmean(group.sampling.top_p for group in groups)
             metrics["sampler/response_length"] = fmean(group.sampling.max_tokens for group in groups)
         self._step += 1
-        self._position = self._rounds[-1][-1] + 1
+        self._position = self._end_of_step()
+        self._passed_over = self._waiting_before(self._position)
         self._episodes += len(lags)
         self._replayed = None
         metrics |= {
@@ -134,6 +163,13 @@ class GroupQueue:
         metrics["batch/percent_solved_mean"] = fmean(map(self._share_of_highest, groups))
         return metrics
 
+    def _end_of_step(self) -> int:
+        return max(self._position, *(max(positions) + 1 for positions in self._rounds))
+
+    def _waiting_before(self, end: int) -> list[int]:
+        waiting = [*(queued.position for queued in self._queue), *self._to_queue_again]
+        return [position for position in waiting if position < end]
+
     def _pass_rate(self, group: Group) -> float:
         if self.settings.no_resampling_by_reward:
             return self._share_of_highest(group)
@@ -143,20 +179,23 @@ class GroupQueue:
         return fmean(sample.score.reward or 0 for sample in group.samples) / self._highest_reward
 
     async def _fill(self, length: int, producer: Producer) -> None:
-        upcoming = self.stream.positions_from(self._queued_to)
-        if positions := list(itertools.islice(upcoming, max(0, length - len(self._queue)))):
+        missing = max(0, length - len(self._queue))
+        positions = [self._to_queue_again.popleft() for _ in range(min(missing, len(self._to_queue_again)))]
+        positions += itertools.islice(self.stream.positions_from(self._queued_to), missing - len(positions))
+        if positions:
             prompts = [self.stream[position] for position in positions]
             with self._stopwatch.measure("trainer_waiting_for_data"):
                 groups = await producer.start(
                     prompts, self.settings.num_samples_per_prompt_rollout, self.sampling.current, self._step
                 )
-            self._queue += map(_Queued, positions, groups)
-            self._queued_to = positions[-1] + 1
+            self._queue += map(_Queued, positions, itertools.islice(self._numbers, len(groups)), groups)
+            self._queued_to = max(self._queued_to, positions[-1] + 1)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "step": self._step,
             "position": self._position,
+            "passed_over": list(self._passed_over),
             "episodes": self._episodes,
             "held_sampling": dict(self.sampling.held),
             **self.stream.state_dict(),
@@ -165,6 +204,8 @@ class GroupQueue:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._step = state["step"]
         self._position = self._queued_to = state["position"]
+        self._passed_over = list(state.get("passed_over", []))
+        self._to_queue_again = deque(self._passed_over)
         self._episodes = state["episodes"]
         self.sampling.held = dict(state.get("held_sampling", {}))
         self.stream.load_state_dict(state if self.settings.no_resampling_pass_rate else {**state, "solved": []})
@@ -172,18 +213,23 @@ class GroupQueue:
     def begin_stage(self, has_new_data: bool) -> None:
         """Goes back to the stream's start, which another seed or other data has made a new stream."""
         self._position = self._queued_to = 0
+        self._passed_over = []
+        self._to_queue_again.clear()
         if has_new_data:
             self.stream.forget_rows()
 
     def groups_state(self, groups: list[Group]) -> list[list[dict[str, Any]]]:
         """Returns the current step's groups as plain data, for a checkpoint that is saved between two updates."""
         remaining = iter(groups)
-        return [[_group_state(position, next(remaining)) for position in positions] for positions in self._rounds]
+        state = [[_group_state(position, next(remaining)) for position in positions] for positions in self._rounds]
+        state[-1][-1]["passed_over"] = self._waiting_before(self._end_of_step())
+        return state
 
     def replay(self, state: list[list[dict[str, Any]]]) -> None:
         """Makes these the next step's groups, since the weights that sampled them are gone."""
         self._replayed = deque([(group["position"], self._group_from(group)) for group in taken] for taken in state)
-        self._queued_to = state[-1][-1]["position"] + 1
+        self._queued_to = max(self._position, *(group["position"] + 1 for taken in state for group in taken))
+        self._to_queue_again = deque(state[-1][-1].get("passed_over", []))
 
     def _group_from(self, state: dict[str, Any]) -> Group:
         _, prompt = self.stream[state["position"]]

@@ -30,6 +30,11 @@ class RolloutSettings(Settings):
         False, "Take that share as the group's mean reward over the highest, as open-instruct does."
     )
     async_steps: int = setting(0, "How many steps vLLM may sample ahead of training; 0 is synchronous.", minimum=0)
+    max_off_policy_steps: int | None = setting(
+        None,
+        "How stale a slow group may get while younger ones overtake it. Unset, it is async_steps, and none overtakes.",
+        minimum=1,
+    )
     inflight_updates: bool = setting(True, "Swap weights under running requests, instead of waiting for them.")
 
     @property
@@ -46,5 +51,9 @@ class RolloutSettings(Settings):
             self.refuse_unused(["active_sampling_cap"], "while active_sampling is off")
         if not self.no_resampling_pass_rate:
             self.refuse_unused(["no_resampling_by_reward"], "without no_resampling_pass_rate")
+        if not self.async_steps:
+            self.refuse_unused(["max_off_policy_steps"], "without async_steps")
+        if self.max_off_policy_steps and self.max_off_policy_steps < self.async_steps:
+            raise InputError("max_off_policy_steps cannot be below async_steps. Raise it, or lower async_steps.")
         if "" in self.stop_strings:
             raise InputError("stop_strings holds an empty string, which would end every sample at once. Remove it.")

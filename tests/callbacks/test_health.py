@@ -66,7 +66,7 @@ def test_a_trainer_that_mostly_waits_is_told(warnings, monkeypatch):
 @pytest.mark.parametrize(
     ("target", "advice"),
     [
-        ("engines.embedded.decoder.draw_tokens", "sampling. Lower kv_cache_gib"),
+        ("engines.embedded.steps.draw_tokens", "sampling. Lower kv_cache_gib"),
         ("model.rows.token_logprobs", "training. Lower pack_length"),
     ],
 )

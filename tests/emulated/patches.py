@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from open_rl.model import rows
 from open_rl.model.kernels.flex_attention import FlexLayout
+from tests.pretend_graphs import Recorder
 
 aten = torch.ops.aten
 H100_SHARED_BYTES = 227 * 1024
@@ -109,7 +110,11 @@ def _teach_the_interpreter():
         return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
     def elementwise(function):
-        return lambda x: tl.tensor(interpreter.TensorHandle(function(x.handle.data), x.handle.dtype), x.type)
+        def apply(x, *others):
+            numbers = function(x.handle.data, *(other.handle.data for other in others))
+            return tl.tensor(interpreter.TensorHandle(numbers, x.handle.dtype), x.type)
+
+        return apply
 
     # These checks take a third of its time, and Inductor turns them off on a GPU too.
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
@@ -117,7 +122,8 @@ def _teach_the_interpreter():
     cast, dot = builder.cast_impl, builder.create_dot
     builder.cast_impl = builder.create_fp_to_fp = convert
     builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
-    for name, function in {"exp": np.exp, "tanh": np.tanh, "rsqrt": lambda x: 1 / np.sqrt(x)}.items():
+    functions = {"exp": np.exp, "tanh": np.tanh, "hypot": np.hypot, "rsqrt": lambda x: 1 / np.sqrt(x)}
+    for name, function in functions.items():
         setattr(triton_helpers.libdevice, name, elementwise(function))
 
 
@@ -213,6 +219,8 @@ class PretendDevice(TorchDispatchMode):
             _autocast_linear_layers()
         self.device = torch.device("pretend", 0)
         self.syncs = 0
+        self.launches = 0
+        """Kernels and copies, but for those in a graph."""
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
@@ -223,6 +231,7 @@ class PretendDevice(TorchDispatchMode):
         if not wrappers and not stays:
             return operation(*args, **kwargs)
         self._check(operation, args, kwargs, tensors, is_transfer=bool(tensors) and stays != bool(wrappers))
+        self.launches += not (operation.is_view or Recorder.is_replaying)
         if target is not None:
             kwargs["device"] = torch.device("cpu")
         args, kwargs = tree_map_only(PretendTensor, lambda each: each.numbers, (args, kwargs))
@@ -244,6 +253,7 @@ class PretendDevice(TorchDispatchMode):
         on_host = [each for each in tensors if not isinstance(each, PretendTensor) and each.dim()]
         if any(id(each) not in allowed for each in on_host) and not is_transfer and kind is not aten.copy_:
             raise RuntimeError(f"{kind} expected all tensors on one device")
-        waits_for_a_copy = (is_transfer or bool(on_host)) and not kwargs.get("non_blocking")
+        is_queued = kwargs.get("non_blocking") or (kind is aten.copy_ and any(args[2:]))
+        waits_for_a_copy = (is_transfer or bool(on_host)) and not is_queued
         if waits_for_a_copy or kind in self._SIZED_BY_DATA or any(each.dtype == torch.bool for each in indices):
             self.syncs += 1

@@ -5,13 +5,16 @@ import random
 import pytest
 import torch
 
+from open_rl.engines.embedded.decoder import Decoder, Request
 from open_rl.learner.parallelism import Parallelism
 from open_rl.learner.settings import LearnerSettings
 from open_rl.model.compiler import forget_compiled
+from open_rl.model.kernels import paged_attention
 from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
 from open_rl.model.weights import hf_name, load_model, named_parameters
-from tests import tiny
+from open_rl.types import Sampling
+from tests import pretend_graphs, tiny
 from tests.emulated import patches
 from tests.support import load_reference, plain_logprobs, row_of
 
@@ -89,3 +92,38 @@ def test_every_length_and_window_runs_on_the_same_few_graphs(tmp_path):
         assert_as_transformers(model, reference, [(words(1, 0), words(length, length))])
     # Attention and the two halves of a block, each with and without gradients.
     assert patches.compiled_graphs() - before == 6
+
+
+@pytest.mark.parametrize(("heads", "key_heads", "head_dim", "window"), [(6, 2, 24, None), (1, 1, 16, 40)])
+def test_the_decoding_kernel_attends_to_scattered_places(monkeypatch, heads, key_heads, head_dim, window):
+    monkeypatch.setattr(paged_attention, "_MOST_SPLITS", 2)
+    states, q = torch.randn(2, key_heads, 400, head_dim), torch.randn(3, heads, head_dim)
+    places = torch.randperm(400).view(4, 100).int()
+    rows, positions = torch.tensor([2, 0, 3]), torch.tensor([99, 0, 45])
+    found = paged_attention.paged_attention(q, states, places, rows, positions, 0.3, window)
+    for own, query, row, position in zip(found, q, rows, positions, strict=True):
+        keys, values = states[:, :, places[row, : position + 1][-(window or 100) :]]
+        expected = torch.nn.functional.scaled_dot_product_attention(
+            query[:, None], keys, values, scale=0.3, enable_gqa=True
+        )
+        torch.testing.assert_close(own, expected[:, 0], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.15)], ids=str)
+def test_decoding_with_compiled_blocks_and_the_kernel_gives_transformers_logprobs(
+    tmp_path, monkeypatch, caplog, dtype, tolerance
+):
+    pretend_graphs.install(monkeypatch, attention=None)
+    monkeypatch.setattr(pretend_graphs.Recorder, "record", lambda _, work: work)  # It would miss Inductor's kernels.
+    monkeypatch.setattr(paged_attention, "_MOST_SPLITS", 1)
+    folder = tiny.save_model(tmp_path, "qwen3", spread=0.05)
+    decoder = Decoder(load(folder, dtype, compile_model=True), tiny.make_tokenizer(), 1000)
+    before = patches.compiled_graphs()
+    for count in (2, 9):
+        requests = [Request(words(5 + seed, 0), seed) for seed in range(count)]
+        decoder.submit(requests, Sampling(2))
+        for request in requests:
+            sample = request.result.result(0)
+            expected = plain_logprobs(load_reference(folder), request.prompt, sample.tokens)
+            assert sample.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
+    assert "CUDA graph" not in caplog.text and patches.compiled_graphs() - before == 2

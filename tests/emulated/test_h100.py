@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+import triton
 from transformers import AutoConfig
+from triton.backends.compiler import GPUTarget
 
 from open_rl.learner.parallelism import Parallelism
 from open_rl.learner.settings import LearnerSettings
 from open_rl.model.architecture import build_transformer
 from open_rl.model.compiler import forget_compiled
+from open_rl.model.kernels import paged_attention
 from open_rl.model.kernels.flex_attention import FlexLayout
 from open_rl.model.tree import build_tree
 from tests.emulated import patches
@@ -26,7 +29,7 @@ def all_fit(kernels):
     forget_compiled()
     kernels.clear()
     yield
-    assert any("flex_attention_backward" in name for name in kernels)
+    assert any("flex_attention_backward" in name or "decoding" in name for name in kernels)
     assert 0 < max(kernels.values()) <= patches.H100_SHARED_BYTES, kernels
 
 
@@ -40,6 +43,16 @@ def test_attention_compiles_for_odd_heads(heads, key_heads, head_dim, dtype):
     shapes = [(len(layout.tokens), count, head_dim) for count in (heads, key_heads, key_heads)]
     q, k, v = (torch.zeros(shape, dtype=dtype, requires_grad=True) for shape in shapes)
     layout.attend(0, q, k, v, 1.0, None).sum().backward()
+
+
+@pytest.mark.parametrize(("group", "head_dim", "dtype"), [(3, 64, "bf16"), (8, 256, "bf16"), (1, 320, "fp32")])
+def test_the_decoding_kernel_compiles(kernels, group, head_dim, dtype):
+    kernel = paged_attention._attend_to_a_split
+    padded = {"PADDED_GROUP": paged_attention._padded(group), "PADDED_DIM": paged_attention._padded(head_dim)}
+    constants = {"GROUP": group, "DIM": head_dim, **padded, "KEYS": paged_attention._KEYS_AT_ONCE}
+    kinds = [*[f"*{dtype}"] * 3, "*i32", "*i64", "*i64", "*fp32", "*fp32", "fp32", *["i32"] * 3, *["constexpr"] * 5]
+    source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, kinds, strict=True)), constants)
+    kernels["decoding"] = triton.compile(source, target=GPUTarget("cuda", 90, 32)).metadata.shared
 
 
 def test_a_block_of_qwen3_4b_compiles_once_for_the_probe_and_once_for_all_rows():

@@ -1,5 +1,6 @@
 """Whole runs on a device that is not the CPU: no tensor is on the wrong one, and the host's waits are counted."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -9,7 +10,7 @@ from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
 from open_rl.model.weights import load_model
 from open_rl.types import Sampling
-from tests import tiny
+from tests import pretend_graphs, tiny
 from tests.emulated import patches
 from tests.support import Gradients, Hook, assert_same_gradient, load_reference, plain_gradient, traces_of
 
@@ -23,12 +24,14 @@ def plain_attention(q, k, v, block_mask, scale, **_):
 
 
 @pytest.fixture
-def gpu(monkeypatch):
+def gpu(monkeypatch, caplog):
     with patches.PretendDevice() as gpu:
         monkeypatch.setattr("open_rl.parts.default_device", lambda: gpu.device)
         monkeypatch.setattr(flex_attention, "compiled", lambda function: function)
         monkeypatch.setattr(flex_attention, "flex_attention", plain_attention)
+        pretend_graphs.install(monkeypatch)
         yield gpu
+    assert not [record for record in caplog.get_records("call") if "CUDA graph" in record.message]
 
 
 NO_FILES = {"checkpointer": None, "hf_export": None}
@@ -78,14 +81,13 @@ def test_the_hosts_waits_in_a_training_row_do_not_grow(gpu, fit):
     assert per_row <= 3
 
 
-def test_the_hosts_waits_for_a_sampled_token_do_not_grow(gpu, tiny_model):
-    def syncs_for(tokens):
-        before = gpu.syncs
-        engine.submit([Request([3, 4, 5], seed) for seed in range(4)], Sampling(tokens))
-        return gpu.syncs - before
+def test_a_sampled_token_takes_one_graph_two_copies_and_one_wait(gpu, tiny_model):
+    def counts_for(tokens):
+        before = np.array([pretend_graphs.Recorder.replays, gpu.launches, gpu.syncs])
+        engine.submit([Request([3, 4, 5], seed) for seed in range(4)], Sampling(tokens, top_p=0.9, top_k=20))
+        return np.array([pretend_graphs.Recorder.replays, gpu.launches, gpu.syncs]) - before
 
     model = load_model(open_model(ModelSettings(str(tiny_model()))), gpu.device, torch.float32)
     engine = Decoder(model, tiny.make_tokenizer(), 1000)
-    per_token = (syncs_for(12) - syncs_for(2)) / 10
-    print(f"Host syncs for a sampled token: {per_token}")
-    assert 0 < per_token <= 8
+    counts_for(8)  # These steps are checked.
+    assert ((counts_for(12) - counts_for(2)) / 10).tolist() == [1, 2, 1]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from open_rl.engines.embedded import kv_cache
+from open_rl.engines.embedded import layouts
 from open_rl.engines.embedded.decoder import Decoder, Request
 from open_rl.engines.embedded.engine import EmbeddedEngine
 from open_rl.engines.embedded.next_token import draw_tokens
@@ -16,8 +16,8 @@ from open_rl.model.source import open_model
 from open_rl.model.weights import load_model
 from open_rl.processes.halt import Halt
 from open_rl.types import Sampling
-from tests import tiny
-from tests.support import load_reference, plain_logprobs
+from tests import pretend_graphs, tiny
+from tests.support import load_reference, plain_logprobs, rows_while_sampling
 
 HEADER = list(range(3, 43))
 PROMPTS = [[*HEADER, 5, 6, 7], [*HEADER, 5, 9], [*HEADER[:20], 0, 0, 4], [8], [*HEADER, 5, 6, 7, 8]]
@@ -60,27 +60,72 @@ def test_a_sample_depends_on_its_seed_and_not_on_the_batch_or_the_budget(sample,
 
 
 def test_a_shared_prefix_is_computed_once_and_finished_samples_leave(sample, monkeypatch):
-    monkeypatch.setattr(kv_cache, "ROWS_AT_ONCE", 1)  # No filler tokens in the count.
-    computed = []
-    with sample.model.embeddings.register_forward_hook(lambda _, inputs, __: computed.append(inputs[0].numel())):
-        completions = sample(REQUESTS, STOPPING)
+    passes = rows_while_sampling(monkeypatch)
+    completions = sample(REQUESTS, STOPPING)
     prefixes = {tuple(prompt[:end]) for prompt in PROMPTS for end in range(1, len(prompt))}
-    assert sum(computed) == len(prefixes) + sum(len(completion.tokens) for completion in completions)
+    assert sum(rows for _, rows in passes) == len(prefixes) + sum(len(completion.tokens) for completion in completions)
 
 
-def test_a_small_budget_bounds_how_many_samples_run(sample):
-    running = []
-    with sample.model.lm_head.register_forward_hook(lambda _, __, out: running.append(0 if out is None else len(out))):
-        sample(REQUESTS, Sampling(16), cache_tokens=130)
+def test_a_small_budget_bounds_how_many_samples_run(sample, monkeypatch):
+    passes = rows_while_sampling(monkeypatch)
+    sample(REQUESTS, Sampling(16), cache_tokens=130)
+    running = [rows for decodes, rows in passes if decodes]
     assert 1 < max(running) <= (130 - len(HEADER)) // 16
 
 
 def test_the_gpus_attention_gives_the_same_samples(sample, monkeypatch):
     expected = sample(REQUESTS, STOPPING)
-    monkeypatch.setattr(kv_cache, "attend_partially", kv_cache.attend_with_products)
+    monkeypatch.setattr(layouts, "attend_partially", layouts.attend_with_products)
     for found, wanted in zip(sample(REQUESTS, STOPPING), expected, strict=True):
         assert found.tokens == wanted.tokens
         assert found.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("cache_tokens", [130, 10_000])
+def test_replayed_graphs_give_the_same_samples_as_samples_come_and_go(sample, monkeypatch, caplog, cache_tokens):
+    expected = sample(REQUESTS, STOPPING)
+    pretend_graphs.install(monkeypatch)
+    for found, wanted in zip(sample(REQUESTS, STOPPING, cache_tokens), expected, strict=True):
+        assert found.tokens == wanted.tokens
+        assert found.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
+    assert pretend_graphs.Recorder.replays >= 16 and not caplog.text
+
+
+def forgets_the_last_token(q, states, places, rows, positions, *rest):
+    return pretend_graphs.paged_attention(q, states, places, rows, (positions - 1).clamp(min=0), *rest)
+
+
+def has_no_compiler(*_):
+    raise RuntimeError("Failed to find C compiler")
+
+
+@pytest.mark.parametrize(("kernel", "words"), [(forgets_the_last_token, "disagrees"), (has_no_compiler, "C compiler")])
+def test_the_plain_step_takes_over_from_a_faulty_graph(sample, monkeypatch, caplog, kernel, words):
+    expected = sample(REQUESTS, STOPPING)
+    pretend_graphs.install(monkeypatch, kernel)
+    assert [each.logprobs for each in sample(REQUESTS, STOPPING)] == [each.logprobs for each in expected]
+    assert caplog.text.count(words) == 1
+
+
+def test_a_prompt_whose_tokens_lie_in_more_pages_than_the_budget_has_still_runs(sample, folder):
+    """Each prompt leaves the last one's path one token later, so the last has a token in every tile."""
+    prompts = [[9] * shared + [3] * 12 for shared in range(1, 8)]
+    completions = sample([(prompt, 0) for prompt in prompts], Sampling(3), cache_tokens=22)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        expected = plain_logprobs(load_reference(folder), prompt, completion.tokens)
+        assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_weights_that_are_large_enough_to_be_prepacked_give_transformers_logprobs(tmp_path):
+    folder = tiny.save_model(tmp_path, "qwen2", hidden_size=192, intermediate_size=256, spread=0.05)
+    source = open_model(ModelSettings(str(folder)))
+    request = Request(PROMPTS[0], 0)
+    Decoder(load_model(source, torch.device("cpu"), torch.float32), source.tokenizer, 100).submit(
+        [request], Sampling(8)
+    )
+    completion = request.result.result(0)
+    expected = plain_logprobs(load_reference(folder), PROMPTS[0], completion.tokens)
+    assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_greedy_sampling_is_transformers(sample, folder):

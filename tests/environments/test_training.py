@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from open_rl import InputError, RunError, Stopped
-from open_rl.engines.embedded import kv_cache
 from tests import talker, tiny
 from tests.critic_reference import PPO
 from tests.report.test_page import Page
@@ -20,6 +19,7 @@ from tests.support import (
     load_reference,
     metrics_of,
     rows_of,
+    rows_while_sampling,
     same_weights,
     traces_of,
     without_times,
@@ -60,18 +60,12 @@ def test_sliding_windows_reach_back_into_kept_turns(train, tmp_path):
 
 
 def test_the_engine_computes_each_token_of_an_episode_once(train, monkeypatch):
-    def count(trainer):
-        trainer.train_module.model.embeddings.register_forward_hook(
-            lambda _, inputs, __: computed.append(0 if torch.is_grad_enabled() else inputs[0].numel())
-        )
-
-    computed = []
-    monkeypatch.setattr(kv_cache, "ROWS_AT_ONCE", 1)  # No filler tokens in the count.
-    samples = traces_of(train("tools", callbacks={"count": Hook("pre_train", count)}).output_dir, 1)
+    passes = rows_while_sampling(monkeypatch)
+    samples = traces_of(train("tools").output_dir, 1)
     firsts = {tuple(s["prompt_tokens"][:end]) for s in samples for end in range(1, len(s["prompt_tokens"]))}
     lasts = [(sample["prompt_tokens"], sample["turns"][-1]) for sample in samples]
     own = sum(len(turn["prompt_tokens"] + turn["completion_tokens"]) - len(first) for first, turn in lasts)
-    assert 0.8 * own < sum(computed) - len(firsts) <= own
+    assert 0.8 * own < sum(rows for _, rows in passes) - len(firsts) <= own
 
 
 def test_gspos_ratio_is_the_whole_episodes_though_it_forks_and_rows_are_short(train, talker_model):

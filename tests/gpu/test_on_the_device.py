@@ -66,12 +66,13 @@ def test_attention_over_trees_gives_transformers_logprobs_and_gradients(device, 
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-def test_the_embedded_engine_gives_transformers_logprobs(device, folder, dtype):
+def test_the_embedded_engine_gives_transformers_logprobs(device, folder, dtype, caplog):
     source = open_model(ModelSettings(str(folder)))
     cache_tokens = 10_000 if device.type == "cpu" else None
     engine = Decoder(load_model(source, device, dtype), source.tokenizer, cache_tokens)
     requests = [Request(words(600, 0)[:length], seed) for length in (1, 140, 600) for seed in range(3)]
     engine.submit(requests, Sampling(24, temperature=0.9, top_p=0.95, stop_ids=(0, 3)))
+    assert "CUDA graph" not in caplog.text
     reference = load_reference(folder)
     for request in requests:
         sample = request.result.result(0)
@@ -79,7 +80,7 @@ def test_the_embedded_engine_gives_transformers_logprobs(device, folder, dtype):
         torch.testing.assert_close(torch.tensor(sample.logprobs), expected, atol=TOLERANCES[dtype][0], rtol=0)
 
 
-def test_a_run_with_the_devices_defaults_trains_stops_and_resumes(device, folder, fit, eval_data, tmp_path):
+def test_a_run_with_the_devices_defaults_trains_stops_and_resumes(device, folder, fit, eval_data, tmp_path, caplog):
     settings = {
         "model_name_or_path": folder,
         "dataset_mixer_eval_list": eval_data,
@@ -88,6 +89,7 @@ def test_a_run_with_the_devices_defaults_trains_stops_and_resumes(device, folder
     }
     gradients = Gradients()
     unbroken = fit(**settings, callbacks={"gradients": gradients})
+    assert "CUDA graph" not in caplog.text
     expected = plain_gradient(load_reference(folder), traces_of(unbroken.output_dir, 1))
     assert max(relative_error(gradients[1][name].cpu(), expected[name]) for name in expected) < 0.08
 

@@ -1,105 +1,125 @@
-"""The embedded engine's KV cache, and the layouts through which the model reads it.
+"""The embedded engine's KV cache.
 
-All prompts of a call form one prefix tree, stored once, in tiles of consecutive tokens. A tile is prefilled when
-the first sample below it starts and freed when the last one ends. Each running sample has a slot for its own tokens.
+All prompts of a call form one prefix tree, stored once, in tiles of consecutive tokens. A tile is prefilled into a free
+page when the first sample below it starts, and gives the page back when the last one ends. Each running sample has a
+slot for its own tokens. Pages and slots are stretches of one tensor, in which each token's index is called its place:
+
+    | page 0 | page 1 | ... | slot 0 | slot 1 | ... | one spare place |
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from open_rl.devices.device import upload
 from open_rl.engines.embedded.turn_cache import TurnCache
 from open_rl.model.architecture import head_dim
-from open_rl.model.kernels.cpu_attention import as_bias, merge_
-from open_rl.model.kernels.cpu_products import ROWS_AT_ONCE
-from open_rl.model.tree import PrefixTree, visible
+from open_rl.model.transformer import TreeTransformer
+from open_rl.model.tree import PrefixTree
+
+_TILE_TOKENS = 512
 
 
 def kv_bytes_per_token(config: PreTrainedConfig, dtype: torch.dtype) -> int:
     return 2 * config.num_hidden_layers * config.num_key_value_heads * head_dim(config) * dtype.itemsize
 
 
-def attend_partially(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """Attention over some of the keys, with its log-sum-exp. Tensors are (batch, heads, tokens, head_dim)."""
-    if not q.is_cpu:
-        return attend_with_products(q, k, v, bias, scale)
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
-
-
-def attend_with_products(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    by_kv_head = (len(q), k.shape[1], -1)
-    scores = (q.reshape(*by_kv_head, q.shape[-1]) @ k.mT).view(*q.shape[:-1], -1).float() * scale + bias
-    weights = scores.softmax(-1).to(v.dtype)
-    return (weights.view(*by_kv_head, k.shape[2]) @ v).view(q.shape), scores.logsumexp(-1)
-
-
-def _heads_first(tensor: Tensor) -> Tensor:
-    return tensor.transpose(0, 1).unsqueeze(0)
-
-
 @dataclass
 class Tile:
-    """A stretch of the prompts' tree, with its keys and values once it is prefilled."""
+    """A stretch of the prompts' tree."""
 
     start: int
     stop: int
     reach: int
     """Tokens from `start` up to here have an ancestor in this tile."""
-    layers: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    place: int = -1
+    """Where its page begins."""
 
 
-class PromptCache:
-    """The keys and values of the prompts."""
+class KVCache:
+    """The keys and values of the prompts and of the running samples, which fill the first slots without gaps."""
 
-    def __init__(self, tree: PrefixTree, tile_size: int, device: torch.device) -> None:
-        self.device = device
+    def __init__(
+        self, model: TreeTransformer, tree: PrefixTree, prompt_tokens: int, slots: int, slot_tokens: int
+    ) -> None:
+        """It exceeds `prompt_tokens` only if one prompt alone needs more pages than those fill."""
+        self.device = model.device
+        self.tree = tree
         self.tokens, self.positions, self.subtree_end = (
-            torch.from_numpy(array).to(device) for array in (tree.tokens, tree.positions, tree.subtree_end)
+            upload(array, self.device) for array in (tree.tokens, tree.positions, tree.subtree_end)
         )
+        self._tile_size = size = max(1, min(_TILE_TOKENS, prompt_tokens // 2))
         self._tiles = [
-            Tile(start, min(start + tile_size, len(tree)), int(tree.subtree_end[start : start + tile_size].max()))
-            for start in range(0, len(tree), tile_size)
+            Tile(start, min(start + size, len(tree)), int(tree.subtree_end[start : start + size].max()))
+            for start in range(0, len(tree), size)
         ]
-        self._tile_size = tile_size
         self._prefilled = 0
         self.live: list[Tile] = []
         self.kept_slots = np.full(len(tree), -1)
-        """For each token, where the turn cache has it, or -1."""
+        """For each token of the tree, where the turn cache has it, or -1."""
 
-    @property
-    def size(self) -> int:
-        return sum(tile.stop - tile.start for tile in self.live)
+        pages = min(len(self._tiles), max(prompt_tokens // size, self._most_tiles_above_a_token()))
+        self._free_pages = [page * size for page in range(pages)]
+        self._first_slot = pages * size
+        self.slots = slots
+        self.slot_tokens = slot_tokens
+        self.spare_place = self._first_slot + slots * slot_tokens
+        config = model.hf_config
+        shape = (config.num_hidden_layers, 2, config.num_key_value_heads, self.spare_place + 1, head_dim(config))
+        # Zeros, since attention multiplies hidden values by 0, which would not hide a NaN.
+        self.states = torch.zeros(shape, dtype=model.compute_dtype, device=self.device)
+        """(layer, key or value, head, place, head_dim)"""
+        own = self.states[:, :, :, self._first_slot : self.spare_place]
+        self.slot_states = own.unflatten(3, (slots, slot_tokens)).transpose(2, 3)
+        """(layer, key or value, slot, head, token, head_dim)"""
+
+    def _most_tiles_above_a_token(self) -> int:
+        reaches = np.array([tile.reach for tile in self._tiles])
+        return max((int((reaches[: n + 1] > tile.start).sum()) for n, tile in enumerate(self._tiles)), default=0)
 
     def missing(self, leaf: int) -> list[Tile]:
         """Returns the tiles to prefill, in order, before a sample can start below token `leaf`."""
         return self._tiles[self._prefilled : leaf // self._tile_size + 1]
 
-    def add(self, tile: Tile, kept: TurnCache | None) -> "PrefillLayout | None":
-        """Returns the tile's tokens that the model must compute, or None if earlier turns have left them all."""
+    def has_room(self, tiles: list[Tile]) -> bool:
+        return len(tiles) <= len(self._free_pages)
+
+    def add(self, tile: Tile, kept: TurnCache | None) -> np.ndarray:
+        """Gives the tile a page. Returns the indices of its tokens that no earlier turn has left, to be computed."""
         self._prefilled += 1
         self.live.append(tile)
+        tile.place = self._free_pages.pop()
         slots = self.kept_slots[tile.start : tile.stop]
-        if kept is not None and slots.max() >= 0:
-            # The tokens without a slot get some other's keys here, until the model has computed theirs.
-            states = kept.read(np.where(slots < 0, slots.max(), slots)).permute(1, 2, 3, 0, 4).contiguous()
-            tile.layers = [(keys[None], values[None]) for keys, values in states]
-        missing = np.flatnonzero(slots < 0)
-        return PrefillLayout(self, tile, tile.start + missing) if len(missing) else None
+        if kept is not None and len(known := np.flatnonzero(slots >= 0)):
+            self.page_of(tile)[:, :, :, upload(known, self.device)] = kept.read(slots[known]).permute(1, 2, 3, 0, 4)
+        return tile.start + np.flatnonzero(slots < 0)
 
-    def states_of(self, indices: np.ndarray) -> Tensor:
-        """Returns (token, layer, key or value, head, head_dim) of tokens in live tiles, by their rising indices."""
-        parts = []
-        for tile in self.live:
-            own = indices[(tile.start <= indices) & (indices < tile.stop)] - tile.start
-            if len(own):
-                rows = torch.from_numpy(own).to(self.device)
-                layers = [torch.cat([keys[:, :, rows], values[:, :, rows]]) for keys, values in tile.layers]
-                parts.append(torch.stack(layers).permute(3, 0, 1, 2, 4))
-        return torch.cat(parts)
+    def page_of(self, tile: Tile) -> Tensor:
+        """Returns (layer, key or value, head, token, head_dim)."""
+        return self.states[:, :, :, tile.place : tile.place + tile.stop - tile.start]
+
+    def prompt_places(self, indices: np.ndarray) -> np.ndarray:
+        """Returns the places of tokens of live tiles, given their indices in the tree."""
+        pages = np.array([tile.place for tile in self._tiles], np.int64)
+        return pages[indices // self._tile_size] + indices % self._tile_size
+
+    def slot_start(self, slot: int) -> int:
+        return self._first_slot + slot * self.slot_tokens
+
+    def write(self, layer: int, places: Tensor, k: Tensor, v: Tensor) -> None:
+        """`k` and `v` are (token, head, head_dim)."""
+        self.states[layer].index_copy_(2, places, torch.stack([k, v]).transpose(1, 2))
+
+    def read(self, places: np.ndarray) -> Tensor:
+        """Returns (token, layer, key or value, head, head_dim)."""
+        return self.states[:, :, :, upload(places, self.device)].permute(3, 0, 1, 2, 4)
+
+    def move(self, source: int, target: int, length: int) -> None:
+        """Moves a sample to another slot."""
+        self.slot_states[:, :, target, :, :length] = self.slot_states[:, :, source, :, :length]
 
     def release(self, running: list[int], next_waiting: int | None) -> None:
         """Frees the tiles that no running sample is below. Samples start in order, so later ones keep theirs."""
@@ -109,144 +129,5 @@ class PromptCache:
             if is_awaited or any(tile.start <= leaf < tile.reach for leaf in running):
                 kept.append(tile)
             else:
-                tile.layers.clear()
+                self._free_pages.append(tile.place)
         self.live = kept
-
-
-class _PromptReader:
-    """Attention from queries to the prompt tokens at or above their `anchors` in the tree."""
-
-    def __init__(self, cache: PromptCache, anchors: np.ndarray, positions: Tensor) -> None:
-        self._cache = cache
-        self._positions = positions
-        self._anchors = torch.from_numpy(anchors).to(cache.device)
-        self._tiles: list[tuple[Tile, Tensor | None]] = []
-        for tile in cache.live:
-            rows = np.flatnonzero((tile.start <= anchors) & (anchors < tile.reach))
-            if len(rows):
-                self._tiles.append(
-                    (tile, None if len(rows) == len(anchors) else torch.from_numpy(rows).to(cache.device))
-                )
-        self._biases: dict[tuple[int, int | None], Tensor] = {}
-
-    def merge_into(self, out: Tensor, lse: Tensor, layer: int, q: Tensor, scale: float, window: int | None) -> None:
-        """`out` and `q` are (queries, heads, head_dim), and `lse` is (queries, heads)."""
-        for tile, rows in self._tiles:
-            bias = self._bias(tile, rows, window, q.dtype)
-            part, part_lse = attend_partially(
-                _heads_first(q if rows is None else q[rows]), *tile.layers[layer], bias, scale
-            )
-            part = part[0].transpose(0, 1)
-            part_lse = part_lse[0].T
-            if rows is None:
-                merge_(out, lse, part, part_lse)
-            else:
-                merged = out[rows]
-                merged_lse = lse[rows]
-                merge_(merged, merged_lse, part, part_lse)
-                out[rows] = merged
-                lse[rows] = merged_lse
-
-    def _bias(self, tile: Tile, rows: Tensor | None, window: int | None, dtype: torch.dtype) -> Tensor:
-        if (tile.start, window) not in self._biases:
-            cache = self._cache
-            queries = slice(None) if rows is None else rows
-            keys = torch.arange(tile.start, tile.stop, device=cache.device)
-            distance = self._positions[queries][:, None] - cache.positions[keys]
-            mask = visible(self._anchors[queries][:, None], keys, cache.subtree_end[keys], distance, window)
-            self._biases[tile.start, window] = as_bias(mask, dtype)
-        return self._biases[tile.start, window]
-
-
-class PrefillLayout:
-    """Tokens of one tile of the prompts, as a row for the model."""
-
-    def __init__(self, cache: PromptCache, tile: Tile, indices: np.ndarray) -> None:
-        on_device = torch.from_numpy(indices).to(cache.device)
-        self.tokens = cache.tokens[on_device]
-        self.positions = cache.positions[on_device]
-        self._tile = tile
-        self._places = on_device - tile.start if tile.layers else None
-        """Where they go among the tokens that earlier turns have left."""
-        self._reader = _PromptReader(cache, indices, self.positions)
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        if self._places is None:
-            self._tile.layers.append((_heads_first(k).contiguous(), _heads_first(v).contiguous()))
-        else:
-            for stored, new in zip(self._tile.layers[layer], (k, v), strict=True):
-                stored[:, :, self._places] = _heads_first(new)
-        out = torch.zeros_like(q)
-        lse = torch.full(q.shape[:-1], -torch.inf, device=q.device)
-        self._reader.merge_into(out, lse, layer, q, scale, window)
-        return out
-
-
-class SampleCache:
-    """Running samples fill the first slots without gaps."""
-
-    def __init__(self, layers: int, slots: int, length: int) -> None:
-        self._layers = layers
-        self._slots = slots
-        self._length = length
-        self._store: Tensor | None = None
-
-    def layer(self, layer: int, k: Tensor) -> Tensor:
-        """(key or value, slot, head, token, head_dim), for keys like `k`."""
-        if self._store is None:
-            self._store = k.new_zeros(self._layers, 2, self._slots, k.shape[1], self._length, k.shape[2])
-        return self._store[layer]
-
-    def states_of(self, slot: int, length: int) -> Tensor:
-        """Returns (token, layer, key or value, head, head_dim)."""
-        assert self._store is not None
-        return self._store[:, :, slot, :, :length].permute(3, 0, 1, 2, 4)
-
-    def move(self, source: int, target: int, length: int) -> None:
-        assert self._store is not None
-        self._store[:, :, target, :, :length] = self._store[:, :, source, :, :length]
-
-
-class DecodeLayout:
-    """One new token for each running sample. `lengths` counts the tokens already in its slot.
-
-    Filler tokens follow, to make a count that the matrix products are fast for. They attend to nothing.
-    """
-
-    def __init__(
-        self,
-        prompts: PromptCache,
-        samples: SampleCache,
-        tokens: list[int],
-        positions: list[int],
-        leaves: list[int],
-        lengths: list[int],
-    ) -> None:
-        self._count = len(tokens)
-        self._filler = -self._count % ROWS_AT_ONCE if self._count > ROWS_AT_ONCE else 0
-        columns = torch.tensor([tokens, positions, lengths], device=prompts.device)
-        self.tokens, self.positions = F.pad(columns[:2], (0, self._filler))
-        self._slots = torch.arange(self._count, device=prompts.device)
-        self._lengths = columns[2]
-        self._distance = self._lengths.view(-1, 1, 1, 1) - torch.arange(max(lengths) + 1, device=prompts.device)
-        self._samples = samples
-        self._reader = _PromptReader(prompts, np.array(leaves), columns[1])
-        self._biases: dict[int | None, Tensor] = {}
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        if window not in self._biases:
-            in_window = self._distance < window if window is not None else True
-            self._biases[window] = as_bias((self._distance >= 0) & in_window, q.dtype)
-        if self._filler:
-            q = q[: self._count]
-            k = k[: self._count]
-            v = v[: self._count]
-        keys, values = self._samples.layer(layer, k)[:, : self._count, :, : self._distance.shape[-1]]
-        keys[self._slots, :, self._lengths] = k
-        values[self._slots, :, self._lengths] = v
-        # Heads that share a key head go in as several queries of it, so that its keys are read once.
-        out, lse = attend_partially(q.unflatten(1, (k.shape[1], -1)), keys, values, self._biases[window], scale)
-        out = out.flatten(1, 2)
-        lse = lse.flatten(1, 2)
-        self._reader.merge_into(out, lse, layer, q, scale, window)
-        return F.pad(out, (0, 0, 0, 0, 0, self._filler)) if self._filler else out

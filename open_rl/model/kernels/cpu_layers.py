@@ -65,9 +65,7 @@ class LeanNorm(RMSNorm):
         weight = self.weight
         if not is_plain_cpu(x, weight):
             return super().forward(x)
-        if torch.is_grad_enabled():
-            return _Norm.apply(x, weight, self.eps)
-        return (x * _inverse_rms(x, self.eps)).mul_(weight)
+        return _Norm.apply(x, weight, self.eps)
 
 
 class _GatedOutput(torch.autograd.Function):
@@ -96,10 +94,7 @@ class LeanFeedForward(FeedForward):
         if not (all(map(_is_bare_matrix, (self.w1, self.w2, self.w3))) and is_plain_cpu(x, self.w2.weight)):
             return super().forward(x)
         rows = x.flatten(0, -2)
-        if torch.is_grad_enabled():
-            return _GatedOutput.apply(self.w1(rows), self.w3(rows), self.w2.weight).view_as(x)
-        inner = F.silu(product(rows, self.w1.weight), inplace=True).mul_(product(rows, self.w3.weight))
-        return product(inner, self.w2.weight).view_as(x)
+        return _GatedOutput.apply(self.w1(rows), self.w3(rows), self.w2.weight).view_as(x)
 
 
 def _is_bare_matrix(layer: nn.Module) -> bool:

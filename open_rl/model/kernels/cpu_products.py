@@ -13,8 +13,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _FEW_ROWS = 96
-ROWS_AT_ONCE = 8
-"""Floats in an AVX2 register. With few rows, MKL is fastest on multiples: 31 take half as long again as 32."""
 _SMALL_WEIGHT = 2**15  # Below this, oneDNN's overhead for each call and each new shape outweighs its speed.
 _TALL_WEIGHT = 4096  # With few rows against this many outputs, oneDNN wins on any processor.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
@@ -38,6 +36,8 @@ def is_plain_cpu(rows: Tensor, weight: Tensor) -> bool:
 
 def _multiply(left: Tensor, right: Tensor, prefers_onednn: bool) -> Tensor:
     if prefers_onednn and _HAS_ONEDNN:
+        # oneDNN needs `left` in one piece. Torch copies a transposed matrix on one core, but a stack of them on all.
+        left = left[None].contiguous()[0]
         return torch.ops.mkldnn._linear_pointwise.default(left, right, None, "none", [], "")
     return F.linear(left, right)
 
@@ -46,11 +46,25 @@ def product(rows: Tensor, weight: Tensor) -> Tensor:
     """`rows @ weight.T`, without autograd. For few rows, the result lies in memory column by column."""
     if weight.numel() < _SMALL_WEIGHT or not is_plain_cpu(rows, weight):
         return rows @ weight.T
-    # Both libraries rearrange the second operand in every call, so while decoding that should be the small one.
+    # Both libraries rearrange the second operand in every call, so that should be the small one.
     if len(rows) <= _FEW_ROWS and weight.is_contiguous():
-        prefers_onednn = _PREFERS_ONEDNN or len(rows) <= ROWS_AT_ONCE or len(weight) >= _TALL_WEIGHT
+        prefers_onednn = _PREFERS_ONEDNN or len(weight) >= _TALL_WEIGHT
         return _multiply(weight, rows, prefers_onednn).T
     return _multiply(rows, weight, _PREFERS_ONEDNN)
+
+
+def prepack(weight: Tensor) -> Tensor:
+    """Returns the weight in the order in which oneDNN reads it, or as it is where that would not be faster."""
+    if not (weight.is_cpu and _HAS_ONEDNN) or weight.numel() < _SMALL_WEIGHT:
+        return weight
+    if weight.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return weight
+    return torch.ops.mkldnn._reorder_linear_weight(weight, _FEW_ROWS)
+
+
+def packed_product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, for a weight that `prepack` has rearranged."""
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
 
 
 def add_product_(total: Tensor, rows: Tensor, weight: Tensor) -> None:

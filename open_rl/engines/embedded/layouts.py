@@ -1,0 +1,138 @@
+"""The layouts through which the model reads and writes the KV cache, with torch's own operations."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from open_rl.devices.device import upload
+from open_rl.engines.embedded.kv_cache import KVCache, Tile
+from open_rl.engines.embedded.samples import RunningSample
+from open_rl.model.kernels.cpu_attention import as_bias, merge_
+from open_rl.model.tree import visible
+
+
+def attend_partially(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Attention over some of the keys, with its log-sum-exp. Tensors are (batch, heads, tokens, head_dim)."""
+    if not q.is_cpu:
+        return attend_with_products(q, k, v, bias, scale)
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
+
+
+def attend_with_products(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    by_kv_head = (len(q), k.shape[1], -1)
+    scores = (q.reshape(*by_kv_head, q.shape[-1]) @ k.mT).view(*q.shape[:-1], -1).float() * scale + bias
+    weights = scores.softmax(-1).to(v.dtype)
+    return (weights.view(*by_kv_head, k.shape[2]) @ v).view(q.shape), scores.logsumexp(-1)
+
+
+def _heads_first(tensor: Tensor) -> Tensor:
+    return tensor.transpose(0, 1).unsqueeze(0)
+
+
+def _by_layer(states: Tensor) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    """Returns each layer's keys, and each layer's values. Making all views at once costs the least."""
+    return states[:, 0].unbind(), states[:, 1].unbind()
+
+
+class _Page(NamedTuple):
+    """A tile, as some queries read it."""
+
+    tile: Tile
+    rows: Tensor | None
+    """The queries that have an ancestor in it, unless all have."""
+    keys: tuple[Tensor, ...]
+    values: tuple[Tensor, ...]
+
+
+class _PromptReader:
+    """Attention from queries to the prompt tokens at or above their `anchors` in the tree."""
+
+    def __init__(self, cache: KVCache, anchors: np.ndarray, positions: Tensor) -> None:
+        self._cache = cache
+        self._positions = positions
+        self._anchors = upload(anchors, cache.device)
+        self._pages: list[_Page] = []
+        for tile in cache.live:
+            rows = np.flatnonzero((tile.start <= anchors) & (anchors < tile.reach))
+            if len(rows):
+                some_rows = None if len(rows) == len(anchors) else upload(rows, cache.device)
+                self._pages.append(_Page(tile, some_rows, *_by_layer(cache.page_of(tile).unsqueeze(2))))
+        self._biases: dict[tuple[int, int | None], Tensor] = {}
+
+    def merge_into(self, out: Tensor, lse: Tensor, layer: int, q: Tensor, scale: float, window: int | None) -> None:
+        """`out` and `q` are (queries, heads, head_dim), and `lse` is (queries, heads)."""
+        for tile, rows, keys, values in self._pages:
+            queries = _heads_first(q if rows is None else q[rows])
+            bias = self._bias(tile, rows, window, q.dtype)
+            part, part_lse = attend_partially(queries, keys[layer], values[layer], bias, scale)
+            part = part[0].transpose(0, 1)
+            part_lse = part_lse[0].T
+            if rows is None:
+                merge_(out, lse, part, part_lse)
+            else:
+                merged = out[rows]
+                merged_lse = lse[rows]
+                merge_(merged, merged_lse, part, part_lse)
+                out[rows] = merged
+                lse[rows] = merged_lse
+
+    def _bias(self, tile: Tile, rows: Tensor | None, window: int | None, dtype: torch.dtype) -> Tensor:
+        if (tile.start, window) not in self._biases:
+            cache = self._cache
+            queries = slice(None) if rows is None else rows
+            keys = torch.arange(tile.start, tile.stop, device=cache.device)
+            distance = self._positions[queries][:, None] - cache.positions[keys]
+            mask = visible(self._anchors[queries][:, None], keys, cache.subtree_end[keys], distance, window)
+            self._biases[tile.start, window] = as_bias(mask, dtype)
+        return self._biases[tile.start, window]
+
+
+class PrefillLayout:
+    """Tokens of one tile of the prompts, as a row for the model."""
+
+    def __init__(self, cache: KVCache, indices: np.ndarray) -> None:
+        on_device = upload(indices, cache.device)
+        self.tokens = cache.tokens[on_device]
+        self.positions = cache.positions[on_device]
+        self._cache = cache
+        self._places = upload(cache.prompt_places(indices), cache.device)
+        self._reader = _PromptReader(cache, indices, self.positions)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        self._cache.write(layer, self._places, k, v)
+        out = torch.zeros_like(q)
+        lse = torch.full(q.shape[:-1], -torch.inf, device=q.device)
+        self._reader.merge_into(out, lse, layer, q, scale, window)
+        return out
+
+
+class DecodeLayout:
+    """One new token for each running sample."""
+
+    def __init__(self, cache: KVCache, running: list[RunningSample]) -> None:
+        lengths = [len(sample.tokens) for sample in running]
+        columns = [
+            [sample.last_token for sample in running],
+            [sample.position for sample in running],
+            [cache.slot_start(slot) + length for slot, length in enumerate(lengths)],
+            lengths,
+        ]
+        self.tokens, self.positions, self._places, own_lengths = upload(np.array(columns), cache.device)
+        longest = max(lengths) + 1
+        self._distance = own_lengths.view(-1, 1, 1, 1) - torch.arange(longest, device=cache.device)
+        self._cache = cache
+        self._keys, self._values = _by_layer(cache.slot_states[:, :, : len(running), :, :longest])
+        self._reader = _PromptReader(cache, np.array([sample.leaf for sample in running]), self.positions)
+        self._biases: dict[int | None, Tensor] = {}
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        if window not in self._biases:
+            in_window = self._distance < window if window is not None else True
+            self._biases[window] = as_bias((self._distance >= 0) & in_window, q.dtype)
+        self._cache.write(layer, self._places, k, v)
+        out, lse = attend_partially(q.unsqueeze(2), self._keys[layer], self._values[layer], self._biases[window], scale)
+        out = out.squeeze(2)
+        self._reader.merge_into(out, lse.squeeze(2), layer, q, scale, window)
+        return out

@@ -1,0 +1,53 @@
+"""What the decoder is asked for, and a sample while it is being decoded."""
+
+from collections.abc import Hashable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from open_rl.types import Completion, Tokens
+
+
+@dataclass
+class Request:
+    """One sample to decode."""
+
+    prompt: Tokens
+    seed: int
+    max_tokens: int | None = None
+    """In place of the sampling's."""
+    episode: Hashable | None = None
+    """Under which name its keys and values are kept for a later turn."""
+    result: Future[Completion] = field(default_factory=Future)
+
+    def without_result(self) -> tuple:
+        """Returns the arguments with which another rank makes its copy."""
+        return self.prompt, self.seed, self.max_tokens, self.episode
+
+
+@dataclass(eq=False)
+class RunningSample:
+    """A request while it is being decoded."""
+
+    request: Request
+    path: np.ndarray
+    """The tree's indices of the prompt but for its last token, which is the first to be decoded from."""
+    max_tokens: int
+    rng: np.random.Generator
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+    @property
+    def leaf(self) -> int:
+        return int(self.path[-1]) if len(self.path) else -1
+
+    @property
+    def last_token(self) -> int:
+        """The token that the next step reads."""
+        return int((self.tokens or self.request.prompt)[-1])
+
+    @property
+    def position(self) -> int:
+        """Of `last_token`."""
+        return len(self.path) + len(self.tokens)

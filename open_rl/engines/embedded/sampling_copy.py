@@ -1,0 +1,27 @@
+"""Makes the copy of the model that the embedded engine samples from."""
+
+import torch
+from olmo_core.distributed.utils import get_full_tensor
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from open_rl.model.architecture import build_transformer
+from open_rl.model.fused import fuse
+from open_rl.model.transformer import TreeTransformer
+from open_rl.model.weights import named_parameters
+
+
+def sampling_copy(model: TreeTransformer) -> TreeTransformer:
+    """Returns the model whole, unwrapped and fused, so that each rank samples at its own pace. Every rank must call."""
+    whole = build_transformer(model.hf_config, model.compute_dtype)
+    for name, value in named_parameters(model).items():
+        owner, _, kind = name.rpartition(".")
+        tensor = value.detach()
+        if isinstance(tensor, DTensor):
+            tensor = get_full_tensor(tensor.to(torch.float32 if "norm" in name else model.compute_dtype))
+        setattr(whole.get_submodule(owner), kind, nn.Parameter(tensor, requires_grad=False))
+    if whole.tie_word_embeddings:
+        whole._tie_weights()
+    whole._device = model.device
+    fuse(whole)
+    return whole

@@ -1,0 +1,123 @@
+"""One step of decoding: a new token for each running sample.
+
+The plain step runs anywhere. On a GPU, launching its thousands of kernels would take far longer than they run, so there
+a step of fixed shapes is recorded as a CUDA graph and replayed: one upload, one launch and one download a token.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from open_rl.devices.device import GraphRecorder, upload
+from open_rl.engines.embedded.kv_cache import KVCache
+from open_rl.engines.embedded.layouts import DecodeLayout
+from open_rl.engines.embedded.next_token import draw_tokens
+from open_rl.engines.embedded.samples import RunningSample
+from open_rl.model.transformer import TreeTransformer
+from open_rl.types import Sampling
+
+_FEWEST_ROWS = 8
+
+
+class Drawn(NamedTuple):
+    """A step's result, on the device. Filler rows may follow those of the samples."""
+
+    logits: Tensor
+    choices: Tensor
+    """(row, token or its log-prob), in float64, so that one download fetches both."""
+
+
+class PlainStep:
+    """Runs torch's operations one by one, for just the samples and tokens that are there."""
+
+    def __init__(self, model: TreeTransformer, cache: KVCache, sampling: Sampling) -> None:
+        self.model = model
+        self.cache = cache
+        self.sampling = sampling
+
+    def __call__(self, running: list[RunningSample], uniforms: np.ndarray) -> Drawn:
+        """Sample `i` is in slot `i`. Doing a step again gives the same result."""
+        return self.draw(DecodeLayout(self.cache, running), upload(uniforms, self.cache.device))
+
+    def draw(self, layout: "DecodeLayout | _PagedLayout", uniforms: Tensor) -> Drawn:
+        sampling = self.sampling
+        logits = self.model(layout, lambda hidden, output_layer: output_layer(hidden))
+        tokens, logprobs = draw_tokens(logits, uniforms.float(), sampling.temperature, sampling.top_p, sampling.top_k)
+        return Drawn(logits, torch.stack([tokens.double(), logprobs.double()], dim=1))
+
+
+class _PagedLayout:
+    """One new token for each of a fixed number of rows. All that varies is in tensors on the device."""
+
+    def __init__(self, cache: KVCache, places: Tensor, tokens: Tensor, positions: Tensor, rows: Tensor) -> None:
+        self.tokens = tokens
+        self.positions = positions
+        self._cache = cache
+        self._places = places
+        self._rows = rows
+        self._new_places = places[rows, positions].long()
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        from open_rl.model.kernels.paged_attention import paged_attention  # A CPU's torch comes without Triton.
+
+        self._cache.write(layer, self._new_places, k, v)
+        return paged_attention(q, self._cache.states[layer], self._places, self._rows, self.positions, scale, window)
+
+
+class _Graph(NamedTuple):
+    inputs: Tensor
+    """(token, position, row of the table or uniform number; row), in float64, which holds each exactly."""
+    replay: Callable[[], Drawn]
+
+
+class ReplayedStep:
+    """Replays a graph for the next power of two of rows. Filler rows read and write the cache's spare place."""
+
+    def __init__(self, plain: PlainStep, compiles: bool) -> None:
+        self._plain = plain
+        self._compiles = compiles
+        self._cache = cache = plain.cache
+        width = max(map(len, cache.tree.paths)) + cache.slot_tokens
+        self._places = torch.full((cache.slots + 1, width), cache.spare_place, dtype=torch.int32, device=cache.device)
+        """For each slot, the places of its sample's tokens. The last row is the fillers'."""
+        self._listed: list[RunningSample | None] = [None] * cache.slots
+        self._recorder = GraphRecorder()
+        self._graphs: dict[int, _Graph] = {}
+
+    def __call__(self, running: list[RunningSample], uniforms: np.ndarray) -> Drawn:
+        count = len(running)
+        rows = max(_FEWEST_ROWS, 1 << (count - 1).bit_length())
+        inputs = np.zeros((4, rows))
+        inputs[0, :count] = [sample.last_token for sample in running]
+        inputs[1, :count] = [sample.position for sample in running]
+        inputs[2] = np.where(np.arange(rows) < count, np.arange(rows), self._cache.slots)
+        inputs[3, :count] = uniforms
+        for slot, sample in enumerate(running):
+            if self._listed[slot] is not sample:
+                self._list(slot, sample)
+        if rows not in self._graphs:
+            self._graphs[rows] = self._record(upload(inputs, self._cache.device))
+        graph = self._graphs[rows]
+        graph.inputs.copy_(torch.from_numpy(inputs), non_blocking=True)
+        return graph.replay()
+
+    def _list(self, slot: int, sample: RunningSample) -> None:
+        own = self._cache.slot_start(slot) + np.arange(sample.max_tokens)
+        places = np.concatenate([self._cache.prompt_places(sample.path), own], dtype=np.int32, casting="same_kind")
+        self._places[slot, : len(places)].copy_(torch.from_numpy(places), non_blocking=True)
+        self._listed[slot] = sample
+
+    def _record(self, inputs: Tensor) -> _Graph:
+        model = self._plain.model
+
+        def step() -> Drawn:
+            model.compile_blocks(self._compiles)
+            try:
+                return self._plain.draw(_PagedLayout(self._cache, self._places, *inputs[:3].long()), inputs[3])
+            finally:
+                model.compile_blocks(False)  # Prefilling and the plain step must not depend on the compiler.
+
+        return _Graph(inputs, self._recorder.record(step))

@@ -1,0 +1,91 @@
+"""Layers for sampling: no gradients, one product for the matrices that read the same input, and weights cast once."""
+
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from olmo_core.nn.attention import FusedAttentionV2
+from olmo_core.nn.feed_forward import FeedForward
+from olmo_core.nn.layer_norm import RMSNorm
+from torch import Tensor, nn
+
+from open_rl.model.blocks import LayoutAttention, PreNormBlock
+from open_rl.model.kernels.cpu_products import packed_product, prepack
+from open_rl.model.transformer import TreeTransformer
+
+
+class FrozenLinear(nn.Module):
+    """Linear layers with the same input. Their outputs come side by side."""
+
+    def __init__(self, layers: list[nn.Linear], dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = prepack(_joined([layer.weight for layer in layers], dtype))
+        self.bias = None if layers[0].bias is None else _joined([layer.bias for layer in layers], dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        multiply = packed_product if self.weight.is_mkldnn else F.linear
+        return multiply(x.to(self.weight.dtype), self.weight, self.bias)
+
+
+def _joined(tensors: list, dtype: torch.dtype) -> Tensor:
+    parts = [tensor.detach().to(dtype) for tensor in tensors]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+class FrozenNorm(nn.Module):
+    """An RMS norm in four operations. Between the products of decoding, their number is what takes a CPU's time."""
+
+    def __init__(self, source: RMSNorm) -> None:
+        super().__init__()
+        assert source.weight is not None
+        size = len(source.weight)
+        # The root of (mean square + eps) is the hypotenuse of the vector's length and this, over the root of the size.
+        self.least_length = source.weight.new_full((), (size * source.eps) ** 0.5)
+        self.gain = source.weight.detach() * size**0.5
+
+    def forward(self, x: Tensor) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        return (x / length.hypot_(self.least_length)).mul_(self.gain).to(x.dtype)
+
+
+class FusedAttention(LayoutAttention):
+    """Queries, keys and values from one product, as OLMo-core's fused attention makes them."""
+
+    _prepare_qkv = FusedAttentionV2._prepare_qkv  # type: ignore[assignment]
+
+
+class FusedFeedForward(nn.Module):
+    """Gate and up from one product."""
+
+    def __init__(self, source: FeedForward, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.gate_and_up = FrozenLinear([source.w1, source.w3], dtype)
+        self.down = FrozenLinear([source.w2], dtype)
+        self.activation_fn = source.activation_fn
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_and_up(x).chunk(2, dim=-1)
+        return self.down(self.activation_fn(gate) * up)
+
+
+def fuse(model: TreeTransformer) -> None:
+    """Gives the model these layers, after which it cannot be trained."""
+    dtype = model.compute_dtype
+    for module in model.blocks.values():
+        block = cast(PreNormBlock, module)
+        attention = block.attention
+        attention.__class__ = FusedAttention
+        attention.q_dim = attention.w_q.out_features  # type: ignore[assignment]
+        attention.kv_dim = attention.w_k.out_features  # type: ignore[assignment]
+        attention.add_module("w_qkv", FrozenLinear([attention.w_q, attention.w_k, attention.w_v], dtype))
+        attention.add_module("w_out", FrozenLinear([attention.w_out], dtype))
+        del attention.w_q, attention.w_k, attention.w_v
+        block.add_module("feed_forward", FusedFeedForward(block.feed_forward, dtype))
+    model.lm_head.add_module("w_out", FrozenLinear([model.lm_head.w_out], dtype))
+    for name, norm in list(model.named_modules()):
+        if isinstance(norm, RMSNorm):
+            model.set_submodule(name, FrozenNorm(norm))
+    # A CUDA graph cannot copy them from the host.
+    model.rope_frequencies = {
+        kind: (frequencies.to(model.device), factor) for kind, (frequencies, factor) in model.rope_frequencies.items()
+    }

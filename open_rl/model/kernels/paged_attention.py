@@ -1,0 +1,111 @@
+"""Attention from one new token for each sample to a paged KV cache, on a GPU. Importing this needs Triton.
+
+A table gives the place in the cache of each of a sample's tokens, and the lengths are read on the device. No shape
+depends on them, so a CUDA graph can hold the call, and its time goes with the tokens that are there.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_KEYS_AT_ONCE = 32
+_SMALLEST_PRODUCT = 16  # Triton multiplies no smaller tiles.
+# With few samples, each one's keys are split among several programs, so that about this many keep the GPU busy.
+_PROGRAMS = 512
+_MOST_SPLITS = 16
+_NO_WINDOW = 2**30
+
+
+@torch.library.custom_op("open_rl::paged_attention", mutates_args=())
+def paged_attention(
+    q: Tensor, states: Tensor, places: Tensor, rows: Tensor, positions: Tensor, scale: float, window: int | None
+) -> Tensor:
+    """`q` is (sample, head, head_dim), and `states` is (key or value, key head, place, head_dim).
+
+    Sample `i` attends to the places `places[rows[i], : positions[i] + 1]`.
+    """
+    samples, heads, head_dim = q.shape
+    key_heads = states.shape[1]
+    splits = max(1, min(_MOST_SPLITS, _PROGRAMS // (samples * key_heads)))
+    out = q.new_empty(samples, heads, splits, head_dim, dtype=torch.float32)
+    lse = q.new_empty(samples, heads, splits, dtype=torch.float32)
+    _attend_to_a_split[samples, key_heads, splits](
+        *(q.contiguous(), states[0], states[1], places, rows, positions, out, lse),
+        *(scale, window or _NO_WINDOW, states.stride(1), places.stride(0)),
+        GROUP=heads // key_heads,
+        PADDED_GROUP=_padded(heads // key_heads),
+        DIM=head_dim,
+        PADDED_DIM=_padded(head_dim),
+        KEYS=_KEYS_AT_ONCE,
+    )
+    return (out * lse.softmax(-1).unsqueeze(-1)).sum(2).to(q.dtype)
+
+
+def _padded(size: int) -> int:
+    return max(_SMALLEST_PRODUCT, triton.next_power_of_2(size))
+
+
+@triton.jit(do_not_specialize=["window", "places_stride"])
+def _attend_to_a_split(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    places: tl.tensor,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    scale: tl.tensor,
+    window: tl.tensor,
+    head_stride: tl.tensor,
+    places_stride: tl.tensor,
+    GROUP: tl.constexpr,
+    PADDED_GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """One program: the query heads of one sample that share a key head, against one split of its keys."""
+    sample = tl.program_id(0)
+    key_head = tl.program_id(1)
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
+
+    end = tl.load(positions + sample) + 1
+    start = tl.maximum(end - window, 0)
+    share = tl.cdiv(end - start, splits)
+    start += split * share
+    end = tl.minimum(end, start + share)
+    own_places = places + tl.load(rows + sample) * places_stride
+
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    in_group = tl.arange(0, PADDED_GROUP) < GROUP
+    heads = (sample * tl.num_programs(1) + key_head) * GROUP + tl.arange(0, PADDED_GROUP)
+    is_real = in_group[:, None] & (dims < DIM)
+    q = tl.load(queries + heads[:, None] * DIM + dims, mask=is_real, other=0.0)
+
+    # Softmax as it goes along: the largest score so far, and sums that are relative to it.
+    largest = tl.full([PADDED_GROUP], -1e30, tl.float32)
+    total = tl.zeros([PADDED_GROUP], tl.float32)
+    weighted = tl.zeros([PADDED_GROUP, PADDED_DIM], tl.float32)
+    while start < end:
+        index = start + tl.arange(0, KEYS)
+        is_key = index < end
+        place = tl.load(own_places + index, mask=is_key, other=0).to(tl.int64)
+        offsets = key_head.to(tl.int64) * head_stride + place[:, None] * DIM + dims
+        k = tl.load(keys + offsets, mask=is_key[:, None] & (dims < DIM), other=0.0)
+        v = tl.load(values + offsets, mask=is_key[:, None] & (dims < DIM), other=0.0)
+        scores = tl.where(is_key[None, :], tl.dot(q, tl.trans(k), input_precision="ieee") * scale, -1e30)
+        new_largest = tl.maximum(largest, tl.max(scores, 1))
+        weights = tl.exp(scores - new_largest[:, None])
+        shrink = tl.exp(largest - new_largest)
+        total = total * shrink + tl.sum(weights, 1)
+        weighted = weighted * shrink[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+        largest = new_largest
+        start += KEYS
+
+    total = tl.maximum(total, 1.0)  # It is less only in a split without keys, whose `largest` makes its weight 0.
+    results = heads * splits + split
+    tl.store(out + results[:, None] * DIM + dims, weighted / total[:, None], mask=is_real)
+    tl.store(lse + results, largest + tl.log(total), mask=in_group)
