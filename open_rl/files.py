@@ -85,6 +85,17 @@ def _as_json(value: Any) -> Any:
     return value.tolist() if hasattr(value, "ndim") else str(value)
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    """Returns the object in one of a model's files."""
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Mend it, or fetch the model again.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object. Mend it, or fetch the model again.")
+    return content
+
+
 def read_jsonl(path: Path) -> list[dict[str, Any]]:
     """Returns the rows of a file of ours; none if it is missing. A last line that a kill cut short is left out."""
     rows = []

@@ -1,11 +1,10 @@
 """Builds each of a run's parts from the plan, and gives it only what it needs. What is started, `stack` ends."""
 
-import os
+import functools
 from contextlib import ExitStack, closing
 from types import MappingProxyType
 
 import torch
-from olmo_core.distributed.utils import get_local_rank, get_rank
 from olmo_core.train import Duration, LoadStrategy
 
 from open_rl.devices.device import default_device
@@ -13,22 +12,21 @@ from open_rl.devices.out_of_memory import needing_memory
 from open_rl.engines.embedded.decoder import Decoder
 from open_rl.engines.embedded.engine import EmbeddedEngine
 from open_rl.engines.interface import Engine
-from open_rl.engines.vllm.engine import VLLMEngine
-from open_rl.engines.vllm.placement import engine_places
-from open_rl.engines.vllm.process import serve_arguments
-from open_rl.engines.vllm.remote import hosting_engines
+from open_rl.engines.vllm.lora_engine import AdapterSender, LoraEngine
+from open_rl.engines.vllm.process import lora_arguments, serve_arguments
 from open_rl.engines.vllm.server import Requirements
-from open_rl.engines.vllm.start import connect, running_servers, start_servers
+from open_rl.engines.vllm.start import start_engine
 from open_rl.environments.player import Player
 from open_rl.learner.learner import Learner
 from open_rl.learner.parallelism import Parallelism
+from open_rl.model.adapter_files import write_adapter
 from open_rl.model.compiler import forget_compiled
+from open_rl.model.lora import Adapter
 from open_rl.model.source import ModelSource
 from open_rl.model.transformer import TreeTransformer
-from open_rl.model.weights import load_model
+from open_rl.model.weights import hf_weights, load_model
 from open_rl.plan import Plan
 from open_rl.processes.halt import Halt
-from open_rl.processes.launcher import node_number
 from open_rl.rewards.scorer import Scorer
 from open_rl.rollout.loader import RolloutLoader
 from open_rl.rollout.producer import Producer
@@ -53,10 +51,22 @@ _needing_memory = needing_memory(
 
 
 @_needing_memory
-def build_model(plan: Plan, parallelism: Parallelism, source: ModelSource, as_critic: bool = False) -> TreeTransformer:
+def build_model(
+    plan: Plan, parallelism: Parallelism, source: ModelSource, as_critic: bool = False, as_base: bool = False
+) -> TreeTransformer:
     with Task(f"Loading {source.name}", None):
         dtype = getattr(torch, str(plan.config.model.model_dtype))
-        return load_model(source, default_device(), dtype, parallelism.apply, as_critic)
+        return load_model(source, default_device(), dtype, parallelism.apply, as_critic, as_base)
+
+
+@_needing_memory
+def build_policy(plan: Plan, parallelism: Parallelism) -> tuple[TreeTransformer, Adapter | None]:
+    model = build_model(plan, parallelism, plan.source, as_base=plan.lora is not None)
+    if plan.lora is None:
+        return model, None
+    if plan.source.adapter:
+        return model, plan.source.adapter.load(model.device, is_trained=True)
+    return model, Adapter.new(plan.lora, model, plan.config.run.seed)
 
 
 @_needing_memory
@@ -66,12 +76,14 @@ def build_train_module(plan: Plan, halt: Halt) -> GRPOTrainModule:
     parallelism = Parallelism.build(config.learner)
     forget_compiled()
 
-    def learner(model: TreeTransformer) -> Learner:
-        return Learner(model, plan.row_tokens, parallelism.dp_group)
+    def learner(model: TreeTransformer, adapter: Adapter | None = None) -> Learner:
+        return Learner(model, plan.row_tokens, parallelism.dp_group, adapter)
 
-    policy = learner(build_model(plan, parallelism, plan.source))
+    policy = learner(*build_policy(plan, parallelism))
     reference = critic = teacher = None
-    if plan.reference_source:
+    if plan.base_is_reference:
+        reference = learner(policy.model, plan.source.adapter and plan.source.adapter.load(policy.model.device))
+    elif plan.reference_source:
         reference = learner(build_model(plan, parallelism, plan.reference_source).requires_grad_(False))
     if plan.teacher_source:
         frozen = build_model(plan, parallelism, plan.teacher_source).requires_grad_(False)
@@ -91,29 +103,33 @@ def build_train_module(plan: Plan, halt: Halt) -> GRPOTrainModule:
     )
 
 
-def build_engine(plan: Plan, model: TreeTransformer, folder: RunFolder, halt: Halt, stack: ExitStack) -> Engine:
+def build_engine(
+    plan: Plan, model: TreeTransformer, adapter: Adapter | None, folder: RunFolder, halt: Halt, stack: ExitStack
+) -> Engine:
     config = plan.config
     settings = config.engine
     tokenizer = plan.source.tokenizer
     if not settings.uses_vllm:
-        decoder = Decoder(model, tokenizer, plan.kv_cache_tokens, lambda: halt.cause is not None, settings.cuda_graphs)
+        decoder = Decoder(
+            model, tokenizer, plan.kv_cache_tokens, lambda: halt.cause is not None, settings.cuda_graphs, adapter
+        )
         return EmbeddedEngine(decoder, halt)
 
-    places = engine_places(settings, config.learner.learners_by_node, torch.cuda.device_count())
-    if get_rank() > 0:
-        if node_number() > 0 and get_local_rank() == 0:
-            leader = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            stack.enter_context(hosting_engines(places, folder, node_number(), *leader))
-        return VLLMEngine(halt)
-    if settings.vllm_server_urls:
-        servers = running_servers(settings)
-    else:
-        dtype = str(config.model.model_dtype)
-        stops_at_text = bool(plan.sampling.stop_strings or config.episodes.agent_fn)
-        arguments = serve_arguments(settings, folder.model_files, dtype, plan.context, stops_at_text)
-        servers = start_servers(settings, arguments, places, folder, stack)
+    stops_at_text = bool(plan.sampling.stop_strings or config.episodes.agent_fn)
+    arguments = serve_arguments(
+        settings, folder.model_files, str(config.model.model_dtype), plan.context, stops_at_text
+    )
     required = Requirements(plan.source.config, plan.context, plan.sampling.temperature)
-    return connect(servers, required, settings, tokenizer, folder, model.device, halt, stack)
+    if adapter:
+        # Samples of several steps may be running, each with its own version.
+        arguments += lora_arguments(adapter.spec.rank, config.rollout.async_steps + 2)
+        required.lora_rank = adapter.spec.rank
+    learners = config.learner.learners_by_node
+    engine = start_engine(settings, learners, arguments, required, tokenizer, folder, model.device, halt, stack)
+    if adapter is None:
+        return engine
+    adapters = stack.enter_context(closing(AdapterSender(engine.pool, folder.path))) if engine.pool else None
+    return LoraEngine(engine, functools.partial(hf_weights, model), adapter, adapters)
 
 
 def build_sampler(plan: Plan, engine: Engine, scorer: Scorer | None, halt: Halt, stack: ExitStack) -> Sampler:
@@ -146,13 +162,16 @@ def build_trainer(
     loader = RolloutLoader(queue, sampler, config.algorithm, folder.path, train_module.dp_process_group)
     stack.callback(loader.close)
     checkpoint_dir = folder.checkpoints(config.checkpoint.checkpoint_state_dir)
+    checkpointer = RunCheckpointer(work_dir=folder.path, record=record, model_files=folder.model_files)
+    if adapter := train_module.policy.adapter:
+        checkpointer.write_adapter = functools.partial(write_adapter, adapter, plan.source.as_base)
     return RLTrainer(
         work_dir=folder.path,
         train_module=train_module,
         data_loader=loader,
         device=train_module.model.device,
         save_folder=str(checkpoint_dir if "checkpointer" in plan.callbacks else folder.path),
-        checkpointer=RunCheckpointer(work_dir=folder.path, record=record, model_files=folder.model_files),
+        checkpointer=checkpointer,
         callbacks=dict(plan.callbacks),
         max_duration=Duration.steps(plan.steps),
         load_strategy=LoadStrategy.never,

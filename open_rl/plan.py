@@ -22,10 +22,12 @@ from open_rl.data.mixer import parse_mixer
 from open_rl.data.prompts import PromptSet
 from open_rl.devices.device import default_dtype_name, has_gpu
 from open_rl.engines.embedded.kv_cache import kv_bytes_per_token
+from open_rl.engines.vllm.process import lora_arguments
 from open_rl.environments.plan import EpisodePlan, plan_episodes
 from open_rl.errors import InputError
 from open_rl.learner.memory import Footprint
 from open_rl.model.architecture import build_transformer
+from open_rl.model.lora import AdapterSpec, resolve_spec
 from open_rl.model.model_files import write_model_files
 from open_rl.model.source import ModelSource, open_model, open_relative
 from open_rl.rewards.scorer import EpisodeRewards, Scorer
@@ -63,6 +65,18 @@ class Plan:
     reference_source: ModelSource | None = None
     teacher_source: ModelSource | None = None
     on_gpu: bool = False
+
+    @property
+    def lora(self) -> AdapterSpec | None:
+        settings = self.config.lora
+        if not (settings.lora_r and settings.lora_alpha):  # With use_peft they are resolved.
+            return None
+        return AdapterSpec(settings.lora_r, settings.lora_alpha, tuple(settings.lora_target_modules))
+
+    @property
+    def base_is_reference(self) -> bool:
+        """Whether the KL reference shares the policy's frozen model."""
+        return self.lora is not None and self.reference_source is self.source
 
     @property
     def sources(self) -> list[ModelSource]:
@@ -128,14 +142,17 @@ class Plan:
         """A sample that is longer than `pack_length` gets a row to itself."""
         return max(self.row_tokens, self.longest_prompt(self.prompts) + self.sampling.max_tokens)
 
-    def footprint(self, source: ModelSource) -> Footprint:
+    def footprint(self, source: ModelSource, lora: AdapterSpec | None = None) -> Footprint:
         dtype = getattr(torch, str(self.config.model.model_dtype))
-        return Footprint(source.config, self.config.learner, dtype, "cuda" if self.on_gpu else "cpu", self.on_gpu)
+        return Footprint(source.config, self.config.learner, dtype, "cuda" if self.on_gpu else "cpu", self.on_gpu, lora)
 
     def memory(self) -> dict[str, float]:
         """Returns a learner's bytes by purpose, while it trains or while it samples, whichever takes more."""
-        policy = self.footprint(self.source)
-        frozen = {"reference": self.reference_source, "teacher": self.teacher_source}
+        policy = self.footprint(self.source, self.lora)
+        frozen = {
+            "reference": None if self.base_is_reference else self.reference_source,
+            "teacher": self.teacher_source,
+        }
         others = {name: self.footprint(source).weights for name, source in frozen.items() if source}
         if self.critic_source:
             others["critic"] = self.footprint(self.critic_source).state
@@ -151,7 +168,7 @@ class Plan:
         # On a GPU the cache takes what is free, and samples take turns in it.
         tokens = min(tokens, self.kv_cache_tokens or self.context)
         sampling = {
-            "weights and Adam": policy.state - policy.weights,
+            "weights and Adam": policy.state - policy.gradients,
             "gathered model for sampling": policy.sampling_copy,
             "KV cache" if self.kv_cache_tokens else "KV cache at the least": tokens * self.kv_bytes_per_token,
         }
@@ -200,6 +217,9 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
     callbacks = build_callbacks(config)
     VerifierChoice(config.reward)  # Refuses unknown names before the model and the data are read.
     config, source = config.fit_to(lambda config: open_model(config.model))
+    if source.adapter and not for_training:
+        config = config.with_values(use_peft=True)  # Merged into bfloat16, most of it would be rounded away.
+    config, source = _with_lora(config, source)
     encoder = PromptEncoder(source.tokenizer, data)
 
     parts = [Examples(each, data) for each in mix if for_training or data.holdout_share]
@@ -236,9 +256,21 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
     plan = Plan(config, source, prompts, eval_prompts, verifiers, callbacks, encoder, sampling, episodes, on_gpu=on_gpu)
     if for_training:
         plan = _with_other_models(plan)
+    if plan.lora and config.engine.uses_vllm:
+        lora_arguments(plan.lora.rank, 1)  # Refuses a rank that vLLM cannot serve.
     _check_heads(plan)
     _check_lengths(plan)
     return plan
+
+
+def _with_lora(config: Config, source: ModelSource) -> tuple[Config, ModelSource]:
+    """Fills in the adapter's settings. Without use_peft, an adapter that was named as the model is merged into it."""
+    if not config.lora.use_peft:
+        if source.adapter:
+            log.info("%s is merged into %s. use_peft would keep it an adapter.", source.adapter.folder, source.name)
+        return config, source.as_merged()
+    spec = resolve_spec(config.lora, source.config, source.adapter and source.adapter.spec)
+    return config.with_values(lora_r=spec.rank, lora_alpha=spec.alpha, lora_target_modules=spec.targets), source
 
 
 def _with_rewards(config: Config, parts: list[Examples], episodes: EpisodePlan | None, for_training: bool) -> Config:

@@ -61,7 +61,7 @@ def fit(config: Config) -> Result:
             write_config(plan.config, folder)
             start.record.write(folder.record)
             plan.write_model_files(folder.model_files)
-        engine = build_engine(plan, train_module.model, folder, halt, stack)
+        engine = build_engine(plan, train_module.model, train_module.policy.adapter, folder, halt, stack)
         sampler = build_sampler(plan, engine, scorer, halt, stack)
         trainer = build_trainer(plan, start.record, folder, train_module, sampler, stack)
 
@@ -112,6 +112,7 @@ def _claim_folders(plan: Plan, folder: RunFolder, stack: ExitStack) -> Start:
             plan.eval_prompts,
             plan.config.run.seed,
             plan.config.data.read_as_release,
+            plan.lora,
         )
         return find_start(identity, plan.steps, settings.resume_from_checkpoint, folder, checkpoint_dir)
 

@@ -18,6 +18,7 @@ from open_rl.files import read_jsonl, write_file
 LOCK = ".lock"
 CHECKPOINT_RECORD = "open_rl.json"
 MODEL_FILES = "model_files"
+ADAPTER = "adapter"
 FORMAT_VERSION = 1
 """Of run folders and checkpoints."""
 
@@ -74,6 +75,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.log = path / "train.log"
         self.model = path / "hf"
+        self.adapter = path / ADAPTER
         self.model_files = path / MODEL_FILES
         self.model_steps = path / "hf_steps"
         self.traces = path / "traces"
@@ -130,7 +132,7 @@ class RunFolder:
             if number > step
         ]
         if step < 0 and (later or self.model.exists() or self.last_logged_step() > 0):
-            later += [*samples, *(path for path in (self.model, self.metrics) if path.exists())]
+            later += [*samples, *(path for path in (self.model, self.adapter, self.metrics) if path.exists())]
         else:
             for path in samples:
                 path.unlink()

@@ -1,7 +1,5 @@
 """Ways to look into a run, and the slow computations with transformers that its results are compared with."""
 
-from open_rl.engines.embedded import decoder
-from open_rl.engines.embedded.layouts import DecodeLayout
 import functools
 import json
 import os
@@ -21,6 +19,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from open_rl import Stopped
+from open_rl.engines.embedded import decoder
+from open_rl.engines.embedded.layouts import DecodeLayout
 from open_rl.model.rows import Row
 from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
@@ -223,8 +223,8 @@ def rows_while_sampling(monkeypatch):
     def note(_, inputs):
         passes.append((isinstance(inputs[0], DecodeLayout), len(inputs[0].tokens)))
 
-    def watched_copy(model):
-        model = copy(model)
+    def watched_copy(*arguments):
+        model = copy(*arguments)
         model.register_forward_pre_hook(note)
         return model
 

@@ -44,7 +44,9 @@ class HFExportCallback(ExportSettings, RunCallback):
         for path in (folder.model, folder.model_steps):
             check_writable(path, "output_dir")
         check_export_target(folder.model, folder.path, self.rl.source.folder)
-        needed = sum(parameter.numel() * 4 for parameter in self.rl.train_module.policy.parameters.values())
+        if self.rl.train_module.policy.adapter:
+            check_export_target(folder.adapter, folder.path, self.rl.source.folder)
+        needed = sum(parameter.numel() * 4 for parameter in self.rl.train_module.model.parameters())
         if (free := shutil.disk_usage(folder.path).free) < needed:
             raise InputError(
                 f"An export needs {needed / 2**30:.2f} GiB, and {folder.path} has {free / 2**30:.2f} GiB free. "
@@ -75,6 +77,8 @@ class HFExportCallback(ExportSettings, RunCallback):
     def post_train(self) -> None:
         if self.rl.halt.agreed:
             return
+        if self.rl.train_module.policy.adapter:
+            self.rl.export_adapter(self.rl.folder.adapter)
         folder = self.rl.folder.model
         self.rl.export_model(folder)
         if self.push_to_hub and self.is_leader:

@@ -54,13 +54,14 @@ class TimingCallback(RunCallback):
         self.record(metrics | self._utilisation(metrics["time/training"]))
 
     def _utilisation(self, seconds: float) -> dict[str, float]:
-        """Returns the MFU in percent, counting 6 FLOP a weight for each token that the policy computed."""
+        """Returns the MFU in percent. Each token that the policy computed counts 6 FLOP a weight, or 4 if frozen."""
         peak = peak_flops()
         if peak is None or not seconds:
             return {}
-        weights = sum(value.numel() for value in self.rl.train_module.policy.parameters.values())
+        weights = self.rl.train_module.model.parameters()
+        flop = sum(value.numel() * (6 if value.requires_grad else 4) for value in weights)
         tokens = float(self.trainer.get_metric("batch/packed_tokens") or 0)
-        return {"learner_mfu": 100 * 6 * weights * tokens / (seconds * peak * get_world_size())}
+        return {"learner_mfu": 100 * flop * tokens / (seconds * peak * get_world_size())}
 
     def _measure(self, seconds: dict[str, float]) -> dict[str, float]:
         total = time.perf_counter() - self._last_end

@@ -59,12 +59,13 @@ def describe(plan: "Plan") -> str:
     config = plan.config
     rollout = plan.config.rollout
     passes = plan.steps * rollout.num_unique_prompts_rollout / len(plan.prompts)
-    parameters = plan.footprint(plan.source).parameters
+    footprint = plan.footprint(plan.source, plan.lora)
     memory = plan.memory()
     by_priority = sorted(plan.callbacks.items(), key=lambda item: -item[1].priority)
     rows = {
-        "Model": f"{plan.source.name}: {plan.source.config.model_type}, {parameters:,} parameters, "
+        "Model": f"{plan.source.name}: {plan.source.config.model_type}, {footprint.parameters:,} parameters, "
         f"{config.model.model_dtype}",
+        **({"LoRA": f"{plan.lora}: {footprint.adapter_parameters:,} parameters"} if plan.lora else {}),
         "Data": f"{len(plan.prompts)} training prompts of up to {plan.prompts.longest} tokens; "
         f"{len(plan.eval_prompts)} for eval",
         "Batch": f"{rollout.num_unique_prompts_rollout} prompts x {rollout.num_samples_per_prompt_rollout} samples = "

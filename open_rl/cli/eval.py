@@ -36,7 +36,7 @@ def run(arguments: list[str]) -> None:
     from open_rl.learner.parallelism import Parallelism
     from open_rl.machine import check_machine
     from open_rl.model.weights import hf_weights
-    from open_rl.parts import build_engine, build_model, build_sampler
+    from open_rl.parts import build_engine, build_policy, build_sampler
     from open_rl.plan import make_plan
     from open_rl.processes.halt import Halt, Interrupted
     from open_rl.rollout.evaluation import eval_metrics, eval_rows, evaluate
@@ -54,8 +54,8 @@ def run(arguments: list[str]) -> None:
         )
         plan.write_model_files(scratch.model_files)
         scorer = stack.enter_context(closing(plan.start_scorer()))
-        model = build_model(plan, Parallelism(config.learner), plan.source)
-        engine = build_engine(plan, model, scratch, halt, stack)
+        model, adapter = build_policy(plan, Parallelism(config.learner))
+        engine = build_engine(plan, model, adapter, scratch, halt, stack)
         engine.load_weights(functools.partial(hf_weights, model), version=0)
         sampler = build_sampler(plan, engine, scorer, halt, stack)
         try:

@@ -44,6 +44,8 @@ def summary(result: Result, has_verifiers: bool) -> str:
         lines.append("")
     if folder.report.exists():
         lines.append(f"Curves and samples are in {folder.report}")
+    if folder.adapter.is_dir():
+        lines.append(f"The adapter is in {folder.adapter}")
     lines.append(f"The model is in {result.model_dir}" if result.model_dir else f"The run is in {folder.path}")
     return "\n".join(lines)
 

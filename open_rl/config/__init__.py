@@ -26,7 +26,7 @@ from open_rl.errors import InputError, UnusedSetting, suggest
 from open_rl.files import check_path
 from open_rl.learner.settings import LearnerSettings
 from open_rl.lookup import reference_to
-from open_rl.model.settings import ModelSettings
+from open_rl.model.settings import LoraSettings, ModelSettings
 from open_rl.processes.launcher import is_launched
 from open_rl.rewards.settings import RewardSettings
 from open_rl.rollout.settings import RolloutSettings
@@ -81,6 +81,7 @@ class Config:
 
     run: RunSettings
     model: ModelSettings
+    lora: LoraSettings
     data: DataSettings
     rollout: RolloutSettings
     engine: EngineSettings
@@ -113,6 +114,11 @@ class Config:
             self.rollout.refuse_unused(["active_sampling"], "while filter_zero_std_samples is off")
         if self.engine.single_gpu_mode and self.learner.learners_by_node != [1]:
             raise InputError("single_gpu_mode has room for one learner. Set num_learners_per_node to 1.")
+        if self.lora.use_peft and self.algorithm.ref_policy_update_freq:
+            raise InputError(
+                "ref_policy_update_freq mixes the policy's weights into the reference's, and adapters cannot be mixed "
+                "in that way. Remove it, or use_peft."
+            )
         if not self.engine.uses_vllm:
             self.rollout.refuse_unused(
                 ["async_steps", "inflight_updates"],

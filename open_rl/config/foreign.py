@@ -7,14 +7,17 @@ from open_rl.config.open_instruct import is_their_flag
 from open_rl.config.peers import advice_for_peer
 from open_rl.errors import InputError
 
-_NOT_YET = "not supported yet"
 ADVICE = {
     r"deepspeed_offload_\w+": "There is no offloading. Save memory with more learners or gradient_checkpointing.",
     r"deepspeed\w*": "Learners use FSDP, not DeepSpeed. Remove it, or see fsdp_shard_degree and fsdp_num_replicas.",
     r"gather_whole_model|vllm_sync_backend": "Weights always stream in buckets, over NCCL or gloo. Remove it.",
     r"max_tool_calls": "Use max_steps.",
     r"mask_tool_use": "Only sampled tokens are ever trained on. Remove it.",
-    r"use_peft|lora_\w+": f"LoRA is {_NOT_YET}. Remove it to train all weights.",
+    r"lora_dropout": "There is no dropout: it would part the trainer's log-probs from the sampler's. Remove it.",
+    r"lora_modules_to_save": "LoRA trains adapters alone. lora_target_modules can name lm_head.",
+    r"lora_task_type": "It is always CAUSAL_LM. Remove it.",
+    r"lora_rank|peft_config": "Use use_peft, with lora_r, lora_alpha and lora_target_modules.",
+    r"lora_adapter_path": "Give the adapter's folder as model_name_or_path, with use_peft.",
     r"attn_implementation|use_flash_attn|fused_optimizer": "The device picks the kernels. Remove it.",
     r"dataset_(local_cache_dir|cache_mode|skip_cache|config\w*hash)": "Remove it; see $OPEN_RL_CACHE.",
     r"dataset_transform_fn|shuffle_eval_dataset": "Remove it; `open-rl data` shows how rows are read.",

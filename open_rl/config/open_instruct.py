@@ -17,7 +17,7 @@ enable_queue_dashboard queue_dashboard_port gather_whole_model vllm_sync_backend
 dataset_cache_mode dataset_local_cache_dir dataset_config_hash dataset_config_eval_hash dataset_skip_cache
 tokenizer_files_hash attn_implementation use_cache fused_optimizer activation_checkpointing_mode
 activation_checkpointing_modules deepspeed_offload_param deepspeed_offload_optimizer deepspeed_checkpoint_load_universal
-lora_r lora_alpha lora_dropout lora_target_modules lora_modules_to_save lora_task_type bnb_4bit_quant_type
+lora_dropout lora_modules_to_save lora_task_type bnb_4bit_quant_type
 use_bnb_nested_quant max_active_rubrics cache_evolving_rubric_data_dir max_length_verifier_max_length
 world_size max_possible_score data_loader_seed gradient_accumulation_steps max_seq_length max_train_steps cp_degree
 cp_strategy logging_steps report_to checkpointing_steps ephemeral_save_interval
@@ -38,7 +38,6 @@ _FIXED = {
     "apply_evolving_rubric_reward": _Fixed(
         False, "There are no evolving rubrics. llm_judge_criteria gives fixed ones."
     ),
-    "use_peft": _Fixed(False, "LoRA is not supported yet."),
     "load_in_8bit": _Fixed(False, "Weights are never quantised."),
     "load_in_4bit": _Fixed(False, "Weights are never quantised."),
     "dtype": _Fixed("bfloat16", "Use model_dtype."),
@@ -50,6 +49,10 @@ _FIXED = {
         ["rlvr_tokenize_v1", "rlvr_max_length_filter_v1"], "`open-rl data` shows how rows are read."
     ),
     "cache_dataset_only": _Fixed(False, "`open-rl check` reads and caches the data."),
+}
+_FIXED_WITH_LORA = {
+    "lora_dropout": _Fixed(0.0, "Dropout would part the trainer's log-probs from the sampler's."),
+    "lora_modules_to_save": _Fixed([], "LoRA trains adapters alone."),
 }
 FLAGS = frozenset([*_WITHOUT_EFFECT.split(), *_TRANSLATED, *_FIXED])
 _MISSING_TOOLS = {
@@ -94,9 +97,10 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
 
 
 def _refuse_what_we_lack(theirs: dict[str, Any], values: dict[str, Any]) -> None:
+    has_lora = convert("use_peft", values.get("use_peft", False), bool)
     problems = [
         f"{name} {theirs[name]} is not supported. {fixed.advice}"
-        for name, fixed in _FIXED.items()
+        for name, fixed in (_FIXED | _FIXED_WITH_LORA if has_lora else _FIXED).items()
         if name in theirs
         and convert(name, theirs[name], list[str] if isinstance(fixed.value, list) else type(fixed.value))
         != fixed.value

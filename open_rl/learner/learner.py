@@ -11,7 +11,7 @@ packs them into rows and sends each rank its own, so the others may pass an empt
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,10 +24,12 @@ from open_rl.errors import InputError
 from open_rl.learner.micro_batch import Loss, MicroBatch
 from open_rl.learner.optimizer import AdamParams, Optimizer
 from open_rl.learner.packer import CostModel, Packer
-from open_rl.learner.parallelism import reduce_across_replicas, reshard
+from open_rl.learner.parallelism import average_gradients, reduce_across_replicas, reshard
 from open_rl.model.kernels.cpu_products import accumulating_in_place
+from open_rl.model.lora import Adapter, applying
+from open_rl.model.names import named_parameters
 from open_rl.model.transformer import TreeTransformer
-from open_rl.model.weights import hf_weights, named_parameters
+from open_rl.model.weights import hf_weights
 from open_rl.processes.ranks import gather, scatter
 from open_rl.types import Datum
 
@@ -44,6 +46,8 @@ class Output:
     metrics: dict[str, float]
     """The loss' own sums and maxima."""
     packed_tokens: int
+    reported: list[np.ndarray] = field(default_factory=list)
+    """On the first rank, what the loss has reported for each datum's targets, if anything."""
 
 
 class StepResult(NamedTuple):
@@ -56,22 +60,33 @@ class StepResult(NamedTuple):
 
 
 class Learner:
-    """A model that requires no gradient, such as a KL reference, gets no optimizer and serves `forward` alone."""
+    """Trains the model's weights, or those of an adapter on it. Several learners may share one frozen model.
+
+    Where nothing requires a gradient, as in a KL reference, there is no optimizer, and only `forward` works.
+    """
 
     optimizer: Optimizer
 
-    def __init__(self, model: TreeTransformer, row_tokens: int, dp_group: dist.ProcessGroup | None = None) -> None:
+    def __init__(
+        self,
+        model: TreeTransformer,
+        row_tokens: int,
+        dp_group: dist.ProcessGroup | None = None,
+        adapter: Adapter | None = None,
+    ) -> None:
         """`dp_group` holds the ranks that get different rows. Neighbouring ranks outside it split the same ones."""
         self.model = model
-        self.parameters = named_parameters(model)
+        self.adapter = adapter
+        self.parameters = adapter.parameters if adapter else named_parameters(model)
+        """What is trained and saved."""
         self.dp_group = dp_group
         ranks = get_world_size(dp_group)
         # One rank has nobody to wait for, and rows of equal length keep its memory lowest.
         self.packer = Packer(row_tokens, ranks, CostModel.of(model.hf_config) if ranks > 1 else CostModel())
         self._ranks_per_row = get_world_size() // ranks
         self._averaged_ranks = ranks * (model.sequence_group.size() if model.sequence_group else 1)
-        if any(parameter.requires_grad for parameter in model.parameters()):
-            self.optimizer = Optimizer(model)
+        if any(parameter.requires_grad for parameter in self.parameters.values()):
+            self.optimizer = Optimizer(self.parameters)
 
     @torch.no_grad()
     def forward(
@@ -79,14 +94,12 @@ class Learner:
     ) -> list[np.ndarray]:
         """Returns, on the first rank, what `read` gives for each datum's targets. The other ranks get an empty list."""
         on_device: dict[int, Tensor] = {}
-        for row in self._own_rows(data):
-            batch = MicroBatch(list(row.values()), self.model)
-            on_device.update(zip(row, read(batch).split(batch.lengths), strict=False))  # A filler has no datum.
+        with applying(self.adapter, self.model):
+            for row in self._own_rows(data):
+                batch = MicroBatch(list(row.values()), self.model)
+                on_device.update(zip(row, read(batch).split(batch.lengths), strict=False))  # A filler has no datum.
         reshard(self.model)
-        is_a_repeat = get_rank() % self._ranks_per_row > 0
-        own = {} if is_a_repeat else {index: values.cpu().numpy() for index, values in on_device.items()}
-        found = {index: values for share in gather(own) for index, values in share.items()}
-        return [found[index] for index in range(len(found))]
+        return self._on_the_first_rank(on_device)
 
     def forward_backward(self, data: Sequence[Datum], loss: Loss, whole_episodes: bool = False) -> Output:
         """Adds the gradient of the sum of losses times the input `weights`. To average, put the divisor in those.
@@ -96,15 +109,24 @@ class Learner:
         """
         totals = _Totals()
         rows = self._own_rows(data, "weights", whole_episodes)
-        for number, row in enumerate(rows, 1):
-            batch = MicroBatch(list(row.values()), self.model)
-            reduce_across_replicas(self.model, enabled=number == len(rows))
-            losses = loss(batch)
-            weighted = batch.weighted_sum(losses.per_target)
-            with accumulating_in_place():
-                (weighted * self._averaged_ranks).backward()  # FSDP averages over the ranks.
-            totals.add(weighted, losses.sums, losses.maxima, batch.packed_tokens)
-        return totals.over_ranks(self.dp_group)
+        reported: dict[int, Tensor] = {}
+        with applying(self.adapter, self.model):
+            for number, row in enumerate(rows, 1):
+                batch = MicroBatch(list(row.values()), self.model)
+                reduce_across_replicas(self.model, enabled=number == len(rows))
+                losses = loss(batch)
+                weighted = batch.weighted_sum(losses.per_target)
+                with accumulating_in_place():
+                    (weighted * self._averaged_ranks).backward()  # Gradients are averaged over the ranks.
+                totals.add(weighted, losses.sums, losses.maxima, batch.packed_tokens)
+                if losses.reported is not None:
+                    reported.update(zip(row, losses.reported.detach().split(batch.lengths), strict=False))
+        output = totals.over_ranks(self.dp_group)
+        if rows and self.adapter:
+            average_gradients(list(self.parameters.values()))
+        if rows and losses.reported is not None:
+            output.reported = self._on_the_first_rank(reported)
+        return output
 
     def gradient_norm(self) -> float:
         return self.optimizer.gradient_norm().item()
@@ -123,8 +145,14 @@ class Learner:
         self.optimizer.adamw.zero_grad(set_to_none=True)
 
     def weights(self, dtype: torch.dtype = torch.float32) -> Iterator[tuple[str, Tensor]]:
-        """Yields each weight whole, as Hugging Face names and stores it. Every rank must go through all of them."""
-        return hf_weights(self.model, dtype)
+        """Yields each weight whole, as Hugging Face names and stores it. Every rank must go through all of them.
+
+        An adapter is merged into them.
+        """
+        if self.adapter is None:
+            return hf_weights(self.model, dtype)
+        merged = self.adapter.merge_into(hf_weights(self.model), self.model.hf_config)
+        return ((name, weight.to(dtype)) for name, weight in merged)
 
     def state_dict(self, with_optimizer: bool = True) -> dict[str, Any]:
         """Returns this rank's live tensors, so that loading into them is all that a resume needs."""
@@ -132,6 +160,13 @@ class Learner:
         if with_optimizer:
             state["optim"] = self.optimizer.state_dict()
         return state
+
+    def _on_the_first_rank(self, on_device: dict[int, Tensor]) -> list[np.ndarray]:
+        """Gathers the ranks' results, which are by the index of their datum."""
+        is_a_repeat = get_rank() % self._ranks_per_row > 0
+        own = {} if is_a_repeat else {index: values.cpu().numpy() for index, values in on_device.items()}
+        found = {index: values for share in gather(own) for index, values in share.items()}
+        return [found[index] for index in range(len(found))]
 
     def _own_rows(
         self, data: Sequence[Datum], needed: str | None = None, whole_episodes: bool = False

@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 from open_rl.learner.settings import LearnerSettings
 from open_rl.model.architecture import build_transformer, head_dim
 from open_rl.model.logprobs import peak_logit_bytes
+from open_rl.model.lora import AdapterSpec
 
 STATE = "weights, gradients and Adam"
 
@@ -22,10 +23,12 @@ class Footprint:
     device_type: str
     has_gpu_layers: bool
     """Whether the layers are OLMo-core's own, which keep more for the backward pass than ours for a CPU."""
+    lora: AdapterSpec | None = None
 
     def __post_init__(self) -> None:
         model = build_transformer(self.config, torch.float32)
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
+        self.adapter_parameters = self.lora.size(model) if self.lora else 0
         self._block = sum(parameter.numel() for parameter in model.blocks["0"].parameters())
         self._outside = self.parameters - self._block * self.config.num_hidden_layers
         self._has_head_norms = model.blocks["0"].get_submodule("attention").q_norm is not None
@@ -34,13 +37,19 @@ class Footprint:
 
     @property
     def weights(self) -> float:
-        """This learner's share, in float32. Tensor parallelism leaves the embeddings whole."""
+        """This learner's share. Tensor parallelism leaves the embeddings whole."""
+        size = self.dtype.itemsize if self.lora else 4
         split = (self.parameters - self._outside) / self.settings.tensor_parallel_degree
-        return 4 * (split + self._outside) / self.settings.replicas_and_shards[1]
+        return size * (split + self._outside) / self.settings.replicas_and_shards[1]
+
+    @property
+    def gradients(self) -> float:
+        return 4 * self.adapter_parameters if self.lora else self.weights
 
     @property
     def state(self) -> float:
-        return 4 * self.weights
+        """Adam's two moments are each as large as the gradients."""
+        return self.weights + 4 * self.adapter_parameters + 3 * self.gradients
 
     @property
     def sampling_copy(self) -> float:
@@ -68,8 +77,10 @@ class Footprint:
     def _in_use(self, parameters: float) -> float:
         """Returns the copies of weights and gradients during the backward pass of a layer that has so many."""
         size = self.dtype.itemsize
-        if self._is_distributed:  # It is gathered, as is the next block, and has a whole gradient.
-            return size * (2 * parameters + self._block / self.settings.tensor_parallel_degree)
+        if self._is_distributed:  # It is gathered, as is the next block, and unless frozen has a whole gradient.
+            return size * ((1 if self.lora else 2) * parameters + self._block / self.settings.tensor_parallel_degree)
+        if self.lora:
+            return 0
         if self.dtype == torch.float32:
             return 4 * parameters * self.has_gpu_layers  # Our layers for a CPU add to the gradient in place.
         return size * self.parameters + 4 * parameters  # Autocast keeps its casts.
@@ -77,7 +88,7 @@ class Footprint:
     @property
     def _residual(self) -> int:
         """A token's bytes between blocks. Without FSDP the embeddings stay in float32, and so does this sum."""
-        return self.config.hidden_size * (self.dtype.itemsize if self._is_distributed else 4)
+        return self.config.hidden_size * (self.dtype.itemsize if self._is_distributed or self.lora else 4)
 
     @property
     def _block_activations(self) -> float:
@@ -87,7 +98,9 @@ class Footprint:
         keys = config.num_key_value_heads * head_dim(config)
         is_lean = self.settings.compile_model or not self.has_gpu_layers
         # The feed-forward keeps gate and up, then their product, and then the activation of the gate.
-        feed_forward = config.intermediate_size * (3 if self.settings.compile_model else 2 if is_lean else 4)
+        feed_forward = config.intermediate_size * (
+            3 if self.settings.compile_model else 2 if is_lean and not self.lora else 4
+        )
         split = self.dtype.itemsize * (2 * queries + 2 * keys + feed_forward)
         # A lean norm keeps its input. Another keeps that and its result, in float32.
         split += self._has_head_norms * (queries + keys) * (self.dtype.itemsize if is_lean else 8)

@@ -87,6 +87,8 @@ class Losses:
     """Single numbers, to be added up over all micro-batches."""
     maxima: dict[str, Tensor] = field(default_factory=dict)
     """Single numbers, of which the largest is kept."""
+    reported: Tensor | None = None
+    """A value for each target, such as its log-prob, to be handed back by datum."""
 
 
 Loss = Callable[[MicroBatch], Losses]

@@ -9,8 +9,6 @@ from olmo_core.distributed.utils import get_full_tensor, get_local_tensor
 from olmo_core.optim import AdamWConfig
 from torch import Tensor, nn
 
-from open_rl.model.weights import named_parameters
-
 
 @dataclass(frozen=True)
 class AdamParams:
@@ -26,9 +24,9 @@ class AdamParams:
 class Optimizer:
     """AdamW, with its settings given anew for each update."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._parameters = named_parameters(model)
-        self.adamw = AdamWConfig(lr=0.0, fused=True).build(model)
+    def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
+        self._parameters = parameters
+        self.adamw = AdamWConfig(lr=0.0, fused=True).build(nn.ParameterList(parameters.values()))
         # torch makes this state on the first step, and its checkpoint helpers take a fake one to get it.
         for parameter in self._parameters.values():
             self.adamw.state[parameter] = {

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, cast
 
+import torch
 import torch.distributed as dist
 from olmo_core.distributed import parallel
 from olmo_core.distributed.parallel import MeshDimName, get_dp_model_mesh, get_dp_process_group, get_tp_mesh
@@ -87,3 +88,15 @@ def reduce_across_replicas(model: nn.Module | None, enabled: bool) -> None:
     """Whether HSDP's next backward pass all-reduces. Until one does, each replica adds up its own gradients."""
     if isinstance(model, FSDPModule):
         model.set_requires_all_reduce(enabled)
+
+
+def average_gradients(parameters: list[nn.Parameter]) -> None:
+    """Does for an adapter, which every rank holds whole, what FSDP does for a model."""
+    if get_world_size() == 1:
+        return
+    gradients = [cast(torch.Tensor, parameter.grad) for parameter in parameters]
+    flat = torch.cat([gradient.flatten() for gradient in gradients])
+    dist.all_reduce(flat)
+    flat /= get_world_size()
+    for gradient, mean in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
+        gradient.copy_(mean.view_as(gradient))

@@ -1,9 +1,10 @@
 """Writes Hugging Face folders."""
 
+import contextlib
 import functools
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -12,7 +13,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from open_rl.errors import InputError
-from open_rl.files import check_path, replacing_folder, write_failure
+from open_rl.files import check_path, read_json, replacing_folder, write_failure
+from open_rl.model.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from open_rl.model.lora import Adapter
+from open_rl.model.source import ModelSource, untied
+from open_rl.model.weights import source_weights
 from open_rl.run_folder import FORMAT_VERSION, check_writable
 
 _SHARD_BYTES = 4 * 2**30
@@ -41,22 +46,41 @@ def check_export_target(folder: str | Path, run_folder: Path, source_folder: Pat
 def write_model(
     model_files: Path, tensors: Iterable[tuple[str, Tensor]], folder: Path, notes: dict[str, str] | None = None
 ) -> None:
+    with _replacing_export(folder, model_files) as partial:
+        _write_weights(tensors, partial)
+        for name, text in (notes or {}).items():
+            (partial / name).write_text(text)
+
+
+def write_merged_model(
+    model_files: Path, base: ModelSource, adapter: Adapter, folder: Path, notes: dict[str, str] | None = None
+) -> None:
+    """The base comes from its own files, since the learners may hold it rounded to bfloat16."""
+    notes = dict(notes or {})
+    if adapter.unties(base.config):
+        notes["config.json"] = json.dumps(untied(read_json(model_files / "config.json")), indent=2) + "\n"
+    write_model(model_files, adapter.merge_into(source_weights(base), base.config), folder, notes)
+
+
+@contextlib.contextmanager
+def replacing_adapter(folder: Path, model_files: Path) -> Iterator[Path]:
+    """Yields the folder to put PEFT's files in. It has the tokenizer and the stop ids that training used."""
+    with _replacing_export(folder, model_files) as partial:
+        (partial / "config.json").unlink()  # With it, the folder would pass for a whole model.
+        yield partial
+
+
+@contextlib.contextmanager
+def _replacing_export(folder: Path, model_files: Path) -> Iterator[Path]:
     """`folder` appears whole or not at all. Files that were put beside an earlier export there are kept."""
     try:
         with replacing_folder(folder) as partial:
             if folder.is_dir():
-                shutil.copytree(
-                    folder,
-                    partial,
-                    symlinks=True,
-                    dirs_exist_ok=True,
-                    ignore=functools.partial(_old_files, folder, model_files),
-                )
+                ignore = functools.partial(_old_files, folder, model_files)
+                shutil.copytree(folder, partial, symlinks=True, dirs_exist_ok=True, ignore=ignore)
             shutil.copytree(model_files, partial, dirs_exist_ok=True)
             (partial / _MARK).write_text(json.dumps({"format_version": FORMAT_VERSION}))
-            _write_weights(tensors, partial)
-            for name, text in (notes or {}).items():
-                (partial / name).write_text(text)
+            yield partial
     except (OSError, SafetensorError) as error:
         raise write_failure(folder, error) from error
 
@@ -65,9 +89,8 @@ def _old_files(export: Path, model_files: Path, folder: str, names: list[str]) -
     """Returns those of the names in `folder` that the new export has its own of."""
     if Path(folder) != export:
         return []
-    return [
-        name for name in names if (model_files / name).exists() or any(fnmatch(name, each) for each in WEIGHT_FILES)
-    ]
+    patterns = (*WEIGHT_FILES, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+    return [name for name in names if (model_files / name).exists() or any(fnmatch(name, each) for each in patterns)]
 
 
 def _write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:

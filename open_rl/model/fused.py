@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from open_rl.model.blocks import LayoutAttention, PreNormBlock
 from open_rl.model.kernels.cpu_products import packed_product, prepack
+from open_rl.model.lora import LowRank, low_rank_of
 from open_rl.model.transformer import TreeTransformer
 
 
@@ -19,12 +20,36 @@ class FrozenLinear(nn.Module):
 
     def __init__(self, layers: list[nn.Linear], dtype: torch.dtype) -> None:
         super().__init__()
-        self.weight = prepack(_joined([layer.weight for layer in layers], dtype))
+        # Merging an adapter is exact in float32. In bfloat16 it stays a product of its own.
+        adapted = [low_rank_of(layer) for layer in layers]
+        merges = dtype == torch.float32
+        weights = [
+            low_rank.added_to(layer.weight) if low_rank and merges else layer.weight
+            for layer, low_rank in zip(layers, adapted, strict=True)
+        ]
+        self.weight = prepack(_joined(weights, dtype))
         self.bias = None if layers[0].bias is None else _joined([layer.bias for layer in layers], dtype)
+        self.factors = _joined_factors(layers, dtype) if any(adapted) and not merges else None
 
     def forward(self, x: Tensor) -> Tensor:
         multiply = packed_product if self.weight.is_mkldnn else F.linear
-        return multiply(x.to(self.weight.dtype), self.weight, self.bias)
+        x = x.to(self.weight.dtype)
+        output = multiply(x, self.weight, self.bias)
+        if self.factors is None:
+            return output
+        a, b = self.factors
+        return output + F.linear(F.linear(x, a), b)
+
+
+def _joined_factors(layers: list[nn.Linear], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Returns one A and one scaled B for all the layers. A layer without an adapter has rank 0 in them."""
+    a, b = [], []
+    for layer in layers:
+        outputs, inputs = layer.weight.shape
+        own = low_rank_of(layer) or LowRank(layer.weight.new_zeros(0, inputs), layer.weight.new_zeros(outputs, 0), 1.0)
+        a.append(own.a)
+        b.append((own.b.detach() * own.scale).to(dtype))
+    return _joined(a, dtype), torch.block_diag(*b)
 
 
 def _joined(tensors: list, dtype: torch.dtype) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from open_rl.model.kernels.cpu_products import add_product_, product, running_gradient
+from open_rl.model.lora import LowRank
 
 # Logits in a slice: on a CPU few enough to stay in its cache, and on a GPU enough to keep it busy.
 _SLICE_LOGITS = {"cpu": 2**21, "cuda": 2**26}
@@ -14,18 +15,27 @@ _KEPT_LOGITS = 2**26
 
 
 def token_logprobs(
-    hidden: Tensor, weight: Tensor, index: Tensor, targets: Tensor, temperature: float, with_entropy: bool = False
+    hidden: Tensor,
+    weight: Tensor,
+    index: Tensor,
+    targets: Tensor,
+    temperature: float,
+    with_entropy: bool = False,
+    low_rank: LowRank | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns `log_softmax(hidden[index] @ weight.T / temperature)` at `targets`, and its entropy or zeros.
 
-    Both are float32. Each row of `hidden` is projected once, however many targets name it.
+    Both are float32. Each row of `hidden` is projected once, however many targets name it. `low_rank` is an adapter
+    of the weight.
     """
     if torch.is_autocast_enabled(hidden.device.type):
         weight = weight.to(torch.get_autocast_dtype(hidden.device.type))
     scaled = (hidden / temperature).to(weight.dtype)
     with torch.autocast(hidden.device.type, enabled=False):
+        # The adapter's logits are `narrow @ b.T`.
+        narrow = scaled.float() @ low_rank.a.T * low_rank.scale if low_rank else None
         arguments = index, targets, torch.is_grad_enabled(), with_entropy
-        logprobs, entropy = _SlicedLogprobs.apply(scaled, weight, *arguments)
+        logprobs, entropy = _SlicedLogprobs.apply(scaled, weight, narrow, low_rank and low_rank.b, *arguments)
     return logprobs, entropy.index_select(0, index)
 
 
@@ -40,8 +50,9 @@ def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
     return [slice(start, min(start + size, len(weight))) for start in range(0, len(weight), size)]
 
 
-def _logits(hidden: Tensor, weight: Tensor) -> Tensor:
-    return product(hidden, weight).contiguous().float()
+def _logits(hidden: Tensor, weight: Tensor, narrow: Tensor | None, b: Tensor, words: slice) -> Tensor:
+    logits = product(hidden, weight[words]).contiguous().float()
+    return logits if narrow is None else logits.addmm_(narrow, b[words].T)
 
 
 def _locate(words: slice, position: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,7 +65,15 @@ def _locate(words: slice, position: Tensor, targets: Tensor) -> tuple[Tensor, Te
 class _SlicedLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, position: Tensor, targets: Tensor, keep: bool, with_entropy: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        narrow: Tensor | None,
+        b: Tensor,
+        position: Tensor,
+        targets: Tensor,
+        keep: bool,
+        with_entropy: bool,
     ) -> tuple[Tensor, Tensor]:
         chosen = torch.zeros(len(targets), device=hidden.device)
         lse = torch.full((len(hidden),), -torch.inf, device=hidden.device)
@@ -62,7 +81,7 @@ class _SlicedLogprobs(torch.autograd.Function):
         ctx.kept = {}
         ctx.set_materialize_grads(False)
         for words in _slices(hidden, weight):
-            logits = _logits(hidden, weight[words])
+            logits = _logits(hidden, weight, narrow, b, words)
             is_inside, place = _locate(words, position, targets)
             chosen = torch.where(is_inside, logits.view(-1)[place], chosen)
             largest = logits.amax(-1)
@@ -75,22 +94,23 @@ class _SlicedLogprobs(torch.autograd.Function):
             if keep and words.stop * len(hidden) <= _KEPT_LOGITS:
                 ctx.kept[words.start] = odds, largest
         entropy = lse - mean_logit if with_entropy else mean_logit
-        ctx.save_for_backward(hidden, weight, position, targets, lse, entropy)
+        ctx.save_for_backward(hidden, weight, narrow, b, position, targets, lse, entropy)
         return chosen - lse[position], entropy
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, position, targets, lse, entropy = ctx.saved_tensors
+        hidden, weight, narrow, b, position, targets, lse, entropy = ctx.saved_tensors
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         running = running_gradient(weight)
-        grad_weight = torch.zeros_like(weight) if running is None else running
+        grad_weight = torch.zeros_like(weight) if running is None and ctx.needs_input_grad[1] else running
+        grad_narrow, grad_b = (None, None) if narrow is None else (torch.zeros_like(narrow), torch.empty_like(b))
         grad_by_position = grad.new_zeros(len(hidden)).index_add_(0, position, grad)
         for words in _slices(hidden, weight):
             # A probability is `odds * exp(shift - lse)`.
             if words.start in ctx.kept:
                 odds, shift = ctx.kept.pop(words.start)
             else:
-                odds = _logits(hidden, weight[words]).sub_(lse[:, None]).exp_()
+                odds = _logits(hidden, weight, narrow, b, words).sub_(lse[:, None]).exp_()
                 shift = lse
             to_probability = (shift - lse).exp()[:, None]
             # By the logits, a log-prob's derivative is one-hot minus p, and the entropy's is -p (log p + entropy).
@@ -102,7 +122,12 @@ class _SlicedLogprobs(torch.autograd.Function):
                 grad_logits = torch.special.entr(p).mul_(grad_entropy[:, None]).sub_(p.mul_(factor[:, None]))
             is_inside, place = _locate(words, position, targets)
             grad_logits.view(-1).index_add_(0, place, grad * is_inside)
+            if grad_narrow is not None and grad_b is not None:
+                grad_narrow.addmm_(grad_logits, b[words])
+                grad_b[words] = grad_logits.T @ narrow
             grad_logits = grad_logits.to(weight.dtype)
             add_product_(grad_hidden, grad_logits, weight[words].T)
-            add_product_(grad_weight[words], grad_logits.T, hidden.T)
-        return grad_hidden.to(hidden.dtype), grad_weight if running is None else None, None, None, None, None
+            if grad_weight is not None:
+                add_product_(grad_weight[words], grad_logits.T, hidden.T)
+        grad_weight = grad_weight if running is None else None
+        return grad_hidden.to(hidden.dtype), grad_weight, grad_narrow, grad_b, None, None, None, None

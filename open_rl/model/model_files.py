@@ -12,12 +12,8 @@ from typing import Any
 from tokenizers import Tokenizer, processors
 
 from open_rl.files import replacing_folder, write_failure
-from open_rl.model.source import ModelSource
+from open_rl.model.source import TOKENIZER_FILES, ModelSource
 
-_TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
-    *("vocab.json", "merges.txt", "chat_template.jinja"),
-)
 _MORE_TEMPLATES = "additional_chat_templates"
 
 
@@ -64,7 +60,7 @@ def _write_generation_config(source: ModelSource, folder: Path, stop_ids: Sequen
 def _copy_tokenizer(source: ModelSource, folder: Path) -> None:
     origin = source.tokenizer_folder
     settings = _read(origin / "tokenizer_config.json")
-    names = {*_TOKENIZER_FILES, *source.tokenizer.vocab_files_names.values()}
+    names = {*TOKENIZER_FILES, *source.tokenizer.vocab_files_names.values()}
     if "auto_map" in settings:
         names |= {path.name for path in origin.glob("*.py")}
     for name in names:

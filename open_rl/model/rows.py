@@ -11,6 +11,7 @@ from open_rl.model.blocks import Layout
 from open_rl.model.kernels.cpu_attention import TreeLayout
 from open_rl.model.kernels.flex_attention import FlexLayout
 from open_rl.model.logprobs import token_logprobs
+from open_rl.model.lora import low_rank_of
 from open_rl.model.transformer import TreeTransformer
 from open_rl.model.tree import PrefixTree, build_tree
 from open_rl.types import Datum
@@ -67,4 +68,4 @@ class Row:
             states = states.index_select(0, index) / temperature[:, None]
             index = torch.arange(len(index), device=index.device)
             temperature = 1.0
-        return token_logprobs(states, head.weight, index, self._targets, temperature, with_entropy)
+        return token_logprobs(states, head.weight, index, self._targets, temperature, with_entropy, low_rank_of(head))

@@ -33,3 +33,21 @@ class ModelSettings(Settings):
         if not self.model_name_or_path:
             raise InputError("No model is given. Set model_name_or_path to a Hugging Face hub id or a local folder.")
         return self.model_name_or_path
+
+
+@dataclass(frozen=True)
+class LoraSettings(Settings):
+    """LoRA"""
+
+    use_peft: bool = setting(False, "Train a LoRA adapter, and leave the model's own weights as they are.")
+    lora_r: int | None = setting(None, "The adapter's rank. Unset, it is 16.", minimum=1, maximum=4096)
+    lora_alpha: float | None = setting(
+        None, "The adapter is scaled by this over lora_r. Unset, it is 32.", above=0, maximum=1e9
+    )
+    lora_target_modules: list[str] = setting(
+        [], "The layers to adapt, such as q_proj or lm_head. Unset, it is all-linear: all but lm_head."
+    )
+
+    def check(self) -> None:
+        if not self.use_peft:
+            self.refuse_unused([], "while use_peft is off")

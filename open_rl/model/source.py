@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import io
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,19 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from open_rl.errors import InputError, first_line
+from open_rl.files import read_json
+from open_rl.model.adapter_files import ADAPTER_CONFIG, BaseName, StoredAdapter, base_of
 from open_rl.model.architecture import check_config, check_family, uses_yarn
 from open_rl.model.checkpoint_files import WEIGHTS, is_checkpoint, our_model_files
 from open_rl.model.olmo_config import as_hf_config, tokenizer_name
 from open_rl.model.settings import ModelSettings
-from open_rl.run_folder import RunFolder
+from open_rl.run_folder import ADAPTER, RunFolder
 from open_rl.terminal.display import Task
 
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
+    *("vocab.json", "merges.txt", "chat_template.jinja"),
+)
 _WEIGHT_FORMATS = (
     ("model.safetensors", "model-*.safetensors"),
     ("pytorch_model.bin", "pytorch_model-*.bin"),
@@ -42,10 +47,28 @@ class ModelSource:
     """Its config.json, in Hugging Face's terms."""
     checkpoint: Path | None = None
     """Where the weights are, if they are a checkpoint's."""
+    revision: str | None = None
+    adapter: StoredAdapter | None = None
+    """Where an adapter was named. The other fields then describe its base model."""
 
     @property
     def is_local(self) -> bool:
         return Path(self.name).expanduser().is_dir()
+
+    @property
+    def as_base(self) -> BaseName:
+        """How an adapter refers to this model, from any working directory."""
+        if self.is_local:
+            return BaseName(str(Path(self.name).expanduser().resolve()))
+        return BaseName(self.name, self.revision)
+
+    def as_merged(self) -> "ModelSource":
+        """Returns the source of the model with its adapter merged, which may need an output layer of its own."""
+        if not (self.adapter and self.adapter.spec.has_head and self.config.tie_word_embeddings):
+            return self
+        config = copy.deepcopy(self.config)
+        config.tie_word_embeddings = False
+        return dataclasses.replace(self, config=config, raw_config=untied(self.raw_config))
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
@@ -78,7 +101,7 @@ class ModelSource:
         if (self.folder / single).is_file():
             return [self.folder / single]
         if (index := self.folder / f"{single}.index.json").is_file():
-            return [self.folder / name for name in sorted(set(_read_json(index)["weight_map"].values()))]
+            return [self.folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
         return []
 
 
@@ -103,12 +126,14 @@ def open_model(settings: ModelSettings, as_critic: bool = False, relative_of: Mo
     """A folder without a tokenizer gets that of `relative_of`."""
     name = settings.require_name()
     folder = _find_folder(name, settings)
+    if adapter := _adapter_in(folder, name):
+        return _open_adapted(adapter, settings, as_critic, relative_of)
     checkpoint = folder if is_checkpoint(folder) else None
     folder = (checkpoint and our_model_files(checkpoint)) or folder
     if not (folder / "config.json").is_file():
         raise InputError(f"{name} has no config.json. {_what_to_name(folder)}")
 
-    raw_config = _read_json(folder / "config.json")
+    raw_config = read_json(folder / "config.json")
     own_tokenizer = name if checkpoint is None else str(folder)
     has_tokenizer = not Path(name).expanduser().is_dir() or any(folder.glob("tokenizer*"))
     is_olmo_cores = checkpoint is not None and "model" in raw_config
@@ -136,7 +161,7 @@ def open_model(settings: ModelSettings, as_critic: bool = False, relative_of: Mo
         raw_config = {**raw_config, "max_position_embeddings": context}  # vLLM sizes its table of rotations by this.
 
     generation_file = folder / "generation_config.json"
-    generation_config = _read_json(generation_file) if generation_file.is_file() else None
+    generation_config = read_json(generation_file) if generation_file.is_file() else None
     if relative_of and not has_tokenizer:
         tokenizer = relative_of.tokenizer
         tokenizer_folder = relative_of.tokenizer_folder
@@ -145,7 +170,58 @@ def open_model(settings: ModelSettings, as_critic: bool = False, relative_of: Mo
         tokenizer = _load_tokenizer(str(chosen), settings)
         is_with_model = chosen == name and not settings.tokenizer_revision
         tokenizer_folder = folder if is_with_model else _tokenizer_folder(str(chosen), settings.tokenizer_revision)
-    return ModelSource(name, folder, config, tokenizer, generation_config, tokenizer_folder, raw_config, checkpoint)
+    return ModelSource(
+        name,
+        folder,
+        config,
+        tokenizer,
+        generation_config,
+        tokenizer_folder,
+        raw_config,
+        checkpoint,
+        settings.model_revision,
+    )
+
+
+def _adapter_in(folder: Path, name: str) -> Path | None:
+    """Returns the folder with PEFT's files, if `folder` is an adapter or a LoRA run's checkpoint."""
+    if is_checkpoint(folder):
+        return folder / ADAPTER if (folder / ADAPTER).is_dir() else None
+    is_local = Path(name).expanduser().is_dir()
+    has_weights = any(any(folder.glob(pattern)) for patterns in _WEIGHT_FORMATS for pattern in patterns)
+    is_whole = has_weights if is_local else (folder / "config.json").is_file()
+    if is_whole or not (folder / ADAPTER_CONFIG).is_file():
+        return None
+    return folder if is_local else _download(name, folder.name, ["adapter_*", *TOKENIZER_FILES])
+
+
+def _open_adapted(
+    folder: Path, settings: ModelSettings, as_critic: bool, relative_of: ModelSource | None
+) -> ModelSource:
+    """The adapter's own tokenizer wins over the base model's, since training may have given it another template."""
+    base = base_of(folder)
+    changes: dict[str, Any] = {"model_name_or_path": base.name_or_path, "model_revision": base.revision}
+    own_files = (is_checkpoint(folder.parent) and our_model_files(folder.parent)) or folder
+    if settings.tokenizer_name_or_path in (None, settings.model_name_or_path):
+        changes["tokenizer_name_or_path"] = str(own_files) if any(own_files.glob("tokenizer*")) else None
+    try:
+        if (Path(base.name_or_path).expanduser() / ADAPTER_CONFIG).exists():
+            raise InputError(f"{base.name_or_path} holds an adapter too.")
+        source = open_model(dataclasses.replace(settings, **changes), as_critic, relative_of)
+    except InputError as error:
+        raise InputError(
+            f"{settings.model_name_or_path} is an adapter, whose base model is the base_model_name_or_path in "
+            f"{folder / ADAPTER_CONFIG}. That cannot be used: {error}"
+        ) from error
+    if (own_files / "generation_config.json").is_file():
+        source.generation_config = read_json(own_files / "generation_config.json")
+    source.adapter = StoredAdapter.open(folder, source.config)
+    return source
+
+
+def untied(raw_config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the config.json of the same model with an output layer of its own."""
+    return {**raw_config, "tie_word_embeddings": False}
 
 
 def _find_folder(name: str, settings: ModelSettings) -> Path:
@@ -155,7 +231,7 @@ def _find_folder(name: str, settings: ModelSettings) -> Path:
         return folder
     if folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise InputError(f"There is no model folder {name}. Set model_name_or_path to a folder or a hub id.")
-    return _download(name, settings.model_revision, ["config.json", "generation_config.json"])
+    return _download(name, settings.model_revision, ["config.json", "generation_config.json", ADAPTER_CONFIG])
 
 
 def _what_to_name(folder: Path) -> str:
@@ -221,13 +297,3 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
             f"Cannot find the model {name}: it is no local folder, and the hub gave no such model "
             f"({first_line(error)}). Check model_name_or_path and model_revision; a private model needs HF_TOKEN."
         ) from error
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Mend it, or fetch the model again.") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold a JSON object. Mend it, or fetch the model again.")
-    return content

@@ -1,7 +1,4 @@
-"""Moves weights between Hugging Face files and the model, one tensor at a time.
-
-OLMo-core's converters need the whole state at once and have no names for Qwen2's biases, hence the table here.
-"""
+"""Moves weights between Hugging Face files and the model, one tensor at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -9,58 +6,17 @@ from typing import Any
 import torch
 from olmo_core.distributed.utils import get_full_tensor
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from open_rl.errors import InputError, first_line
 from open_rl.model.architecture import build_transformer
 from open_rl.model.checkpoint_files import stored_tensors
 from open_rl.model.kernels.cpu_layers import use_cpu_kernels
+from open_rl.model.lora import Adapter
+from open_rl.model.names import EMBEDDINGS, hf_name, named_parameters, norm_offset
 from open_rl.model.source import ModelSource
 from open_rl.model.transformer import TreeTransformer
-
-_TOP_NAMES = {"embeddings": "model.embed_tokens", "lm_head.norm": "model.norm", "lm_head.w_out": "lm_head"}
-_BLOCK_NAMES = {
-    "attention.w_q": "self_attn.q_proj",
-    "attention.w_k": "self_attn.k_proj",
-    "attention.w_v": "self_attn.v_proj",
-    "attention.w_out": "self_attn.o_proj",
-    "attention.q_norm": "self_attn.q_norm",
-    "attention.k_norm": "self_attn.k_norm",
-    "feed_forward.w1": "mlp.gate_proj",
-    "feed_forward.w2": "mlp.down_proj",
-    "feed_forward.w3": "mlp.up_proj",
-    "attention_norm": "input_layernorm",
-    "feed_forward_norm": "post_attention_layernorm",
-}
-_OLMO_NORMS = {"attention_norm": "post_attention_layernorm", "feed_forward_norm": "post_feedforward_layernorm"}
-_FAMILY_NAMES = {
-    "olmo2": _OLMO_NORMS,
-    "olmo3": _OLMO_NORMS,
-    "gemma3_text": {
-        "post_attention_norm": "post_attention_layernorm",
-        "feed_forward_norm": "pre_feedforward_layernorm",
-        "post_feed_forward_norm": "post_feedforward_layernorm",
-    },
-}
-
-
-def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Returns the parameters by OLMo-core's names, whatever wraps the blocks. A tied output layer is not listed."""
-    return {name.replace("._checkpoint_wrapped_module", ""): value for name, value in model.named_parameters()}
-
-
-def hf_name(name: str, family: str) -> str:
-    module, _, kind = name.rpartition(".")
-    if module in _TOP_NAMES:
-        return f"{_TOP_NAMES[module]}.{kind}"
-    _, layer, module = module.split(".", 2)
-    return f"model.layers.{layer}.{(_BLOCK_NAMES | _FAMILY_NAMES.get(family, {}))[module]}.{kind}"
-
-
-def _offset(name: str, family: str) -> float:
-    """Gemma stores a norm's gain minus one."""
-    return 1.0 if family == "gemma3_text" and name.endswith("norm.weight") else 0.0
 
 
 def load_model(
@@ -69,24 +25,36 @@ def load_model(
     compute_dtype: torch.dtype,
     prepare: Callable[[TreeTransformer], None] | None = None,
     as_critic: bool = False,
+    as_base: bool = False,
 ) -> TreeTransformer:
-    """`prepare` may shard the model before it has any memory. Each rank then keeps only its share of each tensor."""
+    """`prepare` may shard the model before it has any memory. Each rank then keeps only its share of each tensor.
+
+    The base of adapters is frozen, and holds its matrices in `compute_dtype`. Any other model holds float32, and has
+    the source's adapter, if there is one, merged into it.
+    """
+    stored = open_weights(source)
+    adapter = source.adapter.load(torch.device("cpu")) if source.adapter and not as_base else None
+    if adapter and adapter.spec.has_head:
+        source = source.as_merged()
+        stored.setdefault("lm_head.weight", stored[EMBEDDINGS])
     model = build_transformer(source.config, compute_dtype, as_critic)
+    if as_base:
+        model.requires_grad_(False)
+        for parameter in model.parameters():
+            if parameter.ndim > 1:
+                parameter.data = parameter.data.to(compute_dtype)
     if device.type == "cpu":
         use_cpu_kernels(model)
     if prepare:
         prepare(model)
-    stored = _open_weights(source)
     if as_critic:
         _use_value_head(stored, source)
-    _load_weights(model, stored, source, device)
+    _load_weights(model, stored, source, device, adapter)
     return model
 
 
 def _use_value_head(stored: dict[str, Any], source: ModelSource) -> None:
     """A classifier's head becomes the output layer. A language model's gives way to one that starts at zero."""
-    if "model.embed_tokens.weight" not in stored and "lm_head.weight" in stored:
-        stored["model.embed_tokens.weight"] = stored["lm_head.weight"]
     stored["lm_head.weight"] = stored.pop("score.weight", torch.zeros(1, source.config.hidden_size))
     stored["lm_head.bias"] = stored.pop("score.bias", torch.zeros(1))
     if (outputs := len(stored["lm_head.weight"][:])) != 1:
@@ -94,15 +62,17 @@ def _use_value_head(stored: dict[str, Any], source: ModelSource) -> None:
 
 
 @torch.no_grad()
-def _load_weights(model: TreeTransformer, stored: dict[str, Any], source: ModelSource, device: torch.device) -> None:
-    """Fills a model from the meta device with the source's weights, in float32."""
+def _load_weights(
+    model: TreeTransformer, stored: dict[str, Any], source: ModelSource, device: torch.device, adapter: Adapter | None
+) -> None:
+    """Fills a model from the meta device with the source's weights."""
     family = source.config.model_type
     model.to_empty(device=device)
     model._device = device
     if model.tie_word_embeddings:
         model._tie_weights()  # `to_empty` unties them.
         head = stored.pop("lm_head.weight", None)
-        if head is not None and not torch.equal(head[:], stored.setdefault("model.embed_tokens.weight", head)[:]):
+        if head is not None and not torch.equal(head[:], stored[EMBEDDINGS][:]):
             raise InputError(
                 f"{source.name} sets tie_word_embeddings, but its lm_head differs from its embeddings. "
                 "Set tie_word_embeddings to false in its config.json."
@@ -116,18 +86,38 @@ def _load_weights(model: TreeTransformer, stored: dict[str, Any], source: ModelS
         shape = tuple(tensor.shape if isinstance(tensor, Tensor) else tensor.get_shape())
         if shape != parameter.shape:
             raise InputError(f"{mismatch}: {name} has shape {shape}, not {tuple(parameter.shape)}.")
-        fill(parameter, tensor[:].float() + (0.0 if source.checkpoint else _offset(name, family)))
+        whole = tensor[:].float() + (0.0 if source.checkpoint else norm_offset(name, family))
+        is_value_head = name == "lm_head.weight" and len(whole) == 1
+        fill(parameter, adapter.merged(name, whole) if adapter and not is_value_head else whole)
 
 
 @torch.no_grad()
 def fill(parameter: Tensor, whole: Tensor) -> None:
     if isinstance(parameter, DTensor):
-        whole = distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        whole = distribute_tensor(
+            whole.to(parameter.dtype), parameter.device_mesh, parameter.placements, src_data_rank=None
+        )
     parameter.copy_(whole)
 
 
-def _open_weights(source: ModelSource) -> dict[str, Any]:
-    """Every stored tensor by name, read only when sliced."""
+def open_weights(source: ModelSource) -> dict[str, Any]:
+    """Returns every stored tensor by Hugging Face's name. It is read only when it is sliced."""
+    stored = _open_files(source)
+    if source.config.tie_word_embeddings and "lm_head.weight" in stored:
+        stored.setdefault(EMBEDDINGS, stored["lm_head.weight"])
+    if source.adapter:
+        source.adapter.check_base(stored)
+    return stored
+
+
+def source_weights(source: ModelSource) -> Iterator[tuple[str, Tensor]]:
+    """Yields the weights of the source's files in float32, as Hugging Face stores them, without any adapter."""
+    for name, tensor in open_weights(source).items():
+        if "rotary_emb" not in name and not (name == "lm_head.weight" and source.config.tie_word_embeddings):
+            yield name, tensor[:].float() - (norm_offset(name, source.config.model_type) if source.checkpoint else 0.0)
+
+
+def _open_files(source: ModelSource) -> dict[str, Any]:
     if source.checkpoint:
         try:
             family = source.config.model_type
@@ -156,7 +146,7 @@ def hf_tensors(
     for own_name, tensor in tensors:
         name = hf_name(own_name, family)
         tensor = tensor.detach()
-        if offset := _offset(name, family):
+        if offset := norm_offset(name, family):
             tensor = tensor - offset
         # Each rank casts its own piece first, so that bfloat16 halves what is gathered.
         yield name, get_full_tensor(tensor.to(dtype))

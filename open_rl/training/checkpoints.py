@@ -2,7 +2,8 @@
 
 Beside OLMo-core's files a checkpoint holds `open_rl.json` (the run's record, with the format version),
 `checksums.json`, `model_files/` (the model's config and tokenizer, so that it serves as a model by itself), and
-`after_step.pkl`: the small state again, as it stood once the step's callbacks had all run.
+`after_step.pkl`: the small state again, as it stood once the step's callbacks had all run. With LoRA the weights are
+the adapter's alone, and `adapter/` holds them in PEFT's format too.
 
 A stop between two updates of a step leaves `step{N}+{K}`: N steps, and K updates of the next. It also holds that step's
 samples, and is removed once a later checkpoint is complete.
@@ -16,7 +17,7 @@ import re
 import shutil
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,7 +30,7 @@ from olmo_core.train.checkpoint import Checkpointer, CheckpointMetadata
 
 from open_rl.errors import InputError
 from open_rl.files import set_aside, write_file
-from open_rl.run_folder import CHECKPOINT_RECORD, MODEL_FILES, RunRecord
+from open_rl.run_folder import ADAPTER, CHECKPOINT_RECORD, MODEL_FILES, RunRecord
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +70,7 @@ class RunCheckpointer(Checkpointer):
 
     updates: int = 0
     """Of an unfinished step, in the next checkpoint."""
+    write_adapter: Callable[[Path], None] | None = None
 
     def checkpoint_dirname(self, step: int) -> str:  # type: ignore[override]
         return Position(step, self.updates).folder_name
@@ -80,6 +82,9 @@ class RunCheckpointer(Checkpointer):
         if get_rank() == 0:
             self.record.write(wd / CHECKPOINT_RECORD)
             shutil.copytree(self.model_files, wd / MODEL_FILES, dirs_exist_ok=True, copy_function=shutil.copyfile)
+            if self.write_adapter:
+                (wd / ADAPTER).mkdir(exist_ok=True)
+                self.write_adapter(wd / ADAPTER)
             if unfinished:  # Only this rank has the step's samples.
                 torch.save(unfinished, wd / _UNFINISHED_STEP)
 
@@ -95,7 +100,7 @@ class RunCheckpointer(Checkpointer):
         shares = all_gather_object(share, self.process_group)
         if rank == 0 and Path(dir, "model_and_optim", ".metadata").exists():
             listing = {name: checksum for share in shares for name, checksum in share.items()}
-            folders = ("model_and_optim", "train", MODEL_FILES)
+            folders = ("model_and_optim", "train", MODEL_FILES, ADAPTER)
             files = [path for name in folders for path in Path(dir, name).rglob("*") if path.is_file()]
             rest = [path for path in files if str(path.relative_to(dir)) not in listing]
             listing |= _listing(Path(dir), rest)

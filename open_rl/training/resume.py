@@ -1,6 +1,7 @@
 """Decides where a run starts: afresh, from a checkpoint, or not at all because it is finished."""
 
 import hashlib
+import json
 import logging
 import os
 import uuid
@@ -10,6 +11,8 @@ from pathlib import Path
 from open_rl.data.prompts import PromptSet
 from open_rl.errors import InputError
 from open_rl.files import read_jsonl
+from open_rl.model.adapter_files import ADAPTER_WEIGHTS, StoredAdapter
+from open_rl.model.lora import AdapterSpec
 from open_rl.model.source import ModelSource
 from open_rl.run_folder import LOCK, RunFolder, RunRecord
 from open_rl.training.checkpoints import (
@@ -30,7 +33,9 @@ _MODEL = "model_name_or_path"
 _DATA = "dataset_mixer_list"
 _EVAL_DATA = "dataset_mixer_eval_list"
 _REFERENCE = "ref_model_name_or_path"
-_FIXED_IN_A_FOLDER = (_MODEL, _DATA, "seed")
+_LORA = "use_peft"
+_UNSET = {"fingerprint": "", "description": "unset"}
+_FIXED_IN_A_FOLDER = (_MODEL, _LORA, _DATA, "seed")
 _SAMPLED_BLOCKS = 1024
 _BLOCK_BYTES = 2**18
 
@@ -123,7 +128,7 @@ def _changes_since(checkpoint: Path | None, now: Identity) -> frozenset[str]:
         return frozenset()
     changes = set()
     for name in (_DATA, "seed", _EVAL_DATA, _REFERENCE):
-        was, became = (side.get(name, {"fingerprint": "", "description": "unset"}) for side in (record.identity, now))
+        was, became = (side.get(name, _UNSET) for side in (record.identity, now))
         if was["fingerprint"] != became["fingerprint"]:
             changes.add(name)
             log.info("%s was %s, and is now %s.", name, was["description"], became["description"])
@@ -201,16 +206,19 @@ def _named_checkpoint(name: str, identity: Identity) -> Path:
     record = owner(found)
     assert record is not None
     fix = "To start anew from its weights, give it as model_name_or_path instead. Else remove resume_from_checkpoint"
-    _refuse_changes(record.identity, identity, (_MODEL,), f"{found} is from a run", fix)
+    _refuse_changes(record.identity, identity, (_MODEL, _LORA), f"{found} is from a run", fix)
     return found
 
 
 def _refuse_changes(before: Identity, now: Identity, fixed: tuple[str, ...], subject: str, fix: str) -> None:
     differences = []
     for name in fixed:
-        entry = now[name]
-        if before[name]["fingerprint"] != entry["fingerprint"]:
-            was, became = (f"{side['description']} (content {side['fingerprint']})" for side in (before[name], entry))
+        sides = before.get(name, _UNSET), now.get(name, _UNSET)
+        if sides[0]["fingerprint"] != sides[1]["fingerprint"]:
+            was, became = (
+                side["description"] + (f" (content {side['fingerprint']})" if side["fingerprint"] else "")
+                for side in sides
+            )
             differences.append(f"{name} was {was}, and is now {became}")
     if differences:
         raise InputError(f"{subject} that differs from this one: {'; '.join(differences)}. {fix}, or undo the change.")
@@ -223,6 +231,7 @@ def identify(
     eval_prompts: PromptSet,
     seed: int,
     read_as_release: str | None,
+    lora: AdapterSpec | None = None,
 ) -> Identity:
     """Returns what a run is recognised by. It is stored, so these fingerprints must never change."""
 
@@ -231,10 +240,18 @@ def identify(
         return {"fingerprint": prompts.fingerprint, "description": description}
 
     def of_model(model: ModelSource) -> dict[str, str]:
-        return {"fingerprint": _model_fingerprint(model), "description": model.name}
+        if model.adapter is None:
+            return {"fingerprint": _model_fingerprint(model), "description": model.name}
+        fingerprint = f"{_model_fingerprint(model)}+{_adapter_fingerprint(model.adapter)}"
+        return {"fingerprint": fingerprint, "description": f"{model.adapter.folder} on {model.name}"}
+
+    def of_lora(spec: AdapterSpec) -> dict[str, str]:
+        content = json.dumps([spec.rank, spec.alpha, spec.targets]).encode()
+        return {"fingerprint": hashlib.sha256(content).hexdigest()[:16], "description": str(spec)}
 
     return {
         _MODEL: of_model(source),
+        **({_LORA: of_lora(lora)} if lora else {}),
         **({_REFERENCE: of_model(reference)} if reference and reference is not source else {}),
         _DATA: of_data(prompts),
         _EVAL_DATA: of_data(eval_prompts),
@@ -246,9 +263,22 @@ def identify(
 
 def refuse_damaged(source: ModelSource) -> None:
     """For a model that is one of our checkpoints, whose checksums can tell."""
-    checkpoint = source.checkpoint
-    if checkpoint and owner(checkpoint) and (problem := damage(checkpoint, with_after_step=False)):
-        raise InputError(f"The checkpoint {source.name} is damaged ({problem}). Name another.")
+    for checkpoint in (source.checkpoint, source.adapter and source.adapter.folder.parent):
+        if checkpoint and owner(checkpoint) and (problem := damage(checkpoint, with_after_step=False)):
+            raise InputError(f"The checkpoint {checkpoint} is damaged ({problem}). Name another.")
+
+
+def refuse_another_base(source: ModelSource, record: RunRecord) -> None:
+    """A LoRA run's checkpoints hold no base model, and the one at its path may have changed."""
+    if record.identity[_MODEL]["fingerprint"].partition("+")[0] != _model_fingerprint(source):
+        raise InputError(
+            f"{source.name} is no longer the model that the adapter was trained on. Restore it, or export --adapter."
+        )
+
+
+def _adapter_fingerprint(adapter: StoredAdapter) -> str:
+    with (adapter.folder / ADAPTER_WEIGHTS).open("rb") as file:
+        return f"{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}x{adapter.spec.alpha:g}"
 
 
 def _model_fingerprint(source: ModelSource) -> str:

@@ -18,7 +18,8 @@ from open_rl.data.prompts import PromptSet
 from open_rl.devices.out_of_memory import is_out_of_memory
 from open_rl.engines.interface import Engine
 from open_rl.errors import InputError, RunError, first_line
-from open_rl.model.export import check_export_target, write_model
+from open_rl.model.adapter_files import write_adapter
+from open_rl.model.export import check_export_target, replacing_adapter, write_merged_model, write_model
 from open_rl.model.source import ModelSource
 from open_rl.processes.halt import Halt, Interrupted
 from open_rl.rollout.loader import RolloutLoader
@@ -175,19 +176,38 @@ class RLTrainer(Trainer):
     def export_model(self, folder: str | Path, notes: dict[str, str] | None = None) -> None:
         """Writes the weights as a Hugging Face folder, with `notes` as further files. Every rank must call this.
 
-        The folder must be new, empty or an earlier export.
+        The folder must be new, empty or an earlier export. An adapter is merged into the weights.
         """
+        policy = self.train_module.policy
+        model_files = self.folder.model_files
+        if adapter := policy.adapter:
+            self._export(folder, lambda target: write_merged_model(model_files, self.source, adapter, target, notes))
+        else:
+            tensors = policy.weights()
+            self._export(folder, lambda target: write_model(model_files, tensors, target, notes), tensors)
+
+    def export_adapter(self, folder: str | Path) -> None:
+        """Like `export_model`, but writes the adapter alone, in PEFT's format."""
+        adapter = self.train_module.policy.adapter
+        if adapter is None:
+            raise InputError("export_adapter needs an adapter. Turn use_peft on, or call export_model.")
+
+        def write(target: Path) -> None:
+            with replacing_adapter(target, self.folder.model_files) as partial:
+                write_adapter(adapter, self.source.as_base, partial)
+
+        self._export(folder, write)
+
+    def _export(self, folder: str | Path, write: Callable[[Path], None], gathered: Iterable = ()) -> None:
         with self.stopwatch.measure("saving"), Task("Exporting", None):
             self.train_module.refuse_diverged("exported")
-            tensors = self.train_module.policy.weights()
             failure = None
             if get_rank() == 0:
                 try:
-                    target = check_export_target(folder, self.folder.path, self.source.folder)
-                    write_model(self.folder.model_files, tensors, target, notes)
+                    write(check_export_target(folder, self.folder.path, self.source.folder))
                 except (InputError, RunError) as error:
                     failure = error
-            deque(tensors, maxlen=0)  # Gathering is collective, so every rank goes through all of it.
+            deque(gathered, maxlen=0)  # Gathering is collective, so every rank goes through all of it.
             if failure := broadcast_object(failure):
                 raise failure
 

@@ -9,6 +9,7 @@ import torch
 import open_rl
 from tests import talker, tiny
 from tests.critic_reference import PPO, assert_critic_matches, save_critic
+from tests.lora_reference import EVERY_LAYER, largest_gap, load_peft, peft_policy_gradient, save_peft_adapter
 from tests.support import (
     assert_same_gradient,
     load_reference,
@@ -81,6 +82,11 @@ def runs(base_settings, tiny_model, talker_model, tmp_path_factory):
     cases["taught"] = {**common, "teacher_name_or_path": tiny_model("olmo3"), "num_training_steps": 1}
     for kind in ("tools", "rewritten"):
         cases[kind] = {**common, "model_name_or_path": talker_model, **talker.COMMON, **talker.KINDS[kind]}
+    adapter = save_peft_adapter(tiny_model("qwen2"), root / "peft", target_modules=EVERY_LAYER)
+    lora = {**common, "model_name_or_path": adapter, "use_peft": True, "pack_length": 40, "checkpoint_state_freq": 1}
+    cases |= {f"lora with {strategy}": {**lora, **settings} for strategy, (settings, _) in STRATEGIES.items()}
+    cases["lora with fsdp"] |= {"gradient_checkpointing": True}
+    cases["lora in bfloat16"] = {**lora, "model_dtype": "bfloat16", "beta": 0.1}
     cases["bfloat16"] = {**common, "model_dtype": "bfloat16", "gradient_checkpointing": True}
     cases["from one rank"] = {**common, "num_training_steps": 3}
     open_rl.fit(**common, output_dir=root / "from one rank")
@@ -125,6 +131,26 @@ def test_the_critic_on_two_ranks_matches_transformers(runs, strategy):
     assert_critic_matches(
         settings["critic_name_or_path"], traces_of(settings["output_dir"], 1), notes["values"], notes["gradients"][1]
     )
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_lora_on_two_ranks_matches_peft(runs, tiny_model, strategy):
+    settings = runs[f"lora with {strategy}"]
+    folder = settings["output_dir"]
+    notes = torch.load(folder / "notes.pt")
+    assert notes["layout"] == STRATEGIES[strategy][1]
+    for step, adapter in enumerate([settings["model_name_or_path"], folder / "checkpoints" / "step1" / "adapter"], 1):
+        model, samples = load_peft(tiny_model("qwen2"), adapter), traces_of(folder, step)
+        assert largest_gap(model, samples) < 1e-4
+        assert_same_gradient(notes["gradients"][step], peft_policy_gradient(model, samples))
+
+
+def test_lora_on_a_sharded_bfloat16_base_stays_near_peft(runs, tiny_model):
+    settings = runs["lora in bfloat16"]
+    found = torch.load(settings["output_dir"] / "notes.pt")["gradients"][1]
+    model = load_peft(tiny_model("qwen2"), settings["model_name_or_path"])
+    expected = peft_policy_gradient(model, traces_of(settings["output_dir"], 1))
+    assert 1e-4 < max(relative_error(found[name], expected[name]) for name in expected) < 0.05
 
 
 def test_the_reference_is_sharded_like_the_policy(runs):

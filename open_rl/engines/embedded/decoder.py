@@ -21,6 +21,7 @@ from open_rl.engines.embedded.steps import PlainStep
 from open_rl.engines.embedded.turn_cache import TurnCache
 from open_rl.engines.interface import make_completion
 from open_rl.errors import RunError
+from open_rl.model.lora import Adapter
 from open_rl.model.transformer import TreeTransformer
 from open_rl.model.tree import PrefixTree, build_tree
 from open_rl.types import Sampling, as_tokens
@@ -47,9 +48,11 @@ class Decoder:
         cache_tokens: int | None,
         should_stop: Callable[[], bool] = lambda: False,
         cuda_graphs: bool = True,
+        adapter: Adapter | None = None,
     ) -> None:
         """With `cache_tokens` None, each call sizes the cache from the memory that the GPU has free then."""
         self.model = model
+        self.adapter = adapter
         self.tokenizer = tokenizer
         self.cache_tokens = cache_tokens
         self.should_stop = should_stop
@@ -71,7 +74,7 @@ class Decoder:
     @needing_memory("sampling", "Lower kv_cache_gib, or set it if it is unset.")
     def submit(self, requests: list[Request], sampling: Sampling) -> None:
         """Sets each request's result as it finishes, until `should_stop` says so. Every rank must call this."""
-        model = self._copy or sampling_copy(self.model)
+        model = self._copy or sampling_copy(self.model, self.adapter)
         self._copy = model if self._expects_turns else None
         # Inference mode saves a CPU some microseconds for each operation, which a graph has no need of.
         with self._cache_budget() as cache_tokens, torch.inference_mode(model.device.type == "cpu"), torch.no_grad():

@@ -7,11 +7,12 @@ from torch.distributed.tensor import DTensor
 
 from open_rl.model.architecture import build_transformer
 from open_rl.model.fused import fuse
+from open_rl.model.lora import Adapter, applying
+from open_rl.model.names import named_parameters
 from open_rl.model.transformer import TreeTransformer
-from open_rl.model.weights import named_parameters
 
 
-def sampling_copy(model: TreeTransformer) -> TreeTransformer:
+def sampling_copy(model: TreeTransformer, adapter: Adapter | None = None) -> TreeTransformer:
     """Returns the model whole, unwrapped and fused, so that each rank samples at its own pace. Every rank must call."""
     whole = build_transformer(model.hf_config, model.compute_dtype)
     for name, value in named_parameters(model).items():
@@ -23,5 +24,6 @@ def sampling_copy(model: TreeTransformer) -> TreeTransformer:
     if whole.tie_word_embeddings:
         whole._tie_weights()
     whole._device = model.device
-    fuse(whole)
+    with applying(adapter, whole):
+        fuse(whole)
     return whole

@@ -24,20 +24,31 @@ def checksum(tensor: Tensor) -> int:
     return int(bits.numpy().sum(dtype="int64"))  # torch would first copy it to 64 bits.
 
 
+def _fused(sums: dict[str, int]) -> Counter[str]:
+    totals: Counter[str] = Counter()
+    for name, value in sums.items():
+        name = name.replace(".base_layer.", ".")  # Where vLLM has wrapped a layer for LoRA.
+        totals[re.sub(r"\w+", lambda word: _FUSED.get(word[0], word[0]), name)] += value
+    return totals
+
+
+def adapter_mismatches(sent: dict[str, int], held: list[dict[str, int]]) -> list[str]:
+    """Returns the matrices that any worker does not hold as sent. Each holds them whole."""
+    expected = _fused(sent)
+    workers = [_fused(sums) for sums in held]
+    return sorted(
+        {name for sums in workers for name in expected.keys() | sums.keys() if sums.get(name) != expected.get(name)}
+    )
+
+
 def mismatches(sent: dict[str, int], held: list[dict[str, int]], config: PreTrainedConfig) -> list[str]:
     """Returns the parameters that the workers do not hold as sent. vLLM fuses, splits or repeats some."""
 
-    def fused(sums: dict[str, int]) -> Counter[str]:
-        totals: Counter[str] = Counter()
-        for name, value in sums.items():
-            totals[re.sub(r"\w+", lambda word: _FUSED.get(word[0], word[0]), name)] += value
-        return totals
-
     repeats = max(1, len(held) // config.num_key_value_heads)
-    expected = fused(
+    expected = _fused(
         {name: value * (repeats if re.search(r"\.[kv]_proj\.", name) else 1) for name, value in sent.items()}
     )
-    workers = [fused(sums) for sums in held]
+    workers = [_fused(sums) for sums in held]
     if config.tie_word_embeddings and "lm_head.weight" in workers[0]:
         expected["lm_head.weight"] = expected["model.embed_tokens.weight"]
     return [

@@ -29,8 +29,8 @@ class VLLMEngine:
     def __init__(self, halt: Halt, pool: ServerPool | None = None, sender: WeightSender | None = None) -> None:
         """Only the first rank has a pool and a sender."""
         self.pool = pool
-        self._sender = sender
-        self._halt = halt
+        self.sender = sender
+        self.halt = halt
         self._unfinished: set[concurrent.futures.Future] = set()
         self._last_loaded: tuple[Weights, int] | None = None
 
@@ -75,23 +75,23 @@ class VLLMEngine:
 
     def drain(self) -> None:
         """Does not wait for requests that are waiting for weights themselves."""
-        while self.pool and self._unfinished and self.pool.having("live") and not self._halt.cause:
+        while self.pool and self._unfinished and self.pool.having("live") and not self.halt.cause:
             concurrent.futures.wait(self._unfinished.copy(), 0.2)
 
     def load_weights(self, weights: Weights, version: int) -> None:
         """Sends them to each server that lacks this version. A broken sync halts the run."""
         self._last_loaded = weights, version
-        if self._sender:
+        if self.sender:
             try:
-                self._sender.send(functools.partial(_gathering, weights), version)
+                self.sender.send(functools.partial(_gathering, weights), version)
             except RunError as error:
-                self._halt.request(error)
+                self.halt.request(error)
             broadcast_object(None)
         else:
             # The first rank names a dtype each time that it needs the weights, and None when it is done.
             while dtype := broadcast_object(None):
                 deque(weights(dtype), maxlen=0)
-        self._halt.agree()
+        self.halt.agree()
 
     def probe(self, tokens: np.ndarray, sampling: Sampling, version: int, every: int) -> dict[str, Completion]:
         """Stock servers and new ones are due, and those that have not been probed for `every` versions."""
@@ -106,7 +106,7 @@ class VLLMEngine:
                 except ServerLost as lost:
                     pool.give_up(server, str(lost))
                 except RunError as error:
-                    self._halt.request(error)
+                    self.halt.request(error)
         return broadcast_object(samples)
 
 

@@ -17,6 +17,7 @@ from transformers import PreTrainedTokenizerBase
 
 from open_rl.engines.settings import EngineSettings
 from open_rl.engines.vllm.reader import ReplyReader
+from open_rl.engines.vllm.served_adapter import ServedAdapter
 from open_rl.engines.vllm.server import Requirements, Server, ServerRefusal
 from open_rl.engines.vllm.wire import ServerLost
 from open_rl.errors import InputError, RunError
@@ -52,6 +53,8 @@ class ServerPool:
     ) -> None:
         self.servers = servers
         self.failure: InputError | RunError | None = None
+        self.adapter: ServedAdapter | None = None
+        """What requests that name none are sampled with, from the moment at which they get a server."""
         self._required = required
         self._settings = settings
         self._max_load = min(_MAX_LOAD, max(1, spare_files() // 2 // len(servers)))
@@ -78,7 +81,9 @@ class ServerPool:
     def having(self, *states: str) -> list[Server]:
         return [server for server in self.servers if server.state in states]
 
-    async def sample(self, tokens: np.ndarray, sampling: Sampling, seed: int, group: int) -> Completion:
+    async def sample(
+        self, tokens: np.ndarray, sampling: Sampling, seed: int, group: int, adapter: ServedAdapter | None = None
+    ) -> Completion:
         """Returns one sample from whichever server has room, and asks another if that one is lost."""
         ticket = next(self._tickets)
         while True:
@@ -88,7 +93,7 @@ class ServerPool:
             server = await queued.server
             try:
                 if server.state == "live":  # It may have been lost since it was chosen.
-                    completion = await server.generate(tokens, sampling, seed)
+                    completion = await _generate(server, adapter or self.adapter, tokens, sampling, seed)
                     server.last_progress = time.monotonic()
                     return completion
             except ServerLost as lost:
@@ -101,7 +106,7 @@ class ServerPool:
         """Returns one sample from this very server, ahead of the requests that wait there."""
         server.load += 1
         try:
-            return await server.generate(tokens, sampling, seed, is_urgent=True)
+            return await _generate(server, self.adapter, tokens, sampling, seed, is_urgent=True)
         finally:
             server.load -= 1
             self._place_queued()
@@ -228,3 +233,16 @@ class ServerPool:
                 except (ServerLost, ServerRefusal) as lost:
                     self._give_up(server, str(lost))
             await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _generate(
+    server: Server,
+    adapter: ServedAdapter | None,
+    tokens: np.ndarray,
+    sampling: Sampling,
+    seed: int,
+    is_urgent: bool = False,
+) -> Completion:
+    if adapter:
+        return await adapter.generate(server, tokens, sampling, seed, is_urgent)
+    return await server.generate(tokens, sampling, seed, is_urgent)

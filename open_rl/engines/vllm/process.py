@@ -14,12 +14,14 @@ import torch
 from open_rl.engines.settings import EngineSettings
 from open_rl.engines.vllm.auth import TOKEN_VARIABLE
 from open_rl.engines.vllm.transfer import BACKEND
+from open_rl.errors import InputError
 from open_rl.lookup import child_environment
 from open_rl.processes.child import Child
 from open_rl.processes.network import LOOPBACK
 
 EXTENSION = "open_rl.rollout.vllm.worker.Extension"
 _SCHEDULER = "open_rl.rollout.vllm.scheduler.build_scheduler"
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _LEARNER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "VLLM_API_KEY")
 
 
@@ -57,6 +59,14 @@ def serve_arguments(
     # On a CPU, vLLM crashes when it splits the prefill of a request that has a seed.
     arguments += ["--no-enable-chunked-prefill"]
     return [*arguments, f"--kv-cache-memory-bytes={settings.kv_cache_bytes}", "--block-size=32"]
+
+
+def lora_arguments(rank: int, at_once: int) -> list[str]:
+    """Returns the further arguments for so many adapters in one batch."""
+    if rank > _LORA_RANKS[-1]:
+        raise InputError(f"vLLM serves adapters up to rank {_LORA_RANKS[-1]}, not {rank}. Lower the rank.")
+    room = next(size for size in _LORA_RANKS if size >= rank)
+    return ["--enable-lora", f"--max-lora-rank={room}", f"--max-loras={at_once}", f"--max-cpu-loras={4 * at_once}"]
 
 
 class EngineProcess:
@@ -116,6 +126,8 @@ class EngineProcess:
         env = {name: value for name, value in inherited.items() if not name.startswith(_LEARNER_VARIABLES)}
         env |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_SERVER_DEV_MODE": "1"}
         env |= {"VLLM_ALLOW_INSECURE_SERIALIZATION": "0", "VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo"}
+        if "--enable-lora" in self._arguments:
+            env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         if self._token:
             env[TOKEN_VARIABLE] = self._token
         if not torch.cuda.is_available():

@@ -13,7 +13,7 @@ import aiohttp
 import numpy as np
 from transformers import AutoConfig, PreTrainedConfig
 
-from open_rl.engines.vllm.process import EXTENSION, EngineHost
+from open_rl.engines.vllm.process import EXTENSION, EngineHost, lora_arguments
 from open_rl.engines.vllm.reader import ReplyReader
 from open_rl.engines.vllm.transfer import BACKEND
 from open_rl.engines.vllm.wire import GENERATE, GenerateCall, ServerLost
@@ -50,6 +50,8 @@ class Requirements:
     model: PreTrainedConfig
     context: int
     temperature: float
+    lora_rank: int = 0
+    """The largest that it is sent, if it is sent adapters."""
 
 
 class Server:
@@ -76,6 +78,8 @@ class Server:
         self.is_syncing = False
         self.version: str | None = None
         self.probed_at: int | None = None
+        self.adapters: set[str] = set()
+        self.loading_adapter = asyncio.Lock()
         # `inspect` finds these.
         self.dtype = ""
         self.workers = 1
@@ -145,6 +149,11 @@ class Server:
         self.scales_logprobs = model["logprobs_mode"] == "processed_logprobs"
         if not self.scales_logprobs and (required.temperature != 1 or model["logprobs_mode"] != "raw_logprobs"):
             raise InputError(f"{self.name} gives {model['logprobs_mode']}, which ignore temperature. {_HOW_TO_SERVE}")
+        if (config.get("lora_config") or {}).get("max_lora_rank", 0) < required.lora_rank:
+            raise InputError(
+                f"{self.name} cannot serve an adapter of rank {required.lora_rank}. Start it with "
+                f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and {' '.join(lora_arguments(required.lora_rank, 2))}."
+            )
         self.dtype = model["dtype"].removeprefix("torch.")
         self.has_tokenizer = not model["skip_tokenizer_init"]
         for kind in ("data", "pipeline"):
@@ -178,9 +187,13 @@ class Server:
                     f"not {getattr(wanted, field, None)}. Start it with the model of model_name_or_path."
                 )
 
-    async def generate(self, tokens: np.ndarray, sampling: Sampling, seed: int, is_urgent: bool = False) -> Completion:
+    async def generate(
+        self, tokens: np.ndarray, sampling: Sampling, seed: int, is_urgent: bool = False, adapter: str | None = None
+    ) -> Completion:
         priority = -1 if is_urgent and self.has_priorities else 0
-        call = GenerateCall(self.name, self.url, self.headers, tokens, sampling, seed, self.has_tokenizer, priority)
+        call = GenerateCall(
+            self.name, self.url, self.headers, tokens, sampling, seed, self.has_tokenizer, priority, adapter
+        )
         return await self._until_given_up(self.reader.generate(call))
 
     async def warm_up(self, seconds: float) -> None:
@@ -204,3 +217,9 @@ class Server:
         errors = [line for line in lines[:-12] if re.search(r"\w(Error|Exception): ", line)]
         quoted = "\n".join(f"  {line[:300]}" for line in [*errors[:2], *lines[-12:]])
         return f"{self.name}: {self.problem}. The last lines of {self.host.log}:\n{quoted}"
+
+
+def broken_sync(server: Server, problem: str) -> RunError:
+    return RunError(
+        f"The weight sync is broken: {server.name} took the update, but {problem}. Nothing was sampled from it."
+    )

@@ -1,21 +1,48 @@
-"""Starts the `vllm` engine on the first rank: its servers, or those that the user runs, and what talks to them."""
+"""Starts the `vllm` engine: its servers, or those that the user runs, and what talks to them."""
 
 import os
 from contextlib import ExitStack
 
 import torch
+from olmo_core.distributed.utils import get_local_rank, get_rank
 from transformers import PreTrainedTokenizerBase
 
 from open_rl.engines.settings import EngineSettings
 from open_rl.engines.vllm.engine import VLLMEngine
-from open_rl.engines.vllm.placement import Place
+from open_rl.engines.vllm.placement import Place, engine_places
 from open_rl.engines.vllm.pool import ServerPool
 from open_rl.engines.vllm.process import EngineHost, EngineProcess
-from open_rl.engines.vllm.remote import RemoteEngine, granting_access
+from open_rl.engines.vllm.remote import RemoteEngine, granting_access, hosting_engines
 from open_rl.engines.vllm.server import Requirements, Server
 from open_rl.engines.vllm.sync import WeightSender
 from open_rl.processes.halt import Halt
+from open_rl.processes.launcher import node_number
 from open_rl.run_folder import RunFolder
+
+
+def start_engine(
+    settings: EngineSettings,
+    learners_by_node: list[int],
+    arguments: list[str],
+    required: Requirements,
+    tokenizer: PreTrainedTokenizerBase,
+    folder: RunFolder,
+    device: torch.device,
+    halt: Halt,
+    stack: ExitStack,
+) -> VLLMEngine:
+    """Returns this rank's engine. `arguments` are those of `vllm serve`, unless the user runs the servers."""
+    places = engine_places(settings, learners_by_node, torch.cuda.device_count())
+    if get_rank() > 0:
+        if node_number() > 0 and get_local_rank() == 0:
+            leader = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            stack.enter_context(hosting_engines(places, folder, node_number(), *leader))
+        return VLLMEngine(halt)
+    if settings.vllm_server_urls:
+        servers = running_servers(settings)
+    else:
+        servers = start_servers(settings, arguments, places, folder, stack)
+    return connect(servers, required, settings, tokenizer, folder, device, halt, stack)
 
 
 def running_servers(settings: EngineSettings) -> list[Server]:

@@ -22,7 +22,7 @@ from transformers import PreTrainedConfig
 
 from open_rl.engines.vllm.checksums import checksum, mismatches
 from open_rl.engines.vllm.pool import ServerPool
-from open_rl.engines.vllm.server import Server, ServerRefusal
+from open_rl.engines.vllm.server import Server, ServerRefusal, broken_sync
 from open_rl.engines.vllm.transfer import TransferGroup
 from open_rl.engines.vllm.wire import ServerLost, version_of_step
 from open_rl.errors import RunError, first_line
@@ -102,7 +102,7 @@ class WeightSender:
                 self._reload(passing, version)
         for server, info in self._each(lambda server: server.call("/weight_info", get=True)).items():
             if info["weight_version"] != version:
-                raise _broken(server, f"it holds version {info['weight_version']!r} and not {version!r}")
+                raise broken_sync(server, f"it holds version {info['weight_version']!r} and not {version!r}")
             server.version = version
 
     def _resume(self, servers: list[Server]) -> None:
@@ -174,7 +174,7 @@ class WeightSender:
         proofs = each(lambda server: server.call("/collective_rpc", {"method": "open_rl_checksums"}))
         for server, proof in proofs.items():
             if wrong := mismatches(sent[server.dtype], proof["results"], self._config):
-                raise _broken(
+                raise broken_sync(
                     server, f"the checksums of {len(wrong)} parameters differ from those sent, such as {wrong[0]}"
                 )
 
@@ -266,12 +266,6 @@ def _pause(server: Server) -> Any:
 
 def _still_there(servers: list[Server]) -> list[Server]:
     return [server for server in servers if server.state in ("live", "needs weights")]
-
-
-def _broken(server: Server, problem: str) -> RunError:
-    return RunError(
-        f"The weight sync is broken: {server.name} took the update, but {problem}. Nothing was sampled from it."
-    )
 
 
 def buckets(tensors: Tensors) -> Iterator[dict[str, Tensor]]:

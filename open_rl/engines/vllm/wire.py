@@ -33,6 +33,7 @@ class GenerateCall:
     has_tokenizer: bool = False
     """Whether the server can look for stop strings itself."""
     priority: int = 0
+    adapter: str | None = None
 
     def body(self) -> dict[str, Any]:
         sampling = self.sampling
@@ -49,7 +50,8 @@ class GenerateCall:
             "stop": sampling.stop_strings if self.has_tokenizer else [],
             "skip_special_tokens": False,
         }
-        return {"token_ids": self.tokens.tolist(), "sampling_params": parameters, "priority": self.priority}
+        body = {"token_ids": self.tokens.tolist(), "sampling_params": parameters, "priority": self.priority}
+        return body | {"model": self.adapter} if self.adapter else body
 
 
 class _Token(msgspec.Struct, gc=False):

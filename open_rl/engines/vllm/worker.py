@@ -90,5 +90,17 @@ class Extension:
     def open_rl_checksums(self: Any) -> dict[str, int]:
         return {name: checksum(value) for name, value in self.get_model().named_parameters()}
 
+    def open_rl_adapter_checksums(self: Any) -> dict[str, int]:
+        """Of the newest adapter. What vLLM has loaded under a name that no layer has is never applied, so left out."""
+        manager = self.model_runner.lora_manager._adapter_manager
+        adapters = manager.list_adapters()
+        sums = {}
+        for name, weights in adapters[max(adapters)].loras.items():
+            if name in manager.modules:
+                for kind, held in (("A", weights.lora_a), ("B", weights.lora_b)):
+                    parts = held if isinstance(held, list) else [held]  # A fused layer has one for each part.
+                    sums[f"{name}.lora_{kind}.weight"] = sum(checksum(part) for part in parts if part is not None)
+        return sums
+
 
 WeightTransferEngineFactory.register_engine(BACKEND, Receiver)

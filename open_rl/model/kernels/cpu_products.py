@@ -94,6 +94,8 @@ def running_gradient(weight: Tensor) -> Tensor | None:
 
 def weight_gradient(weight: Tensor, rows: Tensor, grad: Tensor) -> Tensor | None:
     """Returns what a backward pass returns for `weight`, given the gradient of `rows @ weight.T`."""
+    if not weight.requires_grad:
+        return None
     if (total := running_gradient(weight)) is None:
         return product(grad.T, rows.T)
     add_product_(total, grad.T, rows.T)
