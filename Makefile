@@ -2,7 +2,7 @@ PYTHON ?= python3
 DATA ?= ../shared/data
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-slow lint bench vllm-cpu test-vllm test-gpu-emulated
+.PHONY: install quickstart test test-slow lint bench vllm-cpu test-vllm test-gpu-emulated test-cookbook
 
 install: .venv/installed
 
@@ -36,6 +36,16 @@ test-gpu-emulated: .venv/triton/installed
 	$(MAKE) --jobs 2 --output-sync --keep-going $(EMULATED)
 	CUDA_VISIBLE_DEVICES= HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q -m gpu
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m benchmarks.gpu --toy
+
+# The cookbook asks for a renderer package that these recipes do not use, so it comes without its dependencies.
+COOKBOOK := tinker-cookbook==0.8.1 blobfile==4.0.0 chz==0.4.0 lxml==6.2.1 pillow==13.0.0 pycryptodomex==3.24.2 \
+	pylatexenc==2.11 pyrage==1.4.0 termcolor==3.4.0
+.venv/cookbook/installed: .venv/installed
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/cookbook $(COOKBOOK)
+	touch $@
+
+test-cookbook: .venv/cookbook/installed
+	PYTHONPATH=$(CURDIR)/.venv/cookbook $(BIN)/pytest -q -m cookbook tests/server $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

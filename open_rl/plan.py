@@ -258,7 +258,7 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
         plan = _with_other_models(plan)
     if plan.lora and config.engine.uses_vllm:
         lora_arguments(plan.lora.rank, 1)  # Refuses a rank that vLLM cannot serve.
-    _check_heads(plan)
+    check_layout(config, plan.sources)
     _check_lengths(plan)
     return plan
 
@@ -325,13 +325,14 @@ def _shapes(source: ModelSource) -> tuple[str, dict[str, torch.Size]]:
     return source.config.model_type, {name: value.shape for name, value in parameters}
 
 
-def _check_heads(plan: Plan) -> None:
-    for source in plan.sources:
-        if (heads := source.config.num_key_value_heads) % plan.config.learner.tensor_parallel_degree:
+def check_layout(config: Config, sources: list[ModelSource]) -> None:
+    """Refuses a way to spread the models over devices that one of them does not allow. The first is sampled."""
+    for source in sources:
+        if (heads := source.config.num_key_value_heads) % config.learner.tensor_parallel_degree:
             raise InputError(
                 f"tensor_parallel_degree must divide the model's {heads} key-value heads ({source.name}). Lower it."
             )
-    if (heads := plan.source.config.num_attention_heads) % plan.config.engine.vllm_tensor_parallel_size:
+    if (heads := sources[0].config.num_attention_heads) % config.engine.vllm_tensor_parallel_size:
         raise InputError(f"vllm_tensor_parallel_size must divide the model's {heads} attention heads. Change it.")
 
 

@@ -18,7 +18,7 @@ from open_rl.plan import Plan, make_plan
 from open_rl.processes.halt import Halt
 from open_rl.processes.launcher import is_first_rank, node_number
 from open_rl.processes.ranks import join_learners
-from open_rl.run_folder import Result, RunFolder, locked
+from open_rl.run_folder import RunFolder, locked
 from open_rl.terminal.display import Task, reporting
 from open_rl.terminal.output import outlasting_the_terminal
 from open_rl.training.resume import Start, find_start, identify, refuse_damaged, refuse_missing_mount
@@ -26,7 +26,7 @@ from open_rl.training.resume import Start, find_start, identify, refuse_damaged,
 log = logging.getLogger(__name__)
 
 
-def fit(config: Config) -> Result:
+def fit(config: Config) -> None:
     """Runs on every learner. The first rank alone holds the batch, scores, and writes the run's files."""
     halt = Halt()
     folder = RunFolder(config.run.folder)
@@ -51,7 +51,7 @@ def fit(config: Config) -> Result:
         assert start is not None
         if start.is_finished:
             _say_it_is_finished(plan.config, folder, start)
-            return folder.result()
+            return
 
         # Build the parts.
         run_log.write_to(folder.log if is_leader else folder.log.with_suffix(f".rank{get_rank()}.log"))
@@ -92,7 +92,6 @@ def fit(config: Config) -> Result:
         if is_leader:
             start.record.finished_at = trainer.global_step
             start.record.write(folder.record)
-        return folder.result()
 
 
 def _claim_folders(plan: Plan, folder: RunFolder, stack: ExitStack) -> Start:

@@ -52,7 +52,7 @@ if [[ ! -f $kernels ]]; then
 fi
 
 pip_install numba==0.65.0 intel-openmp==2024.2.1 --requirement "$source_dir/requirements/common.txt" \
-    --editable "${root}[server]" pytest
+    --editable "${root}[server]" pytest peft
 pip_install --no-deps "vllm==$version"
 "$python" -m pip uninstall --quiet --yes triton
 cp "$kernels" "$site/vllm/"

@@ -12,6 +12,9 @@ QUIET = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TRL_EXPERIMENTAL_SILENCE": "1",
     "DO_NOT_TRACK": "1",
+    "TINKER_BASE_URL": "http://127.0.0.1:9",  # Unset, it is the hosted service.
+    "TINKER_API_KEY": "tml-for-tests",
+    "TINKER_TELEMETRY": "0",
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
     "WANDB_BASE_URL": "http://127.0.0.1:9",

@@ -19,6 +19,7 @@ COMMANDS = {
         "Score the completions in a file, and print them with rewards.",
     ),
     "report": ("RUN_DIR ...", "Write report.html, with curves and samples."),
+    "serve": ("[--setting VALUE ...]", "Serve Tinker's API, for training loops of your own."),
     "launch": ("[--dry_run] [Beaker options] -- COMMAND", "Submit a command to Beaker."),
 }
 

@@ -1,10 +1,10 @@
 """Settings as command-line flags: `--a 1`, `--a=1`, a bare boolean, `--no_a`, and lists separated by spaces."""
 
-import itertools
+import math
 import os
 import textwrap
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import Field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -64,13 +64,19 @@ def take_options(arguments: list[str], part: type[S]) -> tuple[list[str], S]:
     fields = {field.name: field for field in declared(part)}
     rest: list[str] = []
     own: list[str] = []
-    words = iter(arguments)
-    for word in words:
+    values_left = 0.0
+    for word in arguments:
         name, equals, _ = word[2:].partition("=")
-        field = fields.get(name.replace("-", "_")) if word.startswith("--") else None
-        (own if field else rest).append(word)
-        if field and not equals and field.type is not bool:
-            own += itertools.islice(words, 1)
+        if not word.startswith("--"):
+            (own if values_left else rest).append(word)
+            values_left = max(0, values_left - 1)
+        elif field := fields.get(name.replace("-", "_")):
+            own.append(word)
+            is_list = typing.get_origin(field.type) is list
+            values_left = math.inf if is_list else 0 if equals or field.type is bool else 1
+        else:
+            rest.append(word)
+            values_left = 0
     return rest, parse_options(own, part)
 
 
@@ -129,11 +135,13 @@ def _parse_flag(
     return name, words[0]
 
 
-def describe_settings(parts: Iterable[type] = tuple(PARTS.values())) -> str:
+def describe_settings(parts: Iterable[type] = tuple(PARTS.values()), left_out: Collection[str] = ()) -> str:
     lines = []
     for part in parts:
         lines.append(f"{part.__doc__}:")
         for field in declared(part):
+            if field.name in left_out:
+                continue
             choices = f" One of {', '.join(field.metadata['choices'])}." if field.metadata["choices"] else ""
             default = "" if default_of(field) in (None, [], {}) else f" [{default_of(field)}]"
             lines.append(f"  --{field.name}{default}")

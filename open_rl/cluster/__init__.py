@@ -1,30 +1,25 @@
 """Starting a run's processes: on this machine, on several nodes, or on Beaker."""
 
+import pkgutil
+from typing import Any
+
 from open_rl.cluster.former_mount import with_former_folders
-from open_rl.cluster.node import find_node, with_job_nodes
+from open_rl.cluster.node import Node, find_node, with_job_nodes
 from open_rl.config import Config
 from open_rl.errors import LeaderGone
 from open_rl.processes.launcher import is_first_rank, is_launched
-from open_rl.run_folder import Result
+from open_rl.run_folder import Result, RunFolder
 
 
 def start(config: Config) -> Result:
-    """Trains in this process if it is the only learner, or one that torchrun started. Otherwise starts the learners."""
+    """Trains, and returns what the run's folder then holds."""
     node = None
     try:
         config = with_former_folders(config)
         config.check_training()
-        if not is_launched():
-            config = with_job_nodes(config)
-            node = find_node(config)
-            if config.learner.learners_by_node != [1]:
-                from open_rl.cluster.supervisor import supervise
-
-                return supervise(config, node)
-
-        from open_rl import run  # Importing torch takes seconds; a wrong setting should not wait for it.
-
-        return run.fit(config)
+        config, node = _placed(config)
+        _run("open_rl.run:fit", config, node)
+        return RunFolder(config.run.folder).result()
     except Exception as error:
         # One process speaks for the job: the first, or if that one has gone, the second node's.
         speaks = is_first_rank() and (node is None or node.number == int(isinstance(error, LeaderGone)))
@@ -33,3 +28,26 @@ def start(config: Config) -> Result:
 
             announce_failure(config, error)
         raise
+
+
+def on_learners(function: str, config: Config, *arguments: Any) -> None:
+    """Calls `module:name` with the config and the arguments on every learner."""
+    _run(function, *_placed(config), *arguments)
+
+
+def _placed(config: Config) -> tuple[Config, Node | None]:
+    """Under torchrun there is no node of ours, since the learners have been started already."""
+    if is_launched():
+        return config, None
+    config = with_job_nodes(config)
+    return config, find_node(config)
+
+
+def _run(function: str, config: Config, node: Node | None, *arguments: Any) -> None:
+    """The function goes by its name, since importing it takes seconds, and a wrong setting should not wait for that."""
+    if node is None or config.learner.learners_by_node == [1]:
+        pkgutil.resolve_name(function)(config, *arguments)
+    else:
+        from open_rl.cluster.supervisor import supervise
+
+        supervise(config, node, function, arguments)

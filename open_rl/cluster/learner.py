@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import pkgutil
 import sys
 import traceback
 from pathlib import Path
@@ -18,13 +19,10 @@ def main(exchange: Path) -> None:
     rank = int(os.environ["RANK"])
     outcome: BaseException | None = None
     try:
-        with (exchange / "config").open("rb") as file:
+        with (exchange / "call").open("rb") as file:
             sys.path[:] = pickle.load(file)  # What the config refers to must be found as the caller found it.
-            config = pickle.load(file)
-
-        from open_rl import run
-
-        run.fit(config)
+            function, arguments = pickle.load(file)
+        pkgutil.resolve_name(function)(*arguments)
     except (InputError, RunError, Stopped) as error:
         outcome = error
     except BaseException:  # A callback may call `sys.exit`.

@@ -24,18 +24,19 @@ from open_rl.lookup import child_environment
 from open_rl.processes.child import Child
 from open_rl.processes.network import LOOPBACK, open_store
 from open_rl.processes.signals import handling_stop_signals
-from open_rl.run_folder import Result, RunFolder
+from open_rl.run_folder import RunFolder
 
 _JOIN_TIMEOUT = timedelta(minutes=30)
 
 
-def supervise(config: Config, node: Node) -> Result:
+def supervise(config: Config, node: Node, function: str, arguments: tuple) -> None:
     signals: list[int] = []
     folder = RunFolder(config.run.folder)
     with contextlib.ExitStack() as stack:
         store = _meet(node)
         stack.enter_context(handling_stop_signals(lambda caught, _: signals.append(caught)))
         exchange = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        _write_call(exchange, function, (config, *arguments))
         learners = stack.enter_context(_running_learners(config, node, store.port, exchange))
         if not learners:
             refuse_unusable_gpus()
@@ -44,7 +45,6 @@ def supervise(config: Config, node: Node) -> Result:
         failure = Watch(config, node, store, learners, exchange, signals).until_the_end()
     if failure:
         raise failure
-    return folder.result()
 
 
 def _meet(node: Node) -> dist.TCPStore:
@@ -64,15 +64,18 @@ def _is_local(node: Node) -> bool:
     return node.leader in (LOOPBACK, "localhost")
 
 
-@contextlib.contextmanager
-def _running_learners(config: Config, node: Node, port: int, exchange: Path) -> Iterator[dict[int, subprocess.Popen]]:
-    """They get torchrun's variables. Its agent limits the time for a save, and needs learners on each node."""
+def _write_call(exchange: Path, function: str, arguments: tuple) -> None:
     try:
-        (exchange / "config").write_bytes(pickle.dumps(sys.path) + cloudpickle.dumps(config))
+        (exchange / "call").write_bytes(pickle.dumps(sys.path) + cloudpickle.dumps((function, arguments)))
     except Exception as error:
         raise InputError(
             f"A setting cannot be sent to the learners ({first_line(error)}). Name it by file.py:name."
         ) from error
+
+
+@contextlib.contextmanager
+def _running_learners(config: Config, node: Node, port: int, exchange: Path) -> Iterator[dict[int, subprocess.Popen]]:
+    """They get torchrun's variables. Its agent limits the time for a save, and needs learners on each node."""
     counts = config.learner.learners_by_node
     shared = {
         "WORLD_SIZE": sum(counts),

@@ -71,8 +71,7 @@ class StoredAdapter:
         return cls(folder, spec)
 
     def load(self, device: torch.device, is_trained: bool = False) -> Adapter:
-        tensors = {name: tensor.to(device, copy=True) for name, tensor in _factors(self.folder).items()}
-        return Adapter(self.spec, tensors, is_trained)
+        return Adapter(self.spec, _factors(self.folder)).copy_to(device, is_trained)
 
     def check_base(self, stored: dict[str, Any]) -> None:
         """Beside an adapted output layer PEFT saves that layer itself. It must be the base model's."""

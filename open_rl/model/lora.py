@@ -108,7 +108,6 @@ class Adapter:
     def __init__(self, spec: AdapterSpec, tensors: dict[str, Tensor], is_trained: bool = False) -> None:
         """`tensors` are named like `model.layers.0.mlp.up_proj.lora_A.weight`."""
         self.spec = spec
-        self.is_trained = is_trained
         self.parameters = {name: nn.Parameter(tensors[name].float(), is_trained) for name in sorted(tensors)}
         self.layers: dict[str, LowRank] = {}
         for name, a in self.parameters.items():
@@ -127,10 +126,9 @@ class Adapter:
             tensors[f"{name}.lora_B.weight"] = torch.zeros(layer.out_features, spec.rank, device=model.device)
         return cls(spec, tensors, is_trained=True)
 
-    def frozen_copy(self, device: torch.device | None = None) -> "Adapter":
-        return Adapter(
-            self.spec, {name: value.detach().to(device, copy=True) for name, value in self.parameters.items()}
-        )
+    def copy_to(self, device: torch.device, is_trained: bool = False) -> "Adapter":
+        tensors = {name: value.detach().to(device, copy=True) for name, value in self.parameters.items()}
+        return Adapter(self.spec, tensors, is_trained)
 
     def unties(self, config: PreTrainedConfig) -> bool:
         """Whether merging gives the model an output layer of its own, where it shared the embeddings before."""

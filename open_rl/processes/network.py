@@ -1,5 +1,6 @@
 """Where processes listen for each other."""
 
+import ipaddress
 import resource
 import socket
 from datetime import timedelta
@@ -30,3 +31,10 @@ def spare_files() -> int:
     if 0 <= soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     return wanted - 256
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

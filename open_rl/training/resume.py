@@ -241,8 +241,8 @@ def identify(
 
     def of_model(model: ModelSource) -> dict[str, str]:
         if model.adapter is None:
-            return {"fingerprint": _model_fingerprint(model), "description": model.name}
-        fingerprint = f"{_model_fingerprint(model)}+{_adapter_fingerprint(model.adapter)}"
+            return {"fingerprint": model_fingerprint(model), "description": model.name}
+        fingerprint = f"{model_fingerprint(model)}+{_adapter_fingerprint(model.adapter)}"
         return {"fingerprint": fingerprint, "description": f"{model.adapter.folder} on {model.name}"}
 
     def of_lora(spec: AdapterSpec) -> dict[str, str]:
@@ -270,7 +270,7 @@ def refuse_damaged(source: ModelSource) -> None:
 
 def refuse_another_base(source: ModelSource, record: RunRecord) -> None:
     """A LoRA run's checkpoints hold no base model, and the one at its path may have changed."""
-    if record.identity[_MODEL]["fingerprint"].partition("+")[0] != _model_fingerprint(source):
+    if record.identity[_MODEL]["fingerprint"].partition("+")[0] != model_fingerprint(source):
         raise InputError(
             f"{source.name} is no longer the model that the adapter was trained on. Restore it, or export --adapter."
         )
@@ -281,7 +281,7 @@ def _adapter_fingerprint(adapter: StoredAdapter) -> str:
         return f"{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}x{adapter.spec.alpha:g}"
 
 
-def _model_fingerprint(source: ModelSource) -> str:
+def model_fingerprint(source: ModelSource) -> str:
     """Hashes the files' content, so that a model may move. Files over 256 MiB are sampled."""
     digest = hashlib.sha256((source.folder / "config.json").read_bytes())
     for path in source.weight_files():

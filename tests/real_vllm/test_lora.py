@@ -14,6 +14,7 @@ from open_rl.engines.vllm.process import EngineProcess, lora_arguments, serve_ar
 from tests import tiny
 from tests.lora_reference import largest_gap, load_peft
 from tests.real_vllm.conftest import is_up
+from tests.served import assert_samplers_are_frozen_and_right, serving, trained_state
 from tests.support import metrics_of, traces_of, wait_until
 
 pytestmark = pytest.mark.vllm
@@ -85,3 +86,14 @@ def test_checksums_catch_a_stale_version(train, monkeypatch):
 def test_a_server_without_room_for_the_rank_is_refused(train):
     with pytest.raises(InputError, match="--max-lora-rank=16"):
         train(lora_r=9)
+
+
+def test_the_training_server_samples_with_vllm(model, url, tmp_path):
+    settings = {"vllm_server_urls": url, "max_sequence_length": 64, "max_lora_rank": 8, "max_samplers": 2}
+    with serving(model(), tmp_path / "output", **settings) as served, served.client() as service:
+        state = trained_state(served)
+        for _ in range(2):
+            assert_samplers_are_frozen_and_right(served, service, state, tolerance=1e-3)
+        assert (
+            len(json.load(urllib.request.urlopen(f"{url}/v1/models"))["data"]) == 2 + 2
+        )  # With the base, and its zeros.

@@ -71,19 +71,8 @@ class EmbeddedEngine:
             rank = self._ranks.setdefault(each.session.group, len(self._ranks) % len(by_rank))
             by_rank[rank].append(each.request)
 
-        share = scatter(lambda: [[request.without_result() for request in requests] for requests in by_rank])
-        # The first rank's own results reach their episodes at once, so that scoring overlaps with sampling.
-        own = by_rank[0] if get_rank() == 0 else [Request(*fields) for fields in share]
-        try:
-            self.decoder.submit(own, sampling)
-        except RunError as error:
+        if error := decode_on_all_ranks(self.decoder, by_rank, sampling):
             self._halt.request(error)
-
-        results = gather([request.result.result() if request.result.done() else None for request in own])
-        for requests, completions in zip(by_rank[1:], results[1:], strict=False):
-            for request, completion in zip(requests, completions, strict=True):
-                if completion:  # A halt leaves some unfinished.
-                    request.result.set_result(completion)
 
     def end_episodes(self) -> None:
         self._ranks = {}
@@ -98,3 +87,22 @@ class EmbeddedEngine:
     def probe(self, tokens: np.ndarray, sampling: Sampling, version: int, every: int) -> dict[str, Completion]:
         """There is no copy of the weights to check."""
         return {}
+
+
+def decode_on_all_ranks(decoder: Decoder, by_rank: list[list[Request]], sampling: Sampling) -> RunError | None:
+    """Sets the results of the first rank's requests. Returns this rank's failure, which leaves some of them unset."""
+    failure = None
+    share = scatter(lambda: [[request.without_result() for request in requests] for requests in by_rank])
+    # The first rank's own results reach their episodes at once, so that scoring overlaps with sampling.
+    own = by_rank[0] if get_rank() == 0 else [Request(*fields) for fields in share]
+    try:
+        decoder.submit(own, sampling)
+    except RunError as error:
+        failure = error
+
+    results = gather([request.result.result() if request.result.done() else None for request in own])
+    for requests, completions in zip(by_rank[1:], results[1:], strict=False):
+        for request, completion in zip(requests, completions, strict=True):
+            if completion:  # A halt leaves some unfinished.
+                request.result.set_result(completion)
+    return failure

@@ -1,0 +1,162 @@
+"""Clients' checkpoints in `output_dir`. `tinker://SESSION:train:0/weights/NAME` is the folder
+
+    models/SESSION-train-0/weights/NAME/
+
+It is an adapter in PEFT's format, with `checkpoint.json` and, for training to go on, `optimizer.safetensors`.
+"""
+
+import json
+import re
+import shutil
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from open_rl.errors import InputError, first_line
+from open_rl.files import read_json, replacing_folder, write_failure
+from open_rl.model.adapter_files import StoredAdapter, write_adapter
+from open_rl.model.lora import Adapter
+from open_rl.model.source import ModelSource
+from open_rl.run_folder import FORMAT_VERSION
+from open_rl.server.sessions import NotFound
+from open_rl.training.resume import model_fingerprint
+
+STATE = "weights"
+SAMPLER = "sampler_weights"
+_RECORD = "checkpoint.json"
+_OPTIMIZER = "optimizer.safetensors"
+_MODEL_ID = r"[0-9a-f]{32}:train:[0-9]{1,18}"
+_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.+=@-]{0,127}"
+_LONGEST_TTL = 10**10
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where a checkpoint is. No part of it can be a path, so it cannot lead outside `output_dir`."""
+
+    model_id: str
+    kind: str
+    name: str
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(_MODEL_ID, self.model_id) or self.kind not in (STATE, SAMPLER):
+            raise NotFound(f"There is no checkpoint {str(self)!r:.200}. Give a path that a save has returned.")
+        if not re.fullmatch(_NAME, self.name):
+            raise InputError(
+                f"{self.name!r:.140} cannot be a checkpoint's name. Use up to 128 letters, digits and _.+=@-, "
+                "beginning with a letter or a digit."
+            )
+
+    @classmethod
+    def parse(cls, path: str) -> "Address":
+        if not (match := re.fullmatch("tinker://([^/]*)/([^/]*)/(.*)", path)):
+            raise InputError(f"{path!r:.200} is no checkpoint's path. Give one like tinker://MODEL/weights/NAME.")
+        return cls(*match.groups())
+
+    def __str__(self) -> str:
+        return f"tinker://{self.model_id}/{self.kind}/{self.name}"
+
+
+class Checkpoints:
+    """Nothing is kept in memory, so all of it survives a restart."""
+
+    def __init__(self, output_dir: Path, source: ModelSource) -> None:
+        self._root = output_dir / "models"
+        self._source = source
+        self._fingerprint = model_fingerprint(source)
+
+    def save(
+        self,
+        address: Address,
+        adapter: Adapter,
+        adam_state: dict[str, Tensor] | None,
+        notes: dict[str, Any],
+        ttl_seconds: int | None,
+        overwrite: bool,
+    ) -> None:
+        """`notes` go into its record."""
+        folder = self._folder(address)
+        if folder.exists() and not overwrite:
+            raise InputError(f"{address} exists. Choose another name, or delete it.")
+        record = {
+            **notes,
+            "format_version": FORMAT_VERSION,
+            "base_fingerprint": self._fingerprint,
+            "checkpoint_id": f"{address.kind}/{address.name}",
+            "checkpoint_type": "training" if address.kind == STATE else "sampler",
+            "tinker_path": str(address),
+            "time": datetime.now(UTC).isoformat(),
+            "expires_at": _expiry(ttl_seconds),
+        }
+        try:
+            with replacing_folder(folder) as partial:
+                write_adapter(adapter, self._source.as_base, partial)
+                if adam_state is not None:
+                    save_file({name: value.cpu() for name, value in adam_state.items()}, partial / _OPTIMIZER)
+                record["size_bytes"] = sum(file.stat().st_size for file in partial.iterdir())
+                (partial / _RECORD).write_text(json.dumps(record, indent=2) + "\n")
+        except (OSError, SafetensorError) as error:
+            raise write_failure(folder, error) from error
+
+    def record(self, address: Address) -> dict[str, Any]:
+        if not (path := self._folder(address) / _RECORD).is_file():
+            raise NotFound(f"There is no checkpoint {address}. It may have expired, or been deleted.")
+        return read_json(path)
+
+    def records(self, model_id: str | None = None) -> list[dict[str, Any]]:
+        """Returns those of one model, or of all, the oldest first."""
+        if model_id is not None and not re.fullmatch(_MODEL_ID, model_id):
+            return []
+        paths = self._root.glob(f"{(model_id or '*').replace(':', '-')}/*/[!.]*/{_RECORD}")
+        return sorted(map(read_json, paths), key=lambda record: record["time"])
+
+    def load(self, address: Address) -> Adapter:
+        if self.record(address)["base_fingerprint"] != self._fingerprint:
+            raise InputError(f"{address} was trained on another base model than {self._source.name}. Serve that one.")
+        return StoredAdapter.open(self._folder(address), self._source.config).load(torch.device("cpu"))
+
+    def load_adam_state(self, address: Address, adapter: Adapter) -> dict[str, Tensor]:
+        if address.kind != STATE:
+            raise InputError(f"{address} holds no optimizer. Load it without, or load one that save_state wrote.")
+        try:
+            state = load_file(self._folder(address) / _OPTIMIZER)
+        except (OSError, SafetensorError) as error:
+            raise InputError(
+                f"Cannot read the optimizer of {address} ({first_line(error)}). Load it without."
+            ) from None
+        shapes = {
+            name.removesuffix(".exp_avg"): each.shape for name, each in state.items() if name.endswith(".exp_avg")
+        }
+        if shapes != {name: value.shape for name, value in adapter.parameters.items()}:
+            raise InputError(f"The optimizer of {address} does not fit its adapter. Load it without.")
+        return {name: value.clone() for name, value in state.items()}
+
+    def delete(self, address: Address) -> None:
+        self.record(address)
+        folder = self._folder(address)
+        # The rename is atomic, so a kill never leaves half a checkpoint.
+        doomed = folder.with_name(f".{folder.name}.old")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(folder.rename(doomed))
+
+    def delete_expired(self) -> None:
+        for record in self.records():
+            if record["expires_at"] and datetime.fromisoformat(record["expires_at"]) < datetime.now(UTC):
+                self.delete(Address.parse(record["tinker_path"]))
+
+    def _folder(self, address: Address) -> Path:
+        return self._root / address.model_id.replace(":", "-") / address.kind / address.name
+
+
+def _expiry(ttl_seconds: int | None) -> str | None:
+    if ttl_seconds is None:
+        return None
+    if not 0 < ttl_seconds <= _LONGEST_TTL:
+        raise InputError(f"ttl_seconds must be from 1 to {_LONGEST_TTL}, or None to keep the checkpoint.")
+    return (datetime.now(UTC) + timedelta(seconds=ttl_seconds)).isoformat()
