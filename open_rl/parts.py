@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from types import MappingProxyType
 
 import torch
+from olmo_core.distributed.utils import get_rank
 from olmo_core.train import Duration, LoadStrategy
 
 from open_rl.devices.device import default_device
@@ -21,9 +22,10 @@ from open_rl.learner.learner import Learner
 from open_rl.learner.parallelism import Parallelism
 from open_rl.model.adapter_files import write_adapter
 from open_rl.model.compiler import forget_compiled
+from open_rl.model.interface import TreeModel
 from open_rl.model.lora import Adapter
+from open_rl.model.model_files import files_for_vllm
 from open_rl.model.source import ModelSource
-from open_rl.model.transformer import TreeTransformer
 from open_rl.model.weights import hf_weights, load_model
 from open_rl.plan import Plan
 from open_rl.processes.halt import Halt
@@ -53,14 +55,14 @@ _needing_memory = needing_memory(
 @_needing_memory
 def build_model(
     plan: Plan, parallelism: Parallelism, source: ModelSource, as_critic: bool = False, as_base: bool = False
-) -> TreeTransformer:
+) -> TreeModel:
     with Task(f"Loading {source.name}", None):
         dtype = getattr(torch, str(plan.config.model.model_dtype))
         return load_model(source, default_device(), dtype, parallelism.apply, as_critic, as_base)
 
 
 @_needing_memory
-def build_policy(plan: Plan, parallelism: Parallelism) -> tuple[TreeTransformer, Adapter | None]:
+def build_policy(plan: Plan, parallelism: Parallelism) -> tuple[TreeModel, Adapter | None]:
     model = build_model(plan, parallelism, plan.source, as_base=plan.lora is not None)
     if plan.lora is None:
         return model, None
@@ -76,13 +78,14 @@ def build_train_module(plan: Plan, halt: Halt) -> GRPOTrainModule:
     parallelism = Parallelism.build(config.learner)
     forget_compiled()
 
-    def learner(model: TreeTransformer, adapter: Adapter | None = None) -> Learner:
+    def learner(model: TreeModel, adapter: Adapter | None = None) -> Learner:
         return Learner(model, plan.row_tokens, parallelism.dp_group, adapter)
 
     policy = learner(*build_policy(plan, parallelism))
     reference = critic = teacher = None
     if plan.base_is_reference:
-        reference = learner(policy.model, plan.source.adapter and plan.source.adapter.load(policy.model.device))
+        start = plan.source.adapter
+        reference = learner(policy.model, start.load(policy.model.device) if start else None)
     elif plan.reference_source:
         reference = learner(build_model(plan, parallelism, plan.reference_source).requires_grad_(False))
     if plan.teacher_source:
@@ -104,7 +107,7 @@ def build_train_module(plan: Plan, halt: Halt) -> GRPOTrainModule:
 
 
 def build_engine(
-    plan: Plan, model: TreeTransformer, adapter: Adapter | None, folder: RunFolder, halt: Halt, stack: ExitStack
+    plan: Plan, model: TreeModel, adapter: Adapter | None, folder: RunFolder, halt: Halt, stack: ExitStack
 ) -> Engine:
     config = plan.config
     settings = config.engine
@@ -115,10 +118,9 @@ def build_engine(
         )
         return EmbeddedEngine(decoder, halt)
 
+    files = files_for_vllm(plan.source, folder.model_files) if get_rank() == 0 else folder.model_files
     stops_at_text = bool(plan.sampling.stop_strings or config.episodes.agent_fn)
-    arguments = serve_arguments(
-        settings, folder.model_files, str(config.model.model_dtype), plan.context, stops_at_text
-    )
+    arguments = serve_arguments(settings, files, str(config.model.model_dtype), plan.context, stops_at_text)
     required = Requirements(plan.source.config, plan.context, plan.sampling.temperature)
     if adapter:
         # Samples of several steps may be running, each with its own version.

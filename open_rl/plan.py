@@ -27,9 +27,11 @@ from open_rl.environments.plan import EpisodePlan, plan_episodes
 from open_rl.errors import InputError
 from open_rl.learner.memory import Footprint
 from open_rl.model.architecture import build_transformer
+from open_rl.model.families import is_wrapped
 from open_rl.model.lora import AdapterSpec, resolve_spec
 from open_rl.model.model_files import write_model_files
 from open_rl.model.source import ModelSource, open_model, open_relative
+from open_rl.model_limits import check_models, tell_what_lora_leaves_out
 from open_rl.rewards.scorer import EpisodeRewards, Scorer
 from open_rl.rewards.selection import VerifierChoice
 from open_rl.rewards.settings import NO_REWARD
@@ -252,13 +254,13 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
     sampling = make_sampling(config.rollout, source.stop_ids, encoder)
     if episodes:
         sampling = dataclasses.replace(sampling, stop_strings=(*sampling.stop_strings, *episodes.stop_strings))
-    config = _resolve(config, prompts.longest, episodes, on_gpu)
+    config = _resolve(config, source, prompts.longest, episodes, on_gpu)
     plan = Plan(config, source, prompts, eval_prompts, verifiers, callbacks, encoder, sampling, episodes, on_gpu=on_gpu)
     if for_training:
         plan = _with_other_models(plan)
     if plan.lora and config.engine.uses_vllm:
         lora_arguments(plan.lora.rank, 1)  # Refuses a rank that vLLM cannot serve.
-    check_layout(config, plan.sources)
+    check_models(config, plan.sources)
     _check_lengths(plan)
     return plan
 
@@ -269,7 +271,8 @@ def _with_lora(config: Config, source: ModelSource) -> tuple[Config, ModelSource
         if source.adapter:
             log.info("%s is merged into %s. use_peft would keep it an adapter.", source.adapter.folder, source.name)
         return config, source.as_merged()
-    spec = resolve_spec(config.lora, source.config, source.adapter and source.adapter.spec)
+    tell_what_lora_leaves_out(source)
+    spec = resolve_spec(config.lora, source.config, source.adapter.spec if source.adapter else None)
     return config.with_values(lora_r=spec.rank, lora_alpha=spec.alpha, lora_target_modules=spec.targets), source
 
 
@@ -325,17 +328,6 @@ def _shapes(source: ModelSource) -> tuple[str, dict[str, torch.Size]]:
     return source.config.model_type, {name: value.shape for name, value in parameters}
 
 
-def check_layout(config: Config, sources: list[ModelSource]) -> None:
-    """Refuses a way to spread the models over devices that one of them does not allow. The first is sampled."""
-    for source in sources:
-        if (heads := source.config.num_key_value_heads) % config.learner.tensor_parallel_degree:
-            raise InputError(
-                f"tensor_parallel_degree must divide the model's {heads} key-value heads ({source.name}). Lower it."
-            )
-    if (heads := sources[0].config.num_attention_heads) % config.engine.vllm_tensor_parallel_size:
-        raise InputError(f"vllm_tensor_parallel_size must divide the model's {heads} attention heads. Change it.")
-
-
 def _as_the_run_began(config: Config) -> Config:
     """A later release reads some rows better, which in the middle of a run would make them other data."""
     folder = RunFolder(config.run.folder)
@@ -354,7 +346,9 @@ def _as_the_run_began(config: Config) -> Config:
     return config.with_values(read_as_release=release)
 
 
-def _resolve(config: Config, longest_prompt: int, episodes: EpisodePlan | None, on_gpu: bool) -> Config:
+def _resolve(
+    config: Config, source: ModelSource, longest_prompt: int, episodes: EpisodePlan | None, on_gpu: bool
+) -> Config:
     """Fills in the settings that follow from the machine and the data. Nothing changes a setting after this."""
     if episodes:
         longest_prompt += episodes.header_tokens
@@ -364,7 +358,7 @@ def _resolve(config: Config, longest_prompt: int, episodes: EpisodePlan | None, 
     return config.with_values(
         model_dtype=config.model.model_dtype or default_dtype_name(on_gpu),
         engine="vllm" if config.engine.uses_vllm else "embedded",
-        compile_model=config.learner.compiles(on_gpu),
+        compile_model=config.learner.compiles(on_gpu and not is_wrapped(source.config)),
         pack_length=config.learner.pack_length or longest_prompt + room,
     )
 

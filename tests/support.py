@@ -166,7 +166,8 @@ def old_values_of(trainer):
 
 
 def load_reference(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
 @functools.cache
@@ -200,7 +201,13 @@ def plain_gradient(model, samples, temperature=None, denominator=None):
         own = temperature or sample.get("temperature", 1.0)
         logprobs = plain_logprobs(model, sample["prompt_tokens"], sample["completion_tokens"], own)
         (-(sample["advantage"] * logprobs).sum() / denominator).backward()
-    return {name: value.grad.clone() for name, value in model.named_parameters()}
+    return text_gradients(model)
+
+
+def text_gradients(model):
+    """Of a transformers model, without its vision tower."""
+    parameters = [(name, value) for name, value in model.named_parameters() if value.grad is not None]
+    return {name.replace("language_model.", ""): value.grad.clone() for name, value in parameters}
 
 
 def relative_error(found, expected):

@@ -1,11 +1,18 @@
 """Tiny random models of the real architectures, with a tokenizer of one token per character."""
 
+import copy
 import json
 import string
 
 import torch
 from tokenizers import Tokenizer, decoders, models
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+    PreTrainedTokenizerFast,
+)
 
 EOS, BOS = 0, 1
 CHARACTERS = string.digits + string.ascii_lowercase + " \n+-?:."
@@ -34,6 +41,40 @@ FAMILIES = {
     "olmo3": _MIXED,
     "gemma3_text": {"head_dim": 16, "query_pre_attn_scalar": 24, **_MIXED},
 }
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+_MROPE = {"rope_type": "default", "rope_theta": 1e3, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+_QWEN3_5 = {"head_dim": 16, "rope_parameters": _MROPE, **_HYBRID}
+WRAPPED = {
+    "mistral": {"sliding_window": 5},
+    "olmo_hybrid": _HYBRID,
+    "olmoe": {"clip_qkv": 1.0, **_EXPERTS},
+    "qwen3_5_moe_text": {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 24, **_EXPERTS, **_QWEN3_5},
+    "qwen3_5_text": {"tie_word_embeddings": True, **_QWEN3_5},
+    "qwen3_moe": {"moe_intermediate_size": 16, "mlp_only_layers": [0], "output_router_logits": True, **_EXPERTS},
+    "smollm3": {"no_rope_layer_interval": 2},
+}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 4}
+_SIGLIP = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+MULTIMODAL = {
+    "gemma3": {"vision_config": {**_SIGLIP, "image_size": 8, "patch_size": 4}, "mm_tokens_per_image": 4},
+    "qwen3_5": {"vision_config": {**_QWEN_VISION, "out_hidden_size": 32, "patch_size": 2}, "tie_word_embeddings": True},
+    "qwen3_5_moe": {"vision_config": {**_QWEN_VISION, "out_hidden_size": 32, "patch_size": 2}},
+}
+
+
+def make_config(family, **overrides):
+    if family in MULTIMODAL:
+        text = make_config(f"{family}_text", **overrides).to_dict()
+        return AutoConfig.for_model(family, text_config=text, **copy.deepcopy(MULTIMODAL[family]))
+    return AutoConfig.for_model(family, **copy.deepcopy({**SHAPE, **(FAMILIES | WRAPPED).get(family, {}), **overrides}))
 
 
 def make_tokenizer(**options):
@@ -46,9 +87,13 @@ def make_tokenizer(**options):
 
 def save_model(folder, family="llama", seed=0, kind=AutoModelForCausalLM, spread=0.1, **overrides):
     torch.manual_seed(seed)
-    model = kind.from_config(AutoConfig.for_model(family, **{**SHAPE, **FAMILIES[family], **overrides}))
+    model = (AutoModelForImageTextToText if family in MULTIMODAL else kind).from_config(
+        make_config(family, **overrides)
+    )
     with torch.no_grad():
-        for parameter in model.parameters():  # Norms and biases start at values that would hide a mix-up.
+        for name, parameter in model.named_parameters():  # Norms and biases start at values that would hide a mix-up.
+            if name.endswith(("A_log", "dt_bias")):  # At theirs, a recurrent layer forgets at once.
+                parameter.fill_(-1)
             parameter.add_(torch.randn_like(parameter) * spread)
     # Sampling settings that a trainer must not take over.
     model.generation_config = GenerationConfig(eos_token_id=EOS, do_sample=True, top_k=1, temperature=0.1)

@@ -54,12 +54,11 @@ class TimingCallback(RunCallback):
         self.record(metrics | self._utilisation(metrics["time/training"]))
 
     def _utilisation(self, seconds: float) -> dict[str, float]:
-        """Returns the MFU in percent. Each token that the policy computed counts 6 FLOP a weight, or 4 if frozen."""
+        """Returns the MFU in percent, over the tokens that the policy computed."""
         peak = peak_flops()
         if peak is None or not seconds:
             return {}
-        weights = self.rl.train_module.model.parameters()
-        flop = sum(value.numel() * (6 if value.requires_grad else 4) for value in weights)
+        flop = self.rl.train_module.model.training_flop()
         tokens = float(self.trainer.get_metric("batch/packed_tokens") or 0)
         return {"learner_mfu": 100 * flop * tokens / (seconds * peak * get_world_size())}
 

@@ -36,6 +36,7 @@ def run(arguments: list[str]) -> None:
         raise InputError(f"{target} is not empty, and its content would be lost. Give a new folder.")
 
     from open_rl.model.export import write_model
+    from open_rl.model.families import TEXT_PARTS
     from open_rl.model.weights import hf_tensors
     from open_rl.terminal.display import Task, reporting
     from open_rl.training.checkpoints import CheckpointFolder, Position, damage, read_weights
@@ -56,7 +57,9 @@ def run(arguments: list[str]) -> None:
             raise InputError(f"{folder.path} was trained without use_peft, and has no adapter. Remove --adapter.")
         else:
             family = json.loads((folder.model_files / "config.json").read_bytes())["model_type"]
-            write_model(folder.model_files, hf_tensors(read_weights(checkpoint), family), target)
+            write_model(
+                folder.model_files, hf_tensors(read_weights(checkpoint), TEXT_PARTS.get(family, family)), target
+            )
     print(f"{position} is in {target}")
 
 
@@ -72,9 +75,10 @@ def _export_lora(checkpoint: Path, record: RunRecord, model_files: Path, target:
         with replacing_adapter(target, model_files) as partial:
             shutil.copytree(checkpoint / ADAPTER, partial, dirs_exist_ok=True)
         return
-    # Training has accepted this config, perhaps by ignore_config_fields.
-    fields = list(json.loads((model_files / "config.json").read_bytes()))
-    source = open_model(ModelSettings(str(checkpoint), ignore_config_fields=fields))
+    # Training has accepted this config, perhaps by one of these settings.
+    config = json.loads((model_files / "config.json").read_bytes())
+    fields = list(config.get("text_config", config))
+    source = open_model(ModelSettings(str(checkpoint), ignore_config_fields=fields, try_untested_family=True))
     refuse_another_base(source, record)
     assert source.adapter is not None
     write_merged_model(model_files, source, source.adapter.load(torch.device("cpu")), target)

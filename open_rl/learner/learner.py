@@ -24,11 +24,11 @@ from open_rl.errors import InputError
 from open_rl.learner.micro_batch import Loss, MicroBatch
 from open_rl.learner.optimizer import AdamParams, Optimizer
 from open_rl.learner.packer import CostModel, Packer
-from open_rl.learner.parallelism import average_gradients, reduce_across_replicas, reshard
+from open_rl.learner.parallelism import average_gradients, reduce_across_replicas
+from open_rl.model.interface import TreeModel
 from open_rl.model.kernels.cpu_products import accumulating_in_place
 from open_rl.model.lora import Adapter, applying
 from open_rl.model.names import named_parameters
-from open_rl.model.transformer import TreeTransformer
 from open_rl.model.weights import hf_weights
 from open_rl.processes.ranks import gather, scatter
 from open_rl.types import Datum
@@ -44,7 +44,7 @@ class Output:
     loss: float
     """The weighted sum."""
     metrics: dict[str, float]
-    """The loss' own sums and maxima."""
+    """The loss' own sums and maxima, and the load on any experts."""
     packed_tokens: int
     reported: list[np.ndarray] = field(default_factory=list)
     """On the first rank, what the loss has reported for each datum's targets, if anything."""
@@ -69,7 +69,7 @@ class Learner:
 
     def __init__(
         self,
-        model: TreeTransformer,
+        model: TreeModel,
         row_tokens: int,
         dp_group: dist.ProcessGroup | None = None,
         adapter: Adapter | None = None,
@@ -98,7 +98,7 @@ class Learner:
             for row in self._own_rows(data):
                 batch = MicroBatch(list(row.values()), self.model)
                 on_device.update(zip(row, read(batch).split(batch.lengths), strict=False))  # A filler has no datum.
-        reshard(self.model)
+        self.model.reshard_all()
         return self._on_the_first_rank(on_device)
 
     def forward_backward(self, data: Sequence[Datum], loss: Loss, whole_episodes: bool = False) -> Output:
@@ -114,7 +114,8 @@ class Learner:
             for number, row in enumerate(rows, 1):
                 batch = MicroBatch(list(row.values()), self.model)
                 reduce_across_replicas(self.model, enabled=number == len(rows))
-                losses = loss(batch)
+                with batch.counting_experts():
+                    losses = loss(batch)
                 weighted = batch.weighted_sum(losses.per_target)
                 with accumulating_in_place():
                     (weighted * self._averaged_ranks).backward()  # Gradients are averaged over the ranks.
@@ -122,6 +123,8 @@ class Learner:
                 if losses.reported is not None:
                     reported.update(zip(row, losses.reported.detach().split(batch.lengths), strict=False))
         output = totals.over_ranks(self.dp_group)
+        if self.model.expert_load:
+            output.metrics |= self.model.expert_load.take_metrics()
         if rows and self.adapter:
             average_gradients(list(self.parameters.values()))
         if rows and losses.reported is not None:

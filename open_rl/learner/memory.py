@@ -6,7 +6,8 @@ import torch
 from transformers import PreTrainedConfig
 
 from open_rl.learner.settings import LearnerSettings
-from open_rl.model.architecture import build_transformer, head_dim
+from open_rl.model.architecture import build_transformer
+from open_rl.model.families import feed_forward_width, head_dim, is_wrapped
 from open_rl.model.logprobs import peak_logit_bytes
 from open_rl.model.lora import AdapterSpec
 
@@ -29,9 +30,10 @@ class Footprint:
         model = build_transformer(self.config, torch.float32)
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
         self.adapter_parameters = self.lora.size(model) if self.lora else 0
-        self._block = sum(parameter.numel() for parameter in model.blocks["0"].parameters())
-        self._outside = self.parameters - self._block * self.config.num_hidden_layers
-        self._has_head_norms = model.blocks["0"].get_submodule("attention").q_norm is not None
+        blocks = [sum(parameter.numel() for parameter in block.parameters()) for block in model.block_list()]
+        self._block = max(blocks)
+        self._outside = self.parameters - sum(blocks)
+        self._has_head_norms = any(".q_norm." in name for name, _ in model.named_parameters())
         self._is_distributed = sum(self.settings.learners_by_node) > 1
         self._recomputes = self.settings.gradient_checkpointing and self.settings.activation_memory_budget == 1
 
@@ -63,7 +65,7 @@ class Footprint:
         tokens = row_tokens // settings.sequence_parallel_size
         share = 0 if self._recomputes else settings.activation_memory_budget
         kept = config.num_hidden_layers * max(share * self._block_activations, self._residual) + 2 * self._residual
-        wide = self.dtype.itemsize * config.intermediate_size / settings.tensor_parallel_degree
+        wide = self.dtype.itemsize * feed_forward_width(config) / settings.tensor_parallel_degree
         in_block = (share < 1) * self._block_activations + 2 * wide
         table = config.vocab_size * config.hidden_size
         logits = peak_logit_bytes(tokens, config.vocab_size, self.device_type)
@@ -96,9 +98,9 @@ class Footprint:
         config = self.config
         queries = config.num_attention_heads * head_dim(config)
         keys = config.num_key_value_heads * head_dim(config)
-        is_lean = self.settings.compile_model or not self.has_gpu_layers
+        is_lean = self.settings.compile_model or not (self.has_gpu_layers or is_wrapped(config))
         # The feed-forward keeps gate and up, then their product, and then the activation of the gate.
-        feed_forward = config.intermediate_size * (
+        feed_forward = feed_forward_width(config) * (
             3 if self.settings.compile_model else 2 if is_lean and not self.lora else 4
         )
         split = self.dtype.itemsize * (2 * queries + 2 * keys + feed_forward)

@@ -1,5 +1,6 @@
 """One forward pass' worth of data on the device, as a loss sees it."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -8,9 +9,9 @@ import torch
 from torch import Tensor
 
 from open_rl.devices.device import upload
+from open_rl.model.interface import TreeModel
 from open_rl.model.rows import Row
 from open_rl.model.split_rows import SplitRow
-from open_rl.model.transformer import TreeTransformer
 from open_rl.types import Datum
 
 _FILLER = Datum.of([0], [0])
@@ -22,7 +23,7 @@ class MicroBatch:
     FSDP needs every rank in every pass, so a rank without data gets a filler: one target, whose inputs are all zero.
     """
 
-    def __init__(self, data: list[Datum], model: TreeTransformer) -> None:
+    def __init__(self, data: list[Datum], model: TreeModel) -> None:
         self.data = data
         self._model = model
         group = model.sequence_group
@@ -34,6 +35,10 @@ class MicroBatch:
     def packed_tokens(self) -> int:
         """How many tokens are computed, counting a shared prefix once."""
         return len(self._row) if self.data else 0
+
+    def counting_experts(self) -> contextlib.AbstractContextManager:
+        load = self._model.expert_load
+        return load.counting(self._row.own_length if self.data else 0) if load else contextlib.nullcontext()
 
     def __contains__(self, name: str) -> bool:
         return any(name in datum.inputs for datum in self.data)

@@ -13,7 +13,7 @@ from itertools import pairwise
 import numpy as np
 from transformers import PreTrainedConfig
 
-from open_rl.model.architecture import head_dim, layer_types
+from open_rl.model.families import attention_layers, feed_forward_width, head_dim, window_of
 from open_rl.model.tree import shared_length, sorted_order
 
 
@@ -31,9 +31,9 @@ class CostModel:
     def of(cls, config: PreTrainedConfig) -> "CostModel":
         queries = config.num_attention_heads * head_dim(config)
         keys = config.num_key_value_heads * head_dim(config)
-        block = config.hidden_size * (2 * queries + 2 * keys + 3 * config.intermediate_size)
+        block = config.hidden_size * (2 * queries + 2 * keys + 3 * feed_forward_width(config))
         per_token = config.num_hidden_layers * block + config.hidden_size * config.vocab_size
-        windows = [config.sliding_window if kind == "sliding_attention" else None for kind in layer_types(config)]
+        windows = [window_of(config, layer) for layer in attention_layers(config)]
         return cls(per_token, 2 * queries, tuple(windows))
 
     def of_prefixes(self, lengths: np.ndarray) -> np.ndarray:

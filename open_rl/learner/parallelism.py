@@ -8,15 +8,13 @@ import torch.distributed as dist
 from olmo_core.distributed import parallel
 from olmo_core.distributed.parallel import MeshDimName, get_dp_model_mesh, get_dp_process_group, get_tp_mesh
 from olmo_core.distributed.utils import get_world_size
-from olmo_core.nn.transformer import TransformerActivationCheckpointingMode as Checkpointing
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import Replicate
 
 from open_rl.devices.device import default_device
 from open_rl.learner.settings import LearnerSettings
-from open_rl.model.transformer import TreeTransformer
+from open_rl.model.interface import TreeModel
 
 
 @dataclass
@@ -54,34 +52,17 @@ class Parallelism:
             return self.row_mesh.get_group("rows")
         return None if self.mesh is None else get_dp_process_group(self.mesh)
 
-    def apply(self, model: TreeTransformer) -> None:
+    def apply(self, model: TreeModel) -> None:
         """Splits, compiles, checkpoints and shards a model that is still on the meta device."""
         settings = self.settings
         if settings.tensor_parallel_degree > 1:
-            # Between these modules each rank holds the whole row, so rows need no padding to a multiple of the degree.
-            for block in model.blocks.values():
-                for module in (block.attention, block.feed_forward):
-                    cast(Any, module).apply_tp(
-                        get_tp_mesh(self.mesh), input_layout=Replicate(), output_layout=Replicate()
-                    )
+            model.split_layers(get_tp_mesh(self.mesh))
         model.compile_blocks(bool(settings.compile_model))
-        # The budget is a setting of the whole process, so it is also set back to 1.
-        model.apply_activation_checkpointing(
-            Checkpointing.budget, activation_memory_budget=settings.activation_memory_budget
-        )
-        if settings.gradient_checkpointing and settings.activation_memory_budget == 1:
-            model.apply_activation_checkpointing(Checkpointing.full)
+        model.checkpoint_blocks(settings.gradient_checkpointing, settings.activation_memory_budget)
         if self.mesh is not None:
-            model.apply_fsdp(get_dp_model_mesh(self.mesh), param_dtype=model.compute_dtype)
+            model.shard(get_dp_model_mesh(self.mesh))
         if self.row_mesh is not None:
             model.sequence_group = self.row_mesh.get_group("stretch")
-
-
-def reshard(model: nn.Module) -> None:
-    """After a forward pass with no backward pass. FSDP keeps some weights gathered for it, and they would go stale."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
 
 
 def reduce_across_replicas(model: nn.Module | None, enabled: bool) -> None:

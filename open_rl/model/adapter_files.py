@@ -1,6 +1,7 @@
 """Adapters on disk, in PEFT's format."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from open_rl.files import read_json
 from open_rl.model.architecture import build_transformer
 from open_rl.model.lora import Adapter, AdapterSpec, choose_targets
 from open_rl.model.names import EMBEDDINGS
+from open_rl.model.stored_form import MULTIMODAL_PREFIX, text_name
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -29,7 +31,7 @@ _KNOWN_FIELDS = {
     *("qalora_group_size", "eva_config", "runtime_config"),
 }
 # Other ways to start, such as PiSSA, also change the base model.
-_PLAIN_VALUES = {"bias": ["none"], "init_lora_weights": [True, "gaussian", "eva", "orthogonal"]}
+_PLAIN_VALUES: dict[str, list] = {"bias": ["none"], "init_lora_weights": [True, "gaussian", "eva", "orthogonal"]}
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,11 @@ class BaseName:
 
     name_or_path: str
     revision: str | None = None
+    is_multimodal: bool = False
+
+    def own_name(self, name: str) -> str:
+        """Returns what the base calls a layer of its text part."""
+        return re.sub(r"^model\.", MULTIMODAL_PREFIX, name) if self.is_multimodal else name
 
 
 @dataclass(frozen=True)
@@ -98,11 +105,12 @@ def write_adapter(adapter: Adapter, base: BaseName, folder: Path) -> None:
         "r": spec.rank,
         "lora_alpha": int(spec.alpha) if spec.alpha == int(spec.alpha) else spec.alpha,
         "lora_dropout": 0.0,
-        "target_modules": spec.targets,
+        "target_modules": [base.own_name(target) for target in spec.targets],
         "bias": "none",
+        **({"exclude_modules": ".*(visual|vision_tower).*"} if base.is_multimodal else {}),
     }
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-    tensors = {_PREFIX + name: value.detach().cpu() for name, value in adapter.parameters.items()}
+    tensors = {_PREFIX + base.own_name(name): value.detach().cpu() for name, value in adapter.parameters.items()}
     save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
     (folder / ADAPTER_WEIGHTS).chmod(folder.stat().st_mode & 0o666)  # safetensors writes for the owner alone.
 
@@ -130,7 +138,10 @@ def _factors(folder: Path) -> dict[str, Tensor]:
 
 def _read_tensors(folder: Path) -> dict[str, Tensor]:
     try:
-        return {name.removeprefix(_PREFIX): tensor for name, tensor in load_file(folder / ADAPTER_WEIGHTS).items()}
+        return {
+            text_name(name.removeprefix(_PREFIX)): tensor
+            for name, tensor in load_file(folder / ADAPTER_WEIGHTS).items()
+        }
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"Cannot read {folder / ADAPTER_WEIGHTS} ({first_line(error)}). Save the adapter again, as safetensors."

@@ -1,7 +1,5 @@
-"""Turns a Hugging Face config into an OLMo-core transformer, and refuses what that transformer would not honour."""
+"""Builds the model that a Hugging Face config describes."""
 
-import dataclasses
-from collections.abc import Collection
 from typing import Any, cast
 
 import torch
@@ -11,13 +9,15 @@ from olmo_core.nn.transformer import TransformerBlockType, TransformerConfig
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from open_rl.errors import InputError
 from open_rl.model.blocks import BLOCKS, LayoutAttention
+from open_rl.model.families import head_dim, is_wrapped, layer_types, rope_parameters
+from open_rl.model.interface import TreeModel
 from open_rl.model.transformer import ReadoutHead, TreeTransformer
+from open_rl.model.wrapped import WrappedModel
 
 _OLMO = {"block_name": TransformerBlockType.reordered_norm, "qk_norm": True}
 _HEAD_NORM = {"qk_norm": True, "use_head_qk_norm": True}
-FAMILIES: dict[str, dict[str, Any]] = {
+_BLOCKS_BY_FAMILY: dict[str, dict[str, Any]] = {
     "llama": {},
     "qwen2": {},
     "qwen3": _HEAD_NORM,
@@ -25,92 +25,19 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "olmo3": _OLMO,
     "gemma3_text": {"block_name": TransformerBlockType.peri_norm, **_HEAD_NORM},
 }
-_ACTIVATIONS = {
+ACTIVATIONS = {
     "silu": ActivationFunction.silu,
     "swish": ActivationFunction.silu,
     "gelu_pytorch_tanh": ActivationFunction.gelu_tanh,
 }
-# The other kinds change their frequencies with the sequence's length, so a prefix could not be shared.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-_MUST_BE_OFF = (
-    *("attention_dropout", "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"),
-    *("quantization_config", "per_layer_config"),
-)
-# Fields that transformers reads outside the family's dataclass, and notes left by other tools.
-_OTHER_KNOWN_FIELDS = {
-    *("head_dim", "rope_theta", "rope_scaling", "rope_local_base_freq", "sliding_window_pattern"),
-    *("model_type", "torch_dtype", "auto_map", "cache_implementation", "gradient_checkpointing", "is_llama_config"),
-    *("transformers.js_config", "unsloth_fixed", "unsloth_version", "pretraining_tp", "partial_rotary_factor"),
-}
-_CLASSIFIER_FIELDS = ("num_labels", "classifier_dropout", "token_classification_bias")
 
 
-def check_family(raw_config: dict[str, Any], name: str) -> None:
-    if raw_config.get("model_type") not in FAMILIES:
-        raise InputError(
-            f"{name} has model_type {raw_config.get('model_type')!r}, which is not supported. "
-            f"Use a model of one of these families: {', '.join(FAMILIES)}."
-        )
-
-
-def check_config(
-    config: PreTrainedConfig, raw_config: dict[str, Any], name: str, ignored: Collection[str], as_critic: bool
-) -> None:
-    def refuse(field: str, value: Any, fix: str) -> InputError:
-        return InputError(f"The config of {name} sets {field} to {value!r}, which is not supported. {fix}")
-
-    for field in _MUST_BE_OFF:
-        if raw_config.get(field):
-            raise refuse(field, raw_config[field], "Use a model without it.")
-    known = (
-        {field.name for field in dataclasses.fields(config)}
-        | _OTHER_KNOWN_FIELDS
-        | {*ignored, *(_CLASSIFIER_FIELDS if as_critic else ())}
-    )
-    for field, value in raw_config.items():
-        if value and field not in known and not field.startswith("_"):
-            raise refuse(field, value, f"If it changes nothing in the model, set ignore_config_fields {field}.")
-    heads = ("ForCausalLM", "ForSequenceClassification", "ForTokenClassification") if as_critic else "ForCausalLM"
-    if not all(architecture.endswith(heads) for architecture in config.architectures or []):
-        raise refuse("architectures", config.architectures, "Use a causal language model.")
-    if getattr(config, _activation_field(config)) not in _ACTIVATIONS:
-        field = _activation_field(config)
-        raise refuse(field, getattr(config, field), f"These are: {', '.join(_ACTIVATIONS)}.")
-    for kind in set(layer_types(config)):
-        if kind not in ("full_attention", "sliding_attention"):
-            raise refuse("layer_types", kind, "Only full_attention and sliding_attention are.")
-        rope = _rope_parameters(config, kind)
-        if rope["rope_type"] not in _ROPE_TYPES:
-            raise refuse("rope_type (in rope_scaling)", rope["rope_type"], f"These are: {', '.join(_ROPE_TYPES)}.")
-        for factor in (rope.get("partial_rotary_factor"), raw_config.get("partial_rotary_factor")):
-            if factor not in (None, 1):
-                raise refuse("partial_rotary_factor", factor, "Use a model without it.")
-
-
-def layer_types(config: PreTrainedConfig) -> list[str]:
-    return getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-
-
-def head_dim(config: PreTrainedConfig) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
-def _activation_field(config: PreTrainedConfig) -> str:
+def activation_field(config: PreTrainedConfig) -> str:
     return "hidden_activation" if config.model_type == "gemma3_text" else "hidden_act"
 
 
-def uses_yarn(config: PreTrainedConfig) -> bool:
-    kinds = getattr(config, "layer_types", None) or ["full_attention"]
-    return any(_rope_parameters(config, kind)["rope_type"] == "yarn" for kind in kinds)
-
-
-def _rope_parameters(config: PreTrainedConfig, kind: str) -> dict[str, Any]:
-    parameters = cast(dict[str, Any], config.rope_parameters)
-    return parameters.get(kind, parameters)
-
-
 def _rope_frequencies(config: PreTrainedConfig, kind: str) -> tuple[torch.Tensor, float]:
-    rope = _rope_parameters(config, kind)
+    rope = rope_parameters(config, kind)
     dim = head_dim(config)
     if rope["rope_type"] == "default":
         return 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim), 1.0
@@ -131,17 +58,22 @@ def _olmo_config(config: PreTrainedConfig) -> TransformerConfig:
         feed_forward=FeedForwardConfig(
             hidden_size=config.intermediate_size,
             bias=getattr(config, "mlp_bias", False),
-            activation=_ACTIVATIONS[getattr(config, _activation_field(config))],
+            activation=ACTIVATIONS[getattr(config, activation_field(config))],
         ),
-        **FAMILIES[config.model_type],
+        **_BLOCKS_BY_FAMILY[config.model_type],
     )
     block = cast(Any, olmo_config.block)
     block.sequence_mixer.bias = config.model_type == "qwen2" or config.attention_bias
     return olmo_config
 
 
-def build_transformer(config: PreTrainedConfig, compute_dtype: torch.dtype, as_critic: bool = False) -> TreeTransformer:
+def build_transformer(config: PreTrainedConfig, compute_dtype: torch.dtype, as_critic: bool = False) -> TreeModel:
     """Returns the model on the meta device, without weights. A critic's output layer gives one value."""
+    build = WrappedModel if is_wrapped(config) else _on_olmo_core
+    return build(config, compute_dtype, as_critic)
+
+
+def _on_olmo_core(config: PreTrainedConfig, compute_dtype: torch.dtype, as_critic: bool) -> TreeTransformer:
     olmo_config = _olmo_config(config)
     is_gemma = config.model_type == "gemma3_text"
     model = TreeTransformer(

@@ -4,8 +4,7 @@ Attention belongs to the row's layout, which the compiler cannot trace. Each hal
 one whole graph, so a block that does not compile is an error and never a silent slowdown.
 """
 
-import contextlib
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from olmo_core.nn.attention import Attention
@@ -14,16 +13,7 @@ from olmo_core.nn.transformer.block import PeriNormTransformerBlock, ReorderedNo
 from torch import Tensor
 
 from open_rl.model.compiler import compiled, vary_length
-
-
-class Layout(Protocol):
-    """A row of tokens: a training row, a stretch of prompts to prefill, or one new token per running sample."""
-
-    tokens: Tensor
-    positions: Tensor
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        """Tensors are (tokens, heads, head_dim)."""
+from open_rl.model.interface import Layout, without_autocast
 
 
 class LayoutAttention(Attention):
@@ -39,8 +29,7 @@ class LayoutAttention(Attention):
 
     def attend(self, layout: Layout, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Returns the input of `w_out`: (1, tokens, heads x head_dim)."""
-        kind = q.device.type
-        with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext():
+        with without_autocast(q.device):
             return layout.attend(self.layer, q, k, v, self.scale, self.window_size).flatten(1).unsqueeze(0)
 
     def _apply_rope(self, q: Tensor, k: Tensor, _: Any, sin: Tensor, cos: Tensor, *__: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]

@@ -17,6 +17,7 @@ from open_rl.files import check_path, read_json, replacing_folder, write_failure
 from open_rl.model.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from open_rl.model.lora import Adapter
 from open_rl.model.source import ModelSource, untied
+from open_rl.model.stored_form import FORM_FILE, UNTRAINED_FILE, as_stored
 from open_rl.model.weights import source_weights
 from open_rl.run_folder import FORMAT_VERSION, check_writable
 
@@ -47,7 +48,7 @@ def write_model(
     model_files: Path, tensors: Iterable[tuple[str, Tensor]], folder: Path, notes: dict[str, str] | None = None
 ) -> None:
     with _replacing_export(folder, model_files) as partial:
-        _write_weights(tensors, partial)
+        _write_weights(as_stored(tensors, model_files), partial)
         for name, text in (notes or {}).items():
             (partial / name).write_text(text)
 
@@ -78,7 +79,9 @@ def _replacing_export(folder: Path, model_files: Path) -> Iterator[Path]:
             if folder.is_dir():
                 ignore = functools.partial(_old_files, folder, model_files)
                 shutil.copytree(folder, partial, symlinks=True, dirs_exist_ok=True, ignore=ignore)
-            shutil.copytree(model_files, partial, dirs_exist_ok=True)
+            shutil.copytree(
+                model_files, partial, dirs_exist_ok=True, ignore=shutil.ignore_patterns(FORM_FILE, UNTRAINED_FILE)
+            )
             (partial / _MARK).write_text(json.dumps({"format_version": FORMAT_VERSION}))
             yield partial
     except (OSError, SafetensorError) as error:

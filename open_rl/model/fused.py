@@ -10,8 +10,10 @@ from olmo_core.nn.layer_norm import RMSNorm
 from torch import Tensor, nn
 
 from open_rl.model.blocks import LayoutAttention, PreNormBlock
+from open_rl.model.interface import TreeModel
 from open_rl.model.kernels.cpu_products import packed_product, prepack
 from open_rl.model.lora import LowRank, low_rank_of
+from open_rl.model.names import linear_layers
 from open_rl.model.transformer import TreeTransformer
 
 
@@ -93,8 +95,20 @@ class FusedFeedForward(nn.Module):
         return self.down(self.activation_fn(gate) * up)
 
 
-def fuse(model: TreeTransformer) -> None:
+def fuse(model: TreeModel) -> None:
     """Gives the model these layers, after which it cannot be trained."""
+    if isinstance(model, TreeTransformer):
+        _fuse_blocks(model)
+        return
+    # transformers' modules call each of their layers by its name, so none can be joined.
+    for name, layer in linear_layers(model).items():
+        model.set_submodule(name, FrozenLinear([layer], model.compute_dtype))
+    for name, stack in model.named_parameters():
+        if ".experts." in name:
+            stack.data = stack.data.to(model.compute_dtype)
+
+
+def _fuse_blocks(model: TreeTransformer) -> None:
     dtype = model.compute_dtype
     for module in model.blocks.values():
         block = cast(PreNormBlock, module)

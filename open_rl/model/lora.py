@@ -19,10 +19,10 @@ from transformers import PreTrainedConfig
 
 from open_rl.errors import InputError, suggest
 from open_rl.model.architecture import build_transformer
+from open_rl.model.interface import TreeModel
 from open_rl.model.kernels.cpu_products import FastLinear
 from open_rl.model.names import EMBEDDINGS, HEAD, linear_layers
 from open_rl.model.settings import LoraSettings
-from open_rl.model.transformer import TreeTransformer
 
 ALL_LINEAR = "all-linear"
 
@@ -44,10 +44,10 @@ class AdapterSpec:
     def has_head(self) -> bool:
         return HEAD in self.targets
 
-    def layers_of(self, model: TreeTransformer) -> dict[str, nn.Linear]:
+    def layers_of(self, model: TreeModel) -> dict[str, nn.Linear]:
         return {name: layer for name, layer in linear_layers(model).items() if _is_named(name, self.targets)}
 
-    def size(self, model: TreeTransformer) -> int:
+    def size(self, model: TreeModel) -> int:
         """Returns the number of parameters."""
         return self.rank * sum(layer.in_features + layer.out_features for layer in self.layers_of(model).values())
 
@@ -56,7 +56,7 @@ def _is_named(layer: str, targets: Iterable[str]) -> bool:
     return any(layer == target or layer.endswith(f".{target}") for target in targets)
 
 
-def choose_targets(model: TreeTransformer, wanted: Sequence[str]) -> tuple[str, ...]:
+def choose_targets(model: TreeModel, wanted: Sequence[str]) -> tuple[str, ...]:
     """Returns the shortest names for the wanted layers. As in PEFT, `all-linear` leaves the output layer out."""
     layers = list(linear_layers(model))
     kinds = sorted({name.rpartition(".")[2] for name in layers})
@@ -115,7 +115,7 @@ class Adapter:
                 self.layers[layer] = LowRank(a, self.parameters[f"{layer}.lora_B.weight"], spec.alpha / spec.rank)
 
     @classmethod
-    def new(cls, spec: AdapterSpec, model: TreeTransformer, seed: int) -> "Adapter":
+    def new(cls, spec: AdapterSpec, model: TreeModel, seed: int) -> "Adapter":
         """Returns one that changes nothing yet: B is zero, and A is random as in PEFT, the same on every rank."""
         generator = torch.Generator().manual_seed(seed % 2**64)
         tensors = {}
@@ -166,7 +166,7 @@ def low_rank_of(layer: nn.Module) -> LowRank | None:
 
 
 @contextlib.contextmanager
-def applying(adapter: Adapter | None, model: TreeTransformer) -> Iterator[None]:
+def applying(adapter: Adapter | None, model: TreeModel) -> Iterator[None]:
     """The backward pass belongs inside too, since checkpointed blocks run again in it."""
     if adapter is None:
         yield

@@ -12,7 +12,9 @@ from typing import Any
 from tokenizers import Tokenizer, processors
 
 from open_rl.files import replacing_folder, write_failure
-from open_rl.model.source import TOKENIZER_FILES, ModelSource
+from open_rl.model.source import PROCESSOR_FILES, TOKENIZER_FILES, ModelSource, with_text_fields
+from open_rl.model.stored_form import FORM_FILE, UNTRAINED_FILE, write_form
+from open_rl.model.weights import open_files
 
 _MORE_TEMPLATES = "additional_chat_templates"
 
@@ -30,6 +32,7 @@ def write_model_files(
             _write_config(source, partial)
             _write_generation_config(source, partial, stop_ids)
             _copy_tokenizer(source, partial)
+            _keep_what_is_not_trained(source, partial)
             if chat_template is not None:
                 _set_template(partial, chat_template)
             if bos_before_text:
@@ -38,10 +41,31 @@ def write_model_files(
         raise write_failure(folder, error) from error
 
 
+def files_for_vllm(source: ModelSource, model_files: Path) -> Path:
+    """Returns the folder to serve. For a multimodal model it writes one of the text part alone, beside the other."""
+    if not source.is_multimodal:
+        return model_files
+    folder = model_files.with_name("text_model_files")
+    with replacing_folder(folder) as partial:
+        _copy_tokenizer(source, partial)
+        source.config.save_pretrained(partial)
+    return folder
+
+
+def _keep_what_is_not_trained(source: ModelSource, folder: Path) -> None:
+    for name in (*(PROCESSOR_FILES if source.is_multimodal else ()), FORM_FILE, UNTRAINED_FILE):
+        if (source.folder / name).is_file():
+            shutil.copyfile(source.folder / name, folder / name)
+    if not source.checkpoint:
+        write_form(open_files(source), folder)
+
+
 def _write_config(source: ModelSource, folder: Path) -> None:
     config = source.raw_config
     # RL's updates are small, and bfloat16 would round many of them away. The key was renamed in transformers 4.56.
     keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["torch_dtype"]
+    in_text_part = [key for key in ("torch_dtype", "dtype") if key in config.get("text_config", {})]
+    config = with_text_fields(config, **dict.fromkeys(in_text_part, "float32"))
     _write(folder / "config.json", config | dict.fromkeys(keys, "float32"))
 
 

@@ -5,7 +5,7 @@ OLMo-core's converters need the whole state at once and have no names for Qwen2'
 
 from torch import nn
 
-from open_rl.model.transformer import TreeTransformer
+from open_rl.model.interface import TreeModel
 
 EMBEDDINGS = "model.embed_tokens.weight"
 HEAD = "lm_head"
@@ -40,7 +40,7 @@ def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {_unwrapped(name): value for name, value in model.named_parameters()}
 
 
-def linear_layers(model: TreeTransformer) -> dict[str, nn.Linear]:
+def linear_layers(model: TreeModel) -> dict[str, nn.Linear]:
     """Returns the linear layers by Hugging Face's names, such as `model.layers.0.mlp.up_proj`."""
     family = model.hf_config.model_type
     return {

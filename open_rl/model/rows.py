@@ -7,12 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from open_rl.devices.device import upload
-from open_rl.model.blocks import Layout
+from open_rl.model.interface import Layout, TreeModel
 from open_rl.model.kernels.cpu_attention import TreeLayout
 from open_rl.model.kernels.flex_attention import FlexLayout
 from open_rl.model.logprobs import token_logprobs
 from open_rl.model.lora import low_rank_of
-from open_rl.model.transformer import TreeTransformer
 from open_rl.model.tree import PrefixTree, build_tree
 from open_rl.types import Datum
 
@@ -28,6 +27,8 @@ class Row:
         tree = build_tree([datum.tokens for datum in data])
         self.layout = build_layout(tree, device)
         self._length = len(tree)
+        self.own_length = len(tree)
+        """The tokens of this rank's layout that are no padding."""
         predictors = np.concatenate([path[datum.positions] for path, datum in zip(tree.paths, data, strict=True)])
         targets = np.concatenate([datum.targets for datum in data], dtype=np.int64)
         predictors, targets = self._own_share(predictors, targets)
@@ -40,13 +41,13 @@ class Row:
     def __len__(self) -> int:
         return self._length
 
-    def logprobs(self, model: TreeTransformer, temperature: float | Tensor) -> Tensor:
+    def logprobs(self, model: TreeModel, temperature: float | Tensor) -> Tensor:
         return model(self.layout, lambda hidden, head: self._read(hidden, head, temperature, False)[0])
 
-    def logprobs_and_entropy(self, model: TreeTransformer, temperature: float | Tensor) -> tuple[Tensor, Tensor]:
+    def logprobs_and_entropy(self, model: TreeModel, temperature: float | Tensor) -> tuple[Tensor, Tensor]:
         return model(self.layout, lambda hidden, head: self._read(hidden, head, temperature, True))
 
-    def values(self, critic: TreeTransformer) -> Tensor:
+    def values(self, critic: TreeModel) -> Tensor:
         """Returns the value of the state before each target."""
 
         def readout(hidden: Tensor, head: nn.Linear) -> Tensor:

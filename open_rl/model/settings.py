@@ -23,6 +23,9 @@ class ModelSettings(Settings):
     ignore_config_fields: list[str] = setting(
         [], "Unknown fields of the model's config.json that you know to change nothing."
     )
+    try_untested_family: bool = setting(
+        False, "Try a model_type that is not among the tested ones. It must still agree with transformers at the start."
+    )
     model_dtype: str | None = setting(
         None,
         "Precision of computation. Unset, it is bfloat16 on a GPU and float32 on a CPU. Weights stay float32.",

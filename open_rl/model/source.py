@@ -11,12 +11,14 @@ from huggingface_hub import snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError
 from tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from open_rl.errors import InputError, first_line
 from open_rl.files import read_json
 from open_rl.model.adapter_files import ADAPTER_CONFIG, BaseName, StoredAdapter, base_of
-from open_rl.model.architecture import check_config, check_family, uses_yarn
 from open_rl.model.checkpoint_files import WEIGHTS, is_checkpoint, our_model_files
+from open_rl.model.config_check import check_config, check_family, refuse_what_must_be_off
+from open_rl.model.families import TESTED, TEXT_PARTS, uses_yarn
 from open_rl.model.olmo_config import as_hf_config, tokenizer_name
 from open_rl.model.settings import ModelSettings
 from open_rl.run_folder import ADAPTER, RunFolder
@@ -26,6 +28,7 @@ TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
     *("vocab.json", "merges.txt", "chat_template.jinja"),
 )
+PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 _WEIGHT_FORMATS = (
     ("model.safetensors", "model-*.safetensors"),
     ("pytorch_model.bin", "pytorch_model-*.bin"),
@@ -56,11 +59,15 @@ class ModelSource:
         return Path(self.name).expanduser().is_dir()
 
     @property
+    def is_multimodal(self) -> bool:
+        """If so, `config` is that of its text part."""
+        return self.raw_config["model_type"] in TEXT_PARTS
+
+    @property
     def as_base(self) -> BaseName:
         """How an adapter refers to this model, from any working directory."""
-        if self.is_local:
-            return BaseName(str(Path(self.name).expanduser().resolve()))
-        return BaseName(self.name, self.revision)
+        name = str(Path(self.name).expanduser().resolve()) if self.is_local else self.name
+        return BaseName(name, self.revision, self.is_multimodal)
 
     def as_merged(self) -> "ModelSource":
         """Returns the source of the model with its adapter merged, which may need an output layer of its own."""
@@ -110,10 +117,14 @@ def open_relative(name: str, setting_name: str, policy: ModelSource, settings: M
     own = dataclasses.replace(
         settings, model_name_or_path=name, model_revision=None, tokenizer_name_or_path=None, tokenizer_revision=None
     )
+    as_critic = setting_name == "critic_name_or_path"
     try:
-        relative = open_model(own, as_critic=setting_name == "critic_name_or_path", relative_of=policy)
+        relative = open_model(own, as_critic, relative_of=policy)
     except InputError as error:
         raise InputError(str(error).replace("model_name_or_path", setting_name)) from error
+    family = relative.config.model_type
+    if as_critic and family not in (*TESTED, policy.config.model_type):  # It has no log-probs that could be checked.
+        raise InputError(f"{name} is of the untested family {family}. As {setting_name}, use the policy's family.")
     # It may know further tokens, as an instruction-tuned model does beside its base.
     known = relative.tokenizer.get_vocab()
     is_same = all(known.get(token) == number for token, number in policy.tokenizer.get_vocab().items())
@@ -142,7 +153,7 @@ def open_model(settings: ModelSettings, as_critic: bool = False, relative_of: Mo
             own_tokenizer = identifier
             has_tokenizer = True
         raw_config = as_hf_config(raw_config, name)
-    check_family(raw_config, name)
+    check_family(raw_config, name, settings.try_untested_family)
     try:
         if is_olmo_cores:
             config = AutoConfig.for_model(**copy.deepcopy(raw_config))
@@ -150,7 +161,12 @@ def open_model(settings: ModelSettings, as_critic: bool = False, relative_of: Mo
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"transformers cannot read the config of {name}: {' '.join(str(error).split())}") from error
-    check_config(config, raw_config, name, settings.ignore_config_fields, as_critic)
+    if config.model_type in TEXT_PARTS:
+        refuse_what_must_be_off(raw_config, name)
+        config = _text_part(config, raw_config)
+        if not Path(name).expanduser().is_dir():
+            _download(name, folder.name, list(PROCESSOR_FILES))
+    check_config(config, raw_config.get("text_config", raw_config), name, settings.ignore_config_fields, as_critic)
     if (context := settings.max_position_embeddings or 0) > config.max_position_embeddings:
         if uses_yarn(config):
             raise InputError(
@@ -158,7 +174,8 @@ def open_model(settings: ModelSettings, as_critic: bool = False, relative_of: Mo
                 "max_position_embeddings."
             )
         config.max_position_embeddings = context
-        raw_config = {**raw_config, "max_position_embeddings": context}  # vLLM sizes its table of rotations by this.
+        # vLLM sizes its table of rotations by this.
+        raw_config = with_text_fields(raw_config, max_position_embeddings=context)
 
     generation_file = folder / "generation_config.json"
     generation_config = read_json(generation_file) if generation_file.is_file() else None
@@ -221,7 +238,22 @@ def _open_adapted(
 
 def untied(raw_config: dict[str, Any]) -> dict[str, Any]:
     """Returns the config.json of the same model with an output layer of its own."""
-    return {**raw_config, "tie_word_embeddings": False}
+    return with_text_fields(raw_config, tie_word_embeddings=False) | {"tie_word_embeddings": False}
+
+
+def with_text_fields(raw_config: dict[str, Any], **fields: Any) -> dict[str, Any]:
+    if "text_config" in raw_config:
+        return raw_config | {"text_config": raw_config["text_config"] | fields}
+    return raw_config | fields
+
+
+def _text_part(whole: PreTrainedConfig, raw_config: dict[str, Any]) -> PreTrainedConfig:
+    """Returns the config of a multimodal model's language model, with what only the outer one says."""
+    text = copy.deepcopy(whole.get_text_config())
+    text.tie_word_embeddings = raw_config.get("tie_word_embeddings", text.tie_word_embeddings)
+    text.eos_token_id = raw_config.get("eos_token_id", text.eos_token_id)
+    text.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[text.model_type]]
+    return text
 
 
 def _find_folder(name: str, settings: ModelSettings) -> Path:

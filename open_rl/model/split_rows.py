@@ -15,9 +15,8 @@ from olmo_core.distributed.parallel.context_parallel import all_to_all_single_cp
 from torch import Tensor
 
 from open_rl.devices.device import upload
-from open_rl.model.blocks import Layout
+from open_rl.model.interface import Layout, TreeModel
 from open_rl.model.rows import Row
-from open_rl.model.transformer import TreeTransformer
 from open_rl.types import Datum
 
 
@@ -59,18 +58,19 @@ class SplitRow(Row):
         self._device = device
         super().__init__(data, device)
 
-    def logprobs(self, model: TreeTransformer, temperature: float | Tensor) -> Tensor:
+    def logprobs(self, model: TreeModel, temperature: float | Tensor) -> Tensor:
         return self._of_all_ranks(super().logprobs(model, self._own_temperature(temperature)))
 
-    def logprobs_and_entropy(self, model: TreeTransformer, temperature: float | Tensor) -> tuple[Tensor, Tensor]:
+    def logprobs_and_entropy(self, model: TreeModel, temperature: float | Tensor) -> tuple[Tensor, Tensor]:
         logprobs, entropy = super().logprobs_and_entropy(model, self._own_temperature(temperature))
         return self._of_all_ranks(logprobs), self._of_all_ranks(entropy)
 
-    def values(self, critic: TreeTransformer) -> Tensor:
+    def values(self, critic: TreeModel) -> Tensor:
         return self._of_all_ranks(super().values(critic))
 
     def _own_share(self, predictors: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         self.layout = layout = SplitLayout(self.layout, self._group)
+        self.own_length = len(range(len(self))[layout.own])
         places = np.flatnonzero((layout.own.start <= predictors) & (predictors < layout.own.stop))
         self._count = len(targets)
         # A rank without a target must still run the backward pass, so each has a spare one, placed after the last.

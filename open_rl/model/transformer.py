@@ -1,19 +1,17 @@
 """OLMo-core's Transformer, reading one flat row of tokens whose layout says which tokens see which."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from olmo_core.nn.lm_head import LMHead
 from olmo_core.nn.transformer import Transformer
+from olmo_core.nn.transformer import TransformerActivationCheckpointingMode as Checkpointing
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate
 
-from open_rl.model.blocks import Layout, PreNormBlock
-
-Readout = Callable[[Tensor, nn.Linear], Any]
-"""Turns the final hidden states (tokens, d_model) and the output layer into what the caller needs."""
+from open_rl.model.blocks import PreNormBlock
+from open_rl.model.interface import Layout, Readout, TreeModel
 
 
 class ReadoutHead(LMHead):
@@ -24,20 +22,35 @@ class ReadoutHead(LMHead):
         return readout(self.norm(x).squeeze(0), self.w_out)
 
 
-class TreeTransformer(Transformer):
-    """The model that is trained, and that the embedded engine samples from."""
+class TreeTransformer(Transformer, TreeModel):  # type: ignore[misc]
+    """The families that OLMo-core can express, with its parallelism and with compiled blocks."""
 
-    hf_config: PreTrainedConfig
-    compute_dtype: torch.dtype
-    is_compiled = False
-    sequence_group: dist.ProcessGroup | None = None
-    """The ranks that split each training row."""
     layer_types: list[str]
     rope_frequencies: dict[str, tuple[Tensor, float]]
     """For each layer type, RoPE's inverse frequencies and the factor on its sines and cosines."""
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16)
+    def block_list(self) -> list[nn.Module]:
+        return list(self.blocks.values())
+
+    def checkpoint_blocks(self, enabled: bool, memory_budget: float) -> None:
+        # The budget is a setting of the whole process, so it is also set back to 1.
+        self.apply_activation_checkpointing(Checkpointing.budget, activation_memory_budget=memory_budget)
+        if enabled and memory_budget == 1:
+            self.apply_activation_checkpointing(Checkpointing.full)
+
+    def split_layers(self, mesh: DeviceMesh) -> None:
+        # Between these modules each rank holds the whole row, so rows need no padding to a multiple of the degree.
+        for block in self.blocks.values():
+            for module in (block.attention, block.feed_forward):
+                cast(Any, module).apply_tp(mesh, input_layout=Replicate(), output_layout=Replicate())
+
+    def shard(self, mesh: DeviceMesh) -> None:
+        self.apply_fsdp(mesh, param_dtype=self.compute_dtype)
+
+    def settle_on(self, device: torch.device) -> None:
+        self._device = device
+        if self.tie_word_embeddings:
+            self._tie_weights()
 
     def compile_blocks(self, enabled: bool) -> None:
         self.is_compiled = enabled

@@ -12,21 +12,24 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from open_rl.errors import InputError, first_line
 from open_rl.model.architecture import build_transformer
 from open_rl.model.checkpoint_files import stored_tensors
+from open_rl.model.interface import TreeModel
 from open_rl.model.kernels.cpu_layers import use_cpu_kernels
 from open_rl.model.lora import Adapter
 from open_rl.model.names import EMBEDDINGS, hf_name, named_parameters, norm_offset
+from open_rl.model.self_check import check_against_transformers
 from open_rl.model.source import ModelSource
-from open_rl.model.transformer import TreeTransformer
+from open_rl.model.stored_form import as_parameters
+from open_rl.model.wrapped import WrappedModel
 
 
 def load_model(
     source: ModelSource,
     device: torch.device,
     compute_dtype: torch.dtype,
-    prepare: Callable[[TreeTransformer], None] | None = None,
+    prepare: Callable[[TreeModel], None] | None = None,
     as_critic: bool = False,
     as_base: bool = False,
-) -> TreeTransformer:
+) -> TreeModel:
     """`prepare` may shard the model before it has any memory. Each rank then keeps only its share of each tensor.
 
     The base of adapters is frozen, and holds its matrices in `compute_dtype`. Any other model holds float32, and has
@@ -50,6 +53,8 @@ def load_model(
     if as_critic:
         _use_value_head(stored, source)
     _load_weights(model, stored, source, device, adapter)
+    if isinstance(model, WrappedModel) and not as_critic:
+        check_against_transformers(model, source.name)
     return model
 
 
@@ -63,14 +68,13 @@ def _use_value_head(stored: dict[str, Any], source: ModelSource) -> None:
 
 @torch.no_grad()
 def _load_weights(
-    model: TreeTransformer, stored: dict[str, Any], source: ModelSource, device: torch.device, adapter: Adapter | None
+    model: TreeModel, stored: dict[str, Any], source: ModelSource, device: torch.device, adapter: Adapter | None
 ) -> None:
     """Fills a model from the meta device with the source's weights."""
     family = source.config.model_type
     model.to_empty(device=device)
-    model._device = device
+    model.settle_on(device)
     if model.tie_word_embeddings:
-        model._tie_weights()  # `to_empty` unties them.
         head = stored.pop("lm_head.weight", None)
         if head is not None and not torch.equal(head[:], stored[EMBEDDINGS][:]):
             raise InputError(
@@ -82,11 +86,11 @@ def _load_weights(
     if differing := sorted(name for name in stored.keys() ^ parameters.keys() if "rotary_emb" not in name):
         raise InputError(f"{mismatch}: {differing[0]} is {'unexpected' if differing[0] in stored else 'missing'}.")
     for name, parameter in parameters.items():
-        tensor = stored[name]
-        shape = tuple(tensor.shape if isinstance(tensor, Tensor) else tensor.get_shape())
-        if shape != parameter.shape:
-            raise InputError(f"{mismatch}: {name} has shape {shape}, not {tuple(parameter.shape)}.")
-        whole = tensor[:].float() + (0.0 if source.checkpoint else norm_offset(name, family))
+        whole = stored[name][:].float()
+        if whole.shape != parameter.shape:
+            raise InputError(f"{mismatch}: {name} has shape {tuple(whole.shape)}, not {tuple(parameter.shape)}.")
+        if not source.checkpoint and (offset := norm_offset(name, family)):
+            whole = whole + offset
         is_value_head = name == "lm_head.weight" and len(whole) == 1
         fill(parameter, adapter.merged(name, whole) if adapter and not is_value_head else whole)
 
@@ -101,8 +105,8 @@ def fill(parameter: Tensor, whole: Tensor) -> None:
 
 
 def open_weights(source: ModelSource) -> dict[str, Any]:
-    """Returns every stored tensor by Hugging Face's name. It is read only when it is sliced."""
-    stored = _open_files(source)
+    """Returns each parameter by its name in transformers. It is read only when it is sliced."""
+    stored = as_parameters(open_files(source))
     if source.config.tie_word_embeddings and "lm_head.weight" in stored:
         stored.setdefault(EMBEDDINGS, stored["lm_head.weight"])
     if source.adapter:
@@ -117,7 +121,8 @@ def source_weights(source: ModelSource) -> Iterator[tuple[str, Tensor]]:
             yield name, tensor[:].float() - (norm_offset(name, source.config.model_type) if source.checkpoint else 0.0)
 
 
-def _open_files(source: ModelSource) -> dict[str, Any]:
+def open_files(source: ModelSource) -> dict[str, Any]:
+    """Returns the tensors as the files name them. A checkpoint's get the names that they have in transformers."""
     if source.checkpoint:
         try:
             family = source.config.model_type
@@ -152,5 +157,5 @@ def hf_tensors(
         yield name, get_full_tensor(tensor.to(dtype))
 
 
-def hf_weights(model: TreeTransformer, dtype: torch.dtype = torch.float32) -> Iterator[tuple[str, Tensor]]:
+def hf_weights(model: TreeModel, dtype: torch.dtype = torch.float32) -> Iterator[tuple[str, Tensor]]:
     return hf_tensors(named_parameters(model).items(), model.hf_config.model_type, dtype)

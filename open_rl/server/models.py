@@ -22,9 +22,9 @@ from open_rl.engines.vllm.engine import VLLMEngine
 from open_rl.errors import InputError, RunError
 from open_rl.learner.learner import Learner, StepResult
 from open_rl.learner.optimizer import AdamParams
+from open_rl.model.interface import TreeModel
 from open_rl.model.lora import Adapter, AdapterSpec
 from open_rl.model.source import ModelSource
-from open_rl.model.transformer import TreeTransformer
 from open_rl.server.losses import NamedLoss
 from open_rl.server.messages import Room
 from open_rl.types import Datum, Sampling
@@ -40,7 +40,7 @@ class Base:
 
     names: list[str]
     source: ModelSource
-    model: TreeTransformer
+    model: TreeModel
     decoder: Decoder
     room: Room
 

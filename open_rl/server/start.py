@@ -27,11 +27,11 @@ from open_rl.errors import InputError
 from open_rl.learner.parallelism import Parallelism
 from open_rl.machine import check_machine, with_launched_learners
 from open_rl.model.lora import Adapter, AdapterSpec
-from open_rl.model.model_files import write_model_files
+from open_rl.model.model_files import files_for_vllm, write_model_files
 from open_rl.model.names import HEAD
 from open_rl.model.source import ModelSource, open_model, open_relative
 from open_rl.model.weights import load_model
-from open_rl.plan import check_layout
+from open_rl.model_limits import check_models, tell_what_lora_leaves_out
 from open_rl.processes.halt import Halt
 from open_rl.processes.launcher import is_first_rank, node_number
 from open_rl.processes.ranks import from_first_rank, join_learners
@@ -104,7 +104,8 @@ def _open_sources(config: Config) -> list[ModelSource]:
             raise InputError(
                 f"{source.adapter.folder} is an adapter, and the server needs a whole model. Merge it first."
             )
-    check_layout(config, sources)
+    check_models(config, sources)
+    tell_what_lora_leaves_out(sources[0])
     return sources
 
 
@@ -148,11 +149,13 @@ def _build_models(
 def _start_vllm(
     config: Config, options: ServerOptions, base: Base, folder: RunFolder, halt: Halt, stack: ExitStack
 ) -> VLLMEngine:
+    files = folder.model_files
     if get_rank() == 0:
-        write_model_files(base.source, folder.model_files)
+        write_model_files(base.source, files)
+        files = files_for_vllm(base.source, files)
     settings = config.engine
     context = base.room.context
-    arguments = serve_arguments(settings, folder.model_files, str(config.model.model_dtype), context, detokenize=True)
+    arguments = serve_arguments(settings, files, str(config.model.model_dtype), context, detokenize=True)
     arguments += lora_arguments(options.max_lora_rank, _ADAPTERS_IN_A_BATCH)
     # Clients choose any temperature, so log-probs must follow it.
     required = Requirements(base.source.config, context, temperature=0.5, lora_rank=options.max_lora_rank)

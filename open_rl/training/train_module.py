@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from olmo_core.distributed.utils import all_gather_object, get_local_tensor, get_rank
+from olmo_core.nn.transformer import Transformer
 from olmo_core.optim import Scheduler
 from olmo_core.train.train_module import EvalBatchSpec, TrainModule
 from torch import Tensor
@@ -398,7 +399,9 @@ class GRPOTrainModule(TrainModule):
         return torch.from_numpy(from_first_rank(lambda: np.concatenate(logprobs)))
 
     def num_flops_per_token(self, seq_len: int) -> int:  # type: ignore[override]
-        return self.model.num_flops_per_token(seq_len)
+        if isinstance(self.model, Transformer):
+            return self.model.num_flops_per_token(seq_len)
+        return int(self.model.training_flop())
 
     def global_num_flops_in_batch(self, batch: dict[str, Any]) -> None:
         return None

@@ -15,14 +15,15 @@ from open_rl.devices.out_of_memory import needing_memory
 from open_rl.engines.embedded.checked_step import CheckedStep
 from open_rl.engines.embedded.kv_cache import KVCache, kv_bytes_per_token
 from open_rl.engines.embedded.layouts import PrefillLayout
+from open_rl.engines.embedded.recurrent_cache import recurrent_bytes_per_sample
 from open_rl.engines.embedded.samples import Request, RunningSample
 from open_rl.engines.embedded.sampling_copy import sampling_copy
 from open_rl.engines.embedded.steps import PlainStep
 from open_rl.engines.embedded.turn_cache import TurnCache
 from open_rl.engines.interface import make_completion
 from open_rl.errors import RunError
+from open_rl.model.interface import TreeModel
 from open_rl.model.lora import Adapter
-from open_rl.model.transformer import TreeTransformer
 from open_rl.model.tree import PrefixTree, build_tree
 from open_rl.types import Sampling, as_tokens
 
@@ -43,7 +44,7 @@ class Decoder:
 
     def __init__(
         self,
-        model: TreeTransformer,
+        model: TreeModel,
         tokenizer: PreTrainedTokenizerBase,
         cache_tokens: int | None,
         should_stop: Callable[[], bool] = lambda: False,
@@ -56,11 +57,14 @@ class Decoder:
         self.tokenizer = tokenizer
         self.cache_tokens = cache_tokens
         self.should_stop = should_stop
-        self._step = CheckedStep(cuda_graphs and model.device.type != "cpu", model.is_compiled)
+        self._state_bytes = recurrent_bytes_per_sample(model.hf_config)
+        # Experts and recurrent states follow the running samples, and a graph's shapes are fixed.
+        has_fixed_shapes = not (self._state_bytes or model.expert_load)
+        self._step = CheckedStep(cuda_graphs and has_fixed_shapes and model.device.type != "cpu", model.is_compiled)
         self._has_warned = False
         self._kept: TurnCache | None = None
         self._expects_turns = False
-        self._copy: TreeTransformer | None = None
+        self._copy: TreeModel | None = None
 
     def keep_only(self, episodes: Collection[Hashable]) -> None:
         """Forgets the earlier turns of all other episodes. Every rank must be given the same."""
@@ -95,7 +99,7 @@ class Decoder:
             logits = _LOGIT_COPIES * _MAX_RUNNING * model.vocab_size * torch.float32.itemsize
             yield int(_CACHE_SHARE * max(0, free - logits)) // kv_bytes_per_token(model.hf_config, model.compute_dtype)
 
-    def _sample(self, model: TreeTransformer, requests: list[Request], sampling: Sampling, cache_tokens: int) -> None:
+    def _sample(self, model: TreeModel, requests: list[Request], sampling: Sampling, cache_tokens: int) -> None:
         tree = build_tree([request.prompt[:-1] for request in requests])
         samples = [
             RunningSample(request, path, request.max_tokens or sampling.max_tokens, np.random.default_rng(request.seed))
@@ -113,6 +117,7 @@ class Decoder:
                 for tile in tiles:
                     if len(indices := cache.add(tile, self._kept)):
                         model(PrefillLayout(cache, indices), lambda hidden, output_layer: None)
+                cache.recurrent.start(len(running), waiting[0].leaf)
                 running.append(waiting.popleft())
             self._decode(plain, running)
             if self._retire(running, cache, sampling):
@@ -121,10 +126,12 @@ class Decoder:
     def _make_cache(self, tree: PrefixTree, samples: list[RunningSample], cache_tokens: int) -> KVCache:
         requests = [sample.request for sample in samples]
         max_tokens = max(sample.max_tokens for sample in samples)
-        if self._kept is None and any(request.episode is not None for request in requests):
+        # A recurrent state cannot be taken back to where a turn parts from the one before, so those turns start anew.
+        if self._kept is None and not self._state_bytes and any(request.episode is not None for request in requests):
             self._kept = TurnCache(int(_KEPT_SHARE * cache_tokens))
             cache_tokens -= self._kept.capacity
-        slots, prompt_tokens = _divide_cache(cache_tokens, requests, len(tree), max_tokens)
+        state_tokens = self._state_bytes // kv_bytes_per_token(self.model.hf_config, self.model.compute_dtype)
+        slots, prompt_tokens = _divide_cache(cache_tokens, requests, len(tree), max_tokens + state_tokens)
         if self.cache_tokens is None and slots < min(len(requests), _FEW_RUNNING) and not self._has_warned:
             self._has_warned = True
             log.warning(
@@ -192,10 +199,10 @@ class Decoder:
         return any(stop in tail for stop in sampling.stop_strings)
 
 
-def _divide_cache(cache_tokens: int, requests: list[Request], tree_size: int, max_tokens: int) -> tuple[int, int]:
+def _divide_cache(cache_tokens: int, requests: list[Request], tree_size: int, slot_tokens: int) -> tuple[int, int]:
     """Returns how many samples run at once, and the tokens that this leaves for their prompts."""
     longest_prompt = max(len(request.prompt) for request in requests)
-    average_cost = max_tokens + tree_size / len(requests)
+    average_cost = slot_tokens + tree_size / len(requests)
     slots = max(1, min(len(requests), _MAX_RUNNING, int((cache_tokens - longest_prompt) / average_cost)))
     # Where free memory is short of even one sample, it is tried all the same, and may run out of memory.
-    return slots, max(longest_prompt, cache_tokens - slots * max_tokens)
+    return slots, max(longest_prompt, cache_tokens - slots * slot_tokens)

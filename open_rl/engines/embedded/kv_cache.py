@@ -15,16 +15,17 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from open_rl.devices.device import upload
+from open_rl.engines.embedded.recurrent_cache import RecurrentCache
 from open_rl.engines.embedded.turn_cache import TurnCache
-from open_rl.model.architecture import head_dim
-from open_rl.model.transformer import TreeTransformer
+from open_rl.model.families import attention_layers, head_dim
+from open_rl.model.interface import TreeModel
 from open_rl.model.tree import PrefixTree
 
 _TILE_TOKENS = 512
 
 
 def kv_bytes_per_token(config: PreTrainedConfig, dtype: torch.dtype) -> int:
-    return 2 * config.num_hidden_layers * config.num_key_value_heads * head_dim(config) * dtype.itemsize
+    return 2 * max(1, len(attention_layers(config))) * config.num_key_value_heads * head_dim(config) * dtype.itemsize
 
 
 @dataclass
@@ -42,9 +43,7 @@ class Tile:
 class KVCache:
     """The keys and values of the prompts and of the running samples, which fill the first slots without gaps."""
 
-    def __init__(
-        self, model: TreeTransformer, tree: PrefixTree, prompt_tokens: int, slots: int, slot_tokens: int
-    ) -> None:
+    def __init__(self, model: TreeModel, tree: PrefixTree, prompt_tokens: int, slots: int, slot_tokens: int) -> None:
         """It exceeds `prompt_tokens` only if one prompt alone needs more pages than those fill."""
         self.device = model.device
         self.tree = tree
@@ -65,10 +64,12 @@ class KVCache:
         self._free_pages = [page * size for page in range(pages)]
         self._first_slot = pages * size
         self.slots = slots
+        self.recurrent = RecurrentCache(tree, slots)
         self.slot_tokens = slot_tokens
         self.spare_place = self._first_slot + slots * slot_tokens
         config = model.hf_config
-        shape = (config.num_hidden_layers, 2, config.num_key_value_heads, self.spare_place + 1, head_dim(config))
+        layers = len(attention_layers(config))
+        shape = (layers, 2, config.num_key_value_heads, self.spare_place + 1, head_dim(config))
         # Zeros, since attention multiplies hidden values by 0, which would not hide a NaN.
         self.states = torch.zeros(shape, dtype=model.compute_dtype, device=self.device)
         """(layer, key or value, head, place, head_dim)"""
@@ -120,6 +121,7 @@ class KVCache:
     def move(self, source: int, target: int, length: int) -> None:
         """Moves a sample to another slot."""
         self.slot_states[:, :, target, :, :length] = self.slot_states[:, :, source, :, :length]
+        self.recurrent.move(source, target)
 
     def release(self, running: list[int], next_waiting: int | None) -> None:
         """Frees the tiles that no running sample is below. Samples start in order, so later ones keep theirs."""

@@ -10,6 +10,7 @@ from open_rl.devices.device import upload
 from open_rl.engines.embedded.kv_cache import KVCache, Tile
 from open_rl.engines.embedded.samples import RunningSample
 from open_rl.model.kernels.cpu_attention import as_bias, merge_
+from open_rl.model.recurrence import Advance, Inputs
 from open_rl.model.tree import visible
 
 
@@ -99,6 +100,10 @@ class PrefillLayout:
         self._cache = cache
         self._places = upload(cache.prompt_places(indices), cache.device)
         self._reader = _PromptReader(cache, indices, self.positions)
+        self._start = int(indices[0])
+
+    def recur(self, layer: int, inputs: Inputs, advance: Advance) -> Tensor:
+        return self._cache.recurrent.prefill(layer, self._start, inputs, advance)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         self._cache.write(layer, self._places, k, v)
@@ -126,6 +131,9 @@ class DecodeLayout:
         self._keys, self._values = _by_layer(cache.slot_states[:, :, : len(running), :, :longest])
         self._reader = _PromptReader(cache, np.array([sample.leaf for sample in running]), self.positions)
         self._biases: dict[int | None, Tensor] = {}
+
+    def recur(self, layer: int, inputs: Inputs, advance: Advance) -> Tensor:
+        return self._cache.recurrent.decode(layer, inputs, advance)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         if window not in self._biases:

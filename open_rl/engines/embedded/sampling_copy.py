@@ -7,23 +7,21 @@ from torch.distributed.tensor import DTensor
 
 from open_rl.model.architecture import build_transformer
 from open_rl.model.fused import fuse
+from open_rl.model.interface import TreeModel
 from open_rl.model.lora import Adapter, applying
 from open_rl.model.names import named_parameters
-from open_rl.model.transformer import TreeTransformer
 
 
-def sampling_copy(model: TreeTransformer, adapter: Adapter | None = None) -> TreeTransformer:
+def sampling_copy(model: TreeModel, adapter: Adapter | None = None) -> TreeModel:
     """Returns the model whole, unwrapped and fused, so that each rank samples at its own pace. Every rank must call."""
     whole = build_transformer(model.hf_config, model.compute_dtype)
     for name, value in named_parameters(model).items():
         owner, _, kind = name.rpartition(".")
         tensor = value.detach()
         if isinstance(tensor, DTensor):
-            tensor = get_full_tensor(tensor.to(torch.float32 if "norm" in name else model.compute_dtype))
+            tensor = get_full_tensor(tensor.to(torch.float32 if tensor.ndim == 1 else model.compute_dtype))
         setattr(whole.get_submodule(owner), kind, nn.Parameter(tensor, requires_grad=False))
-    if whole.tie_word_embeddings:
-        whole._tie_weights()
-    whole._device = model.device
+    whole.settle_on(model.device)
     with applying(adapter, whole):
         fuse(whole)
     return whole

@@ -16,7 +16,7 @@ from open_rl.engines.embedded.kv_cache import KVCache
 from open_rl.engines.embedded.layouts import DecodeLayout
 from open_rl.engines.embedded.next_token import draw_tokens
 from open_rl.engines.embedded.samples import RunningSample
-from open_rl.model.transformer import TreeTransformer
+from open_rl.model.interface import TreeModel
 from open_rl.types import Sampling
 
 _FEWEST_ROWS = 8
@@ -33,7 +33,7 @@ class Drawn(NamedTuple):
 class PlainStep:
     """Runs torch's operations one by one, for just the samples and tokens that are there."""
 
-    def __init__(self, model: TreeTransformer, cache: KVCache, sampling: Sampling) -> None:
+    def __init__(self, model: TreeModel, cache: KVCache, sampling: Sampling) -> None:
         self.model = model
         self.cache = cache
         self.sampling = sampling

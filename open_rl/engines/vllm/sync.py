@@ -27,6 +27,7 @@ from open_rl.engines.vllm.transfer import TransferGroup
 from open_rl.engines.vllm.wire import ServerLost, version_of_step
 from open_rl.errors import RunError, first_line
 from open_rl.model.export import write_model
+from open_rl.model.stored_form import as_vllm_reads
 from open_rl.processes.network import address_towards, open_store
 
 log = logging.getLogger(__name__)
@@ -95,7 +96,10 @@ class WeightSender:
             return
         # Engines that differ each get their own rounding of the exact weights.
         dtype = getattr(torch, dtypes.pop()) if len(dtypes) == 1 else torch.float32
-        with gather(dtype) as tensors, contextlib.closing(self._stream(tensors, version)) as passing:
+        with (
+            gather(dtype) as tensors,
+            contextlib.closing(self._stream(as_vllm_reads(tensors, self._config), version)) as passing,
+        ):
             if all(server.has_extension for server in self._receiving):
                 deque(passing, maxlen=0)
             else:

@@ -88,7 +88,8 @@ class Extension:
             self.finish_weight_update()
 
     def open_rl_checksums(self: Any) -> dict[str, int]:
-        return {name: checksum(value) for name, value in self.get_model().named_parameters()}
+        dtype = self.model_config.dtype  # That in which all were sent. vLLM holds a few in float32.
+        return {name: checksum(value.to(dtype)) for name, value in self.get_model().named_parameters()}
 
     def open_rl_adapter_checksums(self: Any) -> dict[str, int]:
         """Of the newest adapter. What vLLM has loaded under a name that no layer has is never applied, so left out."""

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from open_rl.model.recurrence import Advance, Inputs, scan_row
 from open_rl.model.tree import PrefixTree, visible
 
 # Finite, so that a query which sees no key of a block gets a weight of zero there instead of NaN.
@@ -92,6 +93,9 @@ class TreeLayout:
         window = window if window is not None and window < self._depth else None
         q, k, v = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (q, k, v))
         return self._attend_blocks(q, k, v, scale, window).squeeze(0).transpose(0, 1)
+
+    def recur(self, layer: int, inputs: Inputs, advance: Advance) -> Tensor:
+        return scan_row(self.tree.subtree_end, inputs, advance)
 
     def _attend_blocks(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         if window not in self._blocks:

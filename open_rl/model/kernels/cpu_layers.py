@@ -33,7 +33,7 @@ class LeanEmbedding(nn.Embedding):
     """An embedding that adds into its gradient in place."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not is_plain_cpu(self.weight.detach(), self.weight):
+        if self.padding_idx is not None or not is_plain_cpu(self.weight.detach(), self.weight):
             return super().forward(input)
         return _Lookup.apply(input, self.weight)
 

@@ -14,6 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from open_rl.devices.device import upload
 from open_rl.model.compiler import compiled, vary_length
+from open_rl.model.recurrence import Advance, Inputs, scan_row
 from open_rl.model.tree import PrefixTree
 
 _BLOCK = 128
@@ -42,6 +43,7 @@ class FlexLayout:
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         length = max(_SHORTEST_ROW, len(tree) + -len(tree) % _BLOCK)
         filler = (0, length - len(tree))
+        self._tree = tree
         self._device = device
         self._positions = np.pad(tree.positions, filler)
         self._subtree_end = np.concatenate([tree.subtree_end, np.arange(len(tree), length) + 1])
@@ -60,6 +62,9 @@ class FlexLayout:
         q, k, v = (vary_length(tensor.contiguous(), 0) for tensor in (q, k, v))
         attended = compiled(_attend)(q, k, v, self._masks[window], scale)
         return attended[..., :head_dim] if width > head_dim else attended
+
+    def recur(self, layer: int, inputs: Inputs, advance: Advance) -> Tensor:
+        return scan_row(self._tree.subtree_end, inputs, advance)
 
     def _mask(self, window: int | None) -> _Mask:
         length = len(self._positions)

@@ -1,0 +1,70 @@
+"""The tested families of models, by the `model_type` of their config.json, and the shapes that their configs imply."""
+
+from typing import Any, cast
+
+from transformers import PreTrainedConfig
+
+ON_OLMO_CORE = ("llama", "qwen2", "qwen3", "olmo2", "olmo3", "gemma3_text")
+WRAPPED = (
+    "mistral",
+    "olmo_hybrid",
+    "olmoe",
+    "qwen3_5_moe_text",
+    "qwen3_5_text",
+    "qwen3_moe",
+    "smollm3",
+)
+"""These run as transformers' own modules."""
+TEXT_PARTS = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
+"""Of multimodal models. Only the text part is loaded and trained."""
+TESTED = (*ON_OLMO_CORE, *WRAPPED, *TEXT_PARTS)
+
+RECURRENT = "linear_attention"
+
+
+def is_wrapped(config: PreTrainedConfig) -> bool:
+    return config.model_type not in ON_OLMO_CORE
+
+
+def layer_types(config: PreTrainedConfig) -> list[str]:
+    all_slide = is_wrapped(config) and getattr(config, "sliding_window", None)
+    usual = "sliding_attention" if all_slide else "full_attention"
+    return getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
+
+
+def attention_layers(config: PreTrainedConfig) -> list[int]:
+    return [layer for layer, kind in enumerate(layer_types(config)) if kind != RECURRENT]
+
+
+def recurrent_layers(config: PreTrainedConfig) -> list[int]:
+    return [layer for layer, kind in enumerate(layer_types(config)) if kind == RECURRENT]
+
+
+def window_of(config: PreTrainedConfig, layer: int) -> int | None:
+    return config.sliding_window if layer_types(config)[layer] == "sliding_attention" else None
+
+
+def head_dim(config: PreTrainedConfig) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def has_experts(config: PreTrainedConfig) -> bool:
+    return is_wrapped(config) and bool(getattr(config, "num_experts_per_tok", None))
+
+
+def feed_forward_width(config: PreTrainedConfig) -> int:
+    """Returns the hidden units that one token passes in one block."""
+    if not has_experts(config):
+        return config.intermediate_size
+    expert = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
+    return config.num_experts_per_tok * expert + getattr(config, "shared_expert_intermediate_size", 0)
+
+
+def rope_parameters(config: PreTrainedConfig, kind: str) -> dict[str, Any]:
+    """Returns nothing for a model without RoPE."""
+    parameters = cast(dict[str, Any], getattr(config, "rope_parameters", None) or {})
+    return parameters.get(kind, parameters)
+
+
+def uses_yarn(config: PreTrainedConfig) -> bool:
+    return any(rope_parameters(config, kind).get("rope_type") == "yarn" for kind in layer_types(config))

@@ -1,0 +1,140 @@
+"""How a model's files name and cut its weights, where that differs from the text model in transformers' memory.
+
+A multimodal checkpoint has a prefix on the text model's names, and further tensors that are not trained. Experts are
+stored one by one and computed as a stack. Exports undo all of this, so that they have the tensors of their source.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from open_rl.errors import InputError
+from open_rl.files import read_json
+
+FORM_FILE = "open_rl_tensors.json"
+UNTRAINED_FILE = "open_rl_untrained.tensors"
+MULTIMODAL_PREFIX = "model.language_model."
+
+# Vision towers, their projectors, and heads that predict several tokens.
+_UNTRAINED = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.")
+_RENAMED = {
+    r"^(model\.language_model\.(model\.)?|language_model\.model\.)": "model.",
+    r"^language_model\.lm_head\.": "lm_head.",
+    r"\.attention_layer_norm\.": ".input_layernorm.",
+    r"\.feedforward_layer_norm\.": ".post_attention_layernorm.",
+}
+_EXPERT_PARTS = {"gate": ("gate_up_proj", 0), "up": ("gate_up_proj", 1), "down": ("down_proj", 0)}
+
+
+class _Place(NamedTuple):
+    """Where a stored tensor lies in a parameter."""
+
+    parameter: str
+    expert: int = -1
+    """Its index in the stack, if there is one."""
+    part: int = 0
+    """Among tensors that are joined along their first dimension."""
+
+
+def text_name(stored_name: str) -> str:
+    for pattern, replacement in _RENAMED.items():
+        stored_name = re.sub(pattern, replacement, stored_name)
+    return stored_name
+
+
+def _place_of(stored_name: str) -> _Place:
+    name = text_name(stored_name)
+    if match := re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", name):
+        parameter, part = _EXPERT_PARTS[match[3]]
+        return _Place(f"{match[1]}.{parameter}", int(match[2]), part)
+    if match := re.fullmatch(r"(.*)\.([qkv])_conv1d\.weight", name):
+        return _Place(f"{match[1]}.conv1d.weight", part="qkv".index(match[2]))
+    return _Place(name)
+
+
+def _by_parameter(stored_names: Iterable[str]) -> dict[str, dict[int, list[str]]]:
+    """Returns the stored names by parameter and expert, all in order."""
+    found: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name in sorted(stored_names, key=_place_of):
+        if not _UNTRAINED.match(name):
+            place = _place_of(name)
+            found[place.parameter][place.expert].append(name)
+    return found
+
+
+def shape_of(tensor: Any) -> tuple[int, ...]:
+    """Takes a tensor, or one that is still in its file."""
+    return tuple(tensor.shape if isinstance(tensor, Tensor) else tensor.get_shape())
+
+
+class _Assembled:
+    """A parameter that is stored in pieces. Like a slice of a safetensors file, it is read when it is indexed."""
+
+    def __init__(self, pieces: dict[int, list[Any]]) -> None:
+        self._pieces = pieces
+
+    def __getitem__(self, index: slice) -> Tensor:
+        joined = [torch.cat([piece[:] for piece in parts]) for parts in self._pieces.values()]
+        return (joined[0] if -1 in self._pieces else torch.stack(joined))[index]
+
+
+def as_parameters(stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns the files' tensors as the text model's parameters, still unread."""
+    parameters = {}
+    for parameter, names in _by_parameter(stored).items():
+        pieces = {expert: [stored[name] for name in own] for expert, own in names.items()}
+        if len({tuple(map(shape_of, parts)) for parts in pieces.values()}) > 1:
+            raise InputError(f"The experts of {parameter} differ in their tensors or shapes. Fetch the model again.")
+        parameters[parameter] = pieces[-1][0] if len(pieces.get(-1, ())) == 1 else _Assembled(pieces)
+    return parameters
+
+
+def write_form(stored: dict[str, Any], folder: Path) -> None:
+    """Notes what `as_stored` needs, so that an export needs no source."""
+    if all(_place_of(name) == _Place(name) and not _UNTRAINED.match(name) for name in stored):
+        return
+    rows = {name: shape_of(tensor)[0] for name, tensor in stored.items() if not _UNTRAINED.match(name)}
+    (folder / FORM_FILE).write_text(json.dumps(rows))
+    if untrained := {name: tensor[...].contiguous() for name, tensor in stored.items() if _UNTRAINED.match(name)}:
+        save_file(untrained, folder / UNTRAINED_FILE)
+        (folder / UNTRAINED_FILE).chmod(folder.stat().st_mode & 0o666)
+
+
+def as_stored(parameters: Iterable[tuple[str, Tensor]], model_files: Path) -> Iterator[tuple[str, Tensor]]:
+    """Yields the parameters in the form that the model's source had, and then its untrained tensors."""
+    rows = read_json(model_files / FORM_FILE) if (model_files / FORM_FILE).exists() else {}
+    stored_names = _by_parameter(rows)
+    for parameter, tensor in parameters:
+        if parameter not in stored_names:
+            yield parameter, tensor
+        for expert, names in stored_names[parameter].items():
+            pieces = (tensor if expert < 0 else tensor[expert]).split([rows[name] for name in names])
+            # safetensors refuses tensors that share their memory.
+            yield from ((name, piece.clone()) for name, piece in zip(names, pieces, strict=True))
+    if (model_files / UNTRAINED_FILE).exists():
+        yield from load_file(model_files / UNTRAINED_FILE).items()
+
+
+def as_vllm_reads(parameters: Iterable[tuple[str, Tensor]], config: PreTrainedConfig) -> Iterator[tuple[str, Tensor]]:
+    """Yields the parameters in the form of their family's published text models."""
+    for name, tensor in parameters:
+        owner, _, kind = name.rpartition(".")
+        if owner.endswith(".experts"):
+            parts = [part for part, (parameter, _) in _EXPERT_PARTS.items() if parameter == kind]
+            for expert, matrix in enumerate(tensor):
+                for part, piece in zip(parts, matrix.chunk(len(parts)), strict=True):
+                    yield f"{owner}.{expert}.{part}_proj.weight", piece
+        elif config.model_type == "olmo_hybrid" and owner.endswith(".conv1d"):
+            keys = config.linear_num_key_heads * config.linear_key_head_dim
+            for part, piece in zip("qkv", tensor.tensor_split([keys, 2 * keys]), strict=True):
+                yield name.replace(".conv1d.", f".{part}_conv1d."), piece
+        else:
+            yield name, tensor
