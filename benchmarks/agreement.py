@@ -4,6 +4,8 @@ python -m benchmarks.agreement allenai/OLMo-2-0425-1B-Instruct
 """
 
 import argparse
+from contextlib import nullcontext
+from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -46,4 +48,7 @@ def main(name):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    main(parser.parse_args().model)
+    parser.add_argument("--unpacked", action="store_true", help="Let the sampler share the weights, to save memory.")
+    options = parser.parse_args()
+    with mock.patch("open_rl.model.fused.prepack", lambda weight: weight) if options.unpacked else nullcontext():
+        main(options.model)

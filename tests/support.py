@@ -33,9 +33,9 @@ OPEN_RL = [sys.executable, "-m", "open_rl"]
 
 
 def real_data(name):
-    path = ROOT.parent / "shared" / "data" / name
+    path = Path(os.environ.get("OPEN_RL_DATA", ROOT.parent / "shared" / "data"), name)
     if not path.exists():
-        pytest.skip(f"needs the public data file {name} in ../shared/data")
+        pytest.skip(f"needs the public data file {name} in $OPEN_RL_DATA")
     return path
 
 

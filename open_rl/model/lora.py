@@ -71,7 +71,9 @@ def choose_targets(model: TreeModel, wanted: Sequence[str]) -> tuple[str, ...]:
         targets += [kind for kind in kinds if kind != HEAD]
     chosen = [name for name in layers if _is_named(name, targets)]
     short = sorted({name.rpartition(".")[2] for name in chosen})
-    return tuple(short if chosen == [name for name in layers if _is_named(name, short)] else chosen)
+    # PEFT would take a short name such as up_proj to mean the routed experts too.
+    is_short_enough = not model.expert_load and chosen == [name for name in layers if _is_named(name, short)]
+    return tuple(short if is_short_enough else chosen)
 
 
 def resolve_spec(settings: LoraSettings, config: PreTrainedConfig, stored: AdapterSpec | None) -> AdapterSpec:

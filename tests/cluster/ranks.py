@@ -1,5 +1,6 @@
 """Run under torchrun with a file of cases: trains each, and saves what the tests compare beside its run."""
 
+from open_rl.model.names import linear_layers
 import gc
 import json
 import sys
@@ -17,8 +18,12 @@ from open_rl.training import checkpoints
 from tests.support import Gradients, Hook, old_values_of
 
 
+def a_matrix_of(model):
+    return next(layer.weight for name, layer in linear_layers(model).items() if name.endswith("q_proj"))
+
+
 def note_layout(trainer):
-    policy = trainer.train_module.model.blocks["0"].feed_forward.w1.weight
+    policy = a_matrix_of(trainer.train_module.model)
     mesh = dict(zip(map(str, policy.device_mesh.mesh_dim_names), policy.device_mesh.shape, strict=True))
     notes["layout"] = {"mesh": mesh, "share": policy.to_local().numel() / policy.numel()}
     others = {
@@ -28,7 +33,7 @@ def note_layout(trainer):
     }
     for name, model in others.items():
         if model:
-            weight = model.blocks["0"].feed_forward.w1.weight
+            weight = a_matrix_of(model)
             notes[f"{name} layout"] = (weight.device_mesh, weight.placements) == (policy.device_mesh, policy.placements)
     trainer.train_module.model.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0].tokens)))
 

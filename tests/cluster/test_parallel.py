@@ -47,6 +47,9 @@ CASES = {
     "sp with a stretch that predicts nothing": ("sp", "qwen2", IDLE),
     "sp with one key-value head": ("sp", (4, 1), {}),
     "sp with heads that do not divide": ("sp", (9, 3), {}),
+    **{family: ("fsdp", family, {"pack_length": 40}) for family in [*tiny.WRAPPED, *tiny.MULTIMODAL]},
+    "experts and recurrence with an idle rank": ("fsdp", "qwen3_5_moe_text", {**IDLE, "gradient_checkpointing": True}),
+    "experts with sp": ("sp", "qwen3_moe", {}),
 }
 
 
@@ -87,6 +90,9 @@ def runs(base_settings, tiny_model, talker_model, tmp_path_factory):
     cases |= {f"lora with {strategy}": {**lora, **settings} for strategy, (settings, _) in STRATEGIES.items()}
     cases["lora with fsdp"] |= {"gradient_checkpointing": True}
     cases["lora in bfloat16"] = {**lora, "model_dtype": "bfloat16", "beta": 0.1}
+    wrapped = {**common, "model_name_or_path": tiny_model("qwen3_5_moe_text")}
+    cases["wrapped with lora"] = {**wrapped, "use_peft": True, "checkpoint_state_freq": 1}
+    cases["wrapped in bfloat16"] = {**wrapped, "model_dtype": "bfloat16", "beta": 0.1}
     cases["bfloat16"] = {**common, "model_dtype": "bfloat16", "gradient_checkpointing": True}
     cases["from one rank"] = {**common, "num_training_steps": 3}
     open_rl.fit(**common, output_dir=root / "from one rank")
@@ -151,6 +157,13 @@ def test_lora_on_a_sharded_bfloat16_base_stays_near_peft(runs, tiny_model):
     model = load_peft(tiny_model("qwen2"), settings["model_name_or_path"])
     expected = peft_policy_gradient(model, traces_of(settings["output_dir"], 1))
     assert 1e-4 < max(relative_error(found[name], expected[name]) for name in expected) < 0.05
+
+
+def test_lora_on_a_sharded_hybrid_with_experts_matches_peft(runs):
+    folder = runs["wrapped with lora"]["output_dir"]
+    model = load_peft(runs["wrapped with lora"]["model_name_or_path"], folder / "checkpoints" / "step1" / "adapter")
+    expected = peft_policy_gradient(model, traces_of(folder, 2))
+    assert_same_gradient(torch.load(folder / "notes.pt")["gradients"][2], expected)
 
 
 def test_the_reference_is_sharded_like_the_policy(runs):
@@ -238,9 +251,12 @@ def test_rows_are_balanced_over_the_ranks(runs):
     assert len(first) == len(second) == 2 and all(abs(a - b) < 0.25 * a for a, b in zip(first, second, strict=True))
 
 
-def test_bfloat16_under_fsdp_keeps_float32_weights(runs):
-    folder = runs["bfloat16"]["output_dir"]
-    assert metrics_of(folder)[-1]["optim/grad_norm"] > 0 and metrics_of(folder)[-1]["sampler/logprob_diff_max"] < 0.1
+@pytest.mark.parametrize(("name", "gap"), [("bfloat16", "max"), ("wrapped in bfloat16", "mean")])
+def test_bfloat16_under_fsdp_keeps_float32_weights(runs, name, gap):
+    """Rounding sends a few tokens to other experts, so there the largest gap says little."""
+    folder = runs[name]["output_dir"]
+    last = metrics_of(folder)[-1]
+    assert last["optim/grad_norm"] > 0 and last[f"sampler/logprob_diff_{gap}"] < 0.1
     assert all(not torch.equal(value, value.bfloat16().float()) for value in weights_of(folder / "hf").values())
 
 
@@ -273,7 +289,7 @@ def test_four_ranks_on_2_x_2_meshes_give_the_one_process_gradient(base_settings,
         assert notes["layout"]["mesh"] == mesh and len(notes["rows"][0]) > 2
 
 
-@pytest.mark.parametrize("name", ["from one rank", "fsdp", "tp", "reference", "critic with fsdp"])
+@pytest.mark.parametrize("name", ["from one rank", "fsdp", "tp", "reference", "critic with fsdp", "qwen3_5_moe"])
 def test_a_checkpoint_resumes_on_another_number_of_ranks(runs, name, tmp_path):
     settings = {**runs[name], "num_training_steps": 3, "tensor_parallel_degree": 1}
     resumed, unbroken = open_rl.fit(**settings), open_rl.fit(**{**settings, "output_dir": tmp_path})

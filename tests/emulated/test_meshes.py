@@ -12,7 +12,7 @@ from transformers import AutoConfig
 
 from open_rl.learner.learner import Learner
 from open_rl.learner.micro_batch import Losses
-from open_rl.learner.parallelism import Parallelism, reshard
+from open_rl.learner.parallelism import Parallelism
 from open_rl.learner.settings import LearnerSettings
 from open_rl.model.architecture import build_transformer
 from open_rl.model.compiler import forget_compiled
@@ -78,7 +78,7 @@ def test_each_accepted_combination_trains_on_a_fixed_number_of_graphs(mesh, savi
             logprobs = row_of([([0], [1] * length)], CPU).logprobs(model, 1.0)
         if is_trained:
             logprobs.sum().backward()
-        reshard(model)
+        model.reshard_all()
     assert all(parameter.grad is not None for parameter in model.parameters())
     assert patches.compiled_graphs() - before == (0 if "tp" in mesh else 4)
 

@@ -44,7 +44,7 @@ def test_it_refuses_mixed_devices_and_counts_waits(gpu):
     assert (there * torch.tensor(2.0)).sum().item() == 6 and gpu.syncs == 2
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "mistral", "qwen3_5_moe_text"])
 def test_a_step_gives_transformers_gradient(gpu, fit, tiny_model, family):
     gradients = Gradients()
     result = fit(model_name_or_path=tiny_model(family), num_training_steps=1, callbacks={**NO_FILES, "g": gradients})
@@ -60,6 +60,7 @@ def test_a_step_gives_transformers_gradient(gpu, fit, tiny_model, family):
         {"beta": 0.1, "ref_policy_update_freq": 1, "num_mini_batches": 2, "entropy_coef": 0.01},
         {"loss_fn": "gspo", "loss_denominator": "sequence", "rho_mask_sequence_level": True},
         {"advantage_estimator": "gae", "loss_denominator": "constant"},
+        {"use_peft": True, "lora_target_modules": ["all-linear", "lm_head"], "model_dtype": "bfloat16", "beta": 0.1},
     ],
     ids=lambda settings: " ".join(settings),
 )

@@ -111,8 +111,9 @@ def test_rl_loop_trains_on_its_samples(smol_server, home):
 
 def test_math_rl_raises_the_reward(smol_server, home):
     options = {"model_name": SMOL, "renderer_name": RENDERER, "groups_per_batch": 16, "learning_rate": 1e-4}
-    rewards = [
-        row["env/all/reward/total"] for row in run_recipe("math_rl.train", smol_server, home, max_steps=20, **options)
-    ]
+    rows = run_recipe("math_rl.train", smol_server, home, max_steps=20, **options)
+    rows = [row for row in rows if "env/all/reward/total" in row]
+    rewards = [row["env/all/reward/total"] for row in rows]
+    print("Correct:", " ".join(f"{row['env/all/correct']:.2f}" for row in rows))
     print("Rewards:", " ".join(f"{reward:.2f}" for reward in rewards))
     assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.1
