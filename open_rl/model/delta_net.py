@@ -106,5 +106,6 @@ def use_tree_delta_nets(model: nn.Module) -> int:
     """Returns how many layers it has changed."""
     layers = [module for module in model.modules() if type(module).__name__ in _LAYERS]
     for layer in layers:
-        layer.__class__ = _over_trees(type(layer))
+        original: type = type(layer)
+        layer.__class__ = _over_trees(original)
     return len(layers)

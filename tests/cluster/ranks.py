@@ -1,6 +1,5 @@
 """Run under torchrun with a file of cases: trains each, and saves what the tests compare beside its run."""
 
-from open_rl.model.names import linear_layers
 import gc
 import json
 import sys
@@ -12,6 +11,7 @@ from olmo_core.distributed.utils import all_gather_object, get_rank
 from olmo_core.train.callbacks import Callback
 
 import open_rl
+from open_rl.model.names import linear_layers
 from open_rl.processes.on_demand import OnDemand
 from open_rl.rewards.scorer import Scorer
 from open_rl.training import checkpoints
