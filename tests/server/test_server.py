@@ -6,6 +6,7 @@ import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -294,6 +295,15 @@ def test_a_restart_keeps_checkpoints_and_a_vanished_client_is_freed(served, clie
         with again.client() as service:
             resumed = service.create_training_client_from_state_with_optimizer(path).result()
             assert np.array_equal(logprobs_of(train(resumed, lessons())), expected)
+
+
+def test_the_program_in_the_docs_runs(served, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs" / "server.md").read_text()
+    program = page.split("<!-- client -->\n```python\n")[1].split("```")[0]
+    monkeypatch.setenv("TINKER_BASE_URL", served.url)
+    exec(program.replace("HuggingFaceTB/SmolLM2-135M-Instruct", served.model), {})
+    *steps, path = capsys.readouterr().out.splitlines()
+    assert len(steps) == 10 and (served.folder_of(path) / "adapter_config.json").exists()
 
 
 @pytest.mark.parametrize(

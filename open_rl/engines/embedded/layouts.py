@@ -140,7 +140,9 @@ class DecodeLayout:
             in_window = self._distance < window if window is not None else True
             self._biases[window] = as_bias((self._distance >= 0) & in_window, q.dtype)
         self._cache.write(layer, self._places, k, v)
-        out, lse = attend_partially(q.unsqueeze(2), self._keys[layer], self._values[layer], self._biases[window], scale)
-        out = out.squeeze(2)
-        self._reader.merge_into(out, lse.squeeze(2), layer, q, scale, window)
+        # Heads that share keys go in as the queries of one head, so that those keys are read once.
+        grouped = q.unflatten(1, (k.shape[1], -1))
+        out, lse = attend_partially(grouped, self._keys[layer], self._values[layer], self._biases[window], scale)
+        out = out.flatten(1, 2)
+        self._reader.merge_into(out, lse.flatten(1, 2), layer, q, scale, window)
         return out

@@ -7,13 +7,20 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+# From our names and vLLM's to those under which the sums are compared. They apply in order.
 _FUSED = {
-    "q_proj": "qkv_proj",
-    "k_proj": "qkv_proj",
-    "v_proj": "qkv_proj",
-    "gate_proj": "gate_up_proj",
-    "up_proj": "gate_up_proj",
+    r"\.(base_layer|routed_experts)\.": ".",  # vLLM's wrappers.
+    r"\.experts\.\d+\.(gate|up)_proj\.weight": ".experts.w13_weight",
+    r"\.experts\.\d+\.down_proj\.weight": ".experts.w2_weight",
+    r"\.linear_attn\.[qkvg]_proj\.": ".linear_attn.in_proj_qkvg.",
+    r"\.in_proj_(qkv|z)\.": ".in_proj_qkvz.",
+    r"\.in_proj_[ba]\.": ".in_proj_ba.",
+    r"\.[qkv]_conv1d\.": ".conv1d.",
+    r"\.[qkv]_proj\.": ".qkv_proj.",
+    r"\.(gate|up)_proj\.": ".gate_up_proj.",
 }
+# With more workers than key heads, several workers hold each.
+_REPEATED = re.compile(r"(?<!linear_attn)\.[kv]_proj\.")
 
 
 def checksum(tensor: Tensor) -> int:
@@ -27,8 +34,9 @@ def checksum(tensor: Tensor) -> int:
 def _fused(sums: dict[str, int]) -> Counter[str]:
     totals: Counter[str] = Counter()
     for name, value in sums.items():
-        name = name.replace(".base_layer.", ".")  # Where vLLM has wrapped a layer for LoRA.
-        totals[re.sub(r"\w+", lambda word: _FUSED.get(word[0], word[0]), name)] += value
+        for pattern, replacement in _FUSED.items():
+            name = re.sub(pattern, replacement, name)
+        totals[name] += value
     return totals
 
 
@@ -43,11 +51,8 @@ def adapter_mismatches(sent: dict[str, int], held: list[dict[str, int]]) -> list
 
 def mismatches(sent: dict[str, int], held: list[dict[str, int]], config: PreTrainedConfig) -> list[str]:
     """Returns the parameters that the workers do not hold as sent. vLLM fuses, splits or repeats some."""
-
     repeats = max(1, len(held) // config.num_key_value_heads)
-    expected = _fused(
-        {name: value * (repeats if re.search(r"\.[kv]_proj\.", name) else 1) for name, value in sent.items()}
-    )
+    expected = _fused({name: value * (repeats if _REPEATED.search(name) else 1) for name, value in sent.items()})
     workers = [_fused(sums) for sums in held]
     if config.tie_word_embeddings and "lm_head.weight" in workers[0]:
         expected["lm_head.weight"] = expected["model.embed_tokens.weight"]
