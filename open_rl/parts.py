@@ -22,6 +22,7 @@ from open_rl.learner.learner import Learner
 from open_rl.learner.parallelism import Parallelism
 from open_rl.model.adapter_files import write_adapter
 from open_rl.model.compiler import forget_compiled
+from open_rl.model.families import recurrent_layers
 from open_rl.model.interface import TreeModel
 from open_rl.model.lora import Adapter
 from open_rl.model.model_files import files_for_vllm
@@ -120,7 +121,8 @@ def build_engine(
 
     files = files_for_vllm(plan.source, folder.model_files) if get_rank() == 0 else folder.model_files
     stops_at_text = bool(plan.sampling.stop_strings or config.episodes.agent_fn)
-    arguments = serve_arguments(settings, files, str(config.model.model_dtype), plan.context, stops_at_text)
+    is_hybrid = bool(recurrent_layers(plan.source.config))
+    arguments = serve_arguments(settings, files, str(config.model.model_dtype), plan.context, stops_at_text, is_hybrid)
     required = Requirements(plan.source.config, plan.context, plan.sampling.temperature)
     if adapter:
         # Samples of several steps may be running, each with its own version.

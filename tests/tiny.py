@@ -47,8 +47,9 @@ _HYBRID = {
     "num_hidden_layers": 3,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 12,
+    # With narrower heads, rounding alone moves transformers' own gradients by 1e-5.
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
 }
 _MROPE = {"rope_type": "default", "rope_theta": 1e3, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
 _QWEN3_5 = {"head_dim": 16, "rope_parameters": _MROPE, **_HYBRID}

@@ -26,6 +26,7 @@ from open_rl.engines.vllm.start import start_engine
 from open_rl.errors import InputError
 from open_rl.learner.parallelism import Parallelism
 from open_rl.machine import check_machine, with_launched_learners
+from open_rl.model.families import recurrent_layers
 from open_rl.model.lora import Adapter, AdapterSpec
 from open_rl.model.model_files import files_for_vllm, write_model_files
 from open_rl.model.names import HEAD
@@ -155,7 +156,9 @@ def _start_vllm(
         files = files_for_vllm(base.source, files)
     settings = config.engine
     context = base.room.context
-    arguments = serve_arguments(settings, files, str(config.model.model_dtype), context, detokenize=True)
+    dtype = str(config.model.model_dtype)
+    is_hybrid = bool(recurrent_layers(base.source.config))
+    arguments = serve_arguments(settings, files, dtype, context, detokenize=True, is_hybrid=is_hybrid)
     arguments += lora_arguments(options.max_lora_rank, _ADAPTERS_IN_A_BATCH)
     # Clients choose any temperature, so log-probs must follow it.
     required = Requirements(base.source.config, context, temperature=0.5, lora_rank=options.max_lora_rank)

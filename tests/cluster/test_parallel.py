@@ -31,6 +31,7 @@ STRATEGIES = {
 }
 # One prompt leaves the second rank nothing to sample, and two samples of one token nothing to train on.
 IDLE = {"num_unique_prompts_rollout": 1, "num_samples_per_prompt_rollout": 2, "response_length": 1}
+TWO_STEPS = {"num_training_steps": 2, "save_freq": 1, "learning_rate": 1e-3, "max_grad_norm": 0.05}
 CASES = {
     "fsdp": ("fsdp", "llama", {"pack_length": 40}),
     "fsdp untied and checkpointed": ("fsdp", "olmo3", {"gradient_checkpointing": True}),
@@ -47,8 +48,11 @@ CASES = {
     "sp with a stretch that predicts nothing": ("sp", "qwen2", IDLE),
     "sp with one key-value head": ("sp", (4, 1), {}),
     "sp with heads that do not divide": ("sp", (9, 3), {}),
-    **{family: ("fsdp", family, {"pack_length": 40}) for family in [*tiny.WRAPPED, *tiny.MULTIMODAL]},
-    "experts and recurrence with an idle rank": ("fsdp", "qwen3_5_moe_text", {**IDLE, "gradient_checkpointing": True}),
+    "experts and recurrence with an idle rank": (
+        "fsdp",
+        "qwen3_5_moe_text",
+        {**IDLE, "gradient_checkpointing": True, "seed": 3},
+    ),
     "experts with sp": ("sp", "qwen3_moe", {}),
 }
 
@@ -56,7 +60,7 @@ CASES = {
 @pytest.fixture(scope="module")
 def runs(base_settings, tiny_model, talker_model, tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
-    common = {**base_settings, "num_training_steps": 2, "save_freq": 1, "learning_rate": 1e-3, "max_grad_norm": 0.05}
+    common = {**base_settings, **TWO_STEPS}
 
     def model(family):
         if isinstance(family, str):
@@ -127,6 +131,19 @@ def test_two_ranks_give_the_one_process_gradient(runs, name):
     assert notes["layout"] == STRATEGIES[CASES[name][0]][1]
     if "idle rank" in name:
         assert set(notes["rows"][1]) == {1}
+
+
+@pytest.mark.slow
+def test_every_family_on_transformers_modules_gives_it_too(base_settings, tiny_model, tmp_path):
+    common = {**base_settings, **TWO_STEPS, "pack_length": 40}
+    cases = [
+        {**common, "model_name_or_path": tiny_model(family), "output_dir": tmp_path / family}
+        for family in [*tiny.WRAPPED, *tiny.MULTIMODAL]
+    ]
+    (tmp_path / "cases.json").write_text(json.dumps(cases, default=str))
+    run_ranks(2, "tests.cluster.ranks", tmp_path / "cases.json")
+    for settings in cases:
+        assert assert_steps_match_transformers(settings)["layout"] == STRATEGIES["fsdp"][1]
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -22,7 +22,7 @@ from open_rl.types import Sampling
 from tests import tiny
 from tests.simulated_vllm import SimulatedEngine, reply_of
 
-CONFIG = SimpleNamespace(num_key_value_heads=1, tie_word_embeddings=False)
+CONFIG = SimpleNamespace(model_type="llama", num_key_value_heads=1, tie_word_embeddings=False)
 TWO_NODES = ["127.0.0.1", "127.0.0.1", "127.0.0.1", "127.0.0.2"]
 
 

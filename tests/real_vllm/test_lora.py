@@ -94,6 +94,5 @@ def test_the_training_server_samples_with_vllm(model, url, tmp_path):
         state = trained_state(served)
         for _ in range(2):
             assert_samplers_are_frozen_and_right(served, service, state, tolerance=1e-3)
-        assert (
-            len(json.load(urllib.request.urlopen(f"{url}/v1/models"))["data"]) == 2 + 2
-        )  # With the base, and its zeros.
+        # Beside the two samplers, it holds the base model and that model's adapter of zeros.
+        assert len(json.load(urllib.request.urlopen(f"{url}/v1/models"))["data"]) == 4

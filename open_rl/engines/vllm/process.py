@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import socket
 import subprocess
@@ -18,6 +19,8 @@ from open_rl.errors import InputError
 from open_rl.lookup import child_environment
 from open_rl.processes.child import Child
 from open_rl.processes.network import LOOPBACK
+
+log = logging.getLogger(__name__)
 
 EXTENSION = "open_rl.rollout.vllm.worker.Extension"
 _SCHEDULER = "open_rl.rollout.vllm.scheduler.build_scheduler"
@@ -40,7 +43,7 @@ class EngineHost(Protocol):
 
 
 def serve_arguments(
-    settings: EngineSettings, model_files: Path, dtype: str, context: int, detokenize: bool
+    settings: EngineSettings, model_files: Path, dtype: str, context: int, detokenize: bool, is_hybrid: bool = False
 ) -> list[str]:
     """Returns the arguments of `vllm serve`. It starts with no weights, since the first sync brings the trainer's."""
     arguments = [str(model_files.resolve()), "--load-format=dummy", f"--dtype={dtype}", f"--max-model-len={context}"]
@@ -48,7 +51,11 @@ def serve_arguments(
     arguments += [f"--worker-extension-cls={EXTENSION}", f"--weight-transfer-config={json.dumps({'backend': BACKEND})}"]
     arguments += [f"--scheduler-cls={_SCHEDULER}", "--scheduling-policy=priority"]
     arguments += [f"--tensor-parallel-size={settings.vllm_tensor_parallel_size}", "--disable-uvicorn-access-log"]
-    arguments += ["--enable-prefix-caching" if settings.vllm_enable_prefix_caching else "--no-enable-prefix-caching"]
+    caches_prefixes = settings.vllm_enable_prefix_caching
+    if caches_prefixes and is_hybrid and not torch.cuda.is_available():
+        log.warning("vLLM runs without its prefix cache: a hybrid's needs chunked prefill, which fails on a CPU.")
+        caches_prefixes = False
+    arguments += ["--enable-prefix-caching" if caches_prefixes else "--no-enable-prefix-caching"]
     if not detokenize:
         arguments += ["--skip-tokenizer-init"]
     if settings.vllm_enforce_eager or not torch.cuda.is_available():

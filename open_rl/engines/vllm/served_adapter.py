@@ -62,6 +62,7 @@ class ServedAdapter:
                 proof = await server.call("/collective_rpc", {"method": "open_rl_adapter_checksums"})
                 if wrong := adapter_mismatches(self._checksums[server.dtype], proof["results"]):
                     problem = f"the checksums of {len(wrong)} matrices differ from the adapter's, such as {wrong[0]}"
+                    await _unload(server, name)
                     raise broken_sync(server, problem)
             server.adapters.add(name)
 
@@ -81,9 +82,13 @@ class ServedAdapter:
         for server in servers:
             if (name := self._name_on(server)) in server.adapters:
                 server.adapters.remove(name)
-                with contextlib.suppress(ServerLost, ServerRefusal):  # All that is left behind is an unused name.
-                    await server.call("/v1/unload_lora_adapter", {"lora_name": name}, seconds=5)
+                await _unload(server, name)
         shutil.rmtree(self.folder)
+
+
+async def _unload(server: Server, name: str) -> None:
+    with contextlib.suppress(ServerLost, ServerRefusal):  # All that is left behind is an unused name.
+        await server.call("/v1/unload_lora_adapter", {"lora_name": name}, seconds=5)
 
 
 def _with_scale_in_b(adapter: Adapter) -> Adapter:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
 from vllm.distributed.weight_transfer.base import WeightTransferInitInfo, WeightTransferUpdateInfo
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 from open_rl.engines.vllm.checksums import checksum
@@ -50,6 +51,11 @@ class Receiver(WeightTransferEngine):
         self.group = TransferGroup(store, rank, meeting.size, device, meeting.seconds)
 
     def start_weight_update(self) -> None:
+        if self.device.type == "cpu":
+            # vLLM packs experts for its CPU kernel only when it makes that kernel, so it must make it again.
+            for layer in self.model.modules():
+                if isinstance(layer, RoutedExperts):
+                    layer.quant_method.moe_kernel = None
         initialize_layerwise_reload(self.model)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
