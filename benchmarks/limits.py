@@ -100,7 +100,20 @@ def slow_reward(_):
     return ", ".join(results)
 
 
-MEASUREMENTS = {each.__name__: each for each in (long_answers, tenfold_batch, callbacks, help_time, slow_reward)}
+def full_memory(_, **settings):
+    """The peak over two of the quickstart's steps, with a KL reference and without eval."""
+    train("quickstart", num_training_steps=2, dataset_mixer_eval_list=[], beta=0.01, **settings)
+    return f"{peak_gib():.2f} GiB"
+
+
+def lora_memory(data):
+    return full_memory(data, use_peft=True)
+
+
+MEASUREMENTS = {
+    each.__name__: each
+    for each in (long_answers, tenfold_batch, callbacks, help_time, slow_reward, full_memory, lora_memory)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

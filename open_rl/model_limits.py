@@ -33,6 +33,11 @@ def check_models(config: Config, sources: list[ModelSource]) -> None:
         raise _refusal("vllm_server_urls", policy, "vllm_num_engines starts servers that hold its text part alone.")
 
 
+def check_lora_on_vllm(config: Config, policy: ModelSource, on_gpu: bool) -> None:
+    if config.engine.vllm_num_engines and has_experts(policy.config) and not on_gpu:
+        raise InputError("On a CPU, vLLM cannot serve LoRA on a mixture of experts. Set vllm_num_engines to 0.")
+
+
 def tell_what_lora_leaves_out(source: ModelSource) -> None:
     if has_experts(source.config):
         log.warning("LoRA adapts linear layers. The routed experts of %s and their routers stay frozen.", source.name)

@@ -27,11 +27,11 @@ from open_rl.environments.plan import EpisodePlan, plan_episodes
 from open_rl.errors import InputError
 from open_rl.learner.memory import Footprint
 from open_rl.model.architecture import build_transformer
-from open_rl.model.families import has_experts, is_wrapped
+from open_rl.model.families import is_wrapped
 from open_rl.model.lora import AdapterSpec, resolve_spec
 from open_rl.model.model_files import write_model_files
 from open_rl.model.source import ModelSource, open_model, open_relative
-from open_rl.model_limits import check_models, tell_what_lora_leaves_out
+from open_rl.model_limits import check_lora_on_vllm, check_models, tell_what_lora_leaves_out
 from open_rl.rewards.scorer import EpisodeRewards, Scorer
 from open_rl.rewards.selection import VerifierChoice
 from open_rl.rewards.settings import NO_REWARD
@@ -260,8 +260,7 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
         plan = _with_other_models(plan)
     if plan.lora and config.engine.uses_vllm:
         lora_arguments(plan.lora.rank, 1)  # Refuses a rank that vLLM cannot serve.
-        if has_experts(source.config) and not on_gpu and not config.engine.vllm_server_urls:
-            raise InputError("On a CPU, vLLM cannot serve LoRA on a mixture of experts. Set vllm_num_engines to 0.")
+        check_lora_on_vllm(config, source, on_gpu)
     check_models(config, plan.sources)
     _check_lengths(plan)
     return plan

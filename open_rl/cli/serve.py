@@ -17,6 +17,7 @@ _TAKEN = {field.name for part in _PARTS for field in declared(part)} - _LEFT_OUT
     "output_dir",
     "teacher_name_or_path",
 }
+_MANUALS_KEY = "tml-local"
 
 
 def describe_options() -> str:
@@ -46,7 +47,7 @@ def run(arguments: list[str]) -> None:
 def _check_access(host: str, key: str | None) -> None:
     from open_rl.processes.network import is_loopback  # It imports torch, which --help must not wait for.
 
-    if not key and not is_loopback(host):
+    if (not key or key == _MANUALS_KEY) and not is_loopback(host):
         raise InputError(
             f"Anyone who can reach {host or 'this machine'} could use the server. Set {KEY_VARIABLE} to a secret."
         )

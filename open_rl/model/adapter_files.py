@@ -32,6 +32,12 @@ _KNOWN_FIELDS = {
 }
 # Other ways to start, such as PiSSA, also change the base model.
 _PLAIN_VALUES: dict[str, list] = {"bias": ["none"], "init_lora_weights": [True, "gaussian", "eva", "orthogonal"]}
+# For the task CAUSAL_LM, PEFT would load the text part alone, where the adapter's names match no layer.
+_FOR_MULTIMODAL = {
+    "task_type": None,
+    "auto_mapping": {"base_model_class": "AutoModelForImageTextToText", "parent_library": "transformers"},
+    "exclude_modules": ".*(visual|vision_tower).*",
+}
 
 
 @dataclass(frozen=True)
@@ -107,7 +113,7 @@ def write_adapter(adapter: Adapter, base: BaseName, folder: Path) -> None:
         "lora_dropout": 0.0,
         "target_modules": [base.own_name(target) for target in spec.targets],
         "bias": "none",
-        **({"exclude_modules": ".*(visual|vision_tower).*"} if base.is_multimodal else {}),
+        **(_FOR_MULTIMODAL if base.is_multimodal else {}),
     }
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     tensors = {_PREFIX + base.own_name(name): value.detach().cpu() for name, value in adapter.parameters.items()}

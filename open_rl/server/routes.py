@@ -25,7 +25,7 @@ from open_rl.server.settings import KEY_VARIABLE, MAX_REQUEST_BYTES, MAX_SAMPLES
 _POLL_SECONDS = 30  # The SDK gives up on a poll after 45.
 _SMALL_REQUEST_BYTES = 2**16
 _CLIENT_CONFIG = {
-    # A call then arrives whole, so it shares all its prefixes, and one bad datum fails all of it.
+    # A call of up to this size arrives whole, so it shares all its prefixes, and one bad datum fails all of it.
     "fwdbwd_max_chunk_len": 2**20,
     "fwdbwd_max_chunk_bytes_count": MAX_REQUEST_BYTES // 2,
     "parallel_fwdbwd_chunks": False,

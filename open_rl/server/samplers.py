@@ -59,7 +59,7 @@ class Samplers:
         if sampler_id not in self._by_id:
             raise NotFound(
                 f"There is no sampler {sampler_id!r:.100}. The server keeps {self._limit} (max_samplers), and frees "
-                "those that have been idle longest. Use save_weights_for_sampler for one that must last."
+                "those that have been idle longest. One that was saved can be made again, by create_sampling_client."
             )
         return self._by_id[sampler_id]
 

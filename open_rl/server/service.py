@@ -157,7 +157,8 @@ class Service:
         self._check_rank(model.lora["lora_rank"])
         if len(self.trained) >= self._options.max_models:
             raise InputError(
-                f"The server trains {len(self.trained)} models, which is its max_models. Close a client, or raise that."
+                f"The server trains {len(self.trained)} models, which is its max_models. Raise that, or close a "
+                "ServiceClient, which frees all of its models."
             )
         self.trained[model.id] = model
         try:

@@ -125,6 +125,7 @@ async def _reply_or_failure(work: Callable[[], Awaitable[Reply]]) -> Reply:
     try:
         return await work()
     except InputError as error:
+        log.warning("A request was refused: %s", error)  # A client need not wait for its result.
         return {"error": str(error), "category": "user"}
     except Exception as error:
         log.error("A request has failed: %s", error, exc_info=not isinstance(error, RunError))

@@ -32,7 +32,7 @@ from open_rl.model.model_files import files_for_vllm, write_model_files
 from open_rl.model.names import HEAD
 from open_rl.model.source import ModelSource, open_model, open_relative
 from open_rl.model.weights import load_model
-from open_rl.model_limits import check_models, tell_what_lora_leaves_out
+from open_rl.model_limits import check_lora_on_vllm, check_models, tell_what_lora_leaves_out
 from open_rl.processes.halt import Halt
 from open_rl.processes.launcher import is_first_rank, node_number
 from open_rl.processes.ranks import from_first_rank, join_learners
@@ -106,6 +106,7 @@ def _open_sources(config: Config) -> list[ModelSource]:
                 f"{source.adapter.folder} is an adapter, and the server needs a whole model. Merge it first."
             )
     check_models(config, sources)
+    check_lora_on_vllm(config, sources[0], has_gpu())
     tell_what_lora_leaves_out(sources[0])
     return sources
 

@@ -235,7 +235,10 @@ class PretendDevice(TorchDispatchMode):
         if target is not None:
             kwargs["device"] = torch.device("cpu")
         args, kwargs = tree_map_only(PretendTensor, lambda each: each.numbers, (args, kwargs))
-        result = operation(*args, **kwargs)
+        if operation.overloadpacket is torch.ops.aten.histc:  # Only a GPU's takes integers.
+            result = operation(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
+        else:
+            result = operation(*args, **kwargs)
 
         def wrap(numbers):
             is_in_place = operation._schema.is_mutable and id(numbers) in wrappers

@@ -18,7 +18,7 @@ from open_rl.model.kernels.flex_attention import FlexLayout
 from open_rl.types import Datum, Sampling
 from tests import tiny
 from tests.critic_reference import PPO
-from tests.lora_reference import largest_gap, load_peft, peft_policy_gradient
+from tests.lora_reference import largest_gap, peft_policy_gradient
 from tests.support import (
     Gradients,
     assert_same_gradient,
@@ -145,11 +145,7 @@ def test_lora_matches_peft_and_merges(fit, tiny_model, family):
     settings = {"use_peft": True, "lora_r": 4, "num_training_steps": 2, "checkpoint_state_freq": 1, "save_freq": 1}
     folder = fit(model_name_or_path=source, beta=0.0, callbacks={"gradients": gradients}, **settings).output_dir
     adapter, samples = folder / "checkpoints" / "step1" / "adapter", traces_of(folder, 2)
-    if family in tiny.MULTIMODAL:
-        whole = transformers.AutoModelForImageTextToText.from_pretrained(source, attn_implementation="eager")
-        model = peft.PeftModel.from_pretrained(whole, adapter, is_trainable=True)
-    else:
-        model = load_peft(source, adapter)
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(adapter, is_trainable=True, attn_implementation="eager")
     expected = {
         name.replace("language_model.", ""): each for name, each in peft_policy_gradient(model, samples).items()
     }

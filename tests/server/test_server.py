@@ -310,6 +310,7 @@ def test_the_program_in_the_docs_runs(served, monkeypatch, capsys):
     ("flags", "key", "named"),
     [
         (["--host", "0.0.0.0"], "", "Set TINKER_API_KEY"),
+        (["--host", "0.0.0.0"], "tml-local", "to a secret"),
         ([], "secret", "begin with tml-"),
         (["--learning_rate", "1"], KEY, "learning_rate has no effect"),
     ],
