@@ -64,11 +64,12 @@ def paged_attention(q, states, places, rows, positions, scale, window):
     return (weights[..., None] * values).sum(2).to(q.dtype)
 
 
-def install(monkeypatch, attention=paged_attention):
-    """Decoders that are made from now on use graphs, also on a CPU. With `attention` None, the real kernel runs."""
+def install(monkeypatch, attention=paged_attention, on_cpu=True):
+    """Decoders that are made from now on use these graphs. With `attention` None, the real kernel runs."""
     monkeypatch.setattr(steps, "GraphRecorder", Recorder)
     monkeypatch.setattr(Recorder, "replays", 0)
-    monkeypatch.setattr(decoder, "CheckedStep", lambda _, compiles: CheckedStep(True, compiles))
+    if on_cpu:
+        monkeypatch.setattr(decoder, "CheckedStep", lambda _, compiles: CheckedStep(True, compiles))
     if attention:
         module = SimpleNamespace(paged_attention=attention)
         monkeypatch.setitem(sys.modules, "open_rl.model.kernels.paged_attention", module)

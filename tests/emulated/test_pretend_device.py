@@ -29,7 +29,7 @@ def gpu(monkeypatch, caplog):
         monkeypatch.setattr("open_rl.parts.default_device", lambda: gpu.device)
         monkeypatch.setattr(flex_attention, "compiled", lambda function: function)
         monkeypatch.setattr(flex_attention, "flex_attention", plain_attention)
-        pretend_graphs.install(monkeypatch)
+        pretend_graphs.install(monkeypatch, on_cpu=False)
         yield gpu
     assert not [record for record in caplog.get_records("call") if "CUDA graph" in record.message]
 
