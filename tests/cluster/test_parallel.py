@@ -48,6 +48,7 @@ CASES = {
     "sp with a stretch that predicts nothing": ("sp", "qwen2", IDLE),
     "sp with one key-value head": ("sp", (4, 1), {}),
     "sp with heads that do not divide": ("sp", (9, 3), {}),
+    "qwen3_5_moe": ("fsdp", "qwen3_5_moe", {"pack_length": 40}),
     "experts and recurrence with an idle rank": (
         "fsdp",
         "qwen3_5_moe_text",
