@@ -6,6 +6,7 @@ The choice depends on the processor and on shapes, never on timing, so a resumed
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,8 +17,8 @@ _FEW_ROWS = 96
 _SMALL_WEIGHT = 2**15  # Below this, oneDNN's overhead for each call and each new shape outweighs its speed.
 _TALL_WEIGHT = 4096  # With few rows against this many outputs, oneDNN wins on any processor.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
-# MKL, torch's default, leaves AMD's AVX-512 unused, so oneDNN is twice as fast there. With AVX2, MKL is the faster.
-_PREFERS_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512"
+# MKL, torch's default, leaves AMD's AVX-512 unused, so oneDNN is twice as fast there. Elsewhere MKL is the faster.
+_PREFERS_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and "AMD" in Path("/proc/cpuinfo").read_text()
 
 _in_place = ContextVar("in_place", default=False)
 
