@@ -20,32 +20,27 @@ from open_rl.data.examples import Examples
 from open_rl.data.holdout import hold_out
 from open_rl.data.mixer import parse_mixer
 from open_rl.data.prompts import PromptSet
-from open_rl.devices.device import default_dtype_name, has_gpu
+from open_rl.devices.device import has_gpu
 from open_rl.engines.embedded.kv_cache import kv_bytes_per_token
 from open_rl.engines.vllm.process import lora_arguments
 from open_rl.environments.plan import EpisodePlan, plan_episodes
 from open_rl.errors import InputError
+from open_rl.implied_settings import as_the_run_began, with_lora, with_machine_and_lengths, with_rewards
 from open_rl.learner.memory import Footprint
 from open_rl.model.architecture import build_transformer
-from open_rl.model.families import is_wrapped
-from open_rl.model.lora import AdapterSpec, resolve_spec
+from open_rl.model.lora import AdapterSpec
 from open_rl.model.model_files import write_model_files
 from open_rl.model.source import ModelSource, open_model, open_relative
-from open_rl.model_limits import check_lora_on_vllm, check_models, tell_what_lora_leaves_out
+from open_rl.model_limits import check_lora_on_vllm, check_models
 from open_rl.rewards.scorer import EpisodeRewards, Scorer
 from open_rl.rewards.selection import VerifierChoice
-from open_rl.rewards.settings import NO_REWARD
 from open_rl.rollout.steering import SamplingControl
 from open_rl.rollout.stops import make_sampling
 from open_rl.run_folder import RunFolder, check_writable
 from open_rl.terminal.display import Task
-from open_rl.training.resume import release_that_began
 from open_rl.types import Sampling
 
 log = logging.getLogger(__name__)
-
-# Tokens beside the prompt from which a row keeps the device busy.
-_BUSY_ROW = {"cpu": 512, "cuda": 4096}
 
 
 @dataclass(frozen=True)
@@ -204,7 +199,7 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
     """`for_a_cluster` plans for GPUs and folders that this machine need not have."""
     on_gpu = for_a_cluster or has_gpu()
     if for_training:
-        config = _as_the_run_began(config)
+        config = as_the_run_began(config)
     data = config.data
     if not for_training and not data.has_eval:
         raise InputError("There is nothing to evaluate on. Set dataset_mixer_eval_list.")
@@ -221,7 +216,7 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
     config, source = config.fit_to(lambda config: open_model(config.model))
     if source.adapter and not for_training:
         config = config.with_values(use_peft=True)  # Merged into bfloat16, most of it would be rounded away.
-    config, source = _with_lora(config, source)
+    config, source = with_lora(config, source)
     encoder = PromptEncoder(source.tokenizer, data)
 
     parts = [Examples(each, data) for each in mix if for_training or data.holdout_share]
@@ -229,7 +224,7 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
     traits: Counter[str] = sum((part.count_traits() for part in parts + eval_parts), Counter())
     rows = sum(len(part.rows) for part in parts + eval_parts)
     config, episodes = config.fit_to(lambda config: plan_episodes(config.episodes, traits, rows, encoder))
-    config = _with_rewards(config, parts or eval_parts, episodes, for_training)
+    config = with_rewards(config, parts or eval_parts, episodes, for_training)
     verifiers = VerifierChoice(config.reward)
     for part in parts + eval_parts:
         part.require(verifiers.needs_answer, needs_prompt=not (episodes and episodes.brings_prompts))
@@ -254,7 +249,7 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
     sampling = make_sampling(config.rollout, source.stop_ids, encoder)
     if episodes:
         sampling = dataclasses.replace(sampling, stop_strings=(*sampling.stop_strings, *episodes.stop_strings))
-    config = _resolve(config, source, prompts.longest, episodes, on_gpu)
+    config = with_machine_and_lengths(config, source, prompts.longest, episodes, on_gpu)
     plan = Plan(config, source, prompts, eval_prompts, verifiers, callbacks, encoder, sampling, episodes, on_gpu=on_gpu)
     if for_training:
         plan = _with_other_models(plan)
@@ -264,39 +259,6 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
     check_models(config, plan.sources)
     _check_lengths(plan)
     return plan
-
-
-def _with_lora(config: Config, source: ModelSource) -> tuple[Config, ModelSource]:
-    """Fills in the adapter's settings. Without use_peft, an adapter that was named as the model is merged into it."""
-    if not config.lora.use_peft:
-        if source.adapter:
-            log.info("%s is merged into %s. use_peft would keep it an adapter.", source.adapter.folder, source.name)
-        return config, source.as_merged()
-    tell_what_lora_leaves_out(source)
-    spec = resolve_spec(config.lora, source.config, source.adapter.spec if source.adapter else None)
-    return config.with_values(lora_r=spec.rank, lora_alpha=spec.alpha, lora_target_modules=spec.targets), source
-
-
-def _with_rewards(config: Config, parts: list[Examples], episodes: EpisodePlan | None, for_training: bool) -> Config:
-    """Turns verifiers that nobody has asked for off, where an environment or a teacher needs no answers."""
-    has_teacher = bool(config.algorithm.teacher_name_or_path)
-    is_rewarded = bool(episodes and episodes.rewards_every_row)
-    if config.reward.verifies_by_default and (is_rewarded or has_teacher):
-        verifies = not is_rewarded and any(part.column("has_answer").any() for part in parts)
-        if not (verifies or is_rewarded):
-            log.info("No row has an answer, so there is no reward, and the teacher alone is learned from.")
-        config = config.with_values(apply_verifiable_reward=verifies)
-        if for_training:
-            config.check_training()
-    # Tools may give rewards by returning them.
-    if not (config.reward.gives_a_reward or is_rewarded or (episodes and episodes.catalogue.tools)):
-        if not has_teacher:
-            raise InputError(NO_REWARD)
-        if config.rollout.filters(config.algorithm):
-            raise InputError(
-                "Without a reward all groups are equal, so filter_zero_std_samples leaves none. Remove it."
-            )
-    return config
 
 
 def _with_other_models(plan: Plan) -> Plan:
@@ -327,41 +289,6 @@ def _with_other_models(plan: Plan) -> Plan:
 def _shapes(source: ModelSource) -> tuple[str, dict[str, torch.Size]]:
     parameters = build_transformer(source.config, torch.float32).named_parameters()
     return source.config.model_type, {name: value.shape for name, value in parameters}
-
-
-def _as_the_run_began(config: Config) -> Config:
-    """A later release reads some rows better, which in the middle of a run would make them other data."""
-    folder = RunFolder(config.run.folder)
-    settings = config.checkpoint
-    release = release_that_began(
-        folder, folder.checkpoints(settings.checkpoint_state_dir), settings.resume_from_checkpoint
-    )
-    if release is None and config.data.read_as_release:
-        log.warning(
-            "read_as_release is set, so this new run lacks the later corrections to how rows and samples are read. "
-            "If it comes from an older run's config.yaml, remove it."
-        )
-    if release is None or config.data.read_as_release:
-        return config
-    log.info("Release %s began this run, so its data and samples are still read as they were then.", release)
-    return config.with_values(read_as_release=release)
-
-
-def _resolve(
-    config: Config, source: ModelSource, longest_prompt: int, episodes: EpisodePlan | None, on_gpu: bool
-) -> Config:
-    """Fills in the settings that follow from the machine and the data. Nothing changes a setting after this."""
-    if episodes:
-        longest_prompt += episodes.header_tokens
-        config = dataclasses.replace(config, episodes=episodes.settings)
-    # Each row computes its prompt anew. This keeps that to a quarter of the row.
-    room = max(config.rollout.response_length, 3 * longest_prompt, _BUSY_ROW["cuda" if on_gpu else "cpu"])
-    return config.with_values(
-        model_dtype=config.model.model_dtype or default_dtype_name(on_gpu),
-        engine="vllm" if config.engine.uses_vllm else "embedded",
-        compile_model=config.learner.compiles(on_gpu and not is_wrapped(source.config)),
-        pack_length=config.learner.pack_length or longest_prompt + room,
-    )
 
 
 def _check_training(config: Config) -> None:

@@ -1,0 +1,90 @@
+"""Fills in the settings that follow from the model, the data, the machine and the run's folder."""
+
+import dataclasses
+import logging
+
+from open_rl.config import Config
+from open_rl.data.examples import Examples
+from open_rl.devices.device import default_dtype_name
+from open_rl.environments.plan import EpisodePlan
+from open_rl.errors import InputError
+from open_rl.model.families import is_wrapped
+from open_rl.model.lora import resolve_spec
+from open_rl.model.source import ModelSource
+from open_rl.model_limits import tell_what_lora_leaves_out
+from open_rl.rewards.settings import NO_REWARD
+from open_rl.run_folder import RunFolder
+from open_rl.training.resume import release_that_began
+
+log = logging.getLogger(__name__)
+
+# Tokens beside the prompt from which a row keeps the device busy.
+_BUSY_ROW = {"cpu": 512, "cuda": 4096}
+
+
+def with_lora(config: Config, source: ModelSource) -> tuple[Config, ModelSource]:
+    """Fills in the adapter's settings. Without use_peft, an adapter that was named as the model is merged into it."""
+    if not config.lora.use_peft:
+        if source.adapter:
+            log.info("%s is merged into %s. use_peft would keep it an adapter.", source.adapter.folder, source.name)
+        return config, source.as_merged()
+    tell_what_lora_leaves_out(source)
+    spec = resolve_spec(config.lora, source.config, source.adapter.spec if source.adapter else None)
+    return config.with_values(lora_r=spec.rank, lora_alpha=spec.alpha, lora_target_modules=spec.targets), source
+
+
+def with_rewards(config: Config, parts: list[Examples], episodes: EpisodePlan | None, for_training: bool) -> Config:
+    """Turns verifiers that nobody has asked for off, where an environment or a teacher needs no answers."""
+    has_teacher = bool(config.algorithm.teacher_name_or_path)
+    is_rewarded = bool(episodes and episodes.rewards_every_row)
+    if config.reward.verifies_by_default and (is_rewarded or has_teacher):
+        verifies = not is_rewarded and any(part.column("has_answer").any() for part in parts)
+        if not (verifies or is_rewarded):
+            log.info("No row has an answer, so there is no reward, and the teacher alone is learned from.")
+        config = config.with_values(apply_verifiable_reward=verifies)
+        if for_training:
+            config.check_training()
+    # Tools may give rewards by returning them.
+    if not (config.reward.gives_a_reward or is_rewarded or (episodes and episodes.catalogue.tools)):
+        if not has_teacher:
+            raise InputError(NO_REWARD)
+        if config.rollout.filters(config.algorithm):
+            raise InputError(
+                "Without a reward all groups are equal, so filter_zero_std_samples leaves none. Remove it."
+            )
+    return config
+
+
+def as_the_run_began(config: Config) -> Config:
+    """A later release reads some rows better, which in the middle of a run would make them other data."""
+    folder = RunFolder(config.run.folder)
+    settings = config.checkpoint
+    release = release_that_began(
+        folder, folder.checkpoints(settings.checkpoint_state_dir), settings.resume_from_checkpoint
+    )
+    if release is None and config.data.read_as_release:
+        log.warning(
+            "read_as_release is set, so this new run lacks the later corrections to how rows and samples are read. "
+            "If it comes from an older run's config.yaml, remove it."
+        )
+    if release is None or config.data.read_as_release:
+        return config
+    log.info("Release %s began this run, so its data and samples are still read as they were then.", release)
+    return config.with_values(read_as_release=release)
+
+
+def with_machine_and_lengths(
+    config: Config, source: ModelSource, longest_prompt: int, episodes: EpisodePlan | None, on_gpu: bool
+) -> Config:
+    """Fills in the settings that follow from the machine and the data. Nothing changes a setting after this."""
+    if episodes:
+        longest_prompt += episodes.header_tokens
+        config = dataclasses.replace(config, episodes=episodes.settings)
+    # Each row computes its prompt anew. This keeps that to a quarter of the row.
+    room = max(config.rollout.response_length, 3 * longest_prompt, _BUSY_ROW["cuda" if on_gpu else "cpu"])
+    return config.with_values(
+        model_dtype=config.model.model_dtype or default_dtype_name(on_gpu),
+        engine="vllm" if config.engine.uses_vllm else "embedded",
+        compile_model=config.learner.compiles(on_gpu and not is_wrapped(source.config)),
+        pack_length=config.learner.pack_length or longest_prompt + room,
+    )
