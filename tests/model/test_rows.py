@@ -2,18 +2,20 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from open_rl.learner.packer import Packer
 from open_rl.model import logprobs
 from open_rl.model.kernels import cpu_attention as attention
+from open_rl.model.kernels import cpu_block_attention
 from open_rl.model.kernels import cpu_products as products
 from open_rl.model.kernels.flex_attention import FlexLayout
 from open_rl.model.tree import build_tree
 from open_rl.model.weights import hf_name, named_parameters
 from open_rl.types import Datum
-from tests.support import both_models, plain_logprobs, row_of
+from tests.support import both_models, plain_logprobs, relative_error, row_of
 
 CPU = torch.device("cpu")
 # With three tokens, prompts and completions share prefixes of every length, and some are equal. 0 is EOS.
@@ -37,7 +39,8 @@ def test_random_trees_give_each_sequences_own_logprobs_and_gradient(
         patch.setattr(products, "_PREFERS_ONEDNN", pack_length % 2 == 0)
         if small:  # Makes these short rows take the paths of long ones.
             patch.setattr(attention, "_SMALL_BLOCK", 2)
-            patch.setattr(attention, "_WINDOW_BLOCK", 4)
+            patch.setattr(attention, "_LARGE_BLOCK", 4)
+            patch.setattr(cpu_block_attention, "_FEW_SCORES", 16)
             patch.setitem(logprobs._SLICE_LOGITS, "cpu", 1)
             patch.setattr(products, "_SMALL_WEIGHT", 1)
             patch.setattr(products, "_FEW_ROWS", 8)
@@ -55,6 +58,34 @@ def test_random_trees_give_each_sequences_own_logprobs_and_gradient(
     expected = dict(reference.named_parameters())
     for name, parameter in named_parameters(model).items():
         torch.testing.assert_close(parameter.grad, expected[hf_name(name, family)].grad, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("prefers_onednn", [False, True])
+@pytest.mark.parametrize("window", [None, 200])
+@pytest.mark.parametrize(("kv_heads", "dtype"), [(2, torch.float32), (6, torch.float32), (2, torch.bfloat16)])
+def test_attention_on_long_rows_matches_a_whole_mask_in_float64(monkeypatch, prefers_onednn, window, kv_heads, dtype):
+    monkeypatch.setattr(products, "_PREFERS_ONEDNN", prefers_onednn)
+    tree = build_tree([[1] * 300 + [2 + n % 2] * 20 + [4 + n] * length for n, length in enumerate([600, 5, 270, 40])])
+    visible = torch.zeros(len(tree), len(tree), dtype=torch.bool)
+    for path in map(torch.from_numpy, tree.paths):
+        distance = torch.arange(len(path))[:, None] - torch.arange(len(path))
+        visible[path[:, None], path] = (distance >= 0) & (distance < (window or 9999))
+    generator = torch.Generator().manual_seed(0)
+    *inputs, grad = (
+        torch.randn(len(tree), heads, 16, generator=generator, dtype=dtype) for heads in (6, kv_heads, kv_heads, 6)
+    )
+    if kv_heads == 6:  # The layout in memory must not matter.
+        inputs = [each.mT.contiguous().mT for each in inputs]
+    inputs = [each.requires_grad_() for each in inputs]
+
+    found = attention.TreeLayout(tree, CPU).attend(0, *inputs, 0.4, window)
+    heads_first = [each.double().transpose(0, 1) for each in inputs]
+    expected = F.scaled_dot_product_attention(*heads_first, visible, scale=0.4, enable_gqa=True).transpose(0, 1)
+    results = [(each, *torch.autograd.grad(each, inputs, grad)) for each in (found, expected.to(dtype))]
+    # In bfloat16, only the results are rounded.
+    limit = 2e-6 if dtype == torch.float32 else 3e-3
+    for own, wanted in zip(*results, strict=True):
+        assert own.dtype == dtype and relative_error(own.float(), wanted.float()) < limit
 
 
 @settings(deadline=None, derandomize=True, database=None)

@@ -10,15 +10,14 @@ from open_rl.devices.device import upload
 from open_rl.engines.embedded.kv_cache import KVCache, Tile
 from open_rl.engines.embedded.samples import RunningSample
 from open_rl.model.kernels.cpu_attention import as_bias, merge_
+from open_rl.model.kernels.cpu_block_attention import attend_block
 from open_rl.model.recurrence import Advance, Inputs
 from open_rl.model.tree import visible
 
 
 def attend_partially(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """Attention over some of the keys, with its log-sum-exp. Tensors are (batch, heads, tokens, head_dim)."""
-    if not q.is_cpu:
-        return attend_with_products(q, k, v, bias, scale)
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
+    return (attend_block if q.is_cpu else attend_with_products)(q, k, v, bias, scale)
 
 
 def attend_with_products(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:

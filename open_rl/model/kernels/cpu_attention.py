@@ -1,16 +1,18 @@
 """Attention over a prefix tree on a CPU. Memory grows with the row's length, never with its square.
 
-Each run of keys meets all the queries below it in one call of torch's fused kernel, and the partial results are merged
-by their log-sum-exps.
+Each block of keys meets all the queries below it at once, and the partial results are merged by their log-sum-exps.
 """
 
+import math
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from open_rl.model.kernels.cpu_block_attention import attend_block, block_gradients
 from open_rl.model.recurrence import Advance, Inputs, scan_row
 from open_rl.model.tree import PrefixTree, visible
 
@@ -18,7 +20,8 @@ from open_rl.model.tree import PrefixTree, visible
 _HIDDEN = -1e30
 # Runs of keys share a masked call up to this many keys: for fewer, the call costs more than its work.
 _SMALL_BLOCK = 96
-_WINDOW_BLOCK = 512
+# Longer runs are cut, since within a block the scores that the mask hides are computed too.
+_LARGE_BLOCK = 256
 
 
 def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -40,42 +43,43 @@ class _Block:
 
 
 class _BlockAttention(torch.autograd.Function):
-    """Tensors are (1, heads, tokens, head_dim)."""
+    """Tensors are (1, heads, tokens, head_dim).
+
+    It computes in float32 whatever their type, since many blocks are added up. On a Zen 5 that is also faster than
+    bfloat16.
+    """
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: list[_Block], scale: float) -> Tensor:
-        out = torch.zeros_like(q, dtype=torch.float32)
+        inputs = q, k, v
+        q, k, v = (tensor.float() for tensor in inputs)
+        out = torch.zeros_like(q)
         lse = torch.full(q.shape[:-1], -torch.inf)
         for block in blocks:
             queries = (0, slice(None), block.queries)
             keys = (slice(None), slice(None), block.keys)
-            part, part_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                q[:, :, block.queries], k[keys], v[keys], 0.0, block.bias is None, attn_mask=block.bias, scale=scale
-            )
+            part, part_lse = attend_block(q[:, :, block.queries], k[keys], v[keys], block.bias, scale)
             merge_(out[queries], lse[queries], part[0], part_lse[0])
-        out = out.to(q.dtype)
-        ctx.save_for_backward(q, k, v, out, lse)
+        out = out.to(inputs[0].dtype)
+        ctx.save_for_backward(*inputs, out, lse)
         ctx.blocks = blocks
         ctx.scale = scale
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
+        grad, q, k, v, out, lse = (tensor.float() for tensor in (grad, *ctx.saved_tensors))
         grad_q = torch.zeros_like(q)
         grad_k = torch.empty_like(k)
         grad_v = torch.empty_like(v)
         for block in ctx.blocks:
             queries = (slice(None), slice(None), block.queries)
             keys = (slice(None), slice(None), block.keys)
-            # Given the merged output and log-sum-exp, the kernel returns exactly this block's share.
-            part_q, grad_k[keys], grad_v[keys] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *(grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries], 0.0, block.bias is None),
-                attn_mask=block.bias,
-                scale=ctx.scale,
+            part_q, grad_k[keys], grad_v[keys] = block_gradients(
+                grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries], block.bias, ctx.scale
             )
             grad_q[queries].add_(part_q)
-        return grad_q, grad_k, grad_v, None, None
+        return grad_q, grad_k, grad_v, None, None  # Autograd casts each to its input's type.
 
 
 class TreeLayout:
@@ -99,22 +103,22 @@ class TreeLayout:
 
     def _attend_blocks(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         if window not in self._blocks:
-            self._blocks[window] = [self._block(keys, window, q.dtype) for keys in self._key_ranges(window)]
+            self._blocks[window] = [self._block(keys, window) for keys in self._key_ranges(window)]
         return _BlockAttention.apply(q, k, v, self._blocks[window], scale)
 
     def _key_ranges(self, window: int | None) -> list[slice]:
         length = len(self.tree)
         if window is not None:
-            return [slice(start, min(start + _WINDOW_BLOCK, length)) for start in range(0, length, _WINDOW_BLOCK)]
+            return _cut(slice(0, length))
         ranges: list[slice] = []
         for stop in [*(np.flatnonzero(np.diff(self.tree.subtree_end)) + 1).tolist(), length]:
             if ranges and stop - ranges[-1].start <= _SMALL_BLOCK:
                 ranges[-1] = slice(ranges[-1].start, stop)
             else:
                 ranges.append(slice(ranges[-1].stop if ranges else 0, stop))
-        return ranges
+        return [block for run in ranges for block in _cut(run)]
 
-    def _block(self, keys: slice, window: int | None, dtype: torch.dtype) -> _Block:
+    def _block(self, keys: slice, window: int | None) -> _Block:
         ends = self.tree.subtree_end[keys]
         queries = slice(keys.start, int(ends.max()))
         if window is None and ends.min() == queries.stop:
@@ -125,4 +129,10 @@ class TreeLayout:
         index = torch.arange(len(self.tree))
         distance = self.positions[queries, None] - self.positions[keys]
         mask = visible(index[queries, None], index[keys], self._subtree_end[keys], distance, window)
-        return _Block(keys, queries, as_bias(mask, dtype))
+        return _Block(keys, queries, as_bias(mask, torch.float32))
+
+
+def _cut(keys: slice) -> list[slice]:
+    """Returns blocks of nearly equal size."""
+    edges = np.linspace(keys.start, keys.stop, math.ceil((keys.stop - keys.start) / _LARGE_BLOCK) + 1).astype(int)
+    return [slice(start, stop) for start, stop in pairwise(edges.tolist())]

@@ -6,7 +6,6 @@ The choice depends on the processor and on shapes, never on timing, so a resumed
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +17,9 @@ _SMALL_WEIGHT = 2**15  # Below this, oneDNN's overhead for each call and each ne
 _TALL_WEIGHT = 4096  # With few rows against this many outputs, oneDNN wins on any processor.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 # MKL, torch's default, leaves AMD's AVX-512 unused, so oneDNN is twice as fast there. Elsewhere MKL is the faster.
-_PREFERS_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and "AMD" in Path("/proc/cpuinfo").read_text()
+_PREFERS_ONEDNN = (
+    torch.backends.cpu.get_cpu_capability() == "AVX512" and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+)
 
 _in_place = ContextVar("in_place", default=False)
 
@@ -35,12 +36,22 @@ def is_plain_cpu(rows: Tensor, weight: Tensor) -> bool:
     )
 
 
+def onednn_is_faster(rows: Tensor, weight: Tensor) -> bool:
+    """Whether it beats MKL on large products of these tensors' kind."""
+    return _PREFERS_ONEDNN and _HAS_ONEDNN and is_plain_cpu(rows, weight)
+
+
+def onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.T`."""
+    # oneDNN needs `left` in one piece. Torch copies a transposed matrix on one core, but a stack of them on all.
+    left = left[None].contiguous()[0]
+    if not right.T.is_contiguous():
+        right = right.contiguous()  # With gaps in it, oneDNN takes a plain loop that is hundreds of times slower.
+    return torch.ops.mkldnn._linear_pointwise.default(left, right, None, "none", [], "")
+
+
 def _multiply(left: Tensor, right: Tensor, prefers_onednn: bool) -> Tensor:
-    if prefers_onednn and _HAS_ONEDNN:
-        # oneDNN needs `left` in one piece. Torch copies a transposed matrix on one core, but a stack of them on all.
-        left = left[None].contiguous()[0]
-        return torch.ops.mkldnn._linear_pointwise.default(left, right, None, "none", [], "")
-    return F.linear(left, right)
+    return onednn_product(left, right) if prefers_onednn and _HAS_ONEDNN else F.linear(left, right)
 
 
 def product(rows: Tensor, weight: Tensor) -> Tensor:
