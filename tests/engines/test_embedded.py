@@ -11,6 +11,7 @@ from open_rl.engines.embedded.decoder import Decoder, Request
 from open_rl.engines.embedded.engine import EmbeddedEngine
 from open_rl.engines.embedded.next_token import draw_tokens
 from open_rl.engines.interface import Session
+from open_rl.model.kernels import cpu_block_attention, cpu_products
 from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
 from open_rl.model.weights import load_model
@@ -73,6 +74,16 @@ def test_a_small_budget_bounds_how_many_samples_run(sample, monkeypatch):
     assert 1 < max(running) <= (130 - len(HEADER)) // 16
 
 
+def test_attention_through_onednn_gives_the_logprobs_of_transformers(sample, folder, monkeypatch):
+    monkeypatch.setattr(cpu_products, "_PREFERS_ONEDNN", True)
+    monkeypatch.setattr(cpu_block_attention, "_FEW_SCORES", 1)
+    reference = load_reference(folder)
+    # Tiles are small under this budget, so some queries see no key of a tile that they read.
+    for (prompt, _), completion in zip(REQUESTS, sample(REQUESTS, STOPPING, cache_tokens=60), strict=True):
+        expected = plain_logprobs(reference, prompt, completion.tokens, 0.5)
+        assert (torch.tensor(completion.logprobs) - expected).abs().max() < 1e-4
+
+
 def test_the_gpus_attention_gives_the_same_samples(sample, monkeypatch):
     expected = sample(REQUESTS, STOPPING)
     monkeypatch.setattr(layouts, "attend_partially", layouts.attend_with_products)
@@ -105,6 +116,22 @@ def test_the_plain_step_takes_over_from_a_faulty_graph(sample, monkeypatch, capl
     pretend_graphs.install(monkeypatch, kernel)
     assert [each.logprobs for each in sample(REQUESTS, STOPPING)] == [each.logprobs for each in expected]
     assert caplog.text.count(words) == 1
+
+
+@pytest.mark.parametrize("fault", [forgets_the_last_token, has_no_compiler])
+def test_a_graph_that_is_first_needed_late_in_a_run_is_checked_too(sample, monkeypatch, caplog, fault):
+    def faulty_for_few_rows(q, *rest):
+        return (fault if len(q) == 8 else pretend_graphs.paged_attention)(q, *rest)
+
+    expected = sample(REQUESTS[:3], Sampling(6))
+    pretend_graphs.install(monkeypatch, faulty_for_few_rows)
+    decoder = Decoder(sample.model, tiny.make_tokenizer(), 10_000)
+    decoder.submit([Request(*each) for each in REQUESTS], Sampling(6))
+    assert pretend_graphs.Recorder.replays == 6 and not caplog.text
+    few = [Request(*each) for each in REQUESTS[:3]]
+    decoder.submit(few, Sampling(6))
+    assert [request.result.result(0).logprobs for request in few] == [each.logprobs for each in expected]
+    assert caplog.text.count("CUDA graph") == 1
 
 
 def test_a_prompt_whose_tokens_lie_in_more_pages_than_the_budget_has_still_runs(sample, folder):

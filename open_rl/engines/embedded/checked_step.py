@@ -1,12 +1,13 @@
-"""Guards the CUDA graph: its first steps are compared with plain ones, which take over if it fails or differs."""
+"""Guards the CUDA graphs: each kind's first steps are compared with plain ones, which take over after a fault."""
 
 import logging
+from collections import Counter
 
 import numpy as np
 import torch
 
 from open_rl.engines.embedded.samples import RunningSample
-from open_rl.engines.embedded.steps import Drawn, PlainStep, ReplayedStep
+from open_rl.engines.embedded.steps import Drawn, PlainStep, ReplayedStep, graph_rows
 from open_rl.errors import first_line
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,8 @@ class CheckedStep:
     def __init__(self, uses_graphs: bool, compiles: bool) -> None:
         self._uses_graphs = uses_graphs
         self._compiles = compiles
-        self._checks_left = _CHECKED_STEPS
+        self._checks: Counter[tuple[int, ...]] = Counter()
+        """How many steps of each kind of graph have been checked."""
         self._replayed: ReplayedStep | None = None
 
     def end_round(self) -> None:
@@ -33,9 +35,12 @@ class CheckedStep:
         if not self._uses_graphs:
             return plain(running, uniforms)
         self._replayed = self._replayed or ReplayedStep(plain, self._compiles)
-        if not self._checks_left:
+        sampling = plain.sampling
+        # These choose a graph's kernels.
+        kind = (graph_rows(len(running)), sampling.temperature == 0, sampling.top_p < 1, sampling.top_k > 0)
+        if self._checks[kind] == _CHECKED_STEPS:
             return self._replayed(running, uniforms)
-        self._checks_left -= 1
+        self._checks[kind] += 1
         # The graph goes second, so that the cache holds what it wrote, as in a step that is not checked.
         expected = plain(running, uniforms).logits.float().softmax(-1)
         try:

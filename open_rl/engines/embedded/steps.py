@@ -73,8 +73,13 @@ class _Graph(NamedTuple):
     replay: Callable[[], Drawn]
 
 
+def graph_rows(samples: int) -> int:
+    """Returns the rows of the graph that decodes this many samples: the next power of two."""
+    return max(_FEWEST_ROWS, 1 << (samples - 1).bit_length())
+
+
 class ReplayedStep:
-    """Replays a graph for the next power of two of rows. Filler rows read and write the cache's spare place."""
+    """Replays a graph with at least a row for each sample. Filler rows read and write the cache's spare place."""
 
     def __init__(self, plain: PlainStep, compiles: bool) -> None:
         self._plain = plain
@@ -89,7 +94,7 @@ class ReplayedStep:
 
     def __call__(self, running: list[RunningSample], uniforms: np.ndarray) -> Drawn:
         count = len(running)
-        rows = max(_FEWEST_ROWS, 1 << (count - 1).bit_length())
+        rows = graph_rows(count)
         inputs = np.zeros((4, rows))
         inputs[0, :count] = [sample.last_token for sample in running]
         inputs[1, :count] = [sample.position for sample in running]
