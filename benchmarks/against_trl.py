@@ -5,6 +5,7 @@ python -m benchmarks.against_trl DATA_FOLDER
 
 import argparse
 import json
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +14,10 @@ from statistics import fmean
 import torch
 
 from benchmarks import forced_turns, machine, sides, workloads
-from benchmarks.workloads import MODEL, NEW_TOKENS, PROMPTS, SEED
+from benchmarks.workloads import MODEL, NEW_TOKENS, PROMPTS, SAMPLES, SEED
 from open_rl.rollout.stream import PromptStream
 
-# On a CPU, TRL is faster with small micro-batches, and without gradient checkpointing or continuous batching.
+# On a CPU, TRL is faster with small micro-batches.
 MICRO_BATCHES = (4, 8, 16) if torch.cuda.is_available() else (1, 2, 4)
 
 
@@ -28,6 +29,12 @@ class Workload:
     never_stops: bool = False
     turns: int = 1
     dtype: torch.dtype = torch.float32
+
+    def check_tokens(self, side, tokens):
+        """An episode ends early if a forced call is not parsed, and the sides would then do unlike work."""
+        expected = self.prompts_per_step * SAMPLES * self.turns * self.answer_tokens
+        if self.never_stops and tokens != expected:
+            sys.exit(f"{side} sampled {tokens} tokens in a step, but the workload has {expected}.")
 
 
 WORKLOADS = {
@@ -69,6 +76,7 @@ def measure(options, workload, folder):
         job.conversations[: job.prompts_per_step] = [[{"role": "user", "content": "Why?"}]] * job.prompts_per_step
         job.warm_up_tokens = 4
         found = sides.measure_trl(job)
+    workload.check_tokens(options.only, found["fewest_tokens"])
     return {**found, "peak": workloads.peak_gib(), **machine.rates(workload.dtype)}
 
 
@@ -92,10 +100,11 @@ def compare(options, name):
 
 
 def report(workload, ours, theirs):
-    columns = ("ms/token", "s/step", "sampling", "training", "peak GiB", "GFLOP/s", "GB/s")
+    columns = ("ms/token", "tokens", "s/step", "sampling", "training", "peak GiB", "GFLOP/s", "GB/s")
     print(" " * 8 + "".join(f"{column:>10}" for column in columns) + "  each step")
     for side, own in (("open_rl", ours), ("TRL", theirs)):
-        figures = [1000 * own["step"] / own["tokens"], *(own[key] for key in ("step", "sampling", "training", "peak"))]
+        figures = [1000 * own["step"] / own["tokens"]]
+        figures += [own[key] for key in ("tokens", "step", "sampling", "training", "peak")]
         figures += [own["flop_rate"] / 1e9, own["byte_rate"] / 1e9]
         steps = " ".join(f"{seconds:.1f}" for seconds in own["steps"])
         print(f"{side:8}" + "".join(f"{figure:10.2f}" for figure in figures) + f"  {steps}")

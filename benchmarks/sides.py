@@ -1,11 +1,15 @@
-"""Times whole steps of one job, with open_rl or with TRL's GRPOTrainer. The first step warms up and is left out."""
+"""Times whole steps of one job, with open_rl or with TRL's GRPOTrainer.
+
+The first step warms up and is left out. Of the others the median counts, since a short warm-up leaves the next step to
+pay for growing the heap.
+"""
 
 import contextlib
 import dataclasses
 import tempfile
 import time
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import median
 from unittest import mock
 
 from benchmarks import workloads
@@ -79,8 +83,9 @@ def measure_open_rl(job):
         rows = workloads.train(**settings, reward_workers=0, callbacks={"keeper": Keeper()})[1:]
     names = {"step": "time/total", "sampling": "time/trainer_waiting_for_data", "training": "time/training"}
     names["tokens"] = "batch/sampled_tokens"
-    found = {label: fmean(row[name] for row in rows) for label, name in names.items()}
-    return {**found, "distinct": fmean(distinct[1:]), "steps": [row["time/total"] for row in rows]}
+    found = {label: median(row[name] for row in rows) for label, name in names.items()}
+    found["fewest_tokens"] = min(row[names["tokens"]] for row in rows)
+    return {**found, "distinct": median(distinct[1:]), "steps": [row["time/total"] for row in rows]}
 
 
 @contextlib.contextmanager
@@ -108,20 +113,27 @@ def _forcing_our_turns(job):
 
 def best_micro_batch(job, sizes):
     """Returns the seconds of TRL's training on one group, for each size. Sampling does not depend on the size."""
-    one_group = dataclasses.replace(job, conversations=job.conversations[-1:], prompts_per_step=1, samples=max(sizes))
-    runs = {size: _run_trl(dataclasses.replace(one_group, micro_batch=size), samples=False) for size in sizes}
-    return {size: run.passes[0] - run.sampling[0] for size, run in runs.items()}
+
+    def seconds(size, samples):
+        one_group = {"conversations": job.conversations[-1:], "prompts_per_step": 1, "samples": samples}
+        run = _run_trl(dataclasses.replace(job, **one_group, micro_batch=size), samples=False)
+        return run.passes[0] - run.sampling[0]
+
+    seconds(max(sizes), max(sizes))  # Warms up, so that no size pays for being the first.
+    # Each size takes at least two passes, since in a real step nearly every pass adds to earlier gradients.
+    return {size: seconds(size, 2 * max(sizes)) for size in sizes}
 
 
 def measure_trl(job):
     run = _run_trl(job)
     steps = [end - start for start, end in zip(run.ends, run.ends[1:], strict=False)]
-    sampling = fmean(run.sampling[1:])
+    sampling = run.sampling[1:]
     return {
-        "step": fmean(steps),
-        "sampling": sampling,
-        "training": fmean(steps) - sampling,
-        "tokens": fmean(run.tokens[1:]),
+        "step": median(steps),
+        "sampling": median(sampling),
+        "training": median(step - own for step, own in zip(steps, sampling, strict=True)),
+        "tokens": median(run.tokens[1:]),
+        "fewest_tokens": min(run.tokens[1:]),
         "steps": steps,
     }
 
