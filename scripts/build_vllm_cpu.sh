@@ -35,10 +35,14 @@ compile_kernels() (
         pos_encoding sampling_kernels sgl-kernels/fla spec_decode_utils torch_bindings utils)
     local python_headers
     python_headers=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
-    printf '%s\n' "${units[@]}" | xargs -P "$(nproc)" -I UNIT g++ -c UNIT.cpp -o UNIT.o \
-        -std=gnu++20 -O2 -w -fPIC -fopenmp -mavx2 -mf16c \
-        -DNDEBUG -DPy_LIMITED_API=3 -DTORCH_EXTENSION_NAME=_C_AVX2 -DVLLM_CPU_EXTENSION -DVLLM_NUMA_DISABLED \
-        -I .. -I "$python_headers" -isystem "$site/torch/include" -isystem "$site/torch/include/torch/csrc/api/include"
+    local flags=(-std=gnu++20 -O2 -w -fPIC -fopenmp -mavx2 -mf16c
+        -DNDEBUG -DPy_LIMITED_API=3 -DTORCH_EXTENSION_NAME=_C_AVX2 -DVLLM_CPU_EXTENSION -DVLLM_NUMA_DISABLED
+        -I .. -I "$python_headers" -isystem "$site/torch/include" -isystem "$site/torch/include/torch/csrc/api/include")
+    # Reading torch's headers is most of each unit's work, so that is done once.
+    echo '#include <torch/all.h>' > torch_headers.h
+    g++ "${flags[@]}" -x c++-header torch_headers.h
+    printf '%s\n' "${units[@]}" | xargs -P "$(nproc)" -I UNIT g++ "${flags[@]}" -include torch_headers.h -c UNIT.cpp -o UNIT.o
+    rm torch_headers.h.gch
     g++ -shared -s -fopenmp -o "$kernels.partial" "${units[@]/%/.o}" \
         -L "$site/torch/lib" -Wl,-rpath,\$ORIGIN/../torch/lib -lc10 -ltorch -ltorch_cpu
     mv "$kernels.partial" "$kernels"

@@ -23,6 +23,8 @@ from tests.support import (
     weights_of,
 )
 
+pytestmark = pytest.mark.slow
+
 STRATEGIES = {
     "fsdp": ({}, {"mesh": {"dp": 2}, "share": 0.5}),
     "hsdp": ({"fsdp_num_replicas": 2}, {"mesh": {"dp_replicate": 2, "dp_shard": 1}, "share": 1.0}),
@@ -134,7 +136,6 @@ def test_two_ranks_give_the_one_process_gradient(runs, name):
         assert set(notes["rows"][1]) == {1}
 
 
-@pytest.mark.slow
 def test_every_family_on_transformers_modules_gives_it_too(base_settings, tiny_model, tmp_path):
     common = {**base_settings, **TWO_STEPS, "pack_length": 40}
     cases = [
@@ -285,7 +286,6 @@ def test_bfloat16_under_fsdp_gives_nearly_the_float32_gradient(runs):
     assert 1e-4 < max(relative_error(found[name], expected[name]) for name in expected) < 0.05
 
 
-@pytest.mark.slow
 def test_four_ranks_on_2_x_2_meshes_give_the_one_process_gradient(base_settings, tiny_model, tmp_path):
     meshes = [
         ("llama", {"fsdp_num_replicas": 2}, {"dp_replicate": 2, "dp_shard": 2}),
