@@ -82,6 +82,12 @@ def test_the_hosts_waits_in_a_training_row_do_not_grow(gpu, fit):
     assert per_row <= 3
 
 
+@pytest.mark.parametrize("cuda_graphs", [True, False])
+def test_cuda_graphs_decides_whether_a_run_replays_graphs(gpu, fit, cuda_graphs):
+    fit(num_training_steps=1, cuda_graphs=cuda_graphs, callbacks=NO_FILES)
+    assert (pretend_graphs.Recorder.replays > 0) == cuda_graphs
+
+
 def test_a_sampled_token_takes_one_graph_two_copies_and_one_wait(gpu, tiny_model):
     def counts_for(tokens):
         before = np.array([pretend_graphs.Recorder.replays, gpu.launches, gpu.syncs])
