@@ -9,6 +9,9 @@ from olmo_core.distributed.utils import get_full_tensor, get_local_tensor
 from olmo_core.optim import AdamWConfig
 from torch import Tensor, nn
 
+# No working model has such a weight, and from about here float32 overflows within a block.
+DIVERGED_WEIGHT = 1e6
+
 
 @dataclass(frozen=True)
 class AdamParams:

@@ -21,7 +21,7 @@ from open_rl.engines.embedded.samples import Request
 from open_rl.engines.vllm.engine import VLLMEngine
 from open_rl.errors import InputError, RunError
 from open_rl.learner.learner import Learner, StepResult
-from open_rl.learner.optimizer import AdamParams
+from open_rl.learner.optimizer import DIVERGED_WEIGHT, AdamParams
 from open_rl.model.interface import TreeModel
 from open_rl.model.lora import Adapter, AdapterSpec
 from open_rl.model.source import ModelSource
@@ -30,7 +30,6 @@ from open_rl.server.messages import Room
 from open_rl.types import Datum, Sampling
 
 _HOST = torch.device("cpu")
-_DIVERGED_WEIGHT = 1e6
 _needing_memory = needing_memory("training", "Send shorter data, or start the server with gradient_checkpointing.")
 
 
@@ -82,7 +81,7 @@ class Models:
         adapter = self.learners[source].adapter if isinstance(source, str) else source
         assert adapter is not None
         # On vLLM, logits that are not finite would end the engine for every client.
-        if not torch.nn.utils.get_total_norm(adapter.parameters.values(), math.inf) < _DIVERGED_WEIGHT:
+        if not torch.nn.utils.get_total_norm(adapter.parameters.values(), math.inf) < DIVERGED_WEIGHT:
             raise InputError("The model has diverged, and cannot be sampled. Load a checkpoint, and lower the rate.")
         self.snapshots[name] = adapter.copy_to(_HOST)
 

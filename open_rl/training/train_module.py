@@ -12,17 +12,15 @@ from typing import Any, cast
 import numpy as np
 import torch
 import torch.distributed as dist
-from olmo_core.distributed.utils import all_gather_object, get_local_tensor, get_rank
+from olmo_core.distributed.utils import get_rank
 from olmo_core.nn.transformer import Transformer
 from olmo_core.optim import Scheduler
-from olmo_core.train.train_module import EvalBatchSpec, TrainModule
+from olmo_core.train.train_module import EvalBatchSpec
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import Metadata
-from torch.utils._pytree import tree_leaves, tree_map
 
 from open_rl.algorithms.settings import OptimizerSettings
 from open_rl.devices.out_of_memory import needing_memory
-from open_rl.errors import InputError, RunError
+from open_rl.errors import RunError
 from open_rl.learner.learner import Learner
 from open_rl.learner.micro_batch import Loss, MicroBatch
 from open_rl.learner.optimizer import AdamParams
@@ -32,6 +30,7 @@ from open_rl.rollout.batch import Credit, by_episode, credits_of, data_of
 from open_rl.rollout.metrics import advantage_metrics
 from open_rl.stopwatch import Stopwatch
 from open_rl.training.critic import Critic
+from open_rl.training.model_state import ModelState
 from open_rl.training.objective import LARGEST_GAP, MEAN_GAP, Objective, trained_tokens, with_weights
 from open_rl.training.progress import StepProgress, plan_updates
 from open_rl.training.teacher import Teacher
@@ -41,14 +40,12 @@ log = logging.getLogger(__name__)
 
 _PACKED = "batch/packed_tokens"
 _ALWAYS_LOGGED = ("loss/policy_avg", "loss/kl_avg", "loss/total_avg", "optim/grad_norm", _PACKED)
-# No working model has such a weight, and from about here float32 overflows within a block.
-_DIVERGED_WEIGHT = 1e6
 _needing_memory = needing_memory(
     "training", "Lower pack_length or per_device_train_batch_size, or turn gradient_checkpointing on."
 )
 
 
-class GRPOTrainModule(TrainModule):
+class GRPOTrainModule(ModelState):
     """A step may take several updates. The last is left to the Trainer's `optim_step`, and all have the step's rate."""
 
     def __init__(
@@ -65,10 +62,7 @@ class GRPOTrainModule(TrainModule):
         teacher: Teacher | None = None,
     ) -> None:
         """`denominator` says how tokens' losses are averaged: `token`, `sequence`, or a number to divide by."""
-        super().__init__()
-        self.policy = policy
-        self.reference = reference
-        self.critic = critic
+        super().__init__(policy, reference, critic)
         self.teacher = teacher
         self.objective = objective
         self.model = policy.model
@@ -78,8 +72,6 @@ class GRPOTrainModule(TrainModule):
         self.finished_steps = 0
         self.trained: dict[int, Credit] = {}
         """On the first rank, what each episode of the last batch was trained with, by its index."""
-        self.loads_reference = True
-        """Whether a reference that has moved comes from the checkpoint. It does not once the run names another."""
         self.is_mid_update = False
         """While this holds, the weights are neither one update's nor the next one's."""
         self.accepts_gap: Callable[[float], bool] = lambda gap: True
@@ -93,7 +85,6 @@ class GRPOTrainModule(TrainModule):
         self._held_lr: float | None = None
         self._held_beta: float | None = None
         self._skipped = self._skipped_in_a_row = 0
-        self._reference_has_moved = False
         self._with_gradient: dict[str, Learner] = {}
         """By the name of their gradient norm's metric."""
         self._update_metrics: dict[str, float] = {}
@@ -310,54 +301,6 @@ class GRPOTrainModule(TrainModule):
         self.policy.zero_grads()
         if self.critic:
             self.critic.learner.zero_grads()
-
-    @torch.no_grad()
-    def move_reference(self, alpha: float) -> None:
-        """Both models are sharded alike, so each rank moves its own pieces."""
-        assert self.reference is not None
-        self._reference_has_moved = True
-        for name, value in self.reference.parameters.items():
-            get_local_tensor(value).lerp_(get_local_tensor(self.policy.parameters[name]), alpha)
-
-    def refuse_diverged(self, action: str) -> None:
-        """Raises if the state is beyond use, so that it replaces nothing good. Every rank must call this."""
-
-        def largest(state: Any) -> float:
-            pieces = [get_local_tensor(each) for each in tree_leaves(state)]
-            return torch.nn.utils.get_total_norm([each for each in pieces if each.numel()], math.inf).item()
-
-        is_sound = largest(self.state_dict(optim=False)) < _DIVERGED_WEIGHT and math.isfinite(
-            largest(self.state_dict())
-        )
-        if not all(all_gather_object(is_sound)):
-            raise RunError(
-                f"The model has diverged: at step {self.trainer.global_step}, weights are not finite or are beyond "
-                f"{_DIVERGED_WEIGHT:g}. They are not {action}, and earlier checkpoints are kept. "
-                "Lower learning_rate, and run the same command again."
-            )
-
-    def state_dict(self, *, optim: bool | None = None) -> dict[str, Any]:
-        """Returns the live tensors. A reference that has never moved is the starting model, and is not saved."""
-        state = self.policy.state_dict(optim is not False)
-        if self.critic:
-            state["critic"] = self.critic.learner.state_dict(optim is not False)
-        if self.reference is not None and self._reference_has_moved:
-            state["reference"] = self.reference.state_dict(with_optimizer=False)["model"]
-        return state
-
-    def state_dict_to_load(self, metadata: Metadata, *, optim: bool | None = None) -> dict[str, Any]:
-        saved = {key.partition(".")[0] for key in metadata.state_dict_metadata}
-        if ("critic" in saved) != (self.critic is not None):
-            raise InputError(
-                "A run cannot gain or lose its critic. Undo the change of advantage_estimator, or start anew."
-            )
-        self._reference_has_moved = "reference" in saved and self.loads_reference
-        return self.state_dict(optim=optim)
-
-    @torch.no_grad()
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._reference_has_moved = "reference" in state_dict
-        tree_map(Tensor.copy_, self.state_dict(optim="optim" in state_dict), state_dict)
 
     def control_state(self) -> dict[str, Any]:
         """Returns the small state that is saved with the Trainer's, where a change made in `post_step` is kept too."""

@@ -1,0 +1,75 @@
+"""The weights and optimizer state of a run's models: what a checkpoint saves of them, and loads back."""
+
+import math
+from typing import Any
+
+import torch
+from olmo_core.distributed.utils import all_gather_object, get_local_tensor
+from olmo_core.train.train_module import TrainModule
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.utils._pytree import tree_leaves, tree_map
+
+from open_rl.errors import InputError, RunError
+from open_rl.learner.learner import Learner
+from open_rl.learner.optimizer import DIVERGED_WEIGHT
+from open_rl.training.critic import Critic
+
+
+class ModelState(TrainModule):
+    """The part of the train module that OLMo-core's checkpointer calls. `GRPOTrainModule` adds the training."""
+
+    def __init__(self, policy: Learner, reference: Learner | None, critic: Critic | None) -> None:
+        super().__init__()
+        self.policy = policy
+        self.reference = reference
+        self.critic = critic
+        self.loads_reference = True
+        """Whether a reference that has moved comes from the checkpoint. It does not once the run names another."""
+        self._reference_has_moved = False
+
+    @torch.no_grad()
+    def move_reference(self, alpha: float) -> None:
+        """Both models are sharded alike, so each rank moves its own pieces."""
+        assert self.reference is not None
+        self._reference_has_moved = True
+        for name, value in self.reference.parameters.items():
+            get_local_tensor(value).lerp_(get_local_tensor(self.policy.parameters[name]), alpha)
+
+    def refuse_diverged(self, action: str) -> None:
+        """Raises if the state is beyond use, so that it replaces nothing good. Every rank must call this."""
+
+        def largest(state: Any) -> float:
+            pieces = [get_local_tensor(each) for each in tree_leaves(state)]
+            return torch.nn.utils.get_total_norm([each for each in pieces if each.numel()], math.inf).item()
+
+        is_sound = largest(self.state_dict(optim=False)) < DIVERGED_WEIGHT and math.isfinite(largest(self.state_dict()))
+        if not all(all_gather_object(is_sound)):
+            raise RunError(
+                f"The model has diverged: at step {self.trainer.global_step}, weights are not finite or are beyond "
+                f"{DIVERGED_WEIGHT:g}. They are not {action}, and earlier checkpoints are kept. "
+                "Lower learning_rate, and run the same command again."
+            )
+
+    def state_dict(self, *, optim: bool | None = None) -> dict[str, Any]:
+        """Returns the live tensors. A reference that has never moved is the starting model, and is not saved."""
+        state = self.policy.state_dict(optim is not False)
+        if self.critic:
+            state["critic"] = self.critic.learner.state_dict(optim is not False)
+        if self.reference is not None and self._reference_has_moved:
+            state["reference"] = self.reference.state_dict(with_optimizer=False)["model"]
+        return state
+
+    def state_dict_to_load(self, metadata: Metadata, *, optim: bool | None = None) -> dict[str, Any]:
+        saved = {key.partition(".")[0] for key in metadata.state_dict_metadata}
+        if ("critic" in saved) != (self.critic is not None):
+            raise InputError(
+                "A run cannot gain or lose its critic. Undo the change of advantage_estimator, or start anew."
+            )
+        self._reference_has_moved = "reference" in saved and self.loads_reference
+        return self.state_dict(optim=optim)
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._reference_has_moved = "reference" in state_dict
+        tree_map(Tensor.copy_, self.state_dict(optim="optim" in state_dict), state_dict)
