@@ -126,7 +126,7 @@ def build_engine(
     required = Requirements(plan.source.config, plan.context, plan.sampling.temperature)
     if adapter:
         # Samples of several steps may be running, each with its own version.
-        arguments += lora_arguments(adapter.spec.rank, config.rollout.async_steps + 2)
+        arguments += lora_arguments(adapter.spec.rank, config.rollout.most_steps_stale + 2)
         required.lora_rank = adapter.spec.rank
     learners = config.learner.learners_by_node
     engine = start_engine(settings, learners, arguments, required, tokenizer, folder, model.device, halt, stack)

@@ -14,7 +14,7 @@ from open_rl.algorithms.losses import load_loss
 from open_rl.callbacks.eval import EvalCallback
 from open_rl.config import Config
 from open_rl.config.callbacks import build_callbacks
-from open_rl.config.notices import tell_of_left_out, warn_of_data
+from open_rl.config.notices import tell_of_left_out, warn_of_data, warn_of_no_overtaking
 from open_rl.data.chat import PromptEncoder
 from open_rl.data.examples import Examples
 from open_rl.data.holdout import hold_out
@@ -238,6 +238,7 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
     if for_training:
         config, _ = config.fit_to(lambda config: verifiers.refuse_unused(config.reward))
     tell_of_left_out(config)
+    warn_of_no_overtaking(config)
     if shared := eval_prompts.count_also_in(prompts):
         log.warning(
             "%d of %d eval prompts are also in the training data, so the eval is not held out. "

@@ -1,4 +1,4 @@
-"""Gives the warnings about the data that this run's settings leave open."""
+"""Warns of what this run's settings leave open about its data, and of settings that do less than they seem to."""
 
 import logging
 from collections import Counter
@@ -43,3 +43,12 @@ def unset_settings(config: Config) -> set[str]:
 def tell_of_left_out(config: Config) -> None:
     if config.left_out:
         log.warning("These have no effect on this run, and are left out: %s.", ", ".join(config.left_out))
+
+
+def warn_of_no_overtaking(config: Config) -> None:
+    rollout = config.rollout
+    if rollout.most_steps_stale > rollout.async_steps and not rollout.inflight_updates:
+        log.warning(
+            "Without inflight_updates, each weight sync waits for every running request, so max_off_policy_steps "
+            "helps only with slow rewards and tools. Turn inflight_updates on to overtake long answers too."
+        )

@@ -124,7 +124,7 @@ class GroupQueue:
     async def _choose(self, count: int) -> list[_Queued]:
         """Returns the groups that are due, and then the oldest that are ready. Without grace, the oldest are due."""
         settings = self.settings
-        grace = (settings.max_off_policy_steps or settings.async_steps) - settings.async_steps
+        grace = settings.most_steps_stale - settings.async_steps
         due_before = self._taken + count - grace * settings.num_unique_prompts_rollout
         due = [queued for queued in self._queue if queued.number < due_before]
         others = list(self._queue)[len(due) :]

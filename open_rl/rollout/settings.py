@@ -41,6 +41,10 @@ class RolloutSettings(Settings):
     def samples_per_step(self) -> int:
         return self.num_unique_prompts_rollout * self.num_samples_per_prompt_rollout
 
+    @property
+    def most_steps_stale(self) -> int:
+        return self.max_off_policy_steps or self.async_steps
+
     def filters(self, algorithm: AlgorithmSettings) -> bool:
         if self.filter_zero_std_samples is None:
             return algorithm.has_group_baseline and not algorithm.teacher_name_or_path
