@@ -28,11 +28,13 @@ def prove_rows(rows: Iterable[tuple[str, Example]], prover: Prover, loop: EventL
             f"{faults[0]}. {len(faults)} of {len(proofs)} rows are bad. To score the others, raise "
             "code_max_bad_row_share."
         )
-    if shown := [place for place, proof in proofs if proof.shows_every_test]:
+    keeps_shown_rows = prover.settings.code_keep_shown_rows
+    if shown := [place for place, proof in proofs if proof.shows_every_test and not keeps_shown_rows]:
         log.warning(
-            "The prompts of %d rows show every test; the first is %s. As in an eval, each scores 1 if all pass, and "
-            "otherwise 0. Training leaves them out.",
+            "%d of %d rows get no reward, such as %s: its prompt shows every test, so copying would pass. "
+            "Training and evals leave them out too. To score them, set code_keep_shown_rows.",
             len(shown),
+            len(proofs),
             shown[0],
         )
 
@@ -40,6 +42,8 @@ def prove_rows(rows: Iterable[tuple[str, Example]], prover: Prover, loop: EventL
     for number, (_, proof) in enumerate(proofs):
         if proof.fault:
             left_out[number] = Score(failure=BAD_ROW, extras={"fault": proof.fault})
+        elif proof.shows_every_test and not keeps_shown_rows:
+            left_out[number] = Score(failure=BAD_ROW, extras={"fault": "its prompt shows every test"})
         elif proof.failure:
             left_out[number] = Score(failure="sandbox", detail=proof.failure, blame="machinery")
     return left_out

@@ -32,7 +32,7 @@ class Proof(NamedTuple):
     fault: str | None = None
     """Why the row is bad."""
     shows_every_test: bool = False
-    """Then copying from the prompt passes them all, so the row can be measured on but not learned from."""
+    """Then copying from the prompt passes them all, so nothing tells solving from copying."""
     failure: str | None = None
     """Why nothing is known."""
 

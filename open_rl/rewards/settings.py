@@ -78,6 +78,9 @@ class RewardSettings(Settings):
     )
     code_apply_perf_penalty: bool = setting(False, "A passed test counts only by the share of its time that is left.")
     code_shown_tests_earn: bool = setting(False, "A test that the prompt shows earns as much as a hidden one.")
+    code_keep_shown_rows: bool = setting(
+        False, "Evals and `open-rl score` keep a row whose prompt shows every test, although copying passes it."
+    )
     code_max_bad_row_share: float | None = setting(
         None,
         "The run stops if more than this share of its rows have tests that fail their proof. Unset, it is 0.5, and "
@@ -179,6 +182,8 @@ class RewardSettings(Settings):
             ]
             names += ["gsm8k_needs_marker"] if self.gsm8k_needs_marker else []
             yield from self.without_effect(names, "while apply_verifiable_reward is off")
+        if self.code_shown_tests_earn:
+            yield from self.without_effect(["code_keep_shown_rows"], "with code_shown_tests_earn, which keeps them all")
         if self.code_api_url:
             yield from self.without_effect(["code_packages"], "with code_api_url, whose server has its own packages")
         for switch, names in {

@@ -253,6 +253,9 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
     on_gpu = for_a_cluster or has_gpu()
     if not for_training and not config.has_eval:
         raise InputError("There is nothing to evaluate on. Set dataset_mixer_eval_list.")
+    if not config.has_eval:
+        for each in config.tasks:
+            each.reward.refuse_unused(["code_keep_shown_rows"], "without an eval, since training never keeps such rows")
     for task in config.tasks:
         with naming(task.label):  # These refuse a wrong amount or name before the model and the data are read.
             mixers_of(task.data)

@@ -82,7 +82,7 @@ _GUARDS = (
 )
 _MEASURING = (
     *("local_eval_every", "eval_on_step_0", "eval_pass_at_k", "eval_temperature", "eval_top_p", "eval_response_length"),
-    *("record_entropy", "push_to_hub", "hf_repo_id", "hf_repo_revision"),
+    *("record_entropy", "push_to_hub", "hf_repo_id", "hf_repo_revision", "code_keep_shown_rows"),
 )
 _MACHINERY = (
     *("reward_timeout", "tool_timeout", "llm_judge_url", "llm_judge_timeout", "llm_judge_retries", "code_api_url"),

@@ -35,7 +35,10 @@ def evaluate(
     async def job(producer: Producer) -> list[Group]:
         usable = [await _usable_prompts(task, producer) for task in tasks]
         if not any(usable):
-            raise RunError("No row of the eval has tests that pass their proof. `open-rl check` shows why.")
+            raise RunError(
+                "Every row of the eval is left out: its tests fail their proof, or its prompt shows them all. "
+                "Mend the tests, or for the second set code_keep_shown_rows."
+            )
         pending = []
         for task, own in zip(tasks, usable, strict=True):
             prompts = [(_EVAL_EPOCH, prompt) for prompt in own]

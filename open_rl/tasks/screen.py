@@ -22,7 +22,7 @@ _SAMPLE = 32
 _SEARCHED_FOR_THE_SAMPLE = 2048
 _USUAL_SHARE = 0.5
 _RECENT = 16
-SHOWN = "its prompt shows every test, so copying would pass. Add hidden tests, or set code_shown_tests_earn"
+_SHOWN = "its prompt shows every test, so copying would pass. Add hidden tests, or set {}"
 
 
 class Screen:
@@ -32,6 +32,9 @@ class Screen:
         self._prover = prover
         self._prompts = prompts
         self._is_for_training = is_for_training
+        self._keeps_shown_rows = prover.settings.code_keep_shown_rows and not is_for_training
+        self._why_not_shown = _SHOWN.format("code_shown_tests_earn" if is_for_training else "code_keep_shown_rows")
+        self._has_told_of_shown_rows = False
         self._proved: set[int] = set()
         self._faults: dict[int, str] = {}
         """By row, with its place."""
@@ -52,7 +55,8 @@ class Screen:
         if complaint := self._too_many_bad_rows():
             raise InputError(complaint)
         if is_every_row and proofs and not any(self._is_usable(proof) or proof.failure for proof in proofs):
-            raise InputError(f"Every row is left out, such as {self._place(sample[0])}: {proofs[0].fault or SHOWN}.")
+            reason = proofs[0].fault or self._why_not_shown
+            raise InputError(f"Every row is left out, such as {self._place(sample[0])}: {reason}.")
 
     async def usable(self, prompts: Sequence[Prompt]) -> list[bool]:
         """Returns which of these may be sampled. Raises `RunError` if too many were bad, or could not be proved."""
@@ -65,6 +69,8 @@ class Screen:
                 f"The tests of {sum(self._recent_failures)} of the last {len(self._recent_failures)} rows could not be "
                 f"run, which is more than max_reward_failure_share: {failures[0]}."
             )
+        if not self._is_for_training:
+            self._tell_of_shown_rows(prompts, proofs)
         return [self._is_usable(proof) for proof in proofs]
 
     async def prepare(self, prompts: Sequence[Prompt]) -> None:
@@ -72,7 +78,7 @@ class Screen:
         await asyncio.gather(*(self._prover.prove(prompt.example) for prompt in prompts))
 
     def _is_usable(self, proof: Proof) -> bool:
-        return not (proof.fault or proof.failure or (proof.shows_every_test and self._is_for_training))
+        return not (proof.fault or proof.failure or (proof.shows_every_test and not self._keeps_shown_rows))
 
     async def _prove(self, prompts: Sequence[Prompt]) -> list[Proof]:
         proofs = await asyncio.gather(*(self._prover.prove(prompt.example) for prompt in prompts))
@@ -87,9 +93,17 @@ class Screen:
             if proof.fault:
                 self._faults[prompt.row] = f"{self._place(prompt)}: {proof.fault}"
                 self._say_once("fault", prompt, proof.fault)
-            elif not self._is_usable(proof):
-                self._say_once("shown", prompt, SHOWN)
+            elif proof.shows_every_test and self._is_for_training:
+                self._say_once("shown", prompt, self._why_not_shown)
         return proofs
+
+    def _tell_of_shown_rows(self, prompts: Sequence[Prompt], proofs: list[Proof]) -> None:
+        """An eval asks about all its rows at once, so it can say how many there are."""
+        shown = [prompt for prompt, proof in zip(prompts, proofs, strict=True) if proof.shows_every_test]
+        if shown and not (self._keeps_shown_rows or self._has_told_of_shown_rows):
+            self._has_told_of_shown_rows = True
+            first = f"{self._place(shown[0])}: {self._why_not_shown}"
+            log.warning("The eval leaves out %d of %d rows, such as %s.", len(shown), len(prompts), first)
 
     def _say_once(self, kind: str, prompt: Prompt, reason: str) -> None:
         level = logging.DEBUG if kind in self._prover.said else logging.WARNING

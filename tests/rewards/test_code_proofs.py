@@ -79,11 +79,41 @@ def row(number, test=TEST):
 
 
 def test_score_refuses_a_bad_row_unless_told_to_leave_it_out(cli, tmp_path):
-    path = tiny.write_rows(tmp_path / "rows.jsonl", [row(0), row(1, NEVER_CALLED), {**row(2), "prompt": TEST}])
+    path = tiny.write_rows(tmp_path / "rows.jsonl", [row(0), row(1, NEVER_CALLED), row(2)])
     status, output, errors = cli("score", path, "--reward_workers", 0)
     assert status and not output and "line 2: its test" in errors
     rows = printed_rows(cli("score", path, "--reward_workers", 0, "--code_max_bad_row_share", 0.5))
     assert [(each["reward"], each.get("failure")) for each in rows] == [(1, None), (None, "bad_row"), (1, None)]
+
+
+PARROT = "triple = lambda n: 6"
+SHOWN_AND_HIDDEN = [
+    {**row(0), "prompt": f"1 {TEST}", "completion": PARROT},
+    {**row(1), "prompt": f"2 {TEST}", "ground_truth": [TEST, "assert triple(3) == 9"], "completion": PARROT},
+]
+
+
+def test_score_pays_nothing_for_copying_the_prompts_only_test_unless_told_to(cli, tmp_path):
+    command = ["score", tiny.write_rows(tmp_path / "rows.jsonl", SHOWN_AND_HIDDEN), "--reward_workers", 0]
+    result = cli(*command)
+    assert [(each["reward"], each.get("failure")) for each in printed_rows(result)] == [(None, "bad_row"), (0, None)]
+    assert "1 of 2 rows get no reward" in result[2]
+    assert [each["reward"] for each in printed_rows(cli(*command, "--code_keep_shown_rows"))] == [1, 0]
+
+
+def test_an_eval_leaves_out_a_row_that_copying_would_pass_unless_told_to(cli, tiny_model, monkeypatch, tmp_path):
+    monkeypatch.setattr("open_rl.types.Completion.text", PARROT)
+    flags = as_flags({"model_name_or_path": tiny_model(), "reward_workers": 0, "response_length": 2})
+    data = tiny.write_rows(tmp_path / "rows.jsonl", SHOWN_AND_HIDDEN)
+    _, output, errors = cli("eval", *flags, "--dataset_mixer_eval_list", data)
+    assert (json.loads(output)["eval/scores"], json.loads(output)["eval/bad_rows"]) == (0, 1)
+    assert "The eval leaves out 1 of 2 rows" in errors
+    kept = json.loads(cli("eval", *flags, "--dataset_mixer_eval_list", data, "--code_keep_shown_rows")[1])
+    assert kept["eval/scores"] == 0.5 and "eval/bad_rows" not in kept
+
+    only_shown = tiny.write_rows(tmp_path / "shown.jsonl", SHOWN_AND_HIDDEN[:1])
+    assert "or set code_keep_shown_rows" in cli("eval", *flags, "--dataset_mixer_eval_list", only_shown)[2]
+    assert "without an eval" in cli("check", *flags, "--dataset_mixer_list", data, "--code_keep_shown_rows")[2]
 
 
 def test_a_pass_is_cached_by_content_and_a_failure_of_the_sandbox_is_not(monkeypatch, tmp_path):
@@ -134,7 +164,7 @@ def test_bad_rows_are_left_out_and_counted_and_a_run_resumes_exactly_whatever_is
     assert sorted(by_step[0] + by_step[1]) == [0, 2, 3, 5, 6, 8] and {*by_step[2]} < {0, 2, 3, 5, 6, 8}
     metrics = metrics_of(unbroken.output_dir)
     left_out = [each["batch/bad_rows"] for each in metrics if "batch/bad_rows" in each]
-    assert sum(left_out) == round(metrics[-1]["epoch"] * 9) - 9 >= 3 and metrics[-1]["eval/bad_rows"] == 1
+    assert sum(left_out) == round(metrics[-1]["epoch"] * 9) - 9 >= 3 and metrics[-1]["eval/bad_rows"] == 2
 
     # It stops between the updates of a step that has left a row out, and goes on with an empty cache.
     stop = Hook("pre_step", lambda _: os.kill(os.getpid(), signal.SIGTERM), at=1 + left_out.index(max(left_out)))
