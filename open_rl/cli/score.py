@@ -99,7 +99,7 @@ def run(arguments: list[str]) -> None:
         give_failure_rewards([scores], config.reward)
         for row, score in unprinted:
             _print(row, score)
-        if error := scorer.too_many_failures([score for score in scores if score.failure != BAD_ROW]):
+        if error := scorer.failures.too_many([score for score in scores if score.failure != BAD_ROW]):
             raise error
 
 

@@ -34,24 +34,21 @@ class _Call(NamedTuple):
         return self.outcomes[0].retry_after
 
 
-class RetriedReward:
-    """A `Reward` that workers run. Each failure that it returns is either the model's or the machinery's."""
+class RetriedFunction:
+    """A user's function or a reward model, as a `Reward`. Each failure is either the model's or the machinery's."""
 
-    def __init__(self, workers: RewardWorkers, reward: RewardName, pauses: Sequence[float] = PAUSES) -> None:
+    def __init__(self, workers: RewardWorkers, number: int) -> None:
         self._workers = workers
-        self._reward = reward
-        self._pauses = pauses
-        self._is_verifier = not isinstance(reward, int)
+        self._number = number
         self._last_good: tuple[Example, list[Answer]] | None = None
+        """A call that has worked. If it fails now, the fault is not the model's."""
 
     async def __call__(self, example: Example, samples: list[Sample]) -> list[Outcome]:
-        answers = [_as_answer(sample, self._is_verifier) for sample in samples]
-        if self._is_verifier:
-            return [await self._verify(example, answer) for answer in answers]
+        answers = [_as_answer(sample) for sample in samples]
         if len(answers) == 1:
             return await self._settle(example, answers)
 
-        call = await outlasting_an_outage(lambda: self._call(example, answers, is_second_try=False), self._pauses)
+        call = await outlasting_an_outage(lambda: self._call(example, answers, is_second_try=False), PAUSES)
         if call.suspect is Suspect.MODEL and call.outcomes[0].failure == "exception":
             call = await self._call(example, answers)  # It may need its whole group, and have failed by chance.
         if call.suspect is None:
@@ -74,7 +71,7 @@ class RetriedReward:
                 return await self._call(example, answers)  # A function may raise by chance, but hardly twice.
             return call
 
-        call, culprit = await try_until_sure(attempt, self._scores_a_good_answer, self._pauses)
+        call, culprit = await try_until_sure(attempt, self._scores_a_good_answer, PAUSES)
         if culprit is None:
             return call.outcomes
         return [dataclasses.replace(outcome, suspect=culprit) for outcome in call.outcomes]
@@ -84,12 +81,30 @@ class RetriedReward:
             return None
         return (await self._call(*self._last_good)).suspect is None
 
+    async def _call(self, example: Example, answers: list[Answer], is_second_try: bool = True) -> _Call:
+        call = _Call(await self._workers.score(self._number, example, answers, is_second_try))
+        if call.suspect is None:
+            self._last_good = example, answers
+        return call
+
+
+class RetriedVerifier:
+    """A verifier, as a `Reward`. An answer that breaks it scores 0, and any other failure is the machinery's."""
+
+    def __init__(self, workers: RewardWorkers, verifier: RewardName, pauses: Sequence[float] = PAUSES) -> None:
+        self._workers = workers
+        self._verifier = verifier
+        self._pauses = pauses
+
+    async def __call__(self, example: Example, samples: list[Sample]) -> list[Outcome]:
+        return [await self._verify(example, Answer(sample.completion.text)) for sample in samples]
+
     async def _verify(self, example: Example, answer: Answer) -> Outcome:
         async def scores_a_harmless_answer() -> bool:
-            return (await self._call(example, [_HARMLESS_ANSWER])).suspect is None
+            return (await self._call(example, _HARMLESS_ANSWER)).suspect is None
 
         call, culprit = await try_until_sure(
-            lambda: self._call(example, [answer]), scores_a_harmless_answer, self._pauses
+            lambda: self._call(example, answer), scores_a_harmless_answer, self._pauses
         )
         (outcome,) = call.outcomes
         if culprit is None or outcome.failure == ANSWERS_FAULT:
@@ -99,16 +114,11 @@ class RetriedReward:
             return Outcome(0.0, failure=ANSWERS_FAULT, detail=outcome.detail)
         return dataclasses.replace(outcome, suspect=Suspect.MACHINERY)
 
-    async def _call(self, example: Example, answers: list[Answer], is_second_try: bool = True) -> _Call:
-        call = _Call(await self._workers.score(self._reward, example, answers, is_second_try))
-        if call.suspect is None:
-            self._last_good = example, answers
-        return call
+    async def _call(self, example: Example, answer: Answer) -> _Call:
+        return _Call(await self._workers.score(self._verifier, example, [answer], is_second_try=True))
 
 
-def _as_answer(sample: Sample, is_for_verifier: bool) -> Answer:
-    if is_for_verifier:
-        return Answer(sample.completion.text)
+def _as_answer(sample: Sample) -> Answer:
     # As compact as NumPy's arrays, but a worker reads these without importing that.
     tokens = array.array("i", sample.token_array.tobytes())
     if sample.interaction is None:

@@ -2,38 +2,31 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
-import logging
 import os
-from collections import Counter
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from open_rl.data.columns import Example
-from open_rl.errors import RunError
 from open_rl.processes.retrying import PAUSES
-from open_rl.processes.suspects import Suspect
 from open_rl.rewards.code import CodeTask
 from open_rl.rewards.code_prover import Prover
 from open_rl.rewards.failure_reward import give_failure_rewards
+from open_rl.rewards.failures import Failures, as_wrong, has_failed, with_failure
 from open_rl.rewards.interface import Reward
 from open_rl.rewards.loaded import RewardRecipe, Verification
 from open_rl.rewards.model import check_reward_model, reward_model_class
-from open_rl.rewards.outcome import ANSWERS_FAULT, Outcome
-from open_rl.rewards.retries import RetriedReward
+from open_rl.rewards.outcome import Outcome
+from open_rl.rewards.retries import RetriedFunction, RetriedVerifier
 from open_rl.rewards.selection import Check, VerifierChoice
 from open_rl.rewards.settings import RewardSettings
 from open_rl.rewards.verifiers import JUDGED, RUN_CODE, loose_think_answer_format, think_answer_format
 from open_rl.rewards.workers import RewardWorkers, start_workers
-from open_rl.secrecy import scrubbed
-from open_rl.types import OUT_OF_BUDGET, Completion, Sample, Score, Turn, as_tokens
+from open_rl.types import Completion, Sample, Score, Turn, as_tokens
 
 if TYPE_CHECKING:
     from open_rl.rewards.judge import Judge
-
-log = logging.getLogger(__name__)
 
 _MOST_SANDBOXES = 64
 
@@ -79,7 +72,7 @@ class Scorer:
         self._choice = choice
         self._episodes_reward = episodes.rewards_every_row
         self.judge: Judge | None = None
-        self._reported: set[tuple[str, str | None, bool]] = set()
+        self.failures = Failures(settings, has_judge=bool(choice.used.intersection(JUDGED)))
         if settings.reward_model_path:
             check_reward_model(settings.reward_model_path)
         self._own_parts: list[Part] = []
@@ -120,12 +113,12 @@ class Scorer:
             weight = settings.reward_weights[number] if settings.reward_weights else 1.0
             label = name if names.count(name) == 1 and name not in self._choice.used else f"{name}_{number + 1}"
             batch_size = settings.reward_batch_size if is_batched else 1
-            self._own_parts.append(Part(label, weight, RetriedReward(self._workers, number), batch_size))
+            self._own_parts.append(Part(label, weight, RetriedFunction(self._workers, number), batch_size))
 
     def _add_reward_model(self, path: str) -> None:
         model = reward_model_class(path, self.settings.reward_model_device)
         workers = self._start(RewardRecipe(functions=[model]), self.settings.reward_timeout, most_workers=1)
-        self._own_parts.append(Part("reward_model", 1.0, RetriedReward(workers, 0)))
+        self._own_parts.append(Part("reward_model", 1.0, RetriedFunction(workers, 0)))
 
     def start_code_workers(self) -> None:
         """Does nothing if no row is checked by running code."""
@@ -150,9 +143,9 @@ class Scorer:
 
         async def score_batch(part: Part, batch: Sequence[Awaitable[Sample]]) -> list[Outcome]:
             samples = [await episode for episode in batch]
-            whole = [sample for sample in samples if not _has_failed(sample)]
+            whole = [sample for sample in samples if not has_failed(sample)]
             outcomes = iter(await part.reward(_row_for(part, example, whole), whole) if whole else ())
-            return [Outcome() if _has_failed(sample) else next(outcomes) for sample in samples]
+            return [Outcome() if has_failed(sample) else next(outcomes) for sample in samples]
 
         async def score_part(part: Part) -> list[Outcome]:
             size = part.batch_size or len(episodes)
@@ -166,12 +159,13 @@ class Scorer:
         scores = []
         for index, sample in enumerate(samples):
             outcomes = [of_a_part[index] for of_a_part in by_part]
-            failure = self._failure_among(parts, outcomes, sample)
+            failure = self.failures.among([part.name for part in parts], outcomes, sample)
             if failure and failure.blame == "machinery":
                 scores.append(failure)
             elif failure:
-                wrong = [_as_wrong(*each, sample) for each in zip(parts, outcomes, by_part, strict=True)]
-                scores.append(_with_failure(self._combine(parts, wrong, sample), failure))
+                terms = zip(parts, outcomes, by_part, strict=True)
+                wrong = [as_wrong(own, of_the_group, part.weight, sample) for part, own, of_the_group in terms]
+                scores.append(with_failure(self._combine(parts, wrong, sample), failure))
             else:
                 scores.append(self._combine(parts, outcomes, sample))
             if sample.interaction:
@@ -190,30 +184,13 @@ class Scorer:
     def _verifier(self, check: Check) -> Part:
         needs_tags = check.verifier == "string_matcher" and self.settings.string_matcher_needs_tags
         name = "tagged_string_matcher" if needs_tags else check.function
-        reward: Reward = RetriedReward(self._workers, Verification(name, check.truth))
+        reward: Reward = RetriedVerifier(self._workers, Verification(name, check.truth))
         if check.verifier in RUN_CODE:
             pauses = () if self.settings.code_api_url else PAUSES  # A server has its code_api_retries.
-            reward = RetriedReward(self._code_workers, CodeTask(check.truth), pauses)
+            reward = RetriedVerifier(self._code_workers, CodeTask(check.truth), pauses)
         if self.judge and check.verifier in JUDGED:
             reward = functools.partial(self.judge.score, check.label, check.truth)
         return Part(check.verifier, self.settings.verification_reward, reward, is_verifier=True)
-
-    def _failure_among(self, parts: list[Part], outcomes: list[Outcome], sample: Sample) -> Score | None:
-        """Returns a score that holds only the sample's failure, if it has one."""
-        failed = [(part.name, outcome) for part, outcome in zip(parts, outcomes, strict=True) if outcome.failure]
-        if (episode := sample.interaction) and episode.failure:
-            suspect = Suspect.MODEL if episode.is_models_failure else Suspect.MACHINERY
-            outcome = Outcome(failure=f"episode_{episode.failure}", detail=episode.detail, suspect=suspect)
-            failed.append(("the episode", outcome))
-        if not failed:
-            return None
-        for name, outcome in failed:
-            self._report(name, outcome)
-        name, outcome = min(failed, key=lambda each: _precedence(each[1]))
-        lines = outcome.detail.splitlines() or [""]
-        detail = f"{name}: {lines[-1]}" + (f"\n{outcome.detail}" if len(lines) > 1 else "")
-        blame = "model" if outcome.is_models_failure else "machinery"
-        return Score(failure=outcome.failure, detail=scrubbed(detail), blame=blame)
 
     def _combine(self, parts: list[Part], outcomes: list[Outcome], sample: Sample) -> Score:
         """Adds the terms up. A None leaves out one term, as in TRL."""
@@ -248,62 +225,6 @@ class Scorer:
                 score.adjust("r1_format", reward if has_form else min(reward, 0.0))
         return score
 
-    def _report(self, name: str, outcome: Outcome) -> None:
-        kind = name, outcome.failure, outcome.is_models_failure
-        if kind in self._reported:
-            return
-        self._reported.add(kind)
-        if outcome.failure == ANSWERS_FAULT:
-            what = f"An answer broke the verifier {name}, so it scores 0."
-        elif outcome.is_models_failure:
-            what = f"A sample made {name} fail ({outcome.failure}), so it is wrong, and gets failure_reward."
-        else:
-            what = f"A sample is unscored, since {name} failed ({outcome.failure}) through no fault of the model."
-        log.warning("%s Later ones are only counted.\n%s", what, outcome.detail)
-
-    def too_many_failures(self, scores: list[Score]) -> RunError | None:
-        """Counts the model's failures too, since a function that is simply broken looks just like those."""
-        # Nothing is broken if an agent runs out of tokens, or if a verifier has just scored a harmless answer.
-        harmless = [None, f"episode_{OUT_OF_BUDGET}", *([] if self.judge else [ANSWERS_FAULT])]
-        failed = [score for score in scores if score.failure not in harmless]
-        if len(failed) <= self.settings.max_reward_failure_share * len(scores):
-            return None
-        causes = ", ".join(f"{count} {cause}" for cause, count in Counter(score.failure for score in failed).items())
-        first, _, traceback = failed[0].detail.partition("\n")
-        advice = "`open-rl score` tries a reward alone, and `open-rl eval` an environment."
-        if any(score.blame == "model" for score in failed):
-            advice += " If the model is to unlearn these failures, raise max_reward_failure_share."
-        return RunError(
-            f"Scoring failed for {len(failed)} of {len(scores)} samples ({causes}), more than max_reward_failure_share "
-            f"{self.settings.max_reward_failure_share:g}. The first: {first}. {advice}\n{traceback}".strip()
-        )
-
-
-def _precedence(outcome: Outcome) -> int:
-    """Of several failures, the lowest decides. An outage must not hide a failure that decides the reward by itself."""
-    if outcome.failure == ANSWERS_FAULT:
-        return 2
-    return 0 if outcome.is_models_failure else 1
-
-
-def _as_wrong(part: Part, own: Outcome, of_the_group: list[Outcome], sample: Sample) -> Outcome:
-    """Gives a term that a failure has left without a value the worst one of the group, and at best 0."""
-    if own.value is not None or not (own.failure or _has_failed(sample)):
-        return own
-    values = [outcome.value for outcome in of_the_group if outcome.value is not None]
-    return Outcome(min([0.0, *values], key=lambda value: part.weight * value))
-
-
-def _with_failure(score: Score, failure: Score) -> Score:
-    return dataclasses.replace(
-        score,
-        reward=score.reward or 0.0,
-        correct=False,
-        failure=failure.failure,
-        detail=failure.detail,
-        blame=failure.blame,
-    )
-
 
 def _row_for(part: Part, example: Example, samples: list[Sample]) -> Example:
     """A verifier reads one episode's last turn, which need not begin within thinking as the first did."""
@@ -311,10 +232,6 @@ def _row_for(part: Part, example: Example, samples: list[Sample]) -> Example:
     if not part.is_verifier or interaction is None or interaction.opens_thinking == example.opens_thinking:
         return example
     return replace(example, opens_thinking=interaction.opens_thinking)
-
-
-def _has_failed(sample: Sample) -> bool:
-    return bool(sample.interaction and sample.interaction.failure)
 
 
 def _for_code(settings: RewardSettings) -> RewardSettings:

@@ -159,7 +159,7 @@ class Producer:
     def refuse_failures(self, groups: list[Group], scores_by_task: Mapping[str, list[Score]]) -> None:
         """Raises `RunError` if too many of a task's scores have failed, a tool is broken, or a reward is too large."""
         for name, task in self._tasks.items():
-            error = task.scorer.too_many_failures(scores_by_task.get(name, []))
+            error = task.scorer.failures.too_many(scores_by_task.get(name, []))
             if task.environment.health and task.scorer.settings.max_reward_failure_share < 1:
                 error = task.environment.health.broken_tool() or error
             if error:

@@ -1,7 +1,10 @@
 """Servers that run code in place of the sandbox give the rewards that it would."""
 
 import asyncio
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -10,11 +13,14 @@ from open_rl.data.columns import read_example
 from open_rl.data.settings import DataSettings
 from open_rl.environments.python_tool import PythonSettings, PythonTool
 from open_rl.rewards.code import CodeTask, CodeVerifier
+from open_rl.rewards.scorer import Scorer
+from open_rl.rewards.selection import VerifierChoice
 from open_rl.rewards.settings import RewardSettings
 from open_rl.sandbox.client import SandboxError
 from open_rl.sandbox.limits import Limits
 from open_rl.sandbox.remote import CodeServer
 from tests.code_servers import open_instructs_executor, open_instructs_judge, sandbox_fusion
+from tests.servers import json_server
 
 EXAMPLE = read_example({"prompt": "Write it."}, "row", DataSettings())
 ADD = ["assert add(1, 2) == 3", "assert add(2, 2) == 4"]
@@ -69,6 +75,30 @@ def test_waiting_behind_our_own_requests_is_no_time_out():
     with open_instructs_judge(delay=0.4) as url, ThreadPoolExecutor(4) as threads:
         outcome = judge_at(f"{url}/test_program", code_api_timeout=0.1, code_api_retries=0)
         assert [each.value for each in threads.map(outcome, [RIGHT] * 4, [ADD[:1]] * 4)] == [1] * 4
+
+
+@pytest.mark.parametrize("concurrency", [1, 3])
+def test_code_api_concurrency_is_how_many_requests_the_server_has_at_once(concurrency):
+    # Requests are answered only once so many are there, so fewer would break the barrier.
+    all_there = threading.Barrier(concurrency, timeout=30)
+    waiting, counts = [], []
+
+    def answer(request):
+        waiting.append(request)
+        counts.append(len(waiting))
+        all_there.wait()
+        time.sleep(0.1)  # Time for a request too many to arrive.
+        waiting.remove(request)
+        return 200, {"results": [1, 1], "runtimes": [0.1, 0.1]}
+
+    example = read_example({"prompt": "Write it.", "dataset": "code", "ground_truth": ADD}, "row", DataSettings())
+    with json_server(answer) as url:
+        settings = RewardSettings(code_api_url=f"{url}/test_program", code_api_concurrency=concurrency)
+        choice = VerifierChoice(settings)
+        choice.check(example, "row")
+        with closing(Scorer(settings, choice, None)) as scorer:
+            scores = asyncio.run(scorer.score_texts(example, [RIGHT] * 6))
+    assert [score.reward for score in scores] == [1] * 6 and max(counts) == concurrency
 
 
 def test_sandbox_fusion_counts_only_the_programs_own_time_and_gives_all_its_output(monkeypatch):
