@@ -48,7 +48,7 @@ async def measure(toolbox, episodes):
 
     async def play(number):
         async with toolbox.workers.lend_to_agent(is_replay=False) as worker:
-            assert await worker.ask("run_agent", {}, url, f"key-{number:06}", number, seconds=None) == 1
+            assert await worker.ask("run_agent", {}, url, f"key-{number:06}", number, seconds=None) == (1, {})
 
     application = web.Application()
     application.add_routes([web.post("/v1/chat/completions", complete)])

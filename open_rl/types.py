@@ -146,6 +146,8 @@ class Interaction:
     """(turns,) what each turn has earned of the environment's reward."""
     reward: float | None = None
     """The environment's or the agent's. None where they give none."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The numbers that came with that reward. They are needed only until the episode is scored."""
     counts: Counter[str] = field(default_factory=Counter)
     """`calls`, `results_cut`, `max_steps`, and `failures_CAUSE`."""
     tool_seconds: float = 0.0

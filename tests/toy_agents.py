@@ -30,7 +30,7 @@ async def run(row, base_url, api_key):
         for call in message.tool_calls:
             result = json.loads(call.function.arguments)["text"] + "<|im_end|>"
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
-    return sum(told) + len(told) / 10
+    return {"score": sum(told) + len(told) / 10, "requests": len(told), "correct": len(told) > 1, "note": "Text."}
 
 
 async def wayward(row, base_url, api_key):

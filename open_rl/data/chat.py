@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from open_rl.data.columns import Example
 from open_rl.data.messages import Message
+from open_rl.data.sections import OPENINGS, open_thinking
 from open_rl.data.settings import DataSettings
 from open_rl.data.templated import TemplateMarks
 from open_rl.data.templates import TEMPLATES, find_template, read_text
@@ -127,7 +128,7 @@ class PromptEncoder:
         for tokens, text, example in zip(all_tokens, texts, examples, strict=True):
             if self.is_templated(example):
                 answer = self._marks.answers_start(text)
-                encoded.append(Encoded(self._with_one_bos(tokens), answer.rfind("<think>") > answer.rfind("</think>")))
+                encoded.append(Encoded(self._with_one_bos(tokens), bool(open_thinking(answer))))
                 continue
             tokens = self.tokens_of(text, example) if self.takes_as_it_is(example) else self._with_one_bos(tokens)
             encoded.append(Encoded(tokens, opens_thinking(text, example.messages)))
@@ -266,7 +267,7 @@ def opens_thinking(text: str, turns: list[Message]) -> bool:
     tail = text.rpartition(question)[2] if question and question in text else text[-100:]
     if turns[-1]["role"] == "assistant" and text.rstrip().endswith(turns[-1]["content"].rstrip()):
         tail += turns[-1]["content"]  # A turn that is continued may repeat the question.
-    return text.rstrip().endswith("<think>") or tail.rfind("<think>") > tail.rfind("</think>")
+    return text.rstrip().endswith(OPENINGS) or bool(open_thinking(tail))
 
 
 def read_system_prompt(settings: DataSettings) -> str | None:

@@ -14,6 +14,7 @@ from open_rl.data.code_layouts import read_code_row
 from open_rl.data.media import has_media, may_have_media, prompt_has_media
 from open_rl.data.messages import Message, has_question, parse_prompt, read_messages
 from open_rl.data.row import Row, named
+from open_rl.data.sections import OPENINGS, open_thinking
 from open_rl.data.settings import DataSettings
 from open_rl.data.template_variables import read_functions, read_template_variables
 from open_rl.data.tool_columns import ToolChoice, read_tool_choice
@@ -179,9 +180,7 @@ def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Exa
     if messages:  # With a tokenizer, `chat.py` decides this anew from the whole prompt.
         ending = messages[-1]["content"].rstrip()
         is_continued = messages[-1]["role"] == "assistant" and settings.last_assistant_turn == "continue"
-        example.opens_thinking = ending.endswith("<think>") or (
-            is_continued and ending.rfind("<think>") > ending.rfind("</think>")
-        )
+        example.opens_thinking = ending.endswith(OPENINGS) or (is_continued and bool(open_thinking(ending)))
 
     has_two_prompts = (
         prompt_key == "messages" and settings.prefer_prompt_column is None and not settings.sft_messages_key

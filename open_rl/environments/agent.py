@@ -101,7 +101,7 @@ class Agent:
         key = f"open-rl-{secrets.token_urlsafe(24)}"
         own = self._episodes[key] = AgentEpisode(policy)
         try:
-            policy.record.reward = await self._run_agent(own, prompt, url, key)
+            policy.record.reward, policy.record.metrics = await self._run_agent(own, prompt, url, key)
         except EpisodeFailed as error:
             if own.is_spent and error.cause == "timeout" and not own.error:
                 raise _out_of_budget(error) from None
@@ -118,7 +118,9 @@ class Agent:
             )
         return policy.finish(policy.record.reward)
 
-    async def _run_agent(self, own: AgentEpisode, prompt: Prompt, url: str, key: str) -> float | None:
+    async def _run_agent(
+        self, own: AgentEpisode, prompt: Prompt, url: str, key: str
+    ) -> tuple[float | None, dict[str, float]]:
         policy = own.policy
         async with self._workers.lend_to_agent(policy.is_replay) as worker:
             arguments = prompt.example.row, url, key, policy.seed_of("agent")

@@ -9,12 +9,12 @@ import re
 from open_rl.data.chat import PromptEncoder
 from open_rl.data.columns import Example
 from open_rl.data.messages import Message
+from open_rl.data.sections import ENDINGS, OPENINGS, leading_thought
 from open_rl.data.tool_text import describe_tools, results_as_user_turns, schema_lines, with_calls_as_text
 from open_rl.environments.parsers import PARSERS, Parsed
 from open_rl.environments.results import encodable
 from open_rl.environments.schemas import Schema, cast_arguments, name_of, required_of
 from open_rl.environments.template_form import IN_CONTENT, as_tool_calls, form_of, with_call_ids
-from open_rl.environments.thinking import ENDING, OPENING, thought_of
 from open_rl.errors import InputError
 from open_rl.types import Sampling, Tokens, as_tokens
 
@@ -36,7 +36,7 @@ class ChatFormat:
     def __init__(self, encoder: PromptEncoder, parser_name: str, shows_tools: bool) -> None:
         self.encoder = encoder
         self.parser = PARSERS[parser_name]
-        self._form = form = form_of(encoder)
+        self.form = form = form_of(encoder)
         self._shows_tools = shows_tools
         # A template's own way to show schemas would teach the model another form of calls than the one that is parsed.
         self.template_shows_schemas = form.shows_schemas and form.parser == parser_name
@@ -46,7 +46,7 @@ class ChatFormat:
         controls = {each.content for each in added if each.special or each.content.startswith(("<", "["))}
         self._controls = frozenset(token for token in (*controls, encoder.end_of_turn) if token and len(token) > 1)
         plain_tags = {each.content for each in added if not each.special and each.content not in form.framing}
-        self._controls_of_turns = self._controls - (plain_tags - {encoder.end_of_turn}) - {OPENING, ENDING}
+        self._controls_of_turns = self._controls - (plain_tags - {encoder.end_of_turn}) - {*OPENINGS, *ENDINGS}
         self._endings: dict[tuple, tuple[str, ...]] = {}
 
     def without_data(self) -> "ChatFormat":
@@ -64,7 +64,7 @@ class ChatFormat:
         needs_user_turns = has_later_turns or (
             has_tools and not self.parser.is_inline and not self.template_shows_results
         )
-        if needs_user_turns and not self._form.shows_later_questions:
+        if needs_user_turns and not self.form.shows_later_questions:
             raise InputError(
                 "The chat template drops or refuses turns after the first, so the model would never see a result. "
                 "Set chat_template_name to one that has them, such as chatml."
@@ -106,12 +106,14 @@ class ChatFormat:
         """
         if self.encoder.is_plain or self.encoder.takes_as_it_is(example):
             return message
-        if message.get("tool_calls") and not self._form.writes_calls:
+        if message.get("tool_calls") and not self.form.writes_calls:
             message = with_calls_as_text(message)
         text = message["content"]
-        if OPENING not in text.partition(ENDING)[0]:  # Otherwise the message has its opening already.
-            text = opening + text
-        thought = thought_of(text)
+        thought = leading_thought(text)
+        # A message that the model has continued holds what its prompt had of the thinking.
+        holds_its_opening = opening.strip() not in OPENINGS and opening.strip() in text
+        if not (thought or holds_its_opening):
+            thought = leading_thought(opening + text)
         answer = thought.answer if thought else text
         served = dict(message)
 
@@ -121,16 +123,17 @@ class ChatFormat:
                 served["tool_calls"] = as_tool_calls(parsed.calls)
                 answer = parsed.content
 
-        field = self._form.thinking_field
+        field = self.form.thinking_field
         if field == IN_CONTENT and thought:
             # Thinking that was cut off is closed, or it would be shown as an answer.
-            answer = f"{OPENING}{thought.thinking}{ENDING}{answer}"
+            answer = f"{thought.tags.opening}{thought.thinking}{thought.tags.ending}{answer}"
         elif field and thought:
             served[field] = thought.thinking.strip("\n")
             answer = answer.lstrip("\n")
-        elif field and field != IN_CONTENT and ENDING in answer:
+        elif field and field != IN_CONTENT and any(ending in answer for ending in ENDINGS):
             served.setdefault(field, "")  # Without the field, a template takes the text before that tag for thinking.
-        is_refused = self._form.refuses_empty_turns and not (answer or served.get("tool_calls"))
+        is_empty = not (answer or served.get("tool_calls") or (thought and thought.thinking.strip()))
+        is_refused = is_empty and self.form.refuses_empty_turns
         return served | {"content": " " if is_refused else answer}
 
     def as_prompt_text(self, text: str) -> str:
@@ -178,7 +181,7 @@ class ChatFormat:
 
     def _with_results_shown(self, messages: list[Message]) -> list[Message]:
         if not self._gives_tool_calls:
-            return messages if self._form.shows_results else results_as_user_turns(messages)
+            return messages if self.form.shows_results else results_as_user_turns(messages)
         # Such a template takes a result only after a call. What answers a malformed call is the user's turn.
         shown: list[Message] = []
         for is_result, members in itertools.groupby(messages, key=lambda message: message["role"] == "tool"):

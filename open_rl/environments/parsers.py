@@ -5,15 +5,16 @@ transformers' `parse_response` does neither, and does not read OLMo 3's form.
 """
 
 import ast
+import functools
 import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from open_rl.data.sections import find_thought
 from open_rl.data.tool_text import USUAL_CALL
 from open_rl.environments.schemas import Schema, name_of, properties_of, required_of
-from open_rl.environments.thinking import ENDING, OPENING, thought_of
 
 _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 _JSON = json.JSONDecoder(strict=False)  # Models put real newlines into code.
@@ -75,14 +76,14 @@ class Parser:
         return Parsed(content.strip() if found else text, [call for each in found for call in each.calls])
 
     def _end_of_thinking(self, text: str, schemas: list[Schema], is_thinking: bool) -> int:
-        if thought := thought_of(text, is_thinking):
-            return len(text) - len(thought.answer)
-        # Thinking may begin after a few words. But a tag within a call is a part of its arguments.
-        opening = text.find(OPENING)
-        ending = text.find(ENDING, opening)
-        if opening < 0 or ending < 0 or any(each.start <= opening for each in self.find(text, schemas)):
-            return 0
-        return ending + len(ENDING)
+        # Few turns have a tag that needs this look, but one may have thousands.
+        all_found = functools.cache(lambda: list(self.find(text, schemas)))
+
+        def is_within_a_call(place: int) -> bool:
+            return any(each.start <= place < each.stop for each in all_found())
+
+        thought = find_thought(text, is_thinking, is_within_a_call)
+        return len(text) - len(thought.answer) if thought else 0
 
 
 def _between(text: str, opening: str, closing: str, read: Callable[[str], list[Call]]) -> Iterator[Found]:

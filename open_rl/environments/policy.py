@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from open_rl.data.messages import Message
+from open_rl.data.sections import OPENINGS
 from open_rl.environments.history import History
 from open_rl.environments.parsers import Parsed
 from open_rl.environments.prompter import Prompter
 from open_rl.environments.results import EpisodeFailed, as_reward, encodable
 from open_rl.environments.schemas import Schema
-from open_rl.environments.thinking import OPENING
 from open_rl.environments.turn_log import TurnLog
 from open_rl.errors import RunError
 from open_rl.types import Completion, Interaction, Sample, Sampling, Tokens, Turn, as_tokens
@@ -155,7 +155,7 @@ class Policy:
             if completion is None:
                 self._count_refusal()
                 return None
-            self.record.opens_thinking = self.prompter.chat.decode(prompt[-16:]).rstrip().endswith(OPENING)
+            self.record.opens_thinking = self.prompter.chat.decode(prompt[-16:]).rstrip().endswith(OPENINGS)
             self.record.messages.append({"role": "assistant", "content": completion.text})
             return completion
 

@@ -1,8 +1,10 @@
 """What a tool or an environment answers, and how a user's return value becomes that."""
 
+import contextlib
 import dataclasses
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
@@ -114,6 +116,21 @@ def as_reward(value: Any) -> float | None:
     if isinstance(value, str | bytes) or not math.isfinite(float(value)):
         raise ValueError(f"a reward must be a finite number or None, but is {value!r:.80}")
     return float(value)
+
+
+def reward_and_metrics(value: Any) -> tuple[float | None, dict[str, float]]:
+    """Reads what a reward function may return: a number, None, or a dict with `score` and further numbers."""
+    if not isinstance(value, Mapping):
+        return as_reward(value), {}
+    key = next((key for key in ("score", "reward") if key in value), None)
+    if key is None:
+        raise ValueError(f"a reward that is a dict needs the key score, but is {value!r:.80}")
+    metrics = {}
+    for name, entry in value.items():
+        with contextlib.suppress(TypeError, ValueError, OverflowError):  # Whatever else it holds is no metric.
+            if name != key and (number := as_reward(entry)) is not None:
+                metrics[str(name)] = number
+    return as_reward(value[key]), metrics
 
 
 def encodable(text: str) -> str:

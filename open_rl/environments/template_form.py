@@ -1,14 +1,16 @@
 """Finds out how a chat template writes an episode, by rendering small conversations and parsing them back."""
 
 import os
+import re
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
 from open_rl.data.chat import PromptEncoder
 from open_rl.data.columns import Example
 from open_rl.data.messages import Message
+from open_rl.data.sections import THINK_TAGS, ThinkTags
 from open_rl.environments.parsers import PARSERS, Call
-from open_rl.environments.thinking import ENDING, OPENING
 from open_rl.errors import InputError
 
 IN_CONTENT = "content"
@@ -22,15 +24,20 @@ _FORMS_IN_INSTRUCTIONS = {
 }
 
 _TOOL = "probe_12345"
+_PARAMETER = "parameter_12345"
 _SCHEMA = {
     "type": "function",
     "function": {
         "name": _TOOL,
         "description": "A probe.",
-        "parameters": {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}, "required": []},
+        "parameters": {
+            "type": "object",
+            "properties": {_PARAMETER: {"type": "string", "description": "A."}},
+            "required": [],
+        },
     },
 }
-_CALL = Call(_TOOL, {"a": "Argument 12345"})
+_CALL = Call(_TOOL, {_PARAMETER: "Argument 12345"})
 _THOUGHT = "Thought 12345"
 _QUESTION = {"role": "user", "content": "Question 12345"}
 _ANSWER = {"role": "assistant", "content": "Answer 12345"}
@@ -54,15 +61,33 @@ class TemplateForm:
     refuses_empty_turns: bool
     thinking_field: str | None
     """Where a message's thinking must be: in this field, or `IN_CONTENT`. None if it would be shown as an answer."""
+    think_tags: ThinkTags | None
+    """None for a template that knows no thinking."""
+    empty_thinking: str
+    """What it writes before an answer that has no thinking, if its model begins every turn with that."""
+    sample_call: str
+    """A call as it writes one, of the tool NAME with one ARGUMENT. Empty if it writes none that we read."""
     framing: str
     """A plain conversation as it is rendered, and so with every marker of a turn."""
 
 
+_forms: weakref.WeakKeyDictionary[PromptEncoder, TemplateForm] = weakref.WeakKeyDictionary()
+
+
 def form_of(encoder: PromptEncoder) -> TemplateForm:
+    """Probes the template the first time that it is asked."""
+    if encoder not in _forms:
+        _forms[encoder] = _probed_form(encoder)
+    return _forms[encoder]
+
+
+def _probed_form(encoder: PromptEncoder) -> TemplateForm:
     probe = _Probe(encoder)
+    source = "" if encoder.is_plain else encoder.all_templates
+    tags = next((tags for tags in THINK_TAGS if tags.opening in source or tags.ending in source), None)
     turn = probe.turn_with_a_call()
-    writes_calls = _CALL.arguments["a"] in turn
-    parser, call_text = _reader_of(turn) if writes_calls else (_form_in_instructions(encoder), "")
+    writes_calls = _CALL.arguments[_PARAMETER] in turn
+    parser, call_text = _reader_of(turn) if writes_calls else (_form_in_instructions(source), "")
     conversation = [_QUESTION, _ANSWER, {"role": "user", "content": "Question 67890"}]
     with_system = [{"role": "system", "content": "Be brief."}, *conversation]
     return TemplateForm(
@@ -73,7 +98,10 @@ def form_of(encoder: PromptEncoder) -> TemplateForm:
         shows_results=_RESULT["content"] in probe.render([_QUESTION, _ANSWER, _RESULT]),
         shows_later_questions="Question 67890" in probe.render(conversation),
         refuses_empty_turns=not probe.render([_QUESTION, {**_ANSWER, "content": ""}, conversation[-1]]),
-        thinking_field=probe.thinking_field(),
+        thinking_field=probe.thinking_field(tags or THINK_TAGS[0]),
+        think_tags=tags,
+        empty_thinking=probe.empty_thinking(tags) if tags else "",
+        sample_call=call_text.replace(_TOOL, "NAME").replace(_PARAMETER, "ARGUMENT"),
         framing=probe.render(with_system) or probe.render(conversation),
     )
 
@@ -128,17 +156,22 @@ class _Probe:
         as_text = self.render([_QUESTION, {"role": "assistant", "content": call_text}, _RESULT], tools=[_SCHEMA])
         return "".join(as_text.split()) == "".join(self._with_a_call().split())
 
-    def thinking_field(self) -> str | None:
+    def thinking_field(self, tags: ThinkTags) -> str | None:
         # Many templates keep thinking only until the user's next turn, so a result follows it here.
         for field in _THINKING_FIELDS:
             if _THOUGHT in self.render([_QUESTION, {**_ANSWER, field: _THOUGHT}, _RESULT]):
                 return field
-        turn = {**_ANSWER, "content": f"{OPENING}{_THOUGHT}{ENDING}{_ANSWER['content']}"}
+        turn = {**_ANSWER, "content": f"{tags.opening}{_THOUGHT}{tags.ending}{_ANSWER['content']}"}
         text = self.render([_QUESTION, turn, _RESULT]) or self.render([_QUESTION, turn, _QUESTION])
         shown = text.partition(_QUESTION["content"])[2].partition(_ANSWER["content"])[0]
         before, thought, after = shown.partition(_THOUGHT)
-        is_well_formed = before.count(OPENING) == 1 and ENDING not in before and after.count(ENDING) == 1
+        is_well_formed = before.count(tags.opening) == 1 and tags.ending not in before and after.count(tags.ending) == 1
         return IN_CONTENT if is_well_formed or not thought else None
+
+    def empty_thinking(self, tags: ThinkTags) -> str:
+        before_answer = self.render([_QUESTION, _ANSWER]).partition(_ANSWER["content"])[0]
+        found = re.search(rf"{re.escape(tags.opening)}\s*{re.escape(tags.ending)}\s*\Z", before_answer)
+        return found[0] if found else ""
 
     def _with_a_call(self) -> str:
         call = {"role": "assistant", "content": "", "tool_calls": as_tool_calls([_CALL])}
@@ -154,6 +187,5 @@ def _reader_of(turn: str) -> tuple[str | None, str]:
     return None, ""
 
 
-def _form_in_instructions(encoder: PromptEncoder) -> str | None:
-    template = "" if encoder.is_plain else encoder.all_templates
+def _form_in_instructions(template: str) -> str | None:
     return next((parser for marker, parser in _FORMS_IN_INSTRUCTIONS.items() if marker in template), None)

@@ -16,9 +16,9 @@ import numpy as np
 from open_rl.data.chat import opens_thinking
 from open_rl.data.columns import Example
 from open_rl.data.messages import Message
+from open_rl.data.sections import ENDINGS, leading_thought, open_thinking
 from open_rl.environments.chat_format import ChatFormat
 from open_rl.environments.schemas import Schema
-from open_rl.environments.thinking import ENDING, OPENING, thought_of
 from open_rl.types import Sampling, as_tokens
 
 TURNS = "open_rl_turns"
@@ -100,12 +100,13 @@ class Transcript:
         if update.inline_result is None:
             kept = self._fit_to(self.chat.render(self._for_template(), self._example, self._schemas))
             is_thinking = opens_thinking(self._text, self._messages)
-            self._opening = self._text[self._text.rfind(OPENING) :] if is_thinking else ""
+            self._opening = open_thinking(self._text) if is_thinking else ""
         else:
             kept = len(self._pieces)
             self._add_text(update.inline_result)
-            thought = thought_of(self._messages[-1]["content"], bool(self._opening_of(self._turns_of_messages[-1])))
-            self._opening = OPENING if thought and not thought.has_ended else ""
+            was_opened = bool(self._opening_of(self._turns_of_messages[-1]))
+            thought = leading_thought(self._messages[-1]["content"], was_opened)
+            self._opening = thought.tags.opening if thought and not thought.has_ended else ""
 
         mark = next(mark for mark in reversed(self._marks) if mark.pieces <= kept)
         kept_tokens = mark.tokens + sum(len(piece.tokens) for piece in self._pieces[mark.pieces : kept])
@@ -208,7 +209,7 @@ class Transcript:
         if end is None or not piece.is_closed:
             return end
         after_spaces = _skip_spaces(text, end)
-        if text.startswith(ENDING, after_spaces):  # The turn ended within its thinking, which has now been closed.
+        if text.startswith(ENDINGS, after_spaces):  # The turn ended within its thinking, which has now been closed.
             return None
         ending = next((each for each in self.chat.endings(self._sampling) if text.startswith(each, after_spaces)), None)
         return end if ending is None else after_spaces + len(ending)

@@ -198,7 +198,10 @@ class Scorer:
         if sample.interaction and sample.interaction.reward is not None:
             score.adjust("environment", sample.interaction.reward)
             score.metrics["environment_reward"] = sample.interaction.reward
-        passed = []
+        reported = sample.interaction.metrics if sample.interaction else {}
+        score.metrics = {f"environment_{name}": value for name, value in reported.items()} | score.metrics
+        verdict = Outcome(extras=reported).verdict
+        passed = [] if verdict is None else [verdict]
         for part, outcome in zip(parts, outcomes, strict=True):
             score.metrics |= {f"{part.name}_{name}": value for name, value in outcome.extras.items()}
             score.metrics |= outcome.metrics

@@ -180,6 +180,9 @@ def test_max_steps_counts_calls_and_a_row_may_choose_its_tools_and_its_limit(sta
     [
         ("vllm_hermes", f"<think>{hermes('f')}</think>no", []),
         ("vllm_hermes", f"<think>{hermes('f')}", []),
+        ("vllm_hermes", f"Well. <think>{hermes('f')}", []),
+        ("vllm_mistral", '[THINK][TOOL_CALLS]f[ARGS]{}[/THINK][TOOL_CALLS]f[ARGS]{"a": 1}', [{"a": 1}]),
+        ("vllm_mistral", '[TOOL_CALLS]f[ARGS]{"a": "So [THINK] on"}', [{"a": "So [THINK] on"}]),
         ("vllm_hermes", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>', [{"a": 1}]),
         ("vllm_hermes", '<tool_call>{"name": "f", "arguments": {"a": "1\n2"}}</tool_call>', [{"a": "1\n2"}]),
         ("vllm_hermes", '<tool_call>{"name": "f", "arguments": [1]}</tool_call>', [None]),
@@ -225,6 +228,8 @@ def test_a_trace_holds_each_token_once_and_says_where_an_episode_forks():
         ("deepseek_r1_distill", "vllm_hermes", ["Easy.</think>" + hermes("echo", text="x"), "It is 42."], 1),
         ("qwen3_5_think", "vllm_hermes", ["Easy.</think>" + hermes("echo", text="x"), "Maybe 42"], 0),
         ("qwen3", "legacy", ["<think>Hm. <echo>x</echo>", "Maybe 42"], 0),
+        ("mistral_medium_3_5", "legacy", ["[THINK]Hm. <echo>x</echo>", "Maybe 42"], 0),
+        ("mistral_medium_3_5", "legacy", ["[THINK]Hm. <echo>x</echo>", "So.[/THINK]42"], 1),
         ("qwen3", "legacy", ["<think>Hm. <echo>x</echo>", "So.</think>42"], 1),
         ("qwen3_5_think", "legacy", ["Hm.</think><echo>x</echo>", "<echo>y</echo>", "It is 42."], 1),
         ("qwen3_5_think", "legacy", ["<echo>x</echo>", "<echo>y</echo>", "Maybe 42"], 0),
@@ -237,7 +242,7 @@ def test_a_verifier_reads_the_last_turn_with_that_turns_own_state_of_thinking(st
 
     own = stage(template, tools=echo, tool_parser_type=parser)
     example = read_example({"prompt": "Why?", "answer": "42"}, "row", DataSettings())
-    example.opens_thinking = template != "qwen3"
+    example.opens_thinking = template not in ("qwen3", "mistral_medium_3_5")
     settings = RewardSettings(verifier="gsm8k", reward_workers=0)
     choice = VerifierChoice(settings)
     choice.check(example, "row")

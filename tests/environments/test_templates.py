@@ -214,6 +214,16 @@ def test_thinking_that_never_ended_is_not_shown_as_an_answer(template, is_cut):
     assert talk.turns[-1].prompt.count(talk.end) == talk.served([QUESTION, reply, QUESTION]).count(talk.end)
 
 
+def test_mistrals_thinking_is_closed_where_it_was_cut_off_and_an_agent_may_name_its_tags():
+    talk = Talk("mistral_medium_3_5")
+    start = [{"role": "system", "content": "Reason within [THINK] and [/THINK]."}, QUESTION]
+    reply = talk.say("[THINK]Thought 1", start, is_cut=True)
+    assert talk.turns[0].tokens == talk.tokenizer.encode(talk.served(start))
+    talk.say("So.", [*start, reply, QUESTION])
+    thought = {"role": "assistant", "content": "", "reasoning_content": "Thought 1"}
+    assert talk.turns[1].prompt == talk.served([*start, thought, QUESTION]) and not talk.has_forked()
+
+
 def test_a_template_that_needs_ids_gets_calls_as_a_server_gives_them_and_survives_a_malformed_one():
     talk = Talk(WITH_IDS)
     given = [QUESTION]

@@ -177,6 +177,10 @@ def test_an_agent_on_the_openai_client_is_trained_on_exactly_what_was_sampled(fi
     assert not any(map(count_forks, samples)) and '"name": "dawdle"' in samples[0]["prompt"]
     for sample in samples:
         assert sample["reward"] == pytest.approx(len(sample["logprobs"]) + len(sample["turns"]) / 10)
+    turns = [len(sample["turns"]) for sample in samples]
+    assert result.metrics["objective/environment_requests"] == pytest.approx(sum(turns) / len(turns))
+    solved = [len(sample["logprobs"]) for sample in samples if len(sample["turns"]) > 1]
+    assert result.metrics["val/sequence_lengths_solved"] == pytest.approx(sum(solved) / len(solved))
     streamed = {int(sample["ground_truth"]) % 2 for sample in samples if len(sample["turns"]) > 1}
     assert streamed == {0, 1}
     assert traces_of(fit(**settings).output_dir, 1) == samples

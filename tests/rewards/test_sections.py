@@ -27,6 +27,11 @@ PROGRAM = "```python\nTAGS = '<think> </think>'\n```"
         ("\n<think>a", False, ""),
         ("Well. <think>a", False, "Well. "),
         ("a", True, ""),
+        ("[THINK]a</think>b[/THINK]c", False, "c"),
+        ("<think>a[/THINK]b</think>c", False, "c"),
+        ("a[/THINK]b", True, "b"),
+        ("Well. [THINK]a", False, "Well. "),
+        ("Write `[THINK]` first.", False, "Write `[THINK]` first."),
     ],
 )
 def test_only_the_first_ending_ends_the_thinking(completion, opens_thinking, answer):
