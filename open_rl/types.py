@@ -6,8 +6,9 @@ is answered with [8, 9, 0], where 0 ends the answer.
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +20,9 @@ Tokens = Sequence[int] | np.ndarray
 
 OUT_OF_BUDGET = "budget"
 """The failure of an agent that cannot cope with the end of its tokens or turns."""
+
+DEFAULT_ROLE = "policy"
+"""The role of a turn for which none is named."""
 
 
 def as_tokens(tokens: Tokens) -> np.ndarray:
@@ -35,6 +39,12 @@ def shared_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
     return int(differs.argmax()) if differs.any() else length
+
+
+def mean_reward(rewards: Iterable[float | None]) -> float | None:
+    """Returns the mean of those that are not None, if there are any."""
+    scored = [reward for reward in rewards if reward is not None]
+    return fmean(scored) if scored else None
 
 
 @dataclass(frozen=True)
@@ -127,11 +137,24 @@ class Score:
     """What reward functions have noted with `log_extra`."""
     blame: str | None = None
     """Whose failure it is: `model`, and the sample is wrong, or `machinery`, and it is unscored."""
+    roles: dict[str, float | None] = field(default_factory=dict)
+    """Each role's whole reward, where an episode gives them apart. `reward` is then their mean. A role with None is
+    not trained."""
 
-    def adjust(self, name: str, reward: float) -> None:
-        """Makes this the reward, and notes the change as a share."""
-        self.shares[name] = reward - (self.reward or 0.0)
-        self.reward = reward
+    @property
+    def every_reward(self) -> list[float]:
+        """The roles' rewards, or else the one reward. An unscored sample has none."""
+        if self.reward is None:
+            return []
+        return [reward for reward in self.roles.values() if reward is not None] or [self.reward]
+
+    def adjust(self, name: str, change: Callable[[float], float]) -> None:
+        """Changes the reward, and likewise each role's. The difference is noted as a share."""
+        before = self.reward or 0.0
+        self.roles = {role: None if reward is None else change(reward) for role, reward in self.roles.items()}
+        of_roles = mean_reward(self.roles.values())
+        self.reward = change(before) if of_roles is None else of_roles
+        self.shares[name] = self.reward - before
 
 
 @dataclass
@@ -144,8 +167,12 @@ class Interaction:
     """Those after the prompt, in TRL's form. One that the model wrote also has its whole text under `sampled`."""
     turn_rewards: list[float] = field(default_factory=list)
     """(turns,) what each turn has earned of the environment's reward."""
+    turn_roles: list[str] = field(default_factory=list)
+    """(turns,) the role that took each turn. It counts only in a group that has rewards by role."""
     reward: float | None = None
     """The environment's or the agent's. None where they give none."""
+    role_rewards: dict[str, float | None] = field(default_factory=dict)
+    """Those of which `reward` is the mean, if it is given by role. They are needed only until the episode is scored."""
     metrics: dict[str, float] = field(default_factory=dict)
     """The numbers that came with that reward. They are needed only until the episode is scored."""
     counts: Counter[str] = field(default_factory=Counter)
@@ -160,6 +187,15 @@ class Interaction:
     is_models_failure: bool = False
     environment: bytes | None = None
     """A pickled copy for reward functions, until they have run."""
+
+    def roles_of_messages(self) -> list[str]:
+        """Returns for each message the role that wrote it, or that was the next to take a turn after it."""
+        roles = []
+        turn = 0
+        for message in self.messages:
+            roles.append(self.turn_roles[min(turn, len(self.turn_roles) - 1)])
+            turn += "sampled" in message
+        return roles
 
 
 @dataclass
@@ -202,6 +238,25 @@ class Sample:
         """How many tokens were sampled, in all turns."""
         return sum([len(turn.completion.token_array) for turn in self.turns])  # A step asks this very often.
 
+    # In what follows, the role None stands for the whole sample.
+
+    @property
+    def turn_roles(self) -> list[str]:
+        return self.interaction.turn_roles if self.interaction else []
+
+    def tokens_of(self, role: str | None) -> np.ndarray:
+        """(length,) whether this role sampled each token."""
+        if role is None:
+            return np.ones(self.length, bool)
+        is_own = [each == role for each in self.turn_roles]
+        return np.repeat(is_own, [turn.completion.length for turn in self.turns])
+
+    def reward_of(self, role: str | None) -> float | None:
+        """Returns the role's reward, or None if it took no turn. A reward that is not split holds for all roles."""
+        if role is None or self.score.reward is None:
+            return self.score.reward
+        return self.score.roles.get(role, self.score.reward) if role in self.turn_roles else None
+
 
 @dataclass
 class Group:
@@ -215,11 +270,23 @@ class Group:
     """What held when the group was asked for. A callback may have changed it since."""
     is_filtered: bool = False
     """Whether it is left out of training, since its rewards are all equal."""
+    role: str | None = None
+    """In a group that a user's estimator gets, the one role whose turns and rewards its samples hold."""
+
+    @property
+    def roles(self) -> Sequence[str | None]:
+        """The roles that have taken turns. Each has its own baseline. Without rewards by role, it is [None]."""
+        if not any(sample.score.roles for sample in self.samples):
+            return [None]
+        return sorted({role for sample in self.samples for role in sample.turn_roles})
 
     @property
     def has_equal_rewards(self) -> bool:
-        """Whether no scored sample is better than another, so that comparing them teaches nothing."""
-        return len({sample.score.reward for sample in self.samples} - {None}) < 2
+        """Whether no scored sample is better than another for any role, so that comparing them teaches nothing."""
+        return all(map(self.has_equal_rewards_for, self.roles))
+
+    def has_equal_rewards_for(self, role: str | None) -> bool:
+        return len({sample.reward_of(role) for sample in self.samples} - {None}) < 2
 
     def began_at(self, sample: Sample) -> int:
         """Returns the step of the weights that sampled the sample's first token."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,27 @@ from open_rl.types import Datum, Group
 
 Readings = dict[str, list[np.ndarray]]
 """What estimators' models make of the tokens: by a name, an array for each episode that is to be trained on."""
+
+
+class Comparison(NamedTuple):
+    """Rewards that share a baseline: those of a group, or of one role in it."""
+
+    group: Group
+    role: str | None
+    """None in a group without roles."""
+    episodes: list[Episode]
+
+    @property
+    def rewards(self) -> Tensor:
+        """NaN marks an unscored sample, or one in which the role took no turn."""
+        rewards = [episode.sample.reward_of(self.role) for episode in self.episodes]
+        return torch.tensor([torch.nan if reward is None else reward for reward in rewards], dtype=torch.float64)
+
+    def add_advantages(self, advantages: Tensor) -> None:
+        """Takes one for each episode."""
+        for episode, advantage in zip(self.episodes, advantages.tolist(), strict=True):
+            if self.role is None or self.role in episode.sample.turn_roles:
+                episode.add_advantages(advantage, self.role)
 
 
 class Batch(dict[str, Any]):
@@ -52,6 +73,19 @@ class Batch(dict[str, Any]):
         """Yields one for each sample, group by group."""
         for episodes in self.by_group:
             yield from episodes
+
+    def comparisons(self) -> list[Comparison]:
+        """Returns one for each group, or for each of its roles."""
+        groups = zip(self["groups"], self.by_group, strict=True)
+        return [Comparison(group, role, episodes) for group, episodes in groups for role in group.roles]
+
+    def trained_roles(self) -> Iterator[tuple[Episode, str | None]]:
+        """Yields each episode that is trained on with each role that has a reward in it, or once with None."""
+        trained = set(self["episodes"])
+        for _, role, episodes in self.comparisons():
+            for episode in episodes:
+                if episode in trained and (role is None or episode.sample.reward_of(role) is not None):
+                    yield episode, role
 
     def freeze(self) -> None:
         """Settles what each sample is trained with. From here on, an edit no longer acts."""
@@ -93,9 +127,3 @@ def _metrics_of(episodes: list[Episode]) -> dict[str, float]:
         metrics["val/advantages_min"] = min(advantages)
         metrics["val/advantages_max"] = max(advantages)
     return metrics
-
-
-def rewards_of(group: Group) -> Tensor:
-    """NaN marks an unscored sample."""
-    rewards = [sample.score.reward for sample in group.samples]
-    return torch.tensor([torch.nan if reward is None else reward for reward in rewards], dtype=torch.float64)

@@ -19,7 +19,10 @@ from open_rl.types import Datum
 
 @dataclass
 class Critic(Estimator):
-    """Gives the episodes their advantages, and the inputs `old_values` and `returns`."""
+    """Gives the episodes their advantages, and the inputs `old_values` and `returns`.
+
+    With roles, GAE runs through each role's own tokens, so a value is what the role that writes can expect.
+    """
 
     learner: Learner
     settings: CriticSettings
@@ -28,20 +31,26 @@ class Critic(Estimator):
         return {"values": read_episodes(self.learner, episodes, MicroBatch.values)}
 
     def add_advantages(self, batch: Batch) -> None:
-        episodes: list[Episode] = batch["episodes"]
-        if not episodes:
+        readings = dict(zip(batch["episodes"], batch.readings["values"], strict=True)) if batch["episodes"] else {}
+        for episode, old_values in readings.items():
+            episode.inputs |= {"old_values": old_values, "returns": old_values.copy()}
+        trained = list(batch.trained_roles())
+        if not trained:
             return
-        values = [torch.from_numpy(own) for own in batch.readings["values"]]
+        values = []
         advantages = []
         returns = []
-        for episode, own in zip(episodes, values, strict=True):
-            advantages.append(gae(own, episode.token_rewards, self.settings.gamma, self.settings.gae_lambda))
+        for episode, role in trained:
+            is_own = episode.sample.tokens_of(role)
+            own = torch.from_numpy(readings[episode][is_own])
+            values.append(own)
+            advantages.append(gae(own, episode.token_rewards(role), self.settings.gamma, self.settings.gae_lambda))
             returns.append(own + advantages[-1])
-            episode.inputs |= {"old_values": own.numpy(), "returns": returns[-1].numpy()}
+            episode.inputs["returns"][is_own] = returns[-1].numpy()
         if self.settings.whiten_advantages:
             advantages = whiten(advantages)
-        for episode, own in zip(episodes, advantages, strict=True):
-            episode.add_advantages(own.numpy())
+        for (episode, role), own in zip(trained, advantages, strict=True):
+            episode.add_advantages(own.numpy(), role)
 
         predicted = torch.cat(values)
         actual = torch.cat(returns)

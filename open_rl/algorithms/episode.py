@@ -52,6 +52,10 @@ class Episode:
         self.inputs: dict[str, np.ndarray] = {}
         """Further values for each sampled token, such as a critic's."""
         self._credit = Credit(np.zeros((), np.float32), np.asarray(not is_masked))
+        if sample.score.roles:
+            self._credit = Credit(
+                np.zeros(sample.length, np.float32), np.asarray(not is_masked and _rewarded_tokens(sample))
+            )
         self._advantages: Tensor | None = None
         self._loss_mask: Tensor | None = None
         self._sequences: list[Datum] | None = None
@@ -66,14 +70,23 @@ class Episode:
 
     # For estimators
 
-    def add_advantages(self, values: ArrayLike) -> None:
-        """Takes one value, or one for each sampled token."""
-        total = self._credit.advantages + np.asarray(values, np.float32)
+    def add_advantages(self, values: ArrayLike, role: str | None = None) -> None:
+        """Takes one value, or one for each sampled token. With a role, they are for that role's tokens alone."""
+        added = np.asarray(values, np.float32)
+        if role is not None:
+            added = np.zeros(self.sample.length, np.float32)
+            added[self.sample.tokens_of(role)] = np.asarray(values, np.float32)
+        total = self._credit.advantages + added
         self._credit = self._credit._replace(advantages=np.asarray(total))
 
-    @property
-    def token_rewards(self) -> list[float]:
-        """An environment's reward comes with the last token of the turn that earned it, and the rest at the end."""
+    def token_rewards(self, role: str | None = None) -> list[float]:
+        """An environment's reward comes with the last token of the turn that earned it, and the rest at the end.
+
+        With a role, they are for that role's tokens alone, and its reward comes with its own last one.
+        """
+        if role is not None:
+            count = int(self.sample.tokens_of(role).sum())
+            return [0.0] * (count - 1) + [self.sample.reward_of(role) or 0.0]
         rewards = [0.0] * self.sample.length
         if self.sample.interaction and not self.sample.score.shares.keys() & {"post_score", "failure"}:
             ends = itertools.accumulate(turn.completion.length for turn in self.sample.turns)
@@ -174,3 +187,12 @@ class Episode:
                 "A callback has given loss_mask values other than 0 and 1. To weigh tokens, scale advantages."
             )
         return values.detach().to("cpu", dtype, copy=True).numpy()
+
+
+def _rewarded_tokens(sample: Sample) -> np.ndarray:
+    """Returns a mask without the tokens of roles whose reward is None."""
+    mask = np.asarray(True)
+    for role, reward in sample.score.roles.items():
+        if reward is None and role in sample.turn_roles:
+            mask = mask & ~sample.tokens_of(role)
+    return mask

@@ -1,11 +1,15 @@
-"""The estimators that need only the rewards, and the choice among all of them."""
+"""The estimators that need only the rewards, and the choice among all of them.
 
+With roles, each of these compares a role's rewards only with those of the same role.
+"""
+
+from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
 
 from open_rl.algorithms.advantages import divisor_of, group_advantages, leave_one_out, whiten_rewards
-from open_rl.algorithms.batch import Batch, rewards_of
+from open_rl.algorithms.batch import Batch
 from open_rl.algorithms.critic import Critic
 from open_rl.algorithms.episode import Episode
 from open_rl.algorithms.estimator import Estimator
@@ -34,31 +38,33 @@ class GroupMean(Estimator):
         normalization = self.settings.advantage_normalization_type
         correction = self.settings.advantage_std_correction
         epsilon = self.settings.advantage_std_epsilon
-        by_group = [rewards_of(group) for group in batch["groups"]]
-        divisor = divisor_of(torch.cat(by_group), correction, epsilon) if normalization == "batch" else 1.0
-        for episodes, rewards in zip(batch.by_group, by_group, strict=True):
-            advantages = group_advantages(rewards, normalization, correction, epsilon) / divisor
-            _add_one_to_each(episodes, advantages.tolist())
+        by_role = defaultdict(list)
+        for comparison in batch.comparisons():
+            by_role[comparison.role].append(comparison)
+        for comparisons in by_role.values():
+            by_group = [comparison.rewards for comparison in comparisons]
+            divisor = divisor_of(torch.cat(by_group), correction, epsilon) if normalization == "batch" else 1.0
+            for comparison, rewards in zip(comparisons, by_group, strict=True):
+                comparison.add_advantages(group_advantages(rewards, normalization, correction, epsilon) / divisor)
 
 
 class LeaveOneOut(Estimator):
     """RLOO: each reward minus the mean of its group's others."""
 
     def add_advantages(self, batch: Batch) -> None:
-        for episodes, group in zip(batch.by_group, batch["groups"], strict=True):
-            _add_one_to_each(episodes, leave_one_out(rewards_of(group)).tolist())
+        for comparison in batch.comparisons():
+            comparison.add_advantages(leave_one_out(comparison.rewards))
 
 
 class BatchMean(Estimator):
     """REINFORCE++: each reward, standardised over all tokens that are trained on."""
 
     def add_advantages(self, batch: Batch) -> None:
-        if episodes := batch["episodes"]:
-            rewards = [episode.reward for episode in episodes]
-            lengths = [episode.sample.length for episode in episodes]
-            _add_one_to_each(episodes, whiten_rewards(rewards, lengths))
-
-
-def _add_one_to_each(episodes: list[Episode], advantages: list[float]) -> None:
-    for episode, advantage in zip(episodes, advantages, strict=True):
-        episode.add_advantages(advantage)
+        by_role: defaultdict[str | None, list[Episode]] = defaultdict(list)
+        for episode, role in batch.trained_roles():
+            by_role[role].append(episode)
+        for role, episodes in by_role.items():
+            rewards = [episode.sample.reward_of(role) or 0.0 for episode in episodes]
+            lengths = [int(episode.sample.tokens_of(role).sum()) for episode in episodes]
+            for episode, advantage in zip(episodes, whiten_rewards(rewards, lengths), strict=True):
+                episode.add_advantages(advantage, role)

@@ -1,11 +1,13 @@
 """A user's function as an estimator. It names `rewards` and is called for each group, or names `groups` and gets all.
 
 It sees only scored samples, and no filtered group. So `rewards - rewards.mean()` is right as it stands.
+With roles, it sees each role of a group as a group of its own.
 """
 
 import copy
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,7 +21,7 @@ from open_rl.algorithms.estimator import Estimator
 from open_rl.algorithms.settings import AlgorithmSettings
 from open_rl.errors import InputError, RunError
 from open_rl.files.lookup import load_object
-from open_rl.types import Group
+from open_rl.types import Group, Sample
 
 _PARAMETERS = ("rewards", "groups")
 _NAME_ONE = "Name one parameter: rewards, for one group's rewards, or groups, for all groups of a step."
@@ -60,19 +62,41 @@ def _parameter_of(function: Callable, subject: str) -> str:
 
 
 class _Scored(NamedTuple):
-    """A group, and the episodes of its scored samples."""
+    """A group or one of its roles, and the episodes in which that has a reward."""
 
     group: Group
+    role: str | None
     episodes: list[Episode]
 
+    @property
+    def rewards(self) -> list[float | None]:
+        return [episode.sample.reward_of(self.role) for episode in self.episodes]
+
     def as_a_group(self) -> Group:
-        """The scores are copies, so that the function cannot change what is logged."""
-        samples = [dataclasses.replace(each.sample, score=copy.deepcopy(each.sample.score)) for each in self.episodes]
-        return dataclasses.replace(self.group, samples=samples)
+        samples = [_part_of(episode.sample, self.role) for episode in self.episodes]
+        return dataclasses.replace(self.group, samples=samples, role=self.role)
 
     def __str__(self) -> str:
-        rewards = [episode.reward for episode in self.episodes]
-        return f"the group of row {self.group.prompt.row}, with the rewards {rewards!r:.200}"
+        role = "" if self.role is None else f" for the role {self.role}"
+        return f"the group of row {self.group.prompt.row}, with the rewards {self.rewards!r:.200}{role}"
+
+
+def _part_of(sample: Sample, role: str | None) -> Sample:
+    """Returns the role's turns and reward as a sample. Its score is a copy, so what is logged cannot be changed."""
+    score = copy.deepcopy(sample.score)
+    whole = sample.interaction
+    if role is None or whole is None:
+        return dataclasses.replace(sample, score=score)
+    score.reward = sample.reward_of(role)
+    is_own = [each == role for each in whole.turn_roles]
+    messages = zip(whole.messages, whole.roles_of_messages(), strict=True)
+    interaction = dataclasses.replace(
+        whole,
+        messages=[message for message, each in messages if each == role],
+        turn_rewards=list(itertools.compress(whole.turn_rewards, is_own)),
+        turn_roles=[role] * sum(is_own),
+    )
+    return Sample(list(itertools.compress(sample.turns, is_own)), score, interaction)
 
 
 @dataclass
@@ -86,26 +110,26 @@ class OwnEstimator(Estimator):
 
     def add_advantages(self, batch: Batch) -> None:
         groups = []
-        for group, episodes in zip(batch["groups"], batch.by_group, strict=True):
-            scored = [episode for episode in episodes if episode.sample.score.reward is not None]
+        for group, role, episodes in batch.comparisons():
+            scored = [episode for episode in episodes if episode.sample.reward_of(role) is not None]
             if scored and not group.is_filtered:
-                groups.append(_Scored(group, scored))
+                groups.append(_Scored(group, role, scored))
         if not groups:
             return
-        for group, result in zip(groups, self._call(groups), strict=True):
+        for own, result in zip(groups, self._call(groups), strict=True):
             entries = _as_list(result)
-            if entries is None or len(entries) != len(group.episodes):
+            if entries is None or len(entries) != len(own.episodes):
                 raise RunError(
-                    f"{self.subject} returned {_described(result, entries)} for {group}. "
-                    f"Return an advantage for each of its {len(group.episodes)} scored samples."
+                    f"{self.subject} returned {_described(result, entries)} for {own}. "
+                    f"Return an advantage for each of its {len(own.episodes)} scored samples."
                 )
-            for episode, entry in zip(group.episodes, entries, strict=True):
-                episode.add_advantages(self._checked(entry, episode, group))
+            for episode, entry in zip(own.episodes, entries, strict=True):
+                episode.add_advantages(self._checked(entry, episode, own), own.role)
 
     def _call(self, groups: list[_Scored]) -> list[Any]:
         """Returns the function's result for each group."""
         if self.parameter == "rewards":
-            return [self.function(rewards=np.array([each.reward for each in own.episodes], float)) for own in groups]
+            return [self.function(rewards=np.array(own.rewards, float)) for own in groups]
 
         result = self.function(groups=[group.as_a_group() for group in groups])
         entries = _as_list(result)
@@ -123,7 +147,7 @@ class OwnEstimator(Estimator):
 
     def _checked(self, entry: Any, episode: Episode, group: _Scored) -> np.ndarray:
         values = _as_numbers(entry)
-        length = episode.sample.length
+        length = int(episode.sample.tokens_of(group.role).sum())
         if values is None or values.shape not in ((), (length,)):
             found = f"{entry!r:.80}" if values is None else f"values of shape {values.shape}"
             raise RunError(

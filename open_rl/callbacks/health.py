@@ -32,8 +32,8 @@ class HealthCallback(RunCallback):
 
     def pre_step(self, batch: dict[str, Any]) -> None:
         if self.is_leader:
-            rewards = {sample.score.reward for group in batch["groups"] for sample in group.samples}
-            self._all_zero = rewards - {None} == {0}
+            scores = [sample.score for group in batch["groups"] for sample in group.samples]
+            self._all_zero = {reward for score in scores for reward in score.every_reward} == {0}
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
         if "sampler/entropy" not in metrics or not self.is_leader:

@@ -2,8 +2,6 @@ import time
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from open_rl.algorithms.advantages import has_signal
-from open_rl.algorithms.batch import rewards_of
 from open_rl.callbacks.tracker import Tracker
 from open_rl.environments.trace import episode_fields
 from open_rl.files import write_jsonl
@@ -28,7 +26,7 @@ class ReportCallback(Tracker):
     def post_step(self) -> None:
         if self.is_leader and (self.step.bit_count() == 1 or self.is_due(self.samples_every) or self.is_last_step):
             # Groups whose rewards differ show best what the reward favours.
-            groups = sorted(self.rl.data_loader.batch["groups"], key=lambda group: not has_signal(rewards_of(group)))
+            groups = sorted(self.rl.data_loader.batch["groups"], key=lambda group: group.has_equal_rewards)
             episodes = self.rl.data_loader.batch.every_episode()
             trained = {id(episode.sample) for episode in episodes if episode.trained_tokens}
             rows = [

@@ -14,7 +14,7 @@ from open_rl.data.prompts import Prompt
 from open_rl.environments.history import History
 from open_rl.environments.openai_wire import ChatRequest, RequestReader, as_events, reply_to
 from open_rl.environments.policy import Policy
-from open_rl.environments.results import EpisodeFailed
+from open_rl.environments.results import EpisodeFailed, EpisodeResult
 from open_rl.environments.workers import EpisodeWorkers
 from open_rl.errors import InputError
 from open_rl.processes.pool import WorkerFailed
@@ -58,7 +58,7 @@ class AgentEpisode:
         if is_retry and self._last and self._last[0] == body:
             return self._last[1]
         policy = self.policy
-        messages = self._history.as_sampled(given)
+        messages = self._history.as_sampled(given, request.model)
         try:
             turn = await policy.take_turn(
                 messages,
@@ -66,6 +66,7 @@ class AgentEpisode:
                 request.max_completion_tokens or request.max_tokens,
                 request.stop_strings,
                 reads_calls=request.tool_choice != "none",
+                role=request.model,
             )
         except InputError as error:
             raise _Refused(str(error)) from None
@@ -101,7 +102,7 @@ class Agent:
         key = f"open-rl-{secrets.token_urlsafe(24)}"
         own = self._episodes[key] = AgentEpisode(policy)
         try:
-            policy.record.reward, policy.record.metrics = await self._run_agent(own, prompt, url, key)
+            result = await self._run_agent(own, prompt, url, key)
         except EpisodeFailed as error:
             if own.is_spent and error.cause == "timeout" and not own.error:
                 raise _out_of_budget(error) from None
@@ -116,11 +117,9 @@ class Agent:
             raise EpisodeFailed(
                 "no_turn", "the agent made no request to the base_url that it was given", is_settled=True
             )
-        return policy.finish(policy.record.reward)
+        return policy.finish(result)
 
-    async def _run_agent(
-        self, own: AgentEpisode, prompt: Prompt, url: str, key: str
-    ) -> tuple[float | None, dict[str, float]]:
+    async def _run_agent(self, own: AgentEpisode, prompt: Prompt, url: str, key: str) -> EpisodeResult:
         policy = own.policy
         async with self._workers.lend_to_agent(policy.is_replay) as worker:
             arguments = prompt.example.row, url, key, policy.seed_of("agent")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from open_rl.data.messages import Message
 from open_rl.environments.chat_format import ChatFormat
-from open_rl.types import Interaction
+from open_rl.types import DEFAULT_ROLE, Interaction
 
 
 class History:
@@ -26,9 +26,15 @@ class History:
         """What each of those is rendered as."""
         self._replies: defaultdict[str, list[Message]] = defaultdict(list)
         """The messages as they were sampled, by what was handed out for them."""
+        self._role = DEFAULT_ROLE
+        self._last_of_role: dict[str, tuple[list[Message], list[Message]]] = {}
+        """`_given` and `_read`, as each role left them."""
+        self._own_replies: defaultdict[tuple[str, str], list[Message]] = defaultdict(list)
+        """Two roles may say the same after different thinking, so a role's own replies come first."""
 
-    def as_sampled(self, given: list[Message]) -> list[Message]:
-        """Returns the messages to render."""
+    def as_sampled(self, given: list[Message], role: str = DEFAULT_ROLE) -> list[Message]:
+        """Returns the messages to render for this role's turn."""
+        self._switch_to(role, given)
         known = self._count_known(given)
         messages = self._read[:known]
         keys = [_key_of(message) for message in given[known:]]
@@ -37,7 +43,7 @@ class History:
             message = given[index]
             if key in self._replies:
                 # Of several equal replies, the last ones are meant.
-                equal = self._replies[key]
+                equal = self._own_replies.get((role, key)) or self._replies[key]
                 messages.append(equal[max(0, len(equal) - still_to_come[key])])
             elif self._is_trusted(index, message):
                 messages.append(self._trusted[index])
@@ -64,6 +70,19 @@ class History:
         self._given[known:] = [*new, copy.deepcopy(shown)]
         self._read = [*read, sampled]
         self._replies[_key_of(shown)].append(sampled)
+        self._own_replies[self._role, _key_of(shown)].append(sampled)
+
+    def _switch_to(self, role: str, given: list[Message]) -> None:
+        """Goes back to the role's own conversation, unless it carries on one that it shares with the last role."""
+        if role == self._role:
+            return
+        if self._given:
+            self._last_of_role[self._role] = list(self._given), self._read
+        self._role = role
+        if own := self._last_of_role.get(role):
+            is_shared = self._count_known(given) == len(self._given) > len(own[0])
+            if not is_shared:
+                self._given, self._read = own
 
     def _count_known(self, given: list[Message]) -> int:
         """Returns how many messages, from the start, are those of the last turn."""

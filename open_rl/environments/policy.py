@@ -7,7 +7,7 @@ import dataclasses
 import hashlib
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +17,11 @@ from open_rl.data.sections import OPENINGS
 from open_rl.environments.history import History
 from open_rl.environments.parsers import Parsed
 from open_rl.environments.prompter import Prompter
-from open_rl.environments.results import EpisodeFailed, as_reward, encodable
+from open_rl.environments.results import EpisodeFailed, EpisodeResult, encodable
 from open_rl.environments.schemas import Schema
 from open_rl.environments.turn_log import TurnLog
 from open_rl.errors import RunError
-from open_rl.types import Completion, Interaction, Sample, Sampling, Tokens, Turn, as_tokens
+from open_rl.types import DEFAULT_ROLE, Completion, Interaction, Sample, Sampling, Tokens, Turn, as_tokens, mean_reward
 
 Draw = Callable[[np.ndarray, Sampling, int], Awaitable[Completion]]
 """Has the engine continue tokens, with a seed."""
@@ -51,7 +51,7 @@ _MOST_REFUSALS = 1000
 class Policy:
     """Samples one episode's turns. An environment calls `reply` or `complete` for each, and returns `finish`.
 
-    `response_length` bounds the sampled tokens, and also how far the context grows beyond the first prompt.
+    `response_length` bounds the sampled tokens, and also how far each conversation grows beyond its first prompt.
     """
 
     def __init__(
@@ -81,6 +81,8 @@ class Policy:
         self._one_at_a_time = asyncio.Lock()
         self._has_ended = False
         self._refusals = 0
+        self._first_prompt_lengths: dict[str, int] = {}
+        """Of each conversation, since roles may each have their own."""
 
     def for_conversation(self, budget: Budget, prompter: Prompter, is_replay: bool = False) -> "Policy":
         """Returns a policy for the same episode that can also answer messages."""
@@ -123,6 +125,7 @@ class Policy:
         tools: Sequence[Schema] = (),
         max_tokens: int | None = None,
         stop: str | Sequence[str] = (),
+        role: str = DEFAULT_ROLE,
     ) -> Message | None:
         """Returns the model's next message, with its `tool_calls` if any. Returns None once a budget is spent.
 
@@ -133,8 +136,8 @@ class Policy:
         async with self._own_turn():
             if self._history is None:
                 self._history = History(self.prompter.chat, self.prompter.example.messages)
-            read = self._history.as_sampled(given)
-            reply = await self._answer(read, copy.deepcopy(list(tools)), max_tokens, _checked_stops(stop))
+            read = self._history.as_sampled(given, _checked_role(role))
+            reply = await self._answer(read, copy.deepcopy(list(tools)), max_tokens, _checked_stops(stop), role=role)
             if reply is None:
                 self._count_refusal()
                 return None
@@ -144,24 +147,38 @@ class Policy:
             return copy.deepcopy(shown)
 
     async def complete(
-        self, tokens: Tokens, max_tokens: int | None = None, stop: str | Sequence[str] = ()
+        self, tokens: Tokens, max_tokens: int | None = None, stop: str | Sequence[str] = (), role: str = DEFAULT_ROLE
     ) -> Completion | None:
         """Returns what the model writes after these tokens. Returns None once a budget is spent."""
         await self._let_others_run()
         # A model may have more ids than its tokenizer, and sample one of those.
         prompt = _checked_tokens(tokens, max(self.prompter.chat.vocabulary_size, self.turns.largest_token + 1))
         async with self._own_turn():
-            completion = await self._sample(prompt, max_tokens, _checked_stops(stop))
+            completion = await self._sample(prompt, max_tokens, _checked_stops(stop), _checked_role(role), role)
             if completion is None:
                 self._count_refusal()
                 return None
             self.record.opens_thinking = self.prompter.chat.decode(prompt[-16:]).rstrip().endswith(OPENINGS)
-            self.record.messages.append({"role": "assistant", "content": completion.text})
+            self.record.messages.append({"role": "assistant", "content": completion.text, "sampled": completion.text})
             return completion
 
-    def finish(self, reward: float | None) -> Sample:
-        """Returns the episode. With the reward None, it is left to verifiers and reward functions."""
-        self.record.reward = as_reward(reward)
+    def finish(self, reward: float | Mapping[str, Any] | EpisodeResult | None) -> Sample:
+        """Returns the episode. With the reward None, it is left to verifiers and reward functions.
+
+        A dict has `score`, or `roles` with each role's reward, and may have metrics beside that.
+        """
+        result = EpisodeResult.of(reward)
+        if result.roles and (forgotten := set(self.record.turn_roles) - result.roles.keys()):
+            # Such a mistake would be in every episode, so it ends the run.
+            self.error = RunError(
+                f"An episode returned rewards for the roles {', '.join(result.roles)}, but {min(forgotten)} also took "
+                "a turn. Name each turn's role, as a request's model or as the role of policy.reply, and give each "
+                "role a reward, or None to leave it untrained."
+            )
+            raise self.error
+        self.record.reward = mean_reward(result.roles.values()) if result.roles else result.reward
+        self.record.role_rewards = result.roles
+        self.record.metrics = result.metrics
         turns = self.turns.turns() or [Turn(as_tokens([]), Completion.of([], [], "", "stop"))]
         return Sample(turns, interaction=self.record)
 
@@ -180,10 +197,11 @@ class Policy:
         *,
         reads_calls: bool = True,
         inline_result: str | None = None,
+        role: str = DEFAULT_ROLE,
     ) -> ParsedTurn | None:
         """Like `reply`, for messages that are ready to be rendered. With `inline_result` the last turn goes on."""
         async with self._own_turn():
-            return await self._answer(messages, schemas, max_tokens, stop, reads_calls, inline_result)
+            return await self._answer(messages, schemas, max_tokens, stop, reads_calls, inline_result, role)
 
     def count_calls(self, parsed: Parsed) -> None:
         """Counts calls that are made where we do not see them."""
@@ -239,9 +257,10 @@ class Policy:
         stop: tuple[str, ...],
         reads_calls: bool = True,
         inline_result: str | None = None,
+        role: str = DEFAULT_ROLE,
     ) -> ParsedTurn | None:
-        prompt, is_thinking = await self.prompter.prompt_for(messages, schemas, inline_result)
-        completion = await self._sample(prompt, max_tokens, stop)
+        prompt, is_thinking = await self.prompter.prompt_for(messages, schemas, inline_result, role)
+        completion = await self._sample(prompt, max_tokens, stop, role, self.prompter.thread)
         if completion is None:
             return None
         text = completion.text
@@ -252,14 +271,16 @@ class Policy:
         self.record.messages.append(_as_in_trl(text, parsed))
         return ParsedTurn(self.prompter.add(completion), parsed)
 
-    async def _sample(self, prompt: np.ndarray, max_tokens: int | None, stop: tuple[str, ...]) -> Completion | None:
+    async def _sample(
+        self, prompt: np.ndarray, max_tokens: int | None, stop: tuple[str, ...], role: str, thread: str
+    ) -> Completion | None:
         if max_tokens is not None and not (isinstance(max_tokens, int) and max_tokens >= 1):
             raise ValueError(f"max_tokens must be a whole number from 1 up, but is {max_tokens!r:.80}")
         number = len(self.turns)
         if number == self._budget.turns:
             self.record.counts["max_steps"] = 1
             return None
-        room = self._room_after(prompt)
+        room = self._room_after(prompt, thread)
         if number == 0 and (room < 1 or not len(prompt)):
             raise EpisodeFailed(
                 "no_room",
@@ -282,11 +303,13 @@ class Policy:
             raise
         self.turns.add(prompt, completion)
         self.record.turn_rewards.append(0.0)
+        self.record.turn_roles.append(role)
+        self._first_prompt_lengths.setdefault(thread, len(prompt))
         return completion
 
-    def _room_after(self, prompt: np.ndarray) -> int:
+    def _room_after(self, prompt: np.ndarray, thread: str) -> int:
         """Returns how many tokens may still be sampled after this prompt."""
-        growth = len(prompt) - self.turns.first_prompt_length if len(self.turns) else 0
+        growth = len(prompt) - self._first_prompt_lengths.get(thread, len(prompt))
         used = max(self.turns.sampled_tokens, growth)
         return min(self.sampling.max_tokens - used, self._budget.context - len(prompt))
 
@@ -317,6 +340,12 @@ def _checked_tokens(tokens: Any, vocabulary: int) -> np.ndarray:
     if array.min() < 0 or array.max() >= vocabulary:
         raise ValueError(f"token ids go from 0 to {vocabulary - 1}, but these go from {array.min()} to {array.max()}")
     return array.astype(np.int32)
+
+
+def _checked_role(role: Any) -> str:
+    if not (isinstance(role, str) and role):
+        raise TypeError(f"role takes a name, but got {role!r:.80}")
+    return role
 
 
 def _checked_stops(stop: Any) -> tuple[str, ...]:

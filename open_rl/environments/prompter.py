@@ -7,7 +7,7 @@ from open_rl.data.messages import Message
 from open_rl.environments.renderers import Renderers
 from open_rl.environments.schemas import Schema
 from open_rl.environments.transcript import TURNS, Transcript, Update
-from open_rl.types import Completion, Sampling, as_tokens
+from open_rl.types import DEFAULT_ROLE, Completion, Sampling, as_tokens
 
 
 class Prompter:
@@ -21,32 +21,43 @@ class Prompter:
         self._number = renderers.add(Transcript(self.chat, _for_rendering(example), sampling))
         self._messages: list[Message] = []
         self._schemas: list[Schema] = []
-        self._context = as_tokens([])
-        """The last prompt, and the turn that was sampled after it."""
-        self._turns = 0
+        self.thread = DEFAULT_ROLE
+        """The conversation of the latest prompt. It is named after the role that began it."""
+        self._contexts: dict[str, np.ndarray] = {}
+        """Each conversation's last prompt, and the turn that was sampled after it."""
+        self._threads_of_turns: list[str] = []
         self._unreported: tuple[str, np.ndarray] | None = None
 
     async def prompt_for(
-        self, messages: list[Message], schemas: list[Schema], inline_result: str | None = None
+        self, messages: list[Message], schemas: list[Schema], inline_result: str | None = None, role: str = DEFAULT_ROLE
     ) -> tuple[np.ndarray, bool]:
         """Returns the tokens after which the model answers, and whether they end within its thinking."""
         kept = _count_same(self._messages, messages)
         new_schemas = None if schemas == self._schemas else schemas
-        update = Update(self._unreported, kept, messages[kept:], new_schemas, inline_result)
+        self.thread = self._thread_of(messages) or role
+        update = Update(self._unreported, kept, messages[kept:], new_schemas, inline_result, self.thread)
         self._messages[kept:] = messages[kept:]
         self._schemas = schemas
         self._unreported = None
         following = await self._renderers.advance(self._number, update)
-        self._context = np.concatenate([self._context[: following.kept_tokens], following.new_tokens])
-        return self._context, following.opens_thinking
+        kept_tokens = self._contexts.get(self.thread, as_tokens([]))[: following.kept_tokens]
+        self._contexts[self.thread] = np.concatenate([kept_tokens, following.new_tokens])
+        return self._contexts[self.thread], following.opens_thinking
+
+    def _thread_of(self, messages: list[Message]) -> str | None:
+        """Returns the conversation in which the last of these that the model wrote was sampled."""
+        for message in reversed(messages):
+            if turns := message.get(TURNS):
+                return self._threads_of_turns[turns[-1]]
+        return None
 
     def add(self, completion: Completion) -> Message:
         """Notes the turn that was sampled after the latest prompt, and returns the message that stands for it."""
         content = self.chat.as_content(completion.text, self._sampling)
         self._unreported = content, completion.token_array
-        self._context = np.concatenate([self._context, completion.token_array])
-        self._turns += 1
-        return {"role": "assistant", "content": content, TURNS: [self._turns - 1]}
+        self._contexts[self.thread] = np.concatenate([self._contexts[self.thread], completion.token_array])
+        self._threads_of_turns.append(self.thread)
+        return {"role": "assistant", "content": content, TURNS: [len(self._threads_of_turns) - 1]}
 
     def close(self) -> None:
         self._renderers.remove(self._number)

@@ -1,11 +1,10 @@
 """What a tool or an environment answers, and how a user's return value becomes that."""
 
-import contextlib
 import dataclasses
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -80,6 +79,38 @@ class ToolResult:
         return dataclasses.replace(self, text=encodable(text), is_cut=self.is_cut or len(self.text) > length)
 
 
+@dataclass(frozen=True)
+class EpisodeResult:
+    """What an agent, or a user's kind of episode, ends with."""
+
+    reward: float | None = None
+    roles: dict[str, float | None] = field(default_factory=dict)
+    """Each role's reward, in place of `reward`."""
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, value: Any) -> "EpisodeResult":
+        """Reads a number, None, or a dict with `score` or `roles`, whose other numbers are metrics."""
+        if isinstance(value, EpisodeResult):
+            return value
+        if not isinstance(value, Mapping):
+            return cls(as_reward(value))
+        key = next((key for key in ("score", "reward") if key in value), None)
+        if (key is None) == ("roles" not in value):
+            raise ValueError(
+                f'a dict needs either score, or roles as in {{"roles": {{"first": 1, "second": -1}}}}, '
+                f"but this is {value!r:.80}"
+            )
+        numbers = {str(name): _finite(each) for name, each in value.items() if name not in (key, "roles")}
+        metrics = {name: number for name, number in numbers.items() if number is not None}
+        if key:
+            return cls(as_reward(value[key]), metrics=metrics)
+        roles = value["roles"]
+        if not (isinstance(roles, Mapping) and roles and all(isinstance(role, str) for role in roles)):
+            raise ValueError(f"roles must map each role's name to its reward, but is {roles!r:.80}")
+        return cls(roles={str(role): as_reward(reward) for role, reward in roles.items()}, metrics=metrics)
+
+
 class EpisodeFailed(Exception):
     """An episode cannot go on. The others do."""
 
@@ -118,19 +149,11 @@ def as_reward(value: Any) -> float | None:
     return float(value)
 
 
-def reward_and_metrics(value: Any) -> tuple[float | None, dict[str, float]]:
-    """Reads what a reward function may return: a number, None, or a dict with `score` and further numbers."""
-    if not isinstance(value, Mapping):
-        return as_reward(value), {}
-    key = next((key for key in ("score", "reward") if key in value), None)
-    if key is None:
-        raise ValueError(f"a reward that is a dict needs the key score, but is {value!r:.80}")
-    metrics = {}
-    for name, entry in value.items():
-        with contextlib.suppress(TypeError, ValueError, OverflowError):  # Whatever else it holds is no metric.
-            if name != key and (number := as_reward(entry)) is not None:
-                metrics[str(name)] = number
-    return as_reward(value[key]), metrics
+def _finite(value: Any) -> float | None:
+    try:
+        return as_reward(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
 
 
 def encodable(text: str) -> str:

@@ -15,10 +15,16 @@ def episode_fields(sample: Sample) -> dict[str, Any]:
     failure = {"failure": f"{score.failure}: {score.detail}", "blame": score.blame} if score.failure else {}
     if interaction is None:
         return failure
-    turns = TracedTurns(sample.turns, interaction.turn_rewards)
+    turns = TracedTurns(sample.turns, interaction.turn_rewards, interaction.turn_roles if score.roles else [])
     if interaction.failure:
         failure["failure"] = f"{interaction.failure}: {interaction.detail}"
-    return {"turns": turns, "opening": interaction.opening, "conversation": interaction.messages, **failure}
+    fields: dict[str, Any] = {"turns": turns, "opening": interaction.opening, "conversation": interaction.messages}
+    if score.roles:
+        fields["roles"] = score.roles
+        # In a message, `role` already says whether it is the user's or the assistant's.
+        messages = zip(interaction.messages, interaction.roles_of_messages(), strict=True)
+        fields["conversation"] = [{**message, "seat": role} for message, role in messages]
+    return fields | failure
 
 
 class TracedTurns:
@@ -29,9 +35,10 @@ class TracedTurns:
 
     ndim = 1
 
-    def __init__(self, turns: list[Turn], rewards: list[float]) -> None:
+    def __init__(self, turns: list[Turn], rewards: list[float], roles: list[str]) -> None:
         turns = turns[: len(rewards)]  # An episode that failed before its first turn has an empty one.
         self._rewards = rewards
+        self._roles = roles
         self._kept = [0, *(_count_kept(previous, turn) for previous, turn in itertools.pairwise(turns))]
         by_field = {
             "new_tokens": [turn.prompt[kept:] for turn, kept in zip(turns, self._kept, strict=False)],
@@ -48,6 +55,8 @@ class TracedTurns:
             turn: dict[str, Any] = {"kept_tokens": self._kept[number]}
             for name, lengths in self._lengths.items():
                 turn[name] = list(itertools.islice(values[name], lengths[number]))
+            if self._roles:
+                turn["role"] = self._roles[number]
             turns.append({**turn, "reward": reward})
         return turns
 

@@ -19,7 +19,7 @@ from open_rl.data.messages import Message
 from open_rl.data.sections import ENDINGS, leading_thought, open_thinking
 from open_rl.environments.chat_format import ChatFormat
 from open_rl.environments.schemas import Schema
-from open_rl.types import Sampling, as_tokens
+from open_rl.types import DEFAULT_ROLE, Sampling, as_tokens
 
 TURNS = "open_rl_turns"
 """The key of an assistant message under which it lists the turns that its content comes from."""
@@ -36,6 +36,8 @@ class Update(NamedTuple):
     """None where they are as before."""
     inline_result: str | None
     """Text that follows that turn within the model's own message. Nothing is rendered then."""
+    thread: str
+    """Which of the episode's conversations goes on. Roles that do not share one each have their own."""
 
 
 class NextPrompt(NamedTuple):
@@ -84,6 +86,9 @@ class Transcript:
         """The latest rendering."""
         self._pieces: list[_Piece] = []
         self._marks = [_START]
+        self._thread = DEFAULT_ROLE
+        self._other_threads: dict[str, tuple[str, list[_Piece], list[_Mark]]] = {}
+        """The text, pieces and marks of the conversations that are waiting for their turn."""
         self._sampled: list[_Piece] = []
         self._opening = ""
         """The end of the latest prompt from its <think> on, if it ends within thinking."""
@@ -125,6 +130,10 @@ class Transcript:
             self._sampled.append(_Piece(content, tokens, len(self._sampled), is_closed))
             self._pieces.append(self._sampled[-1])
             self._openings.append(self._opening)
+        if update.thread != self._thread:
+            self._other_threads[self._thread] = self._text, self._pieces, self._marks
+            self._text, self._pieces, self._marks = self._other_threads.pop(update.thread, ("", [], [_START]))
+            self._thread = update.thread
         if update.schemas is not None:
             self._schemas = update.schemas
         del self._messages[update.kept_messages :]

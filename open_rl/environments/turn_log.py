@@ -12,7 +12,6 @@ class TurnLog:
         self.sampled_tokens = 0
         self.largest_token = 0
         """Of those that were sampled."""
-        self.first_prompt_length = 0
         self._before_fork: list[Turn] = []
         self._since_fork: list[tuple[int, Completion]] = []
         """Each turn whose prompt is a start of the latest one, with that prompt's length."""
@@ -26,9 +25,7 @@ class TurnLog:
         return Turn(self._latest_prompt, self._since_fork[-1][1])
 
     def add(self, prompt: np.ndarray, completion: Completion) -> None:
-        if not len(self):
-            self.first_prompt_length = len(prompt)
-        elif not np.array_equal(prompt[: len(self._latest_prompt)], self._latest_prompt):
+        if not np.array_equal(prompt[: len(self._latest_prompt)], self._latest_prompt):
             self._before_fork += self._turns_since_fork()
             self._since_fork = []
         self._since_fork.append((len(prompt), completion))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from open_rl.environments.copies import packed_copy
 from open_rl.environments.instances import Builder, ConnectionWatch, holds_a_client
-from open_rl.environments.results import ToolResult, as_reward, reward_and_metrics
+from open_rl.environments.results import EpisodeResult, ToolResult, as_reward
 from open_rl.environments.settings import FUNCTIONS, GAMES, TEXTARENA, ToolEntry
 from open_rl.environments.textarena import TextArena
 from open_rl.environments.warm_up import warm_up_clients
@@ -174,12 +174,10 @@ class UserCode:
         await close(self)  # An error in that is only shown, since the episode has its reward.
         return Ending(reward, packed, may_leak and self._connections.has_leaked())
 
-    async def run_agent(
-        self, row: dict[str, Any], base_url: str, api_key: str, seed: int
-    ) -> tuple[float | None, dict[str, float]]:
+    async def run_agent(self, row: dict[str, Any], base_url: str, api_key: str, seed: int) -> EpisodeResult:
         assert self._agent is not None
         _seed(seed)
-        return reward_and_metrics(await result_of(self._agent(row, base_url, api_key)))
+        return EpisodeResult.of(await result_of(self._agent(row, base_url, api_key)))
 
     async def close(self) -> None:
         environment = self._environment

@@ -9,7 +9,7 @@ def penalise_length(score: Score, length: int, has_stopped: bool, limit: int, se
         return
     if buffer := settings.overlong_buffer_length:
         penalty = -settings.overlong_penalty_factor * max(0, length - (limit - buffer)) / buffer
-        score.adjust("overlong", score.reward + penalty)
+        score.adjust("overlong", lambda reward: reward + penalty)
         score.metrics["overlong_reward"] = penalty
     if settings.non_stop_penalty and not has_stopped:
-        score.adjust("non_stop", settings.non_stop_penalty_value)
+        score.adjust("non_stop", lambda _: settings.non_stop_penalty_value)

@@ -195,13 +195,14 @@ class Scorer:
     def _combine(self, parts: list[Part], outcomes: list[Outcome], sample: Sample) -> Score:
         """Adds the terms up. A None leaves out one term, as in TRL."""
         score = Score(reward=None if parts or self._episodes_reward else 0.0)  # A teacher needs no reward.
-        if sample.interaction and sample.interaction.reward is not None:
-            score.adjust("environment", sample.interaction.reward)
-            score.metrics["environment_reward"] = sample.interaction.reward
-        reported = sample.interaction.metrics if sample.interaction else {}
-        score.metrics = {f"environment_{name}": value for name, value in reported.items()} | score.metrics
-        verdict = Outcome(extras=reported).verdict
-        passed = [] if verdict is None else [verdict]
+        passed = []
+        if episode := sample.interaction:
+            score.roles = dict(episode.role_rewards)
+            score.metrics |= {f"environment_{name}": value for name, value in episode.metrics.items()}
+            if episode.reward is not None:
+                score.reward = score.shares["environment"] = score.metrics["environment_reward"] = episode.reward
+            if (verdict := Outcome(extras=episode.metrics).verdict) is not None:
+                passed.append(verdict)
         for part, outcome in zip(parts, outcomes, strict=True):
             score.metrics |= {f"{part.name}_{name}": value for name, value in outcome.extras.items()}
             score.metrics |= outcome.metrics
@@ -211,6 +212,7 @@ class Scorer:
             if outcome.value is not None:
                 share = part.weight * outcome.value
                 score.reward = (score.reward or 0.0) + share
+                score.roles = {role: None if own is None else own + share for role, own in score.roles.items()}
                 score.shares[part.name] = score.shares.get(part.name, 0.0) + share
                 # A function of weight 0 is there to be watched.
                 score.metrics[f"{part.name}_reward"] = share if part.weight else outcome.value
@@ -221,11 +223,10 @@ class Scorer:
         if self.settings.apply_r1_style_format_reward and score.reward is not None:
             check_form = loose_think_answer_format if self.settings.loose_format_check else think_answer_format
             score.metrics["format_rate"] = has_form = check_form(sample.completion.text)
-            reward = score.reward or 0.0
             if self.settings.additive_format_reward:
-                score.adjust("r1_format", reward + has_form * self.settings.r1_style_format_reward)
+                score.adjust("r1_format", lambda reward: reward + has_form * self.settings.r1_style_format_reward)
             else:  # Bad form must never be a way out of a negative reward.
-                score.adjust("r1_format", reward if has_form else min(reward, 0.0))
+                score.adjust("r1_format", lambda reward: reward if has_form else min(reward, 0.0))
         return score
 
 

@@ -135,12 +135,14 @@ class ScoreForm(TypedDict):
     shares: dict[str, float]
     extras: dict[str, Any]
     blame: str | None
+    roles: dict[str, float | None]
 
 
 class InteractionForm(TypedDict):
     opening: str
     messages: list[dict[str, Any]]
     turn_rewards: list[float]
+    turn_roles: list[str]
     reward: float | None
     counts: dict[str, int]
     tool_seconds: float

@@ -377,6 +377,7 @@ def unfinished_step(state: dict[str, Any], path: Path) -> forms.UnfinishedStep:
     samples = [sample for groups in rounds for group in groups for sample in group["samples"]]
     for sample in samples:
         _add_blame(sample)
+        _add_roles(sample)
     return {
         "format_version": FORMAT_VERSION,
         "samples": {"rounds": rounds, "passed_over": {_ONLY_TASK: rounds[-1][-1].get("passed_over", [])}},
@@ -393,6 +394,13 @@ def _add_blame(sample: forms.SampleForm) -> None:
     score["blame"] = score["failure"] and ("model" if score["failure"] == "answer" else "machinery")
     if sample["interaction"]:
         sample["interaction"]["is_models_failure"] = False
+
+
+def _add_roles(sample: forms.SampleForm) -> None:
+    """Version 1 had one role."""
+    sample["score"]["roles"] = {}
+    if sample["interaction"]:
+        sample["interaction"]["turn_roles"] = ["policy"] * len(sample["interaction"]["turn_rewards"])
 
 
 def _credits_among(data: list[forms.DatumForm], samples: list[forms.SampleForm]) -> list[forms.CreditForm]:

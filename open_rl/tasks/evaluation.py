@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from statistics import fmean, stdev
 from typing import Any
 
@@ -14,7 +14,7 @@ from open_rl.data.sources import distinct_short_names
 from open_rl.environments.trace import episode_fields
 from open_rl.errors import RunError
 from open_rl.processes.stopwatch import Stopwatch
-from open_rl.tasks.metrics import sample_metrics, tool_time
+from open_rl.tasks.metrics import groups_by_role, role_metrics, role_rewards, sample_metrics, tool_time
 from open_rl.tasks.producer import Producer
 from open_rl.tasks.sampler import Sampler
 from open_rl.tasks.task import Task
@@ -101,12 +101,18 @@ def _summarise(groups: list[Group], prefix: str) -> dict[str, float]:
     correct = [sum(sample.score.correct for sample in group.samples) for group in groups]
     for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
         metrics[f"{prefix}pass_at_{k}"] = fmean(pass_at_k(size, count, k) for count in correct)
-    # A prompt's samples are not independent, so the error is taken over prompts.
     scored = ([sample.score.reward for sample in group.samples if sample.score.reward is not None] for group in groups)
-    means = [fmean(rewards) for rewards in scored if rewards]
-    if len(means) > 1:
-        metrics[f"{prefix}scores_stderr"] = stdev(means) / math.sqrt(len(means))
+    metrics |= _standard_error(scored, prefix)
+    metrics |= role_metrics(groups, prefix)
+    for role in groups_by_role(groups):
+        metrics |= _standard_error([role_rewards(group, role) for group in groups], f"{prefix}roles/{role}/")
     return metrics
+
+
+def _standard_error(rewards_by_prompt: Iterable[list[float]], prefix: str) -> dict[str, float]:
+    """A prompt's samples are not independent, so the error is taken over prompts."""
+    means = [fmean(rewards) for rewards in rewards_by_prompt if rewards]
+    return {f"{prefix}scores_stderr": stdev(means) / math.sqrt(len(means))} if len(means) > 1 else {}
 
 
 def eval_rows(groups: list[Group]) -> Iterator[dict[str, Any]]:

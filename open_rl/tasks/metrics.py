@@ -11,11 +11,12 @@ def batch_metrics(groups: list[Group]) -> dict[str, float]:
     samples = [sample for group in groups for sample in group.samples]
     tokens = sum(sample.length for sample in samples)
     logprobs = sum(float(sample.logprob_array.sum(dtype=float)) for sample in samples)
-    zero = [all(sample.score.reward == 0 for sample in group.samples) for group in filtered]
+    zero = [all(set(sample.score.every_reward) == {0} for sample in group.samples) for group in filtered]
     solved = [all(sample.score.correct for sample in group.samples) for group in filtered]
     return {
         **sample_metrics(samples, reward_prefix="", prefix="val/"),
         **_by_outcome(samples),
+        **role_metrics(groups),
         **tool_time(samples, "time/tools"),
         # The mean surprise at its own tokens estimates the sampler's entropy, at no cost.
         "sampler/entropy": -logprobs / max(1, tokens),
@@ -28,6 +29,40 @@ def batch_metrics(groups: list[Group]) -> dict[str, float]:
         "batch/sampled_prompts": len(groups),
         "batch/sampled_tokens": tokens,
     }
+
+
+def groups_by_role(groups: list[Group]) -> dict[str, list[Group]]:
+    """Returns for each role the groups in which it has taken a turn."""
+    by_role = defaultdict(list)
+    for group in groups:
+        for role in group.roles:
+            if role is not None:
+                by_role[role].append(group)
+    return dict(by_role)
+
+
+def role_rewards(group: Group, role: str) -> list[float]:
+    """Returns what the role has earned. A game that is over before its first turn counts too, if it has a reward."""
+    if group.roles == [None]:
+        return []
+    scored = [sample for sample in group.samples if sample.score.reward is not None]
+    rewards = [sample.score.roles.get(role, sample.reward_of(role)) for sample in scored]
+    return [reward for reward in rewards if reward is not None]
+
+
+def role_metrics(groups: list[Group], prefix: str = "") -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for role, own in groups_by_role(groups).items():
+        played = [sample for group in own for sample in group.samples if role in sample.turn_roles]
+        of_the_role = {
+            "turns": fmean(sample.turn_roles.count(role) for sample in played),
+            "sequence_lengths": fmean(sample.tokens_of(role).sum() for sample in played),
+            "equal_rewards_rate": fmean(group.has_equal_rewards_for(role) for group in own),
+        }
+        if rewards := [reward for group in groups for reward in role_rewards(group, role)]:
+            of_the_role["scores"] = fmean(rewards)
+        metrics |= {f"{prefix}roles/{role}/{name}": value for name, value in of_the_role.items()}
+    return metrics
 
 
 def _by_outcome(samples: list[Sample]) -> dict[str, float]:

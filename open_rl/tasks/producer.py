@@ -166,9 +166,10 @@ class Producer:
                 raise error if len(self._tasks) == 1 else RunError(f"In the task {name}: {error}")
         for group in groups:
             for sample in group.samples:
-                if not abs(sample.score.reward or 0) <= LARGEST_REWARD:
+                reward = max(sample.score.every_reward, key=abs, default=0.0)
+                if not abs(reward) <= LARGEST_REWARD:
                     raise RunError(
-                        f"A sample of {group.prompt.source} got the reward {sample.score.reward:g}, and float32 allows "
+                        f"A sample of {group.prompt.source} got the reward {reward:g}, and float32 allows "
                         f"{LARGEST_REWARD:g}. Its terms: {sample.score.metrics}. "
                         "Scale reward_fn or reward_weights down."
                     )

@@ -12,7 +12,7 @@ import numpy as np
 
 from open_rl.errors import RunError, suggest
 from open_rl.rewards.settings import LARGEST_REWARD
-from open_rl.types import Group, Sampling
+from open_rl.types import Group, Sampling, Score, mean_reward
 
 log = logging.getLogger(__name__)
 
@@ -73,14 +73,31 @@ def accept_new_rewards(groups: list[Group], as_scored: list[Group]) -> None:
     for group, before in zip(groups, as_scored, strict=True):
         for sample, original in zip(group.samples, before.samples, strict=True):
             score = sample.score
-            reward = _as_reward(score.reward)
-            score.reward = reward
-            if reward is not None and reward != original.score.reward:
+            score.reward = _as_reward(score.reward)
+            if score.roles or original.score.roles:
+                _accept_roles(score, original.score)
+            reward = score.reward
+            if reward is not None and (reward != original.score.reward or score.roles != original.score.roles):
                 if not np.array_equal(sample.token_array, original.token_array):
                     raise RunError(
                         "A callback has reordered or replaced samples in post_score. Sort a copy of the list."
                     )
                 score.shares["post_score"] = reward - (original.score.reward or 0.0)
+
+
+def _accept_roles(score: Score, before: Score) -> None:
+    """Keeps the reward the mean of the roles' rewards, whichever of the two a callback has changed."""
+    if score.roles.keys() != before.roles.keys():
+        raise RunError(
+            "A callback has added or removed roles in post_score. To leave a role out, set its reward to None."
+        )
+    score.roles = {role: _as_reward(reward) for role, reward in score.roles.items()}
+    if score.reward is None:
+        return
+    if score.roles != before.roles:
+        score.reward = mean_reward(score.roles.values())
+    elif change := score.reward - (before.reward or 0.0):
+        score.roles = {role: None if reward is None else reward + change for role, reward in score.roles.items()}
 
 
 def _as_reward(value: Any) -> float | None:

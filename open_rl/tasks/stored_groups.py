@@ -101,6 +101,7 @@ def _score_form(score: Score) -> ScoreForm:
         "shares": score.shares,
         "extras": score.extras,
         "blame": score.blame,
+        "roles": score.roles,
     }
 
 
@@ -114,6 +115,7 @@ def _score_from(form: ScoreForm) -> Score:
         shares=form["shares"],
         extras=form["extras"],
         blame=form["blame"],
+        roles=form["roles"],
     )
 
 
@@ -123,6 +125,7 @@ def _interaction_form(interaction: Interaction) -> InteractionForm:
         "opening": interaction.opening,
         "messages": interaction.messages,
         "turn_rewards": interaction.turn_rewards,
+        "turn_roles": interaction.turn_roles,
         "reward": interaction.reward,
         "counts": dict(interaction.counts),
         "tool_seconds": interaction.tool_seconds,
@@ -138,6 +141,7 @@ def _interaction_from(form: InteractionForm) -> Interaction:
         opening=form["opening"],
         messages=form["messages"],
         turn_rewards=form["turn_rewards"],
+        turn_roles=form["turn_roles"],
         reward=form["reward"],
         counts=Counter(form["counts"]),
         tool_seconds=form["tool_seconds"],

@@ -18,6 +18,7 @@ class LateEdits:
         scores = [sample.score for _, samples in self._groups for sample in samples]
         holders: list[Any] = [*scores, *batch["episodes"]]
         self._rewards = [(holder, holder.reward) for holder in holders]
+        self._roles = [(score, dict(score.roles)) for score in scores]
         self._scores = [(sample, sample.score) for _, samples in self._groups for sample in samples]
 
     def check(self, callback: str, hook: str) -> None:
@@ -49,6 +50,10 @@ class LateEdits:
         for holder, reward in self._rewards:
             has_changed |= bool(holder.reward != reward)
             holder.reward = reward
+        for score, roles in self._roles:
+            if score.roles != roles:
+                has_changed = True
+                score.roles = dict(roles)
         return has_changed
 
     def _restore_groups(self, batch: Batch) -> bool:
