@@ -22,6 +22,7 @@ _CREDENTIAL = re.compile(
 )
 # A name with one of these endings says where a secret is.
 _POINTERS = {"variable", "var", "env", "file", "path", "name", "column", "header"}
+_PLAIN_HEADERS = {"accept", "accept-language", "content-type", "user-agent"}
 _SWITCHES = {"", "none", "null", "true", "false", "on", "off"}
 # With one of these before it, a token is one of the model's.
 _KINDS_OF_TEXT_TOKEN = {
@@ -95,6 +96,8 @@ def _hide(value: Any, name: str, found: Callable[[str], object]) -> Any:
     if isinstance(value, Mapping):
         # All of a mapping such as `credentials` is secret.
         is_all_secret = is_secret(name, "text")
+        if name == "headers":  # A service may call its key anything.
+            return {key: _hide(item, _kind_of_header(str(key)), found) for key, item in value.items()}
         return {key: _hide(item, name if is_all_secret else str(key), found) for key, item in value.items()}
     if isinstance(value, list | tuple):
         # In a command's words, a flag names the next.
@@ -116,6 +119,10 @@ def _hide(value: Any, name: str, found: Callable[[str], object]) -> Any:
         without = _hide(content, "", found)
         return value if without == content else json.dumps(without)
     return _hide_in_text(value, (*_IN_TEXT, _QUOTED), found)
+
+
+def _kind_of_header(name: str) -> str:
+    return name if name.lower() in _PLAIN_HEADERS else "authorization"
 
 
 def _as_json(text: str) -> Any:

@@ -30,7 +30,7 @@ source or the run is still recorded where it says what a file or a metric belong
 A secret that is given by value works for a local run. `config.yaml`, logs, reports and trackers get `<secret>` in its
 place, so give it again when you start from that `config.yaml`. `open-rl launch` refuses it. These are secrets:
 
-- The credentials in a URL.
+- The credentials in a URL, and the values of a mapping called `headers`, but for `Content-Type` and its like.
 - Text under a name that ends in `password`, `secret`, `credentials`, `auth`, `authorization`, `cookie` or `webhook`.
   The name may be a mapping's key, a callback's field, a flag in a command, or a parameter in a URL.
 - Text under a name that has `api_key`, `access_token`, `service_token`, `hf_token` or their like in it, unless it ends

@@ -1,9 +1,11 @@
-"""An MCP server on the official package: over stdio, or with a port as its argument over HTTP."""
+"""An MCP server on the official package: over stdio, or with a transport and a port as its arguments."""
 
 import os
 import sys
+import time
 
 from mcp.server import MCPServer
+from mcp.server.mcpserver import Context
 
 server = MCPServer("toy", log_level="ERROR")
 
@@ -22,7 +24,20 @@ def die() -> str:
     os._exit(1)
 
 
+@server.tool()
+async def nap(seconds: float) -> str:
+    """Blocks the whole server."""
+    time.sleep(seconds)
+    return "awake"
+
+
+@server.tool()
+def header(key: str, context: Context) -> str:
+    """Returns a header of the request."""
+    return context.request_context.request.headers[key]
+
+
 if sys.argv[1:]:
-    server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
+    server.run(sys.argv[1], host="127.0.0.1", port=int(sys.argv[2]))
 else:
     server.run()

@@ -118,6 +118,14 @@ class Riddle:
         return f"{self.turns} left", len(text) % 5 / 4, self.turns == 0
 
 
+class Seeded:
+    def reset(self, seed=None, **row):
+        return str(seed if "own_way" not in row else random.SystemRandom().random())
+
+    def step(self, text):
+        return "", 0, True
+
+
 class Logged:
     """Notes in the row's folder when it is opened and closed, and does what the model's text says."""
 

@@ -65,6 +65,7 @@ class _GoodEpisode(NamedTuple):
     completions: list[Completion]
     sampling: Sampling
     seed: int
+    group_seed: int
 
     def policy(self) -> Policy:
         """Returns one that repeats its turns, whatever it is asked. The engine never hears of it."""
@@ -73,7 +74,7 @@ class _GoodEpisode(NamedTuple):
         async def draw(tokens: np.ndarray, sampling: Sampling, seed: int) -> Completion:
             return next(remaining)
 
-        return Policy(draw, self.sampling, self.seed)
+        return Policy(draw, self.sampling, self.seed, group_seed=self.group_seed)
 
 
 class Conversation:
@@ -117,7 +118,7 @@ class Conversation:
         if failure is None:
             completions = [turn.completion for turn in sample.turns]
             if sample.length:
-                good = _GoodEpisode(prompt, completions, policy.sampling, policy.seed)
+                good = _GoodEpisode(prompt, completions, policy.sampling, policy.seed, policy.group_seed)
                 self._good[_services_used(prompt, sample)] = good
         elif sample.interaction and sample.length:
             sample.interaction.is_models_failure = (culprit or failure.suspect) is Suspect.MODEL

@@ -62,9 +62,12 @@ class Policy:
         budget: Budget = _NO_BOUNDS,
         prompter: Prompter | None = None,
         is_replay: bool = False,
+        group_seed: int = 0,
     ) -> None:
         self.sampling = sampling
         self.seed = seed
+        self.group_seed = group_seed
+        """The same for all episodes of a group, and below 2**31. A random task is drawn with it."""
         self.is_replay = is_replay
         """Whether the episode has begun again, after a failure that may not have been its own."""
         self.mistaken_calls: set[int] = set()
@@ -86,7 +89,7 @@ class Policy:
 
     def for_conversation(self, budget: Budget, prompter: Prompter, is_replay: bool = False) -> "Policy":
         """Returns a policy for the same episode that can also answer messages."""
-        policy = Policy(self._draw, self.sampling, self.seed, budget, prompter, is_replay)
+        policy = Policy(self._draw, self.sampling, self.seed, budget, prompter, is_replay, self.group_seed)
         policy.mistaken_calls = self.mistaken_calls
         return policy
 
@@ -100,7 +103,7 @@ class Policy:
                 drawn[key] = await self._draw(tokens, sampling, seed)
             return drawn[key]
 
-        return Policy(draw, self.sampling, self.seed)
+        return Policy(draw, self.sampling, self.seed, group_seed=self.group_seed)
 
     @property
     def prompter(self) -> Prompter:

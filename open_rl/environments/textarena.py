@@ -20,7 +20,11 @@ class TextArena:
             self._game.reset(num_players=1, seed=0)
         except (ValueError, AssertionError) as error:
             raise InputError(f"TextArena has no game {game} for one player: {first_line(error)}") from None
-        self._shown = ""
+        # Its wrappers make each observation a whole prompt, for a model that has no conversation. Some also hide
+        # what the game says to a bad move.
+        self._bare_game = self._game
+        while isinstance(self._bare_game, textarena.Wrapper):
+            self._bare_game = self._bare_game.env
 
     def reset(self, **row: Any) -> str:
         seed = row.get("seed")
@@ -37,12 +41,10 @@ class TextArena:
         return "", (rewards or {}).get(0, 0.0), True
 
     def _news(self) -> str:
-        """Each of its observations repeats the whole game, which the conversation holds already."""
-        _, observation = self._game.get_observation()
-        if isinstance(observation, list):  # A raw game gives (sender, text, kind) of what is new.
-            return "\n".join(message[1] for message in observation if message[0] != 0)
-        news = observation.removeprefix(self._shown)
-        self._shown = observation
-        # The model's own move comes back first, under its player's name.
-        own_move, game, rest = news.partition("\n[GAME] ")
-        return (game + rest if game and own_move.startswith("\n[Player") else news).strip()
+        """Returns what the game has said since the last move."""
+        from textarena import ObservationType
+
+        _, messages = self._bare_game.get_observation()
+        # The model's own move comes back too. A few games give its parts in another order.
+        texts = [message[1] for message in messages if ObservationType.PLAYER_ACTION not in message]
+        return "\n".join(f"[GAME] {text}" for text in texts or ["It is your move."]).strip()

@@ -1,6 +1,7 @@
 """Plays an episode with tools or an environment: the model writes, its calls are answered, and it writes again."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +23,8 @@ from open_rl.processes.suspects import Suspect
 from open_rl.secrecy import scrubbed
 from open_rl.types import Sample
 
+log = logging.getLogger(__name__)
+
 
 class ToolLoop:
     """The environment of `tools` and `environment_factory`."""
@@ -30,10 +33,26 @@ class ToolLoop:
         self._plan = plan
         self._toolbox = toolbox
         self._copies_environments = copies_environments
+        self._last_opening: tuple[int, str] | None = None
+        """With its group's seed."""
+        self._has_warned = False
 
     async def play(self, prompt: Prompt, policy: Policy) -> Sample:
         await _ToolEpisode(prompt.example, policy, self._plan, self._toolbox, self._copies_environments).play()
+        self._compare_openings(policy.group_seed, policy.record.opening)
         return policy.finish(policy.record.reward)
+
+    def _compare_openings(self, group_seed: int, opening: str) -> None:
+        """Notices an environment that no seed reaches. A group's episodes often end one after another."""
+        if self._last_opening and not self._has_warned:
+            last_seed, last_opening = self._last_opening
+            if last_seed == group_seed and last_opening != opening:
+                self._has_warned = True
+                log.warning(
+                    "The environment opens the episodes of one group with different texts. If those are different "
+                    "tasks, the group's baseline is noise. Have its reset take `seed`, and draw the task with that."
+                )
+        self._last_opening = group_seed, opening
 
 
 class _ToolEpisode:
@@ -95,7 +114,8 @@ class _ToolEpisode:
             configs = self._choice.environments
             row |= configs.get(name) or next(iter(configs.values()), {})
         by_name = {"prompt": example.prompt, "messages": example.messages, "ground_truth": example.given_truth}
-        opening = await self._ask("reset", name, row, by_name, self._policy.seed_of("reset"), place)
+        # A baseline across different tasks would be noise, so the whole group draws the same.
+        opening = await self._ask("reset", name, row, by_name, self._policy.group_seed, place)
         self._refuse_images(opening)
         return opening.text
 

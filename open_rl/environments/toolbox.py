@@ -77,7 +77,8 @@ class Toolbox:
         built_in = (entry for entry in settings.entries if _is_one_of(entry.tool, ("python", *FUNCTIONS)))
         self._known_to_work = {entry.call_name or entry.tool for entry in built_in}
         self._free_calls = asyncio.Semaphore(most_calls)
-        self._services = [_build_service(entry) for entry in settings.entries if _is_one_of(entry.tool, SERVICES)]
+        services = [entry for entry in settings.entries if _is_one_of(entry.tool, SERVICES)]
+        self._services = [_build_service(entry, settings.tool_timeout) for entry in services]
         self.workers = EpisodeWorkers(_recipe(settings, games))
         self._loop = EventLoop("tools")
         try:
@@ -91,6 +92,9 @@ class Toolbox:
             service.start()
 
     def close(self) -> None:
+        for service in self._services:
+            if isinstance(service, MCPServer):
+                self._loop.run(service.disconnect()).result()
         self._loop.close()
         for service in self._services:
             service.close()
@@ -180,10 +184,10 @@ def check_services(settings: EpisodeSettings) -> None:
             _settings_of(entry, PythonSettings if entry.tool == "python" else MCPSettings)
 
 
-def _build_service(entry: ToolEntry) -> ToolService:
+def _build_service(entry: ToolEntry, tool_timeout: float) -> ToolService:
     if entry.tool == "python":
         return PythonTool(_settings_of(entry, PythonSettings), entry.call_name)
-    return MCPServer(_settings_of(entry, MCPSettings), entry.call_name)
+    return MCPServer(_settings_of(entry, MCPSettings), entry.call_name, tool_timeout)
 
 
 def _settings_of(entry: ToolEntry, kind: Any) -> Any:

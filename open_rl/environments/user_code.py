@@ -153,6 +153,9 @@ class UserCode:
         parameters = inspect.signature(self._environment.reset).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         arguments = {key: value for key, value in {**by_name, **row}.items() if key in parameters}
+        wants_a_seed = "seed" in parameters and parameters["seed"].default in (None, inspect.Parameter.empty)
+        if wants_a_seed and arguments.get("seed") is None:
+            arguments["seed"] = seed  # As in Gymnasium, for an environment with a generator of its own.
         opening = await result_of(self._environment.reset(**(row | arguments if takes_any else arguments)))
         if isinstance(opening, tuple):  # Gymnasium's (observation, info).
             opening = opening[0]

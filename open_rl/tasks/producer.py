@@ -34,6 +34,9 @@ from open_rl.types import Completion, Group, Sample, Sampling, Score
 
 T = TypeVar("T")
 
+_WHOLE_GROUP = -1
+"""In place of a sample's number."""
+
 
 def sample_seed(run_seed: int, epoch: int, row: int, number: int) -> int:
     """Depends on what is sampled, and not on batching, rank count or restarts."""
@@ -136,10 +139,12 @@ class Producer:
         for epoch, prompt in prompts:
             has_turns = self._tasks[prompt.task].environment.has_turns
             group_number = next(self._group_numbers)
+            group_seed = sample_seed(self.seed, epoch, prompt.row, _WHOLE_GROUP) % 2**31  # Fits any generator.
             episodes = []
             for number in range(size):
                 seed = sample_seed(self.seed, epoch, prompt.row, number)
-                episodes.append(self._begin_episode(prompt, sampling, seed, EpisodeId(group_number, number, has_turns)))
+                episode_id = EpisodeId(group_number, number, has_turns)
+                episodes.append(self._begin_episode(prompt, sampling, seed, group_seed, episode_id))
             scored = _begin(self._score(Group(prompt, step, [], sampling), episodes, state, is_eval))
             groups.append(PendingGroup(prompt, step, episodes, scored))
         return groups
@@ -175,7 +180,7 @@ class Producer:
                     )
 
     def _begin_episode(
-        self, prompt: Prompt, sampling: Sampling, seed: int, episode_id: EpisodeId
+        self, prompt: Prompt, sampling: Sampling, seed: int, group_seed: int, episode_id: EpisodeId
     ) -> asyncio.Task[Sample]:
         places = self._places[prompt.task]
 
@@ -187,7 +192,7 @@ class Producer:
         async def play() -> Sample:
             async with places.free:
                 environment = self._tasks[prompt.task].environment.environment
-                return await environment.play(prompt, Policy(draw, sampling, seed))
+                return await environment.play(prompt, Policy(draw, sampling, seed, group_seed=group_seed))
 
         def note_its_end(_: asyncio.Task) -> None:
             places.unfinished -= 1

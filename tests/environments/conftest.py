@@ -18,6 +18,8 @@ from open_rl.tasks.settings import RolloutSettings
 from open_rl.tasks.stops import make_sampling
 from tests import talker
 
+GROUP_SEED = 77
+
 
 class Stage:
     """Plays episodes in which the model's turns are given. Everything else is real."""
@@ -61,7 +63,7 @@ class Stage:
         remaining, numbers = iter(turns), itertools.count()
         example = read_example(self.row | columns, "row", DataSettings())
         prompt = Prompt(0, "rows", self.tokenizer.encode("Why?"), example)
-        return await self.environment.play(prompt, Policy(draw, self.sampling, 1))
+        return await self.environment.play(prompt, Policy(draw, self.sampling, 1, group_seed=GROUP_SEED))
 
     def play(self, *turns, **columns):
         return asyncio.run(self.episode(turns, **columns))

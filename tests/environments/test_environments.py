@@ -1,6 +1,7 @@
 """Environments, games, MCP servers and agents: their rewards, their failures and their end."""
 
 import asyncio
+import contextlib
 import itertools
 import json
 import socket
@@ -11,7 +12,11 @@ import psutil
 import pytest
 
 from open_rl import InputError
+from open_rl.environments.settings import EpisodeSettings
+from open_rl.environments.toolbox import check_services
+from open_rl.secrecy import hidden
 from tests import tiny
+from tests.environments.conftest import GROUP_SEED
 from tests.environments.test_conversations import hermes, results_of
 from tests.servers import json_server
 from tests.support import ROOT, are_gone, traces_of, wait_until
@@ -89,6 +94,23 @@ def test_a_textarena_game_is_won_by_halving_and_does_not_repeat_itself(stage):
         assert hint in ("[GAME] The target number is lower.", "[GAME] The target number is higher.")
         low, high = (low, guesses[-1] - 1) if "lower" in hint else (guesses[-1] + 1, high)
     assert sample.interaction.reward == 1 and len(guesses) > 1 and "between 1 and 20" in sample.interaction.opening
+
+
+@pytest.mark.parametrize("game", ["GuessTheNumber-v0-train", "TowerOfHanoi-v0-train", "FrozenLake-v0-raw"])
+@pytest.mark.slow_after_first_case
+def test_textarena_answers_a_bad_move_and_does_not_repeat_its_rules(stage, game):
+    sample = stage(environment_factory=f"textarena:{game}", row={"prompt": "Play. ", "seed": 3}).play("What?", "What?")
+    answer, rules = results_of(sample)[0], sample.interaction.opening.splitlines()[0]
+    assert "You attempted an invalid move" in answer and rules not in answer and "What?" not in answer
+
+
+def test_a_reset_that_names_a_seed_gets_the_groups_and_one_that_ignores_it_is_noticed(stage, caplog):
+    own = stage(environment_factory=f"{TOOLS}:Seeded")
+    assert [own.play("a").interaction.opening for _ in range(2)] == [str(GROUP_SEED)] * 2
+    assert "different texts" not in caplog.text
+    own.play("a", own_way=True)
+    assert "different texts" in caplog.text
+    assert own.play("a", seed=5).interaction.opening == "5"
 
 
 def together(own, *scripts, **columns):
@@ -221,22 +243,65 @@ def test_an_mcp_server_over_http_may_forget_its_session_and_its_death_never_reac
     assert (results_of(lost), lost.interaction.failure, lost.interaction.is_models_failure) == ([], "service", False)
 
 
-def test_one_tool_of_an_mcp_server_over_http(stage):
+@pytest.mark.parametrize(("transport", "path"), [("streamable-http", "mcp"), ("sse", "sse")])
+def test_an_mcp_server_over_http_gets_the_headers_and_may_be_started_again(stage, transport, path):
     def is_up():
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
+    @contextlib.contextmanager
+    def serving():
+        with subprocess.Popen([*SERVER, transport, str(port)]) as server:
+            try:
+                wait_until(is_up, server)
+                yield
+            finally:
+                server.kill()
+
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    with subprocess.Popen([*SERVER, str(port)]) as server:
-        try:
-            wait_until(is_up, server)
-            config = f'{{"server_url": "http://127.0.0.1:{port}/mcp", "transport": "http", "tool_name": "add"}}'
-            own = stage(tools="generic_mcp", tool_configs=config, tool_call_names="plus")
-            assert results_of(own.play(hermes("plus", a=2, b=3) + hermes("die"), "done"))[0] == "5"
-            assert server.poll() is None
-        finally:
-            server.kill()
+    config = {"server_url": f"http://127.0.0.1:{port}/{path}", "tool_name": "header", "headers": {"X-Team": "blue"}}
+    config["transport"] = transport.removeprefix("streamable-")
+    with serving():
+        own = stage(tools="generic_mcp", tool_configs=json.dumps(config), tool_call_names="show")
+        first, second = results_of(own.play(hermes("show", key="x-team") + hermes("die"), "done"))
+        assert first == "blue" and "there is no tool" in second
+    with serving():
+        assert results_of(own.play(hermes("show", key="x-team"), "done")) == ["blue"]
+
+
+@pytest.mark.slow
+def test_a_call_that_blocks_an_mcp_server_costs_no_other_call(stage):
+    async def before_turn(number):
+        await asyncio.sleep(next(delays, 0))
+
+    own = stage(tools="generic_mcp", tool_configs=[{"command": SERVER[0], "args": SERVER[1:], "timeout": 1.5}])
+    assert results_of(own.play(hermes("nap", seconds=0), "done")) == ["awake"]
+    own.before_turn, delays = before_turn, iter([0, 0.3])
+    guilty, behind_it = together(own, [hermes("nap", seconds=1000), "done"], [hermes("add", a=1, b=1), "done"])
+    assert (results_of(guilty), results_of(behind_it)) == (["Error: no result within 1.5 s"], ["2"])
+    assert results_of(own.play(hermes("add", a=2, b=2), "done")) == ["4"]
+    own.close()
+    children = [child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE]
+    assert not [child for child in children if SERVER[1] in child.cmdline()]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"command": "python", "headers": {"X-Team": "blue"}}, "only to a server_url"),
+        ({"server_url": "http://127.0.0.1:1", "headers": {"X-Team": "blue\n"}}, "cannot send the header 'X-Team'"),
+    ],
+)
+def test_headers_that_cannot_be_sent_are_refused(config, message):
+    with pytest.raises(InputError, match=message):
+        check_services(EpisodeSettings(tools=["generic_mcp"], tool_configs=[config]))
+
+
+def test_a_header_of_any_name_is_a_secret():
+    config = {"headers": {"X-Team": "blue-team", "Accept": "text/plain", "X-Key": "${env:KEY}"}}
+    shown = {"headers": {"X-Team": "<secret>", "Accept": "text/plain", "X-Key": "${env:KEY}"}}
+    assert hidden([config, json.dumps(config)]) == [shown, json.dumps(shown)]
 
 
 @pytest.mark.slow

@@ -6,8 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from open_rl.environments.policy import Policy
 from open_rl.processes import sharing
+from tests.environments.conftest import GROUP_SEED
 from tests.environments.test_conversations import results_of
 from tests.support import ROOT, same_weights, traces_of
 from tests.talker import COMMON
@@ -29,8 +29,7 @@ def together(*episodes):
 
 def throws(count):
     """What `Dice` shows with generators of its own."""
-    seed = Policy(None, None, seed=1).seed_of("reset")
-    python, numpy = random.Random(seed), np.random.RandomState(seed % 2**32)
+    python, numpy = random.Random(GROUP_SEED), np.random.RandomState(GROUP_SEED)
     return [f"{python.randrange(1000)} {python.randrange(1000)} {numpy.randint(1000)}" for _ in range(count)]
 
 

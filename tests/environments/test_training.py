@@ -110,11 +110,12 @@ def test_other_estimators_give_an_episode_one_advantage_whatever_its_turns(train
     assert [sample["advantage"] for sample in samples] == pytest.approx(expected.tolist(), abs=1e-5)
 
 
-def test_random_resets_give_each_sample_its_own_prompt_and_leave_the_row_alone(train):
+def test_random_resets_give_each_group_its_own_task_and_leave_the_row_alone(train):
     samples = traces_of(
         train("rewritten", num_unique_prompts_rollout=12, num_samples_per_prompt_rollout=2).output_dir, 1
     )
-    assert len({sample["opening"] for sample in samples}) > 20
+    openings = [sample["opening"] for sample in samples]
+    assert openings[::2] == openings[1::2] and len(set(openings)) > 10
     assert all(s["prompt"].count("Riddle") == 1 and f"?{s['opening']}<|im_end|>" in s["prompt"] for s in samples)
 
 
