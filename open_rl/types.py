@@ -164,7 +164,8 @@ class Interaction:
     opening: str = ""
     """What the environment added to the prompt."""
     messages: list[dict[str, Any]] = field(default_factory=list)
-    """Those after the prompt, in TRL's form. One that the model wrote also has its whole text under `sampled`."""
+    """Those after the prompt, in TRL's form. One that the model wrote also has its whole text under `sampled`, and
+    under `pieces` its number of turns, if it was sampled in several."""
     turn_rewards: list[float] = field(default_factory=list)
     """(turns,) what each turn has earned of the environment's reward."""
     turn_roles: list[str] = field(default_factory=list)
@@ -180,7 +181,9 @@ class Interaction:
     tool_seconds: float = 0.0
     is_out_of_tokens: bool = False
     opens_thinking: bool = False
-    """Whether the last turn's prompt ended within thinking. It is needed only until the episode is scored."""
+    """Whether the last reply's prompt ended within thinking. It is needed only until the episode is scored."""
+    start_of_last_reply: str = ""
+    """What that reply has before its last turn, if some of it was forced. It too is needed only until then."""
     failure: str | None = None
     """Why the episode has not come to its end, with `detail`."""
     detail: str = ""
@@ -194,7 +197,7 @@ class Interaction:
         turn = 0
         for message in self.messages:
             roles.append(self.turn_roles[min(turn, len(self.turn_roles) - 1)])
-            turn += "sampled" in message
+            turn += message.get("pieces", 1) if "sampled" in message else 0
         return roles
 
 
@@ -218,6 +221,11 @@ class Sample:
         if self.interaction is None:
             return self.completion.text
         return "\n".join(message.get("sampled", message["content"]) for message in self.interaction.messages)
+
+    @property
+    def last_reply(self) -> str:
+        """The text that verifiers read: the last turn's, with any start that was forced on it."""
+        return (self.interaction.start_of_last_reply if self.interaction else "") + self.completion.text
 
     @property
     def finish_reason(self) -> str:

@@ -6,12 +6,13 @@ import itertools
 import logging
 import re
 
+from open_rl.data.cells import structured
 from open_rl.data.chat import PromptEncoder
 from open_rl.data.columns import Example
 from open_rl.data.messages import Message
 from open_rl.data.sections import ENDINGS, OPENINGS, leading_thought
-from open_rl.data.tool_text import describe_tools, results_as_user_turns, schema_lines, with_calls_as_text
-from open_rl.environments.parsers import PARSERS, Parsed
+from open_rl.data.tool_text import calls_of, describe_tools, results_as_user_turns, schema_lines
+from open_rl.environments.parsers import PARSERS, Call, Parsed
 from open_rl.environments.results import encodable
 from open_rl.environments.schemas import Schema, cast_arguments, name_of, required_of
 from open_rl.environments.template_form import IN_CONTENT, as_tool_calls, form_of, with_call_ids
@@ -22,6 +23,9 @@ log = logging.getLogger(__name__)
 
 # A code point that Unicode keeps for a program's own use. Inside a control token's text, it keeps that plain text.
 _SEAM = "\ufdd0"
+
+FOR_SYSTEM = "open_rl_for_system"
+"""The key under which a conversation's first message may bring text for the system turn."""
 
 
 def usual_parser(encoder: PromptEncoder, schemas: list[Schema] | None) -> str:
@@ -40,6 +44,7 @@ class ChatFormat:
         self._shows_tools = shows_tools
         # A template's own way to show schemas would teach the model another form of calls than the one that is parsed.
         self.template_shows_schemas = form.shows_schemas and form.parser == parser_name
+        self._template_writes_calls = form.writes_calls and form.parser == parser_name
         self._gives_tool_calls = form.needs_tool_calls and form.parser == parser_name
         self.template_shows_results = form.shows_results or self._gives_tool_calls
         added = encoder.tokenizer.added_tokens_decoder.values()
@@ -79,16 +84,18 @@ class ChatFormat:
         variables = dict(example.template_variables)
         if schemas:
             variables.pop("tools", None)
-        description = None
+        for_system = []
         if schemas and self._shows_tools:
             if self.template_shows_schemas and not self.encoder.takes_as_it_is(example):
                 variables["tools"] = schemas
             else:
-                description = self._describe(schemas)
+                for_system.append(self._describe(schemas))
+        if messages and FOR_SYSTEM in messages[0]:
+            for_system.append(self.as_prompt_text(messages[0][FOR_SYSTEM]))
         own = len(example.messages)
         if any(message["role"] == "tool" for message in messages[own:]):
             messages = self._with_results_shown(messages)
-        return self.encoder.text_of(example, messages, variables, description)
+        return self.encoder.text_of(example, messages, variables, "\n\n".join(for_system) or None)
 
     def read_calls(self, text: str, schemas: list[Schema], is_thinking: bool = False) -> Parsed:
         """Returns a turn's calls, with their arguments in the types that the tools declare."""
@@ -99,6 +106,17 @@ class ChatFormat:
                 call.arguments = cast_arguments(call.arguments, by_name[call.name], self.parser.has_text_arguments)
         return parsed
 
+    def start_of_a_call(self, name: str | None) -> str:
+        """Returns the text with which a call begins: of this tool, or of any.
+
+        It stops short of what a tokenizer would join to the next word, or the model would be put in an unusual spot.
+        """
+        sample = self.form.sample_call if self._template_writes_calls else self.parser.example
+        before, _, after = sample.partition("NAME")
+        if name is None:
+            return before.removesuffix(' "').removesuffix("=")
+        return before + name + re.sub(r'( ?\{"|<parameter=)$', "", after.partition("ARGUMENT")[0])
+
     def as_served(self, message: Message, opening: str, example: Example, schemas: list[Schema]) -> Message:
         """Returns a turn of the model's as a server would hand it to the template: thinking, answer and calls apart.
 
@@ -106,8 +124,10 @@ class ChatFormat:
         """
         if self.encoder.is_plain or self.encoder.takes_as_it_is(example):
             return message
-        if message.get("tool_calls") and not self.form.writes_calls:
-            message = with_calls_as_text(message)
+        if message.get("tool_calls") and not self._template_writes_calls:
+            message = self._with_calls_written(message)
+        if message.get("reasoning_content"):
+            message = self._with_thinking_in_place(message)
         text = message["content"]
         thought = leading_thought(text)
         # A message that the model has continued holds what its prompt had of the thinking.
@@ -132,9 +152,27 @@ class ChatFormat:
             answer = answer.lstrip("\n")
         elif field and field != IN_CONTENT and any(ending in answer for ending in ENDINGS):
             served.setdefault(field, "")  # Without the field, a template takes the text before that tag for thinking.
-        is_empty = not (answer or served.get("tool_calls") or (thought and thought.thinking.strip()))
+        is_empty = not (answer or served.get("tool_calls") or (field not in (None, IN_CONTENT) and served.get(field)))
         is_refused = is_empty and self.form.refuses_empty_turns
         return served | {"content": " " if is_refused else answer}
+
+    def _with_calls_written(self, message: Message) -> Message:
+        """Puts the calls into the content, in the form that the model is taught."""
+        texts = [message["content"]]
+        for call in calls_of(message):
+            arguments = structured(call.get("arguments") or {})
+            texts.append(
+                self.parser.write(Call(str(call.get("name")), arguments if isinstance(arguments, dict) else {}))
+            )
+        rest = {name: value for name, value in message.items() if name != "tool_calls"}
+        return rest | {"content": "\n".join(filter(None, texts))}
+
+    def _with_thinking_in_place(self, message: Message) -> Message:
+        """Moves `reasoning_content` to where the template looks for thinking. One that has no such place ignores it."""
+        thinking, field, tags = message["reasoning_content"], self.form.thinking_field, self.form.think_tags
+        if field == IN_CONTENT and tags:
+            return message | {"content": f"{tags.opening}{thinking}{tags.ending}{message['content']}"}
+        return message | {field: thinking} if field and field != IN_CONTENT else message
 
     def as_prompt_text(self, text: str) -> str:
         """Marks what an agent has written, so that it cannot begin or end a turn. Tags such as <think> stay tokens."""

@@ -3,7 +3,8 @@
 import copy
 import json
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from open_rl.data.messages import Message
 from open_rl.environments.chat_format import ChatFormat
@@ -48,10 +49,14 @@ class History:
             elif self._is_trusted(index, message):
                 messages.append(self._trusted[index])
             else:
-                as_text = self._chat.as_plain_text if message["role"] == "tool" else self._chat.as_prompt_text
-                messages.append({**copy.deepcopy(message), "content": as_text(message["content"])})
+                messages.append(self.as_written(message))
             still_to_come[key] -= 1
         return messages
+
+    def as_written(self, message: Message) -> Message:
+        """Returns a copy of a message that was not sampled so, in which no text can begin or end a turn."""
+        as_text = self._chat.as_plain_text if message["role"] == "tool" else self._chat.as_prompt_text
+        return _with_each_text(as_text, message)
 
     def add_turn(
         self, given: list[Message], read: list[Message], shown: Message, sampled: Message, record: Interaction
@@ -100,7 +105,16 @@ class History:
         return index < len(self._trusted) and message == self._trusted[index]
 
 
+def _with_each_text(change: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_with_each_text(change, name): _with_each_text(change, entry) for name, entry in value.items()}
+    if isinstance(value, list):
+        return [_with_each_text(change, entry) for entry in value]
+    return change(value) if isinstance(value, str) else copy.deepcopy(value)
+
+
 def _key_of(message: Message) -> str:
-    """A reply is recognised also if its text was stripped."""
-    parts = [message["role"], message["content"].strip(), message.get("tool_calls")]
+    """A reply is recognised also if its text was stripped. Without its thinking it is another, as for a server."""
+    thinking = str(message.get("reasoning_content") or "").strip()
+    parts = [message["role"], thinking, message["content"].strip(), message.get("tool_calls")]
     return json.dumps(parts, sort_keys=True, default=str)

@@ -58,6 +58,8 @@ class Parser:
     find: Callable[[str, list[Schema]], Iterator[Found]]
     example: str
     """Shown to a model whose template does not show it."""
+    write: Callable[[Call], str]
+    """For a call that the model has not spelled itself, such as one in an agent's worked example."""
     is_inline: bool = False
     """Whether a call stops the sampling and its result follows in the same message, even in the midst of thinking."""
     has_text_arguments: bool = False
@@ -230,22 +232,59 @@ def _tags(text: str, schemas: list[Schema]) -> Iterator[Found]:
         position = closing.end()
 
 
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _write_hermes(call: Call) -> str:
+    return f"<tool_call>\n{_as_json({'name': call.name, 'arguments': call.arguments})}\n</tool_call>"
+
+
+def _write_qwen3_xml(call: Call) -> str:
+    lines = ["<tool_call>", f"<function={call.name}>"]
+    for name, value in call.arguments.items():
+        lines += [f"<parameter={name}>", value if isinstance(value, str) else _as_json(value), "</parameter>"]
+    return "\n".join([*lines, "</function>", "</tool_call>"])
+
+
+def _write_llama3_json(call: Call) -> str:
+    return _as_json({"name": call.name, "parameters": call.arguments})
+
+
+def _write_olmo3(call: Call) -> str:
+    arguments = ", ".join(f"{name}={_as_json(value)}" for name, value in call.arguments.items())
+    return f"<function_calls>{call.name}({arguments})</function_calls>"
+
+
+def _write_mistral(call: Call) -> str:
+    return f"{_MISTRAL_CALL}{call.name}[ARGS]{_as_json(call.arguments)}"
+
+
+def _write_tags(call: Call) -> str:
+    return f"<{call.name}>{next(iter(call.arguments.values()), '')}</{call.name}>"
+
+
 PARSERS = {
-    "legacy": Parser(_tags, "<NAME>its first argument</NAME>", is_inline=True),
-    "vllm_hermes": Parser(_hermes, USUAL_CALL, markers=("<tool_call>", "</tool_call>")),
+    "legacy": Parser(_tags, "<NAME>its first argument</NAME>", _write_tags, is_inline=True),
+    "vllm_hermes": Parser(_hermes, USUAL_CALL, _write_hermes, markers=("<tool_call>", "</tool_call>")),
     "vllm_qwen3_xml": Parser(
         _qwen3_xml,
         "<tool_call>\n<function=NAME>\n<parameter=ARGUMENT>\nVALUE\n</parameter>\n</function>\n</tool_call>",
+        _write_qwen3_xml,
         has_text_arguments=True,
         markers=("<tool_call>", "</tool_call>"),
     ),
-    "vllm_llama3_json": Parser(_llama3_json, '{"name": "NAME", "parameters": {"ARGUMENT": VALUE}}'),
+    "vllm_llama3_json": Parser(_llama3_json, '{"name": "NAME", "parameters": {"ARGUMENT": VALUE}}', _write_llama3_json),
     "vllm_olmo3": Parser(
         _olmo3,
         "<function_calls>NAME(ARGUMENT=VALUE)</function_calls>",
+        _write_olmo3,
         markers=("<function_calls>", "</function_calls>"),
     ),
     "vllm_mistral": Parser(
-        _mistral, '[TOOL_CALLS]NAME[ARGS]{"ARGUMENT": VALUE}', markers=(_MISTRAL_CALL, "[CALL_ID]", "[ARGS]")
+        _mistral,
+        '[TOOL_CALLS]NAME[ARGS]{"ARGUMENT": VALUE}',
+        _write_mistral,
+        markers=(_MISTRAL_CALL, "[CALL_ID]", "[ARGS]"),
     ),
 }

@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import copy
 import dataclasses
+import functools
 import hashlib
 import sys
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ import numpy as np
 
 from open_rl.data.messages import Message
 from open_rl.data.sections import OPENINGS
+from open_rl.environments.forcing import FREE, Forced, ForcedReply
 from open_rl.environments.history import History
 from open_rl.environments.parsers import Parsed
 from open_rl.environments.prompter import Prompter
@@ -42,6 +45,9 @@ class ParsedTurn(NamedTuple):
     sampled: Message
     """Stands for the sampled tokens in later prompts."""
     parsed: Parsed
+    turn: Turn
+    """The whole reply, with any tokens that were forced on it. It is for reading, and not for training."""
+    opens_thinking: bool
 
 
 _NO_BOUNDS = Budget()
@@ -72,6 +78,8 @@ class Policy:
         """Whether the episode has begun again, after a failure that may not have been its own."""
         self.mistaken_calls: set[int] = set()
         """The numbers of the calls whose errors earlier plays have shown to be the model's own."""
+        self.seeds_by_prompt = False
+        """Whether a turn's seed comes from its prompt, so that the order of requests does not count."""
         self.turns = TurnLog()
         self.record = Interaction()
         self.sampling_seconds = 0.0
@@ -84,6 +92,9 @@ class Policy:
         self._one_at_a_time = asyncio.Lock()
         self._has_ended = False
         self._refusals = 0
+        self._replies = 0
+        """Fewer than the turns, if some reply was sampled in pieces."""
+        self._times_asked: Counter[bytes] = Counter()
         self._first_prompt_lengths: dict[str, int] = {}
         """Of each conversation, since roles may each have their own."""
 
@@ -201,10 +212,11 @@ class Policy:
         reads_calls: bool = True,
         inline_result: str | None = None,
         role: str = DEFAULT_ROLE,
+        forced: Forced = FREE,
     ) -> ParsedTurn | None:
         """Like `reply`, for messages that are ready to be rendered. With `inline_result` the last turn goes on."""
         async with self._own_turn():
-            return await self._answer(messages, schemas, max_tokens, stop, reads_calls, inline_result, role)
+            return await self._answer(messages, schemas, max_tokens, stop, reads_calls, inline_result, role, forced)
 
     def count_calls(self, parsed: Parsed) -> None:
         """Counts calls that are made where we do not see them."""
@@ -261,9 +273,16 @@ class Policy:
         reads_calls: bool = True,
         inline_result: str | None = None,
         role: str = DEFAULT_ROLE,
+        forced: Forced = FREE,
     ) -> ParsedTurn | None:
         prompt, is_thinking = await self.prompter.prompt_for(messages, schemas, inline_result, role)
-        completion = await self._sample(prompt, max_tokens, stop, role, self.prompter.thread)
+        sample = functools.partial(self._sample, role=role, thread=self.prompter.thread)
+        turns_before = len(self.turns)
+        if forced == FREE:
+            completion = await sample(prompt, max_tokens, stop)
+        else:
+            most = min(filter(None, [max_tokens, self._budget.tokens_per_turn]), default=None)
+            completion = await ForcedReply(self.prompter.chat, prompt, sample, most).write(forced, is_thinking, stop)
         if completion is None:
             return None
         text = completion.text
@@ -271,16 +290,25 @@ class Policy:
         if schemas and reads_calls:
             parsed = self.prompter.chat.read_calls(text, schemas, is_thinking)
         self.record.opens_thinking = is_thinking
+        self.record.start_of_last_reply = text.removesuffix(self.turns.latest.completion.text)
         self.record.messages.append(_as_in_trl(text, parsed))
-        return ParsedTurn(self.prompter.add(completion), parsed)
+        if (pieces := len(self.turns) - turns_before) > 1:
+            self.record.messages[-1]["pieces"] = pieces
+        return ParsedTurn(self.prompter.add(completion), parsed, Turn(prompt, completion), is_thinking)
 
     async def _sample(
-        self, prompt: np.ndarray, max_tokens: int | None, stop: tuple[str, ...], role: str, thread: str
+        self,
+        prompt: np.ndarray,
+        max_tokens: int | None,
+        stop: tuple[str, ...],
+        role: str,
+        thread: str,
+        goes_on: bool = False,
     ) -> Completion | None:
         if max_tokens is not None and not (isinstance(max_tokens, int) and max_tokens >= 1):
             raise ValueError(f"max_tokens must be a whole number from 1 up, but is {max_tokens!r:.80}")
         number = len(self.turns)
-        if number == self._budget.turns:
+        if self._replies == self._budget.turns and not goes_on:
             self.record.counts["max_steps"] = 1
             return None
         room = self._room_after(prompt, thread)
@@ -300,15 +328,23 @@ class Policy:
             stop_strings=(*self.sampling.stop_strings, *stop),
         )
         try:
-            completion = await self._draw(prompt, sampling, self.seed_of("turn", number) if number else self.seed)
+            completion = await self._draw(prompt, sampling, self._seed_for(prompt, number))
         except Exception as error:  # Such as the loss of every engine.
             self.error = error
             raise
         self.turns.add(prompt, completion)
+        self._replies += not goes_on
         self.record.turn_rewards.append(0.0)
         self.record.turn_roles.append(role)
         self._first_prompt_lengths.setdefault(thread, len(prompt))
         return completion
+
+    def _seed_for(self, prompt: np.ndarray, number: int) -> int:
+        if not self.seeds_by_prompt:
+            return self.seed_of("turn", number) if number else self.seed
+        digest = hashlib.sha256(prompt.tobytes()).digest()
+        self._times_asked[digest] += 1
+        return self.seed_of("prompt", digest, self._times_asked[digest])
 
     def _room_after(self, prompt: np.ndarray, thread: str) -> int:
         """Returns how many tokens may still be sampled after this prompt."""

@@ -18,12 +18,18 @@ _SMALLEST_POOL = 64
 
 
 def start_environment(
-    plan: EpisodePlan | None, context: int, samples_under_way: int, copies_environments: bool, stack: ExitStack
+    plan: EpisodePlan | None,
+    context: int,
+    samples_under_way: int,
+    copies_environments: bool,
+    stack: ExitStack,
+    samples_in_rounds: bool = True,
 ) -> RunningEnvironment:
     """Starts a task's environment, which `stack` ends. Close the producer first.
 
     `context` is the most tokens in a prompt and its turn, and `samples_under_way` the most that training asks for at
     one time. `copies_environments` says whether a reward function may ask for the user's environments.
+    `samples_in_rounds` is for the embedded engine, with which a run repeats exactly.
     """
     if plan is None:
         return RunningEnvironment(PlainAnswer())
@@ -36,7 +42,7 @@ def start_environment(
     if settings.environment_kind is not None:
         environment = OwnKind(load_kind(settings.environment_kind), settings.tool_timeout)
     elif settings.agent_fn:
-        environment = Agent(_start_toolbox(plan, pool_size, stack).workers, settings.tool_timeout)
+        environment = Agent(_start_toolbox(plan, pool_size, stack).workers, settings.tool_timeout, samples_in_rounds)
     else:
         toolbox = _start_toolbox(plan, pool_size, stack)
         environment = ToolLoop(plan, toolbox, copies_environments)

@@ -61,15 +61,24 @@ def _look_at(pid: int) -> tuple[float, bool]:
     """Returns the processor time of a process and its descendants, and whether any of their threads can run."""
     cpu_seconds = 0.0
     wants_a_core = False
-    family = [pid]
-    for member in family:  # The list grows as children are found.
+    for process, threads in family_of(pid):
+        with contextlib.suppress(psutil.Error):
+            cpu_seconds += sum(process.cpu_times()[:4])  # With that of its children that have ended.
+        wants_a_core = wants_a_core or any(map(_can_run, threads))
+    return cpu_seconds, wants_a_core
+
+
+def family_of(pid: int) -> list[tuple[psutil.Process, list[int]]]:
+    """Returns a process and its descendants, each with the ids of its threads."""
+    family = []
+    pids = [pid]
+    for member in pids:  # The list grows as children are found.
         with contextlib.suppress(psutil.Error, OSError):  # It has just ended.
             process = psutil.Process(member)
-            cpu_seconds += sum(process.cpu_times()[:4])  # With that of its children that have ended.
             threads = [int(name) for name in os.listdir(f"/proc/{member}/task")] if psutil.LINUX else [member]
-            wants_a_core = wants_a_core or any(map(_can_run, threads))
-            family += _children(process, threads)
-    return cpu_seconds, wants_a_core
+            family.append((process, threads))
+            pids += _children(process, threads)
+    return family
 
 
 def _can_run(thread: int) -> bool:

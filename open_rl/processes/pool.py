@@ -117,6 +117,10 @@ class LentWorker:
         self._process = process
         self._loan = loan
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def clock(self, seconds: float) -> Clock:
         """Returns a limit on this worker's time, for a caller that has its own rule of when time counts."""
         return Clock(self._process.pid, seconds)

@@ -72,7 +72,7 @@ class Judge:
             log.info("The judge's server takes no JSON schema, so only its instructions ask for JSON.")
 
     async def score(self, label: str, truth: Any, example: Example, samples: list[Sample]) -> list[Outcome]:
-        texts = [without_thinking(with_its_opening(each.completion.text, example.opens_thinking)) for each in samples]
+        texts = [without_thinking(with_its_opening(each.last_reply, example.opens_thinking)) for each in samples]
         if label == RUBRIC:
             criteria = read_rubric(truth)
             return await asyncio.gather(*(self._by_rubric(example.messages, criteria, text) for text in texts))

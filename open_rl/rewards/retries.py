@@ -97,7 +97,7 @@ class RetriedVerifier:
         self._pauses = pauses
 
     async def __call__(self, example: Example, samples: list[Sample]) -> list[Outcome]:
-        return [await self._verify(example, Answer(sample.completion.text)) for sample in samples]
+        return [await self._verify(example, Answer(sample.last_reply)) for sample in samples]
 
     async def _verify(self, example: Example, answer: Answer) -> Outcome:
         async def scores_a_harmless_answer() -> bool:
@@ -124,6 +124,7 @@ def _as_answer(sample: Sample) -> Answer:
     if sample.interaction is None:
         return Answer(sample.text, tokens)
     messages = [
-        {name: value for name, value in each.items() if name != "sampled"} for each in sample.interaction.messages
+        {name: value for name, value in each.items() if name not in ("sampled", "pieces")}
+        for each in sample.interaction.messages
     ]
     return Answer(sample.text, tokens, messages, sample.interaction.environment)

@@ -222,7 +222,7 @@ class Scorer:
         score.correct = all(passed) if passed else score.reward is not None and score.reward >= 1
         if self.settings.apply_r1_style_format_reward and score.reward is not None:
             check_form = loose_think_answer_format if self.settings.loose_format_check else think_answer_format
-            score.metrics["format_rate"] = has_form = check_form(sample.completion.text)
+            score.metrics["format_rate"] = has_form = check_form(sample.last_reply)
             if self.settings.additive_format_reward:
                 score.adjust("r1_format", lambda reward: reward + has_form * self.settings.r1_style_format_reward)
             else:  # Bad form must never be a way out of a negative reward.

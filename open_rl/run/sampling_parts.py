@@ -44,13 +44,14 @@ def build_sampler(plan: Plan, engine: Engine, scorers: dict[str, Scorer], halt: 
         return Sampler(engine, halt, None)
     rollout = plan.config.rollout
     context = min(plan.largest_context, engine.context)
+    samples_in_rounds = not plan.config.engine.uses_vllm
     running = {}
     for task in plan.tasks:
         # A callback may give the task every prompt.
         under_way = rollout.num_unique_prompts_rollout * task.group_size * (rollout.async_steps + 1)
         has_reward_fn = bool(task.settings.reward.reward_fn)
         with naming(task.settings.label):
-            environment = start_environment(task.episodes, context, under_way, has_reward_fn, stack)
+            environment = start_environment(task.episodes, context, under_way, has_reward_fn, stack, samples_in_rounds)
         running[task.name] = RunningTask(environment, scorers[task.name], *task.screens(scorers[task.name]))
     producer = Producer(engine, running, plan.config.run.seed, max(1, plan.steps))
     return Sampler(engine, halt, stack.enter_context(closing(producer)))

@@ -14,7 +14,6 @@ from open_rl.data.columns import read_example
 from open_rl.data.settings import DataSettings
 from open_rl.engines.interface import make_completion
 from open_rl.environments.chat_format import ChatFormat
-from open_rl.environments.openai_wire import ChatRequest, reply_to
 from open_rl.environments.parsers import PARSERS
 from open_rl.environments.schemas import cast_arguments
 from open_rl.environments.trace import episode_fields
@@ -268,14 +267,6 @@ def test_a_row_with_only_a_system_turn_keeps_it_before_the_environments_question
     messages = [system, {"role": "user", "content": "Name a colour."}]
     expected = own.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     assert own.tokenizer.decode(own.play("Red.").turns[0].prompt) == expected
-
-
-@pytest.mark.parametrize(("ending", "reason"), [("length", "length"), ("stop", "tool_calls")])
-def test_an_agent_is_told_that_a_turn_was_cut_off_even_after_a_whole_call(ending, reason):
-    text = hermes("echo", text="x") + '<tool_call>{"na'
-    turn = Turn(as_tokens([1]), Completion.of([2], [0.0], text, ending))
-    reply = reply_to(ChatRequest(messages=[QUESTION]), turn, PARSERS["vllm_hermes"].parse(text, []), 1)
-    assert reply["choices"][0]["finish_reason"] == reason
 
 
 def test_the_tags_of_a_call_stay_in_the_text_where_special_tokens_are_skipped(stage):

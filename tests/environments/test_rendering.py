@@ -9,7 +9,7 @@ import pytest
 
 from open_rl import RunError
 from open_rl.environments import renderers, transcript
-from open_rl.environments.openai_wire import RequestReader
+from open_rl.environments.endpoint.request import RequestReader
 from tests import toy_kinds
 from tests.environments.test_conversations import ECHO, hermes
 
@@ -53,8 +53,8 @@ def test_a_turn_looks_only_at_what_is_new_and_all_prompts_share_one_array(stage,
 
 def test_an_agents_request_is_read_whole_whether_it_goes_on_from_the_last_or_not():
     def read(*texts):
-        messages = ", ".join(f'{{"role": "user", "content": {text}}}' for text in texts)
-        return [each["content"] for each in reader.read(f'{{"messages": [{messages}]}}'.encode())[1]]
+        messages = [{"role": "user", "content": json.loads(text)} for text in texts]
+        return [each["content"] for each in reader.read({"messages": messages})[1]]
 
     reader = RequestReader()
     assert [read(*texts) for texts in (['"a"'], ['"a"', '"b"'], ['"a"', '"b"'], ['"c"', '"b"', '"d"'])] == [
@@ -71,13 +71,13 @@ def test_results_that_an_agent_sends_in_another_order_are_paired_with_their_call
     calls = [{"id": f"call_{name}", "function": {"name": name}} for name in ("slow", "fast")]
     results = [{"role": "tool", "tool_call_id": f"call_{name}", "content": name.upper()} for name in ("fast", "slow")]
     messages = [{"role": "user", "content": "Why?"}, {"role": "assistant", "tool_calls": calls}, *results]
-    _, read = RequestReader().read(json.dumps({"messages": messages}).encode())
+    _, read = RequestReader().read({"messages": messages})
     assert [(each["name"], each["content"]) for each in read[2:]] == [("slow", "SLOW"), ("fast", "FAST")]
 
 
 def test_sampling_values_are_refused_only_if_they_would_change_the_samples():
     def read(**fields):
-        return RequestReader().read(json.dumps({"messages": [{"role": "user", "content": "Why?"}], **fields}).encode())
+        return RequestReader().read({"messages": [{"role": "user", "content": "Why?"}], **fields})
 
     assert read(top_k=-1, repetition_penalty=1.0, presence_penalty=0)[1] == [{"role": "user", "content": "Why?"}]
     for fields in ({"top_k": 5}, {"repetition_penalty": 1.1}, {"stop_token_ids": [3]}):

@@ -1,18 +1,14 @@
-"""OpenAI's chat completions, as far as an agent needs them: what it may ask, and the replies, whole or streamed."""
+"""What an agent may ask, in the fields of OpenAI's chat completions. Every dialect is translated into those."""
 
-import contextlib
 import itertools
 import json
-from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
-from pydantic_core import from_json
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from open_rl.data.cells import structured
 from open_rl.data.messages import Message
-from open_rl.environments.parsers import Parsed
-from open_rl.types import Turn
+from open_rl.environments.schemas import name_of
 
 # Fields that would change the distribution that is trained on, or need more than one plain sample.
 _MUST_BE_UNSET = (
@@ -45,10 +41,14 @@ class _Message(BaseModel):
     content: str | list[_Text] | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
 
     def for_template(self) -> Message:
         content = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
         message: Message = {"role": "system" if self.role == "developer" else self.role, "content": content}
+        if thinking := self.reasoning_content or self.reasoning:
+            message["reasoning_content"] = thinking
         if self.tool_calls:
             functions = [
                 {"name": call.function.name, "arguments": structured(call.function.arguments)}
@@ -58,22 +58,58 @@ class _Message(BaseModel):
         return message
 
 
+class _NamedTool(BaseModel):
+    type: Literal["function"]
+    function: _Function
+
+
+class _AnswerFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: dict[str, Any] | None = None
+
+    @property
+    def _schema(self) -> dict[str, Any]:
+        schema = (self.json_schema or {}).get("schema")
+        return schema if isinstance(schema, dict) else {}
+
+    @property
+    def first_character(self) -> str:
+        """What every answer of this format begins with, if anything."""
+        if self.type == "text":
+            return ""
+        # Without a type of its own, a schema such as `anyOf` may allow anything.
+        kind = self._schema.get("type") if self._schema else "object"
+        return {"object": "{", "array": "["}.get(str(kind), "")
+
+    @property
+    def instructions(self) -> str | None:
+        if not self._schema:
+            return None
+        schema = json.dumps(self._schema, ensure_ascii=False)
+        return f"Give your final answer as JSON, and nothing else. It must follow this schema:\n{schema}"
+
+
 class ChatRequest(BaseModel):
     """Raises pydantic's `ValidationError` for what cannot be served."""
 
     model_config = ConfigDict(extra="allow")
 
     messages: list[_Message] = Field(min_length=1)
+    instructions: str | None = None
+    """The system prompt of the dialects that keep it apart from the messages."""
     model: str = "policy"
     tools: list[dict[str, Any]] | None = None
-    tool_choice: Literal["auto", "none"] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _NamedTool | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: _AnswerFormat | None = None
+    reasoning_effort: str | None = None
+    continue_final_message: bool | None = None
     max_tokens: int | None = Field(default=None, ge=1)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     stop: str | list[str] | None = None
     n: Literal[1] | None = None
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
-    response_format: dict[str, Any] | None = None
     temperature: float | None = None
     top_p: float | None = None
 
@@ -83,15 +119,36 @@ class ChatRequest(BaseModel):
             value = (self.model_extra or {}).get(name)
             if value and value != _NEUTRAL.get(name):
                 raise ValueError(f"{name} is not supported, since the samples are trained on as they are. Remove it")
-        if (self.response_format or {}).get("type", "text") != "text":
-            raise ValueError("response_format is not supported, since sampling is not constrained. Remove it")
         if not all(isinstance(tool.get("function"), dict) and "name" in tool["function"] for tool in self.tools or []):
             raise ValueError('each tool must be {"type": "function", "function": {"name": ...}}')
+        if self.must_call and not self.tools:
+            raise ValueError("tool_choice asks for a call, but there are no tools")
+        if isinstance(self.tool_choice, _NamedTool) and self.only_tool not in [*map(name_of, self.tools or [])]:
+            raise ValueError(f"tool_choice names {self.only_tool}, which is not among the tools")
         return self
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or []))
+
+    @property
+    def may_call(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in (None, "auto", "none")
+
+    @property
+    def only_tool(self) -> str | None:
+        """The name of the tool that a call must go to, if there is no choice."""
+        if isinstance(self.tool_choice, _NamedTool):
+            return self.tool_choice.function.name
+        return name_of(self.tools[0]) if self.tools and len(self.tools) == 1 else None
+
+    @property
+    def wants_one_call(self) -> bool:
+        return self.parallel_tool_calls is False or isinstance(self.tool_choice, _NamedTool)
 
 
 class RequestReader:
@@ -102,20 +159,40 @@ class RequestReader:
         """The last request's messages, as they came."""
         self._messages: list[Message] = []
 
-    def read(self, body: bytes) -> tuple[ChatRequest, list[Message]]:
+    def read(self, fields: dict[str, Any]) -> tuple[ChatRequest, list[Message]]:
         """Returns the request, and all its messages as a template takes them. Raises `ValidationError`."""
+        known = self._count_known(fields.get("messages"))
+        try:
+            request = ChatRequest.model_validate(
+                {**fields, "messages": fields["messages"][known:]} if known else fields
+            )
+        except ValidationError:
+            ChatRequest.model_validate(fields)  # This error counts the messages from their start.
+            raise
+        self._raw = fields["messages"]
+        self._messages = self._messages[:known] + _for_template(request.messages)
+        return request, _after_instructions(request.instructions, self._messages)
+
+    def _count_known(self, raw: Any) -> int:
         known = len(self._raw)
-        # For any fault the whole request is checked below, so that the error names its place.
-        with contextlib.suppress(ValueError, TypeError, KeyError):
-            fields = from_json(body)
-            if fields["messages"][:known] != self._raw or len(fields["messages"]) == known:
-                known = 0
-            request = ChatRequest.model_validate({**fields, "messages": fields["messages"][known:]})
-            self._raw = fields["messages"]
-            self._messages = self._messages[:known] + _for_template(request.messages)
-            return request, self._messages
-        request = ChatRequest.model_validate_json(body)
-        return request, _for_template(request.messages)
+        if not (isinstance(raw, list) and len(raw) > known and raw[:known] == self._raw):
+            return 0
+        # Results are paired with their calls, so the two must be read together.
+        begins_with_a_result = isinstance(raw[known], dict) and raw[known].get("role") == "tool"
+        return 0 if begins_with_a_result else known
+
+
+def for_template(chat_message: dict[str, Any]) -> Message:
+    return _Message.model_validate(chat_message).for_template()
+
+
+def _after_instructions(instructions: str | None, messages: list[Message]) -> list[Message]:
+    """They join a system turn that is there already, since some templates take only one."""
+    if not instructions:
+        return messages
+    if messages[0]["role"] == "system":
+        return [{"role": "system", "content": f"{instructions}\n\n{messages[0]['content']}"}, *messages[1:]]
+    return [{"role": "system", "content": instructions}, *messages]
 
 
 def _for_template(messages: list[_Message]) -> list[Message]:
@@ -138,54 +215,3 @@ def _in_the_order_of(calls: list[_ToolCall], results: list[_Message]) -> list[Me
         return [result.for_template() for result in results]
     ordered = sorted(results, key=lambda result: places[result.tool_call_id or ""])
     return [{**each.for_template(), "name": calls[places[each.tool_call_id or ""]].function.name} for each in ordered]
-
-
-def reply_to(request: ChatRequest, turn: Turn, parsed: Parsed, number: int) -> dict[str, Any]:
-    """A malformed call stays in the content, for the agent to deal with."""
-    content = parsed.content
-    for stop in request.stop_strings:
-        content = content.partition(stop)[0]
-    calls = [
-        {
-            "id": f"call_{number}_{index}",
-            "type": "function",
-            "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
-        }
-        for index, call in enumerate(parsed.calls)
-        if not call.problem
-    ]
-    message = {
-        "role": "assistant",
-        "content": content or (None if calls else ""),
-        **({"tool_calls": calls} if calls else {}),
-    }
-    reason = turn.completion.finish_reason
-    if calls and reason != "length":  # A turn that was cut off may have had more to say.
-        reason = "tool_calls"
-    used = {"prompt_tokens": len(turn.prompt), "completion_tokens": turn.completion.length}
-    return {
-        "id": f"chatcmpl-{number}",
-        "object": "chat.completion",
-        "created": 0,  # A time could find its way into a later prompt, and the run would not repeat.
-        "model": request.model,
-        "choices": [{"index": 0, "message": message, "finish_reason": reason, "logprobs": None}],
-        "usage": {**used, "total_tokens": sum(used.values())},
-    }
-
-
-def as_events(reply: dict[str, Any], request: ChatRequest) -> Iterator[bytes]:
-    """Yields the reply as a stream. An engine returns a turn whole, so its text comes in one chunk."""
-    (choice,) = reply["choices"]
-    delta = dict(choice["message"])
-    if "tool_calls" in delta:
-        delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(delta["tool_calls"])]
-    common = {"object": "chat.completion.chunk", **{name: reply[name] for name in ("id", "created", "model")}}
-    chunks = [
-        {**common, "choices": [{"index": 0, "delta": delta, "finish_reason": None}]},
-        {**common, "choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]},
-    ]
-    if (request.stream_options or {}).get("include_usage"):
-        chunks.append({**common, "choices": [], "usage": reply["usage"]})
-    for chunk in chunks:
-        yield f"data: {json.dumps(chunk)}\n\n".encode()
-    yield b"data: [DONE]\n\n"
