@@ -118,6 +118,7 @@ def _group(samples: list[dict[str, Any]]) -> dict[str, Any]:
         {
             "text": _shortened(sample.get("completion", "")),
             "reward": sample["reward"] if is_number(sample.get("reward")) else None,
+            **({"roles": _role_rewards(sample["roles"])} if sample.get("roles") else {}),
             "cut": sample.get("finish_reason") == "length",
             **({"conversation": _conversation(sample)} if "conversation" in sample else {}),
         }
@@ -130,15 +131,22 @@ def _group(samples: list[dict[str, Any]]) -> dict[str, Any]:
     return {**task, "prompt": prompt, "truth": _shortened(first.get("ground_truth") or ""), "samples": shown}
 
 
+def _role_rewards(roles: dict[str, float | None]) -> str:
+    return ", ".join(f"{role} {reward:.3g}" for role, reward in roles.items() if reward is not None)
+
+
 def _conversation(sample: dict[str, Any]) -> list[dict[str, Any]]:
     """Returns an episode's messages, each with whether it was trained on."""
     opening = [{"role": "opening", "content": sample["opening"]}] if sample.get("opening") else []
     failure = [{"role": "failure", "content": sample["failure"]}] if "failure" in sample else []
+    untrained = [role for role, reward in sample.get("roles", {}).items() if reward is None]
     return [
         {
-            "role": message["role"],
+            "role": message["role"] + (f" ({message['seat']})" if "seat" in message else ""),
             "text": _shortened(message.get("sampled", message["content"])),
-            "trained": "sampled" in message and bool(sample.get("trained_tokens")),
+            "trained": "sampled" in message
+            and bool(sample.get("trained_tokens"))
+            and message.get("seat") not in untrained,
         }
         for message in [*opening, *sample["conversation"], *failure]
     ]

@@ -46,6 +46,7 @@ _NOT_SHOWN = re.compile(
     r"|critic/(lr|grad_norm|(values|returns|clipfrac)_avg)|val/(ratio|rho_(weight|clipfrac|drop_frac))"
     r"|(val|eval|eval/.+)/(sequence_lengths(_min|_max)?|stop_rate|unscored_rate|reward_failures_\w+)"
     r"|(val|eval|eval/.+)/(turns|max_steps_rate|(model|machinery)_failure_rate|tool_(calls|failure_rate|failures_\w+|results_cut))"
+    r"|(eval/(.+/)?)?roles/.+/(turns|sequence_lengths|equal_rewards_rate)"
     r"|eval/(.+/)?(pass_at_\d+|scores_stderr|objective/.+)|objective/.+_correct_rate"
 )
 _ONLY_WITH_UPDATE = ("optim/grad_norm", "loss/kl_avg")  # A step that trains on nothing logs these as 0.
@@ -67,6 +68,8 @@ def choose_charts(runs: list[Rows]) -> dict[str, list[str]]:
     for name in sorted(logged - usual):
         if match := re.fullmatch(r"eval/(.+)/scores", name):
             evals[f"Eval: {match[1]}"] = [name]
+        elif match := re.fullmatch(r"roles/(.+)/scores", name):
+            tasks[f"Reward of the role {match[1]}"] = [name]
         elif match := re.fullmatch(r"objective/(?!verifiable_)(.+)_reward", name):
             rewards[f"Reward: {match[1]}"] = [name]
         elif match := re.fullmatch(rf"tasks/(.+?)/({'|'.join(_OF_EACH_TASK)})", name):

@@ -108,7 +108,8 @@ function drawGroup(parent, group) {
   for (const sample of group.samples) {
     const isBest = sample.reward === rewards[0] && rewards[0] > rewards.at(-1);
     const row = add(table, "tr", "", isBest ? "best" : "");
-    add(row, "td", sample.reward === null ? "unscored" : String(Number(sample.reward.toPrecision(3))), "reward");
+    const reward = sample.reward === null ? "unscored" : sample.roles || String(Number(sample.reward.toPrecision(3)));
+    add(row, "td", reward, "reward");
     const text = add(add(row, "td"), "div", sample.conversation ? "" : sample.text, "text");
     for (const message of sample.conversation ?? []) {
       const turn = add(text, "div", "", message.trained ? "turn trained" : "turn");
