@@ -2,6 +2,8 @@
 
 import random
 
+import openai
+
 
 class Nim:
     """The players take one or two stones in turn, and the last stone wins. A token's parity is the move."""
@@ -46,8 +48,6 @@ class Debate:
 
 async def debate(row, base_url, api_key):
     """The same as an agent, without a judge."""
-    import openai
-
     client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key)
     chats = {role: [{"role": "user", "content": f"You are {role}. {row['question']}"}] for role in ("odd", "even")}
     said = {}

@@ -1,4 +1,5 @@
 import logging
+import re
 from collections import deque
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -31,7 +32,7 @@ class ProgressCallback(RunCallback):
         if "val/sequence_lengths" in metrics:
             parts = [
                 f"step {step}/{self.trainer.max_steps}",
-                f"reward {metrics['scores']:.3f}" if "scores" in metrics else "no reward",
+                f"reward {metrics['scores']:.3f}{_by_role(metrics)}" if "scores" in metrics else "no reward",
                 f"length {metrics['val/sequence_lengths']:.0f}",
                 f"lr {metrics['lr']:.2g}",
             ]
@@ -44,8 +45,17 @@ class ProgressCallback(RunCallback):
             log.info("  ".join(parts), extra={"is_on_screen": self._task.is_live})
         if "eval/scores" in metrics:
             error = f" ± {metrics['eval/scores_stderr']:.3f}" if "eval/scores_stderr" in metrics else ""
-            log.info("step %d  eval %.3f%s", step, metrics["eval/scores"], error)
+            log.info("step %d  eval %.3f%s%s", step, metrics["eval/scores"], error, _by_role(metrics, "eval/"))
 
     def close(self) -> None:
         if self._task:
             self._task.close()
+
+
+def _by_role(metrics: dict[str, float], prefix: str = "") -> str:
+    """In a game whose rewards add up to 0, their mean says nothing."""
+    rewards = []
+    for name, value in metrics.items():
+        if match := re.fullmatch(f"{prefix}roles/(.+)/scores", name):
+            rewards.append(f"{match[1]} {value:.3f}")
+    return f" ({', '.join(rewards)})" if rewards else ""

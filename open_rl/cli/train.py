@@ -1,5 +1,6 @@
 """`open-rl train`"""
 
+import re
 from collections.abc import Iterable
 
 from open_rl import cluster
@@ -40,6 +41,10 @@ def summary(result: Result, has_verifiers: bool, tasks: Iterable[str] = ()) -> s
         for name in tasks:
             values = [_reward(row.get(f"eval/{name}/scores")) for row in ends if f"eval/{name}/pass_at_1" in row]
             lines += [f"  mean reward of {name}: {', then '.join(values)}"] if values else []
+        for metric in ends[-1]:
+            if match := re.fullmatch("eval/roles/(.+)/scores", metric):
+                values = [_reward(row.get(metric)) for row in ends]
+                lines.append(f"  mean reward of the role {match[1]}: {', then '.join(values)}")
         rounds = [read_jsonl(folder.evals / f"step{row['step']}.jsonl") for row in ends]
         samples = list(zip(*rounds, strict=False))
         for versions in samples[:: max(1, len(samples) // _SHOWN_ANSWERS)][:_SHOWN_ANSWERS]:

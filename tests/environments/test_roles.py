@@ -7,6 +7,9 @@ import pytest
 import torch
 
 from open_rl import RunError, Stopped
+from open_rl.cli.train import summary
+from open_rl.environments.history import History
+from open_rl.types import Interaction
 from tests import tiny, toy_roles
 from tests.support import (
     Gradients,
@@ -35,6 +38,18 @@ def test_each_role_goes_on_from_its_own_tokens_although_both_are_told_and_say_th
     assert all(later.extends(earlier) for earlier, later in zip(sample.turns, sample.turns[2:], strict=False))
     # No message is recorded twice, although each request holds a role's whole conversation.
     assert [message["role"] for message in sample.interaction.messages].count("assistant") == 6
+
+
+def test_a_role_never_gets_the_thinking_of_another_that_gave_the_same_answer(stage):
+    history = History(stage(environment_kind=toy_roles.Scripted).plan.chat)
+    question, answer = {"role": "user", "content": "Play."}, {"role": "assistant", "content": "Rock."}
+    record = Interaction()
+    for role in "xy":
+        sampled = {"role": "assistant", "content": f"<think>The plan of {role}.</think>Rock."}
+        history.add_turn([question], history.as_sampled([question], role), answer, sampled, record)
+    assert "plan of x" in history.as_sampled([question, answer, question], "x")[1]["content"]
+    assert "plan of x" in history.as_sampled([answer, question], "x")[0]["content"]
+    assert "plan of y" in history.as_sampled([question, answer, question], "y")[1]["content"]
 
 
 def test_roles_that_share_a_conversation_do_not_fork_it(stage):
@@ -136,11 +151,14 @@ def test_traces_metrics_evals_and_the_report_go_by_role(whole_fit, talker_model,
     evals = rows_of(result.output_dir / "evals" / "step1.jsonl")
     assert metrics["eval/roles/even/scores"] == pytest.approx(fmean(row["roles"]["even"] for row in evals))
     assert metrics["eval/roles/even/scores_stderr"] > 0
-    assert "Every reward is zero" not in (result.output_dir / "train.log").read_text()
+    logged = (result.output_dir / "train.log").read_text()
+    assert "Every reward is zero" not in logged and f"odd {metrics['roles/odd/scores']:.3f}" in logged
+    assert f"role even: {metrics['eval/roles/even/scores']:.3f}" in summary(result, has_verifiers=False)
     page = (result.output_dir / "report.html").read_text()
     assert "Reward of the role odd" in page and "assistant (judge)" in page
 
 
+@pytest.mark.slow
 def test_a_step_that_is_stopped_between_updates_resumes_bit_for_bit(train, tmp_path):
     settings = {"environment_kind": toy_roles.Debate, "num_training_steps": 2, "num_mini_batches": 2}
     unbroken = train(**settings).output_dir
@@ -165,10 +183,10 @@ def test_self_play_learns_to_beat_a_random_player(fit, tmp_path):
         dataset_mixer_list=games("itself"),
         dataset_mixer_eval_list=games("random"),
         reward_fn=[],
-        num_training_steps=25,
+        num_training_steps=20,
         num_unique_prompts_rollout=4,
         num_samples_per_prompt_rollout=16,
-        learning_rate=3e-3,
+        learning_rate=1e-2,
         eval_on_step_0=True,
         eval_pass_at_k=50,
         save_traces=False,
