@@ -56,7 +56,8 @@ class Recorder:
         return replay
 
 
-def paged_attention(q, states, places, rows, positions, scale, window):
+def paged_attention(q, k, v, states, places, rows, positions, scale, window):
+    states.index_copy_(2, places[rows, positions].long(), torch.stack([k, v]).transpose(1, 2))
     keys, values = states[:, :, places[rows].long()].repeat_interleave(q.shape[1] // states.shape[1], 1).transpose(1, 2)
     distance = positions[:, None, None] - torch.arange(places.shape[1], device=q.device)
     scores = (keys * q[:, :, None]).sum(-1).float() * scale

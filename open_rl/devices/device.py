@@ -2,15 +2,11 @@
 
 import contextlib
 import ctypes
-import functools
 import platform
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
 
 import numpy as np
 import torch
-
-T = TypeVar("T")
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
@@ -28,38 +24,6 @@ def has_gpu() -> bool:
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """Returns the array on the device, without waiting for the kernels that are still queued there."""
     return torch.from_numpy(array).to(device, non_blocking=True)
-
-
-class GraphRecorder:
-    """Records CUDA graphs. They share their memory, so a result holds only until the next replay of any of them."""
-
-    def __init__(self) -> None:
-        self._pool: Any = None
-
-    def record(self, work: Callable[[], T]) -> Callable[[], T]:
-        """Returns a function that launches the same kernels on the same tensors. `work` must bear being repeated."""
-        # What happens only once, such as compiling, cannot be recorded. Torch asks for a stream of its own for that.
-        stream = _recording_stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            work()
-        graph = torch.cuda.CUDAGraph()
-        # Other threads, such as NCCL's watchdog, may go on using the GPU.
-        with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
-            result = work()
-        self._pool = graph.pool()
-
-        def replay() -> T:
-            graph.replay()
-            return result
-
-        return replay
-
-
-@functools.cache
-def _recording_stream() -> torch.cuda.Stream:
-    """Returns the same one each time, since cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream()
 
 
 def default_dtype_name(on_gpu: bool) -> str:

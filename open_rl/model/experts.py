@@ -5,6 +5,7 @@ log-prob depend on what else is in its row.
 """
 
 import contextlib
+import copy
 import functools
 from collections.abc import Iterator
 
@@ -22,6 +23,13 @@ def _run_experts(experts: nn.Module, hidden: Tensor, chosen: Tensor, weights: Te
 
     Left to index a token several times, it adds the gradients in the order in which a CPU's threads finish.
     """
+    if torch.is_autocast_enabled(hidden.device.type):
+        # The grouped product ignores autocast, and computes in the type of the weights.
+        dtype = torch.get_autocast_dtype(hidden.device.type)
+        stacks = {name: stack.to(dtype) for name, stack in experts.named_parameters(recurse=False)}
+        experts = copy.copy(experts)
+        vars(experts).update(stacks)
+        hidden = hidden.to(dtype)
     tokens, count = chosen.shape
     copies = hidden[:, None].expand(-1, count, -1).flatten(0, 1)
     outputs = grouped_mm_experts_forward(experts, copies, chosen.reshape(-1, 1), weights.reshape(-1, 1))
@@ -29,6 +37,11 @@ def _run_experts(experts: nn.Module, hidden: Tensor, chosen: Tensor, weights: Te
 
 
 ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _run_experts)
+
+
+def has_grouped_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Without one, torch loops over the experts, and the host waits for each one's number of tokens."""
+    return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 class ExpertLoad:

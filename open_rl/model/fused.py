@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from open_rl.model.blocks import LayoutAttention, PreNormBlock
 from open_rl.model.interface import TreeModel
 from open_rl.model.kernels.cpu_products import packed_product, prepack
+from open_rl.model.logprobs import float32_product
 from open_rl.model.lora import LowRank, low_rank_of
 from open_rl.model.names import linear_layers
 from open_rl.model.transformer import TreeTransformer
@@ -34,13 +35,22 @@ class FrozenLinear(nn.Module):
         self.factors = _joined_factors(layers, dtype) if any(adapted) and not merges else None
 
     def forward(self, x: Tensor) -> Tensor:
-        multiply = packed_product if self.weight.is_mkldnn else F.linear
         x = x.to(self.weight.dtype)
-        output = multiply(x, self.weight, self.bias)
+        output = self._multiply(x)
         if self.factors is None:
             return output
         a, b = self.factors
         return output + F.linear(F.linear(x, a), b)
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        return (packed_product if self.weight.is_mkldnn else F.linear)(x, self.weight, self.bias)
+
+
+class FrozenHead(FrozenLinear):
+    """The output layer, whose logits are rounded no more than the trainer's."""
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        return super()._multiply(x) if x.is_cpu else float32_product(x, self.weight)
 
 
 def _joined_factors(layers: list[nn.Linear], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -102,7 +112,8 @@ def fuse(model: TreeModel) -> None:
         return
     # transformers' modules call each of their layers by its name, so none can be joined.
     for name, layer in linear_layers(model).items():
-        model.set_submodule(name, FrozenLinear([layer], model.compute_dtype))
+        kind = FrozenHead if name == "lm_head" else FrozenLinear
+        model.set_submodule(name, kind([layer], model.compute_dtype))
     for name, stack in model.named_parameters():
         if ".experts." in name:
             stack.data = stack.data.to(model.compute_dtype)
@@ -120,7 +131,7 @@ def _fuse_blocks(model: TreeTransformer) -> None:
         attention.add_module("w_out", FrozenLinear([attention.w_out], dtype))
         del attention.w_q, attention.w_k, attention.w_v
         block.add_module("feed_forward", FusedFeedForward(block.feed_forward, dtype))
-    model.lm_head.add_module("w_out", FrozenLinear([model.lm_head.w_out], dtype))
+    model.lm_head.add_module("w_out", FrozenHead([model.lm_head.w_out], dtype))
     for name, norm in list(model.named_modules()):
         if isinstance(norm, RMSNorm):
             model.set_submodule(name, FrozenNorm(norm))

@@ -1,16 +1,18 @@
 """Log-probs of chosen tokens, a slice of the vocabulary at a time, so that memory for logits is bounded."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from open_rl.model.compiler import compiled, vary_length
 from open_rl.model.kernels.cpu_products import add_product_, product, running_gradient
 from open_rl.model.lora import LowRank
 
 # Logits in a slice: on a CPU few enough to stay in its cache, and on a GPU enough to keep it busy.
 _SLICE_LOGITS = {"cpu": 2**21, "cuda": 2**26}
-# Up to this many (256 MiB) wait for the backward pass; slices beyond that are computed again.
+# On a CPU, up to this many (256 MiB) wait for the backward pass; slices beyond that are computed again.
 _KEPT_LOGITS = 2**26
 
 
@@ -50,8 +52,15 @@ def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
     return [slice(start, min(start + size, len(weight))) for start in range(0, len(weight), size)]
 
 
+def float32_product(rows: Tensor, weight: Tensor) -> Tensor:
+    """`rows @ weight.T`. A GPU adds up in float32 anyway, and rounding a logit of 20 to bfloat16 moves it by 0.06."""
+    if rows.is_cuda and rows.dtype != torch.float32:
+        return torch.mm(rows, weight.T, out_dtype=torch.float32)
+    return product(rows, weight).contiguous().float()
+
+
 def _logits(hidden: Tensor, weight: Tensor, narrow: Tensor | None, b: Tensor, words: slice) -> Tensor:
-    logits = product(hidden, weight[words]).contiguous().float()
+    logits = float32_product(hidden, weight[words])
     return logits if narrow is None else logits.addmm_(narrow, b[words].T)
 
 
@@ -60,6 +69,55 @@ def _locate(words: slice, position: Tensor, targets: Tensor) -> tuple[Tensor, Te
     width = words.stop - words.start
     column = targets - words.start
     return (column >= 0) & (column < width), position * width + column.clamp(0, width - 1)
+
+
+class _Sums(NamedTuple):
+    """What the forward pass needs of a slice, for each position."""
+
+    lse: Tensor
+    mean_logit: Tensor | None
+    """Under the softmax of the slice alone."""
+
+
+def _sum_up_(logits: Tensor, with_entropy: bool) -> tuple[_Sums, tuple[Tensor, Tensor]]:
+    """Uses up the logits. Also returns `exp(logits - largest)` and `largest`, for the backward pass."""
+    largest = logits.amax(-1)
+    odds = logits.sub_(largest[:, None]).exp()
+    total = odds.sum(-1)
+    mean_logit = largest + logits.mul_(odds).sum(-1) / total if with_entropy else None
+    return _Sums(largest + total.log(), mean_logit), (odds, largest)
+
+
+def _sums_alone(logits: Tensor, with_entropy: bool) -> _Sums:
+    """For the compiler, which then only reads the logits, and writes nothing of their size."""
+    return _sum_up_(logits.clone(), with_entropy)[0]
+
+
+def _gradient_of_odds_(
+    odds: Tensor, shift: Tensor, lse: Tensor, grad: Tensor, entropy: Tensor, grad_entropy: Tensor | None
+) -> Tensor:
+    """Returns the logits' gradient without the targets' own terms. A probability is `odds * exp(shift - lse)`."""
+    to_probability = (shift - lse).exp()[:, None]
+    # By the logits, a log-prob's derivative is one-hot minus p, and the entropy's is -p (log p + entropy).
+    if grad_entropy is None:
+        return odds.mul_(-grad[:, None] * to_probability)
+    p = odds.mul_(to_probability)
+    factor = grad + grad_entropy * entropy
+    return torch.special.entr(p).mul_(grad_entropy[:, None]).sub_(p.mul_(factor[:, None]))
+
+
+def _gradient_of_logits_(
+    logits: Tensor, lse: Tensor, grad: Tensor, entropy: Tensor, grad_entropy: Tensor | None
+) -> Tensor:
+    return _gradient_of_odds_(logits.sub_(lse[:, None]).exp_(), lse, lse, grad, entropy, grad_entropy)
+
+
+def _in_one_kernel(function: Callable, *arguments: Any) -> Any:
+    """On a GPU, each operation of its own would be another pass over the slice in memory."""
+    if not arguments[0].is_cuda:
+        return function(*arguments)
+    varying = [vary_length(each.detach(), *range(each.ndim)) if torch.is_tensor(each) else each for each in arguments]
+    return compiled(function)(*varying)
 
 
 class _SlicedLogprobs(torch.autograd.Function):
@@ -84,15 +142,15 @@ class _SlicedLogprobs(torch.autograd.Function):
             logits = _logits(hidden, weight, narrow, b, words)
             is_inside, place = _locate(words, position, targets)
             chosen = torch.where(is_inside, logits.view(-1)[place], chosen)
-            largest = logits.amax(-1)
-            odds = logits.sub_(largest[:, None]).exp()
-            total = odds.sum(-1)
-            own_lse = largest + total.log()
-            if with_entropy:
-                mean_logit.lerp_(largest + logits.mul_(odds).sum(-1) / total, torch.sigmoid(own_lse - lse))
-            lse = torch.logaddexp(lse, own_lse)
-            if keep and words.stop * len(hidden) <= _KEPT_LOGITS:
-                ctx.kept[words.start] = odds, largest
+            if logits.is_cuda:
+                own = _in_one_kernel(_sums_alone, logits, with_entropy)
+            else:
+                own, odds_and_shift = _sum_up_(logits, with_entropy)
+                if keep and words.stop * len(hidden) <= _KEPT_LOGITS:
+                    ctx.kept[words.start] = odds_and_shift
+            if own.mean_logit is not None:
+                mean_logit.lerp_(own.mean_logit, torch.sigmoid(own.lse - lse))
+            lse = torch.logaddexp(lse, own.lse)
         entropy = lse - mean_logit if with_entropy else mean_logit
         ctx.save_for_backward(hidden, weight, narrow, b, position, targets, lse, entropy)
         return chosen - lse[position], entropy
@@ -106,20 +164,13 @@ class _SlicedLogprobs(torch.autograd.Function):
         grad_narrow, grad_b = (None, None) if narrow is None else (torch.zeros_like(narrow), torch.empty_like(b))
         grad_by_position = grad.new_zeros(len(hidden)).index_add_(0, position, grad)
         for words in _slices(hidden, weight):
-            # A probability is `odds * exp(shift - lse)`.
+            by_position = lse, grad_by_position, entropy, grad_entropy
             if words.start in ctx.kept:
                 odds, shift = ctx.kept.pop(words.start)
+                grad_logits = _gradient_of_odds_(odds, shift, *by_position)
             else:
-                odds = _logits(hidden, weight, narrow, b, words).sub_(lse[:, None]).exp_()
-                shift = lse
-            to_probability = (shift - lse).exp()[:, None]
-            # By the logits, a log-prob's derivative is one-hot minus p, and the entropy's is -p (log p + entropy).
-            if grad_entropy is None:
-                grad_logits = odds.mul_(-grad_by_position[:, None] * to_probability)
-            else:
-                p = odds.mul_(to_probability)
-                factor = grad_by_position + grad_entropy * entropy
-                grad_logits = torch.special.entr(p).mul_(grad_entropy[:, None]).sub_(p.mul_(factor[:, None]))
+                logits = _logits(hidden, weight, narrow, b, words)
+                grad_logits = _in_one_kernel(_gradient_of_logits_, logits, *by_position)
             is_inside, place = _locate(words, position, targets)
             grad_logits.view(-1).index_add_(0, place, grad * is_inside)
             if grad_narrow is not None and grad_b is not None:

@@ -100,7 +100,11 @@ def test_the_decoding_kernel_attends_to_scattered_places(monkeypatch, heads, key
     states, q = torch.randn(2, key_heads, 400, head_dim), torch.randn(3, heads, head_dim)
     places = torch.randperm(400).view(4, 100).int()
     rows, positions = torch.tensor([2, 0, 3]), torch.tensor([99, 0, 45])
-    found = paged_attention.paged_attention(q, states, places, rows, positions, 0.3, window)
+    new = places[rows, positions]
+    k, v = states[:, :, new].transpose(1, 2)
+    cache = states.index_fill(2, new.long(), torch.nan)
+    found = paged_attention.paged_attention(q, k, v, cache, places, rows, positions, 0.3, window)
+    assert torch.equal(cache, states)
     for own, query, row, position in zip(found, q, rows, positions, strict=True):
         keys, values = states[:, :, places[row, : position + 1][-(window or 100) :]]
         expected = torch.nn.functional.scaled_dot_product_attention(

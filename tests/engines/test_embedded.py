@@ -18,7 +18,7 @@ from open_rl.model.weights import load_model
 from open_rl.processes.halt import Halt
 from open_rl.types import Sampling
 from tests import pretend_graphs, tiny
-from tests.support import load_reference, plain_logprobs, rows_while_sampling
+from tests.support import both_models, load_reference, plain_logprobs, rows_while_sampling
 
 HEADER = list(range(3, 43))
 PROMPTS = [[*HEADER, 5, 6, 7], [*HEADER, 5, 9], [*HEADER[:20], 0, 0, 4], [8], [*HEADER, 5, 6, 7, 8]]
@@ -122,15 +122,35 @@ def test_replayed_graphs_give_the_same_samples_as_samples_come_and_go(sample, mo
     assert pretend_graphs.Recorder.replays >= 16 and not caplog.text
 
 
-def forgets_the_last_token(q, states, places, rows, positions, *rest):
-    return pretend_graphs.paged_attention(q, states, places, rows, (positions - 1).clamp(min=0), *rest)
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.slow_after_first_case
+def test_checking_and_recording_a_graph_leave_recurrent_states_alone(tiny_model, monkeypatch, caplog, family, fails):
+    pretend_graphs.install(monkeypatch, sees_only_the_last_token if fails else pretend_graphs.paged_attention)
+    model, reference = both_models(tiny_model(family))
+    decoder = Decoder(model, tiny.make_tokenizer(), 10_000)
+    for _ in range(2):  # The second round records its graphs without checking them.
+        requests = [DecodeRequest(*each) for each in REQUESTS[::2]]
+        decoder.submit(requests, STOPPING)
+        for request in requests:
+            completion = request.result.result(0)
+            expected = plain_logprobs(reference, request.prompt, completion.tokens, 0.5)
+            assert completion.logprob_array.tolist() == pytest.approx(expected.tolist(), abs=1e-4)
+    assert ("CUDA graph" in caplog.text) == fails
+    assert pretend_graphs.Recorder.replays > 0 or model.expert_load
+
+
+def sees_only_the_last_token(*arguments):
+    return pretend_graphs.paged_attention(*arguments[:-1], window=1)
 
 
 def has_no_compiler(*_):
     raise RuntimeError("Failed to find C compiler")
 
 
-@pytest.mark.parametrize(("kernel", "words"), [(forgets_the_last_token, "disagrees"), (has_no_compiler, "C compiler")])
+@pytest.mark.parametrize(
+    ("kernel", "words"), [(sees_only_the_last_token, "disagrees"), (has_no_compiler, "C compiler")]
+)
 def test_the_plain_step_takes_over_from_a_faulty_graph(sample, monkeypatch, caplog, kernel, words):
     expected = sample(REQUESTS, STOPPING)
     pretend_graphs.install(monkeypatch, kernel)
@@ -140,7 +160,7 @@ def test_the_plain_step_takes_over_from_a_faulty_graph(sample, monkeypatch, capl
     assert caplog.text.count(words) == 1
 
 
-@pytest.mark.parametrize("fault", [forgets_the_last_token, has_no_compiler])
+@pytest.mark.parametrize("fault", [sees_only_the_last_token, has_no_compiler])
 def test_a_graph_that_is_first_needed_late_in_a_run_is_checked_too(sample, monkeypatch, caplog, fault):
     def faulty_for_few_rows(q, *rest):
         return (fault if len(q) == 8 else pretend_graphs.paged_attention)(q, *rest)
@@ -149,7 +169,7 @@ def test_a_graph_that_is_first_needed_late_in_a_run_is_checked_too(sample, monke
     pretend_graphs.install(monkeypatch, faulty_for_few_rows)
     decoder = Decoder(sample.model, tiny.make_tokenizer(), 10_000)
     decoder.submit([DecodeRequest(*each) for each in REQUESTS], Sampling(6))
-    assert pretend_graphs.Recorder.replays == 6 and not caplog.text
+    assert pretend_graphs.Recorder.replays >= 6 and not caplog.text
     few = [DecodeRequest(*each) for each in REQUESTS[:3]]
     decoder.submit(few, Sampling(6))
     assert [request.result.result(0).logprob_array.tolist() for request in few] == [

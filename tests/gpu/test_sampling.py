@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from open_rl.devices.device import GraphRecorder
+from open_rl.devices.graphs import GraphRecorder
+from open_rl.engines.embedded import kv_cache
 from open_rl.engines.embedded.decoder import Decoder, DecodeRequest
 from open_rl.engines.embedded.next_token import draw_tokens
 from open_rl.model.settings import ModelSettings
@@ -35,7 +36,8 @@ def assert_right_logprobs(requests, folder, dtype, temperature):
 
 
 @pytest.mark.parametrize(("family", "dtype"), CASES, ids=str)
-def test_samples_have_transformers_logprobs(device, model_of, family, dtype):
+def test_samples_have_transformers_logprobs(device, model_of, monkeypatch, family, dtype):
+    monkeypatch.setattr(kv_cache, "_GPU_TILE_TOKENS", 250)  # A window then hides whole tiles.
     requests = [DecodeRequest(words(600, 0)[:length], seed) for length in (1, 140, 600) for seed in range(3)]
     decoder_of(model_of(family), device, dtype).submit(requests, Sampling(24, 0.9, top_p=0.95, stop_ids=(0, 3)))
     assert_right_logprobs(requests, model_of(family), dtype, 0.9)

@@ -41,10 +41,12 @@ class CheckedStep:
         if self._checks[kind] == _CHECKED_STEPS:
             return self._replayed(running, uniforms)
         self._checks[kind] += 1
-        # The graph goes second, so that the cache holds what it wrote, as in a step that is not checked.
-        expected = plain(running, uniforms).logits.float().softmax(-1)
+        with plain.cache.recurrent.rehearsing():
+            expected = plain(running, uniforms).logits.float().softmax(-1)
         try:
-            drawn = self._replayed(running, uniforms)
+            # The graph goes second, so that the cache holds what it wrote, as in a step that is not checked.
+            with plain.cache.recurrent.rehearsing():
+                drawn = self._replayed(running, uniforms)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -52,7 +54,7 @@ class CheckedStep:
         else:
             moved = (drawn.logits[: len(running)].float().softmax(-1) - expected).abs().sum(-1).mean().item() / 2
             if moved <= _TOLERANCES[plain.model.compute_dtype] or not expected.isfinite().all():
-                return drawn
+                return self._replayed(running, uniforms)
             fault = f"disagrees with the plain step on {moved:.1%} of the probability"
         log.warning(
             "The CUDA graph for decoding %s. Sampling goes on without it, which is right but slower. "

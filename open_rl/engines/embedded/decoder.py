@@ -63,9 +63,7 @@ class Decoder:
         self.should_stop = should_stop
         self._cancelled = cancelled
         self._state_bytes = recurrent_bytes_per_sample(model.hf_config)
-        # Experts and recurrent states follow the running samples, and a graph's shapes are fixed.
-        has_fixed_shapes = not (self._state_bytes or model.expert_load)
-        self._step = CheckedStep(cuda_graphs and has_fixed_shapes and model.device.type != "cpu", model.is_compiled)
+        self._step = CheckedStep(cuda_graphs and model.device.type != "cpu", model.is_compiled)
         self._has_warned = False
         self._kept: TurnCache | None = None
         self._expects_turns = False

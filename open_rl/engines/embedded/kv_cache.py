@@ -21,7 +21,9 @@ from open_rl.model.families import attention_layers, head_dim
 from open_rl.model.interface import TreeModel
 from open_rl.model.tree import PrefixTree
 
+# A tile is prefilled in one pass. On a GPU, launching a pass takes as long as computing thousands of tokens.
 _TILE_TOKENS = 512
+_GPU_TILE_TOKENS = 4096
 
 
 def kv_bytes_per_token(config: PreTrainedConfig, dtype: torch.dtype) -> int:
@@ -50,7 +52,11 @@ class KVCache:
         self.tokens, self.positions, self.subtree_end = (
             upload(array, self.device) for array in (tree.tokens, tree.positions, tree.subtree_end)
         )
-        self._tile_size = size = max(1, min(_TILE_TOKENS, prompt_tokens // 2))
+        # Large tiles must still leave several pages, since one slow sample holds its whole page.
+        most = (
+            _TILE_TOKENS if self.device.type == "cpu" else min(_GPU_TILE_TOKENS, max(_TILE_TOKENS, prompt_tokens // 8))
+        )
+        self._tile_size = size = max(1, min(most, prompt_tokens // 2))
         self._tiles = [
             Tile(start, min(start + size, len(tree)), int(tree.subtree_end[start : start + size].max()))
             for start in range(0, len(tree), size)
@@ -64,7 +70,7 @@ class KVCache:
         self._free_pages = [page * size for page in range(pages)]
         self._first_slot = pages * size
         self.slots = slots
-        self.recurrent = RecurrentCache(tree, slots)
+        self.recurrent = RecurrentCache(tree, slots, self.device)
         self.slot_tokens = slot_tokens
         self.spare_place = self._first_slot + slots * slot_tokens
         config = model.hf_config

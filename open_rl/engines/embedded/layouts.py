@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from open_rl.devices.device import upload
@@ -14,10 +15,28 @@ from open_rl.model.kernels.cpu_block_attention import attend_block
 from open_rl.model.recurrence import Advance, Inputs
 from open_rl.model.tree import visible
 
+_ALIGNMENT = 8  # The fused kernel reads rows whose length is a multiple of this.
+
 
 def attend_partially(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """Attention over some of the keys, with its log-sum-exp. Tensors are (batch, heads, tokens, head_dim)."""
-    return (attend_block if q.is_cpu else attend_with_products)(q, k, v, bias, scale)
+    if q.is_cpu:
+        return attend_block(q, k, v, bias, scale)
+    has_fused_kernel = q.is_cuda and q.shape[-1] % _ALIGNMENT == 0
+    return (_attend_fused if has_fused_kernel else attend_with_products)(q, k, v, bias, scale)
+
+
+def _attend_fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Torch's memory-efficient kernel, whose public function does not return the log-sum-exp."""
+    keys = k.shape[2]
+    if (group := q.shape[1] // k.shape[1]) > 1:
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+    if keys % _ALIGNMENT:
+        bias = F.pad(bias, (0, -keys % _ALIGNMENT))[..., :keys]
+    out, lse, _, _ = torch.ops.aten._scaled_dot_product_efficient_attention(
+        q.contiguous(), k, v, bias.expand(*q.shape[:-1], keys), compute_log_sumexp=True, scale=scale
+    )
+    return out, lse[..., : q.shape[2]]  # It pads them.
 
 
 def attend_with_products(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:

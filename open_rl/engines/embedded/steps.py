@@ -11,12 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from open_rl.devices.device import GraphRecorder, upload
+from open_rl.devices.device import upload
+from open_rl.devices.graphs import GraphRecorder
 from open_rl.engines.embedded.kv_cache import KVCache
 from open_rl.engines.embedded.layouts import DecodeLayout
 from open_rl.engines.embedded.next_token import draw_tokens
 from open_rl.engines.embedded.samples import RunningSample
+from open_rl.model.experts import has_grouped_kernel
 from open_rl.model.interface import TreeModel
+from open_rl.model.recurrence import Advance, Inputs
 from open_rl.types import Sampling
 
 _FEWEST_ROWS = 8
@@ -39,7 +42,7 @@ class PlainStep:
         self.sampling = sampling
 
     def __call__(self, running: list[RunningSample], uniforms: np.ndarray) -> Drawn:
-        """Sample `i` is in slot `i`. Doing a step again gives the same result."""
+        """Sample `i` is in slot `i`. Doing a step again gives the same result, if the first was a rehearsal."""
         return self.draw(DecodeLayout(self.cache, running), upload(uniforms, self.cache.device))
 
     def draw(self, layout: "DecodeLayout | _PagedLayout", uniforms: Tensor) -> Drawn:
@@ -58,13 +61,15 @@ class _PagedLayout:
         self._cache = cache
         self._places = places
         self._rows = rows
-        self._new_places = places[rows, positions].long()
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         from open_rl.model.kernels.paged_attention import paged_attention  # A CPU's torch comes without Triton.
 
-        self._cache.write(layer, self._new_places, k, v)
-        return paged_attention(q, self._cache.states[layer], self._places, self._rows, self.positions, scale, window)
+        states = self._cache.states[layer]
+        return paged_attention(q, k, v, states, self._places, self._rows, self.positions, scale, window)
+
+    def recur(self, layer: int, inputs: Inputs, advance: Advance) -> Tensor:
+        return self._cache.recurrent.decode(layer, inputs, advance, self._rows)
 
 
 class _Graph(NamedTuple):
@@ -79,7 +84,7 @@ def graph_rows(samples: int) -> int:
 
 
 class ReplayedStep:
-    """Replays a graph with at least a row for each sample. Filler rows read and write the cache's spare place."""
+    """Replays a graph with at least a row for each sample. Filler rows read and write the cache's spare ones."""
 
     def __init__(self, plain: PlainStep, compiles: bool) -> None:
         self._plain = plain
@@ -125,4 +130,7 @@ class ReplayedStep:
             finally:
                 model.compile_blocks(False)  # Prefilling and the plain step must not depend on the compiler.
 
-        return _Graph(inputs, self._recorder.record(step))
+        if model.expert_load and not has_grouped_kernel(model.device, model.compute_dtype):
+            return _Graph(inputs, step)  # It still spares the plain step's launches for each page of the prompts.
+        with self._cache.recurrent.rehearsing():
+            return _Graph(inputs, self._recorder.record(step))

@@ -5,6 +5,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
@@ -40,18 +41,25 @@ class TransferGroup:
 
     def _connect(self) -> None:
         """NCCL connects in its first collective, which no time limit bounds."""
-        connected = threading.Event()
+        greeting: Future[None] = Future()
 
         def greet() -> None:
-            if self.device.type == "cuda":
-                torch.cuda.set_device(self.device)
-            self.broadcast(torch.zeros(1, device=self.device))
-            connected.set()
+            try:
+                if self.device.type == "cuda":
+                    torch.cuda.set_device(self.device)
+                self.broadcast(torch.zeros(1, device=self.device))
+                greeting.set_result(None)
+            except Exception as error:
+                greeting.set_exception(error)
 
         threading.Thread(target=greet, daemon=True).start()
-        if not connected.wait(self._timeout.total_seconds()):
+        try:
+            greeting.result(self._timeout.total_seconds())
+        except Exception as error:
             self.close()
-            raise RuntimeError("the transfer group did not connect in time")
+            # NCCL gives the cause in its message's last lines.
+            cause = " ".join(str(error).split()) or "it took too long"
+            raise RuntimeError(f"the transfer group did not connect: {cause}") from error
 
     def broadcast(self, bucket: Tensor) -> None:
         self.start_broadcast(bucket)()

@@ -110,7 +110,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: _Mask, scale: float) -> Tenso
         return (key <= query) & (query < subtree_end[key]) & (positions[query] < window_end[key])
 
     block_mask = BlockMask((len(q), len(k)), *block_lists, BLOCK_SIZE=(_BLOCK, _BLOCK), mask_mod=is_visible)  # type: ignore[misc, arg-type]
-    options: Any = _SMALL_TILES if q.shape[-1] > _WIDEST_TUNED_HEAD else None
+    # The compiler cannot know that a row of varying length is whole blocks, and would check every index.
+    options: Any = {"IS_DIVISIBLE": True, **(_SMALL_TILES if q.shape[-1] > _WIDEST_TUNED_HEAD else {})}
     q, k, v = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (q, k, v))
     attended: Any = flex_attention(q, k, v, block_mask=block_mask, scale=scale, enable_gqa=True, kernel_options=options)
     return attended.squeeze(0).transpose(0, 1)

@@ -17,29 +17,39 @@ _MOST_SPLITS = 16
 _NO_WINDOW = 2**30
 
 
-@torch.library.custom_op("open_rl::paged_attention", mutates_args=())
 def paged_attention(
-    q: Tensor, states: Tensor, places: Tensor, rows: Tensor, positions: Tensor, scale: float, window: int | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    states: Tensor,
+    places: Tensor,
+    rows: Tensor,
+    positions: Tensor,
+    scale: float,
+    window: int | None,
 ) -> Tensor:
-    """`q` is (sample, head, head_dim), and `states` is (key or value, key head, place, head_dim).
+    """`q`, `k` and `v` are (sample, head, head_dim), and `states` is (key or value, key head, place, head_dim).
 
-    Sample `i` attends to the places `places[rows[i], : positions[i] + 1]`.
+    Sample `i` attends to the places `places[rows[i], : positions[i] + 1]`. Its `k` and `v` are put in the last of them.
     """
     samples, heads, head_dim = q.shape
     key_heads = states.shape[1]
-    splits = max(1, min(_MOST_SPLITS, _PROGRAMS // (samples * key_heads)))
-    out = q.new_empty(samples, heads, splits, head_dim, dtype=torch.float32)
+    splits = triton.next_power_of_2(max(1, min(_MOST_SPLITS, _PROGRAMS // (samples * key_heads))))
+    out = q.new_empty(samples, heads, head_dim)
+    parts = out if splits == 1 else q.new_empty(samples, heads, splits, head_dim, dtype=torch.float32)
     lse = q.new_empty(samples, heads, splits, dtype=torch.float32)
     _attend_to_a_split[samples, key_heads, splits](
-        *(q.contiguous(), states[0], states[1], places, rows, positions, out, lse),
-        *(scale, window or _NO_WINDOW, states.stride(1), places.stride(0)),
+        *(q.contiguous(), k.contiguous(), v, states[0], states[1], places, rows, positions, parts, lse),
+        *(scale, window or _NO_WINDOW, *v.stride(), states.stride(1), places.stride(0)),
         GROUP=heads // key_heads,
         PADDED_GROUP=_padded(heads // key_heads),
         DIM=head_dim,
         PADDED_DIM=_padded(head_dim),
         KEYS=_KEYS_AT_ONCE,
     )
-    return (out * lse.softmax(-1).unsqueeze(-1)).sum(2).to(q.dtype)
+    if splits > 1:
+        _join_splits[samples * heads,](parts, lse, out, SPLITS=splits, DIM=head_dim, PADDED_DIM=_padded(head_dim))
+    return out
 
 
 def _padded(size: int) -> int:
@@ -49,6 +59,8 @@ def _padded(size: int) -> int:
 @triton.jit(do_not_specialize=["window", "places_stride"])
 def _attend_to_a_split(
     queries: tl.tensor,
+    new_keys: tl.tensor,
+    new_values: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     places: tl.tensor,
@@ -58,6 +70,9 @@ def _attend_to_a_split(
     lse: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
+    v_sample_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    v_dim_stride: tl.tensor,
     head_stride: tl.tensor,
     places_stride: tl.tensor,
     GROUP: tl.constexpr,
@@ -72,11 +87,11 @@ def _attend_to_a_split(
     split = tl.program_id(2)
     splits = tl.num_programs(2)
 
-    end = tl.load(positions + sample) + 1
-    start = tl.maximum(end - window, 0)
-    share = tl.cdiv(end - start, splits)
+    position = tl.load(positions + sample)
+    start = tl.maximum(position + 1 - window, 0)
+    share = tl.cdiv(position - start, splits)
     start += split * share
-    end = tl.minimum(end, start + share)
+    end = tl.minimum(position, start + share)
     own_places = places + tl.load(rows + sample) * places_stride
 
     dims = tl.arange(0, PADDED_DIM)[None, :]
@@ -85,15 +100,25 @@ def _attend_to_a_split(
     is_real = in_group[:, None] & (dims < DIM)
     q = tl.load(queries + heads[:, None] * DIM + dims, mask=is_real, other=0.0)
 
+    # The first split also has the new token. No program reads that from the cache, so none waits for its writing.
+    is_new = (split == 0) & (dims < DIM)
+    new_k = tl.load(new_keys + (sample * tl.num_programs(1) + key_head) * DIM + dims, mask=is_new, other=0.0)
+    v_offsets = sample * v_sample_stride + key_head * v_head_stride + dims * v_dim_stride
+    new_v = tl.load(new_values + v_offsets, mask=is_new, other=0.0)
+    head_start = key_head.to(tl.int64) * head_stride
+    new_offsets = head_start + tl.load(own_places + position).to(tl.int64) * DIM + dims
+    tl.store(keys + new_offsets, new_k, mask=is_new)
+    tl.store(values + new_offsets, new_v, mask=is_new)
+
     # Softmax as it goes along: the largest score so far, and sums that are relative to it.
-    largest = tl.full([PADDED_GROUP], -1e30, tl.float32)
-    total = tl.zeros([PADDED_GROUP], tl.float32)
-    weighted = tl.zeros([PADDED_GROUP, PADDED_DIM], tl.float32)
+    largest = tl.where(split == 0, tl.sum(q.to(tl.float32) * new_k.to(tl.float32), 1) * scale, -1e30)
+    total = tl.full([PADDED_GROUP], 1.0, tl.float32)  # In the other splits, the first key shrinks this to 0.
+    weighted = tl.zeros([PADDED_GROUP, PADDED_DIM], tl.float32) + new_v.to(tl.float32)
     while start < end:
         index = start + tl.arange(0, KEYS)
         is_key = index < end
         place = tl.load(own_places + index, mask=is_key, other=0).to(tl.int64)
-        offsets = key_head.to(tl.int64) * head_stride + place[:, None] * DIM + dims
+        offsets = head_start + place[:, None] * DIM + dims
         k = tl.load(keys + offsets, mask=is_key[:, None] & (dims < DIM), other=0.0)
         v = tl.load(values + offsets, mask=is_key[:, None] & (dims < DIM), other=0.0)
         scores = tl.where(is_key[None, :], tl.dot(q, tl.trans(k), input_precision="ieee") * scale, -1e30)
@@ -105,7 +130,20 @@ def _attend_to_a_split(
         largest = new_largest
         start += KEYS
 
-    total = tl.maximum(total, 1.0)  # It is less only in a split without keys, whose `largest` makes its weight 0.
     results = heads * splits + split
     tl.store(out + results[:, None] * DIM + dims, weighted / total[:, None], mask=is_real)
     tl.store(lse + results, largest + tl.log(total), mask=in_group)
+
+
+@triton.jit
+def _join_splits(
+    parts: tl.tensor, lse: tl.tensor, out: tl.tensor, SPLITS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr
+) -> None:
+    """One program: the mean over one head's splits, by their shares of the softmax. One without keys has none."""
+    head = tl.program_id(0)
+    own = head * SPLITS + tl.arange(0, SPLITS)
+    dims = tl.arange(0, PADDED_DIM)
+    own_lse = tl.load(lse + own)
+    weights = tl.exp(own_lse - tl.max(own_lse, 0))
+    own_parts = tl.load(parts + own[:, None] * DIM + dims[None, :], mask=dims[None, :] < DIM, other=0.0)
+    tl.store(out + head * DIM + dims, tl.sum(own_parts * weights[:, None], 0) / tl.sum(weights, 0), mask=dims < DIM)
