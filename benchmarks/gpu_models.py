@@ -20,7 +20,6 @@ from open_rl.learner.optimizer import AdamParams
 from open_rl.learner.parallelism import Parallelism
 from open_rl.learner.settings import LearnerSettings
 from open_rl.model.architecture import build_transformer
-from open_rl.model.families import is_wrapped
 from open_rl.types import Datum, Sampling
 
 _QWEN3 = {"vocab_size": 151_936, "head_dim": 128, "num_attention_heads": 32, "max_position_embeddings": 40_960}
@@ -73,7 +72,7 @@ class Case:
         self.config = AutoConfig.for_model(**shape)
         self.prompt_tokens, self.answer_tokens = (8, 16) if toy else (300, 2048)
         self.dtype = torch.float32 if toy else torch.bfloat16
-        self.settings = LearnerSettings(compile_model=not (toy or is_wrapped(self.config)))
+        self.settings = LearnerSettings(compile_model=not toy)
         self.rng = np.random.default_rng(0)
 
         self.model = build_transformer(self.config, self.dtype)

@@ -9,12 +9,14 @@ from olmo_core.distributed import parallel
 from olmo_core.distributed.parallel import MeshDimName, get_dp_model_mesh, get_dp_process_group, get_tp_mesh
 from olmo_core.distributed.utils import get_world_size
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.distributed.fsdp import FSDPModule
 
 from open_rl.devices.device import default_device
 from open_rl.learner.settings import LearnerSettings
 from open_rl.model.interface import TreeModel
+from open_rl.processes.ranks import COLLECTIVE_TIMEOUT
 
 
 @dataclass
@@ -38,19 +40,19 @@ class Parallelism:
         if settings.tensor_parallel_degree > 1:
             sizes[MeshDimName.tp] = settings.tensor_parallel_degree
         # OLMo-core's builder allows one mesh a process, and each `fit` under torchrun needs its own.
-        mesh = init_device_mesh(default_device().type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        mesh = _make_mesh(tuple(sizes.values()), tuple(sizes))
         parallel._WORLD_MESH = mesh  # Where its callbacks look for it.
         if (stretches := settings.sequence_parallel_size) == 1:
             return cls(settings, mesh)
         shape = (replicas * shards // stretches, stretches, settings.tensor_parallel_degree)
-        return cls(settings, mesh, init_device_mesh(mesh.device_type, shape, mesh_dim_names=("rows", "stretch", "tp")))
+        return cls(settings, mesh, _make_mesh(shape, ("rows", "stretch", "tp")))
 
     @property
     def dp_group(self) -> dist.ProcessGroup | None:
         """The ranks that get different rows."""
         if self.row_mesh is not None:
             return self.row_mesh.get_group("rows")
-        return None if self.mesh is None else get_dp_process_group(self.mesh)
+        return None if self.mesh is None else _with_our_timeout(get_dp_process_group(self.mesh))
 
     def apply(self, model: TreeModel) -> None:
         """Splits, compiles, checkpoints and shards a model that is still on the meta device."""
@@ -63,6 +65,20 @@ class Parallelism:
             model.shard(get_dp_model_mesh(self.mesh))
         if self.row_mesh is not None:
             model.sequence_group = self.row_mesh.get_group("stretch")
+
+
+def _make_mesh(shape: tuple[int, ...], names: tuple[str, ...]) -> DeviceMesh:
+    mesh = init_device_mesh(default_device().type, shape, mesh_dim_names=names)
+    for group in mesh.get_all_groups():
+        _with_our_timeout(group)
+    return mesh
+
+
+def _with_our_timeout(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """Torch gives a mesh's groups only minutes, and their ranks may wait longer for the first one's export."""
+    if dist.get_backend(group) != "fake":
+        _set_pg_timeout(COLLECTIVE_TIMEOUT, group)
+    return group
 
 
 def reduce_across_replicas(model: nn.Module | None, enabled: bool) -> None:

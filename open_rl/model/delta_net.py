@@ -5,7 +5,9 @@ Two parts of such a layer cross tokens: a short convolution, and the delta rule.
 
 import functools
 import inspect
+import logging
 import sys
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +16,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
 
+from open_rl.model.families import recurrent_layers
 from open_rl.model.interface import without_autocast
 from open_rl.model.recurrence import Inputs, RecurrentLayout, State
+
+log = logging.getLogger(__name__)
 
 
 class _Names(NamedTuple):
@@ -109,3 +114,12 @@ def use_tree_delta_nets(model: nn.Module) -> int:
         original: type = type(layer)
         layer.__class__ = _over_trees(original)
     return len(layers)
+
+
+def warn_of_slow_kernels(config: PreTrainedConfig, device: torch.device) -> None:
+    if device.type == "cuda" and recurrent_layers(config) and find_spec("fla") is None:
+        log.warning(
+            "The linear attention of %s runs as a loop of small operations, which makes long rows very slow. "
+            "Install open-rl's hybrid extra for its kernels.",
+            config.model_type,
+        )

@@ -15,14 +15,12 @@ from olmo_core.distributed.utils import get_world_size
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_experts_forward
 
+from open_rl.model.compiler import compiled, vary_length
+
 IMPLEMENTATION = "open_rl"
 
 
 def _run_experts(experts: nn.Module, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """transformers' grouped product, with a copy of each token for each of its experts.
-
-    Left to index a token several times, it adds the gradients in the order in which a CPU's threads finish.
-    """
     if torch.is_autocast_enabled(hidden.device.type):
         # The grouped product ignores autocast, and computes in the type of the weights.
         dtype = torch.get_autocast_dtype(hidden.device.type)
@@ -30,6 +28,16 @@ def _run_experts(experts: nn.Module, hidden: Tensor, chosen: Tensor, weights: Te
         experts = copy.copy(experts)
         vars(experts).update(stacks)
         hidden = hidden.to(dtype)
+    if getattr(experts, "is_compiled", False):
+        return compiled(_grouped_product)(experts, *(vary_length(each, 0) for each in (hidden, chosen, weights)))
+    return _grouped_product(experts, hidden, chosen, weights)
+
+
+def _grouped_product(experts: nn.Module, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """transformers' grouped product, with a copy of each token for each of its experts.
+
+    Left to index a token several times, it adds the gradients in the order in which a CPU's threads finish.
+    """
     tokens, count = chosen.shape
     copies = hidden[:, None].expand(-1, count, -1).flatten(0, 1)
     outputs = grouped_mm_experts_forward(experts, copies, chosen.reshape(-1, 1), weights.reshape(-1, 1))

@@ -75,7 +75,7 @@ class TreeModel(nn.Module):
         raise NotImplementedError
 
     def compile_blocks(self, enabled: bool) -> None:
-        """A model that cannot be compiled stays as it is."""
+        raise NotImplementedError
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16)

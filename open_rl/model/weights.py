@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from open_rl.errors import InputError, first_line
 from open_rl.model.architecture import build_transformer
 from open_rl.model.checkpoint_files import load_tensors, stored_tensors
+from open_rl.model.delta_net import warn_of_slow_kernels
 from open_rl.model.interface import TreeModel
 from open_rl.model.kernels.cpu_layers import use_cpu_kernels
 from open_rl.model.lora import Adapter
@@ -48,6 +49,7 @@ def load_model(
                 parameter.data = parameter.data.to(compute_dtype)
     if device.type == "cpu":
         use_cpu_kernels(model)
+    warn_of_slow_kernels(source.config, device)
     if prepare:
         prepare(model)
     if as_critic:

@@ -15,6 +15,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedCon
 
 from open_rl.errors import InputError
 from open_rl.model import experts
+from open_rl.model.compiled_parts import compile_parts
 from open_rl.model.delta_net import use_tree_delta_nets
 from open_rl.model.families import attention_layers, head_dim, recurrent_layers, window_of
 from open_rl.model.interface import Layout, Readout, TreeModel, without_autocast
@@ -91,12 +92,19 @@ class WrappedModel(TreeModel):
 
     def plain_logits(self, tokens: Tensor) -> Tensor:
         """Returns what transformers makes of one sequence, with the same weights and with none of our parts."""
+        was_compiled = self.is_compiled
         self._use("eager", "eager")
+        self.compile_blocks(False)
         try:
             with self.autocast():
                 return self._whole(input_ids=tokens[None], use_cache=False).logits[0]  # type: ignore[operator]
         finally:
             self._use(_ATTENTION, experts.IMPLEMENTATION)
+            self.compile_blocks(was_compiled)
+
+    def compile_blocks(self, enabled: bool) -> None:
+        self.is_compiled = enabled
+        compile_parts(self.model.layers, enabled)
 
     def block_list(self) -> list[nn.Module]:
         return list(self.model.layers)

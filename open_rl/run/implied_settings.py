@@ -8,7 +8,6 @@ import numpy as np
 
 from open_rl.config import Config
 from open_rl.devices.device import default_dtype_name
-from open_rl.model.families import is_wrapped
 from open_rl.model.lora import resolve_spec
 from open_rl.model.source import ModelSource
 from open_rl.run.model_limits import tell_what_lora_leaves_out
@@ -36,12 +35,12 @@ def with_lora(config: Config, source: ModelSource) -> tuple[Config, ModelSource]
     return config.with_values(lora_r=spec.rank, lora_alpha=spec.alpha, lora_target_modules=spec.targets), source
 
 
-def with_machine_and_lengths(config: Config, source: ModelSource, tasks: list[TaskPlan], on_gpu: bool) -> Config:
+def with_machine_and_lengths(config: Config, tasks: list[TaskPlan], on_gpu: bool) -> Config:
     """Fills in the settings that follow from the machine and the data. Nothing changes a setting after this."""
     return config.with_values(
         model_dtype=config.model.model_dtype or default_dtype_name(on_gpu),
         engine="vllm" if config.engine.uses_vllm else "embedded",
-        compile_model=config.learner.compiles(on_gpu and not is_wrapped(source.config)),
+        compile_model=config.learner.compiles(on_gpu),
         pack_length=config.learner.pack_length or max(_row_length(task, on_gpu) for task in tasks),
     )
 

@@ -26,8 +26,6 @@ def check_models(config: Config, sources: list[ModelSource]) -> None:
             )
         if is_wrapped(source.config) and learner.activation_memory_budget < 1:
             raise _refusal("activation_memory_budget", source, "gradient_checkpointing works.")
-    if is_wrapped(policy.config) and learner.compile_model:
-        raise _refusal("compile_model", policy, "On a GPU its attention is compiled all the same.")
     if (heads := policy.config.num_attention_heads) % config.engine.vllm_tensor_parallel_size:
         raise InputError(f"vllm_tensor_parallel_size must divide the model's {heads} attention heads. Change it.")
     if policy.is_multimodal and config.engine.vllm_server_urls:

@@ -271,7 +271,7 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
         config = config.with_values(use_peft=True)  # Merged into bfloat16, most of it would be rounded away.
     config, source = with_lora(config, source)
     config, tasks = plan_tasks(config, source, for_training)
-    config = with_machine_and_lengths(config, source, tasks, on_gpu)
+    config = with_machine_and_lengths(config, tasks, on_gpu)
     tell_of_left_out(config)
     warn_of_no_overtaking(config)
 

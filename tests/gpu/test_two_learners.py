@@ -37,3 +37,8 @@ def test_two_learners_get_transformers_gradient(folder, name):
 
 def test_a_transfer_group_delivers_its_bucket(folder):
     assert torch.equal(torch.load(folder / "received.pt"), torch.arange(2**20))
+
+
+def test_every_group_outlasts_a_long_export(folder):
+    hours = json.loads((folder / "hours.json").read_text())
+    assert len(hours) > 4 and set(hours) == {3}

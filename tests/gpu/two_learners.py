@@ -27,6 +27,15 @@ def train(settings):
         torch.save(gradients[1], result.output_dir / "gradient.pt")
 
 
+def note_timeouts():
+    """Of every group that the runs have made."""
+    backends = [group._get_backend(default_device()) for group in dist.distributed_c10d._world.pg_map]
+    if rank == 0:
+        cases.with_name("hours.json").write_text(
+            json.dumps([each.options._timeout.total_seconds() / 3600 for each in backends])
+        )
+
+
 def transfer():
     seconds = 60
     store = open_store(LOOPBACK, (LOOPBACK, 0), timedelta(seconds=seconds)) if rank == 0 else None
@@ -46,4 +55,5 @@ os.environ |= {"NCCL_HOSTID": f"node{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_I
 cases = Path(sys.argv[1])
 for case in json.loads(cases.read_text()):
     train(case)
+note_timeouts()
 transfer()

@@ -1,5 +1,6 @@
 """The families that run as transformers' own modules, and the text parts of multimodal ones, against transformers."""
 
+import functools
 import shutil
 
 import numpy as np
@@ -13,8 +14,15 @@ from open_rl import InputError, Stopped
 from open_rl.engines.embedded.decoder import Decoder, DecodeRequest
 from open_rl.learner.learner import Learner
 from open_rl.learner.micro_batch import Losses
+from open_rl.learner.parallelism import Parallelism
+from open_rl.learner.settings import LearnerSettings
 from open_rl.model import delta_net, families, rows
+from open_rl.model.compiler import forget_compiled
 from open_rl.model.kernels.flex_attention import FlexLayout
+from open_rl.model.names import named_parameters
+from open_rl.model.settings import ModelSettings
+from open_rl.model.source import open_model
+from open_rl.model.weights import load_model
 from open_rl.types import Datum, Sampling
 from tests import talker, tiny
 from tests.critic_reference import PPO
@@ -29,6 +37,7 @@ from tests.support import (
     plain_gradient,
     plain_logprobs,
     relative_error,
+    row_of,
     same_weights,
     text_gradients,
     traces_of,
@@ -254,7 +263,6 @@ def test_the_check_at_the_start_catches_a_recurrence_that_ignores_the_tree(fit, 
     [
         ("mistral", ["--tensor_parallel_degree", 2, "--num_learners_per_node", 2]),
         ("olmo_hybrid", ["--sequence_parallel_size", 2, "--num_learners_per_node", 2]),
-        ("qwen3_moe", ["--compile_model"]),
         ("olmoe", ["--activation_memory_budget", 0.5]),
         ("gemma3", ["--vllm_server_urls", "http://127.0.0.1:9"]),
     ],
@@ -270,3 +278,54 @@ def test_what_a_family_lacks_is_refused_by_name(cli, tiny_model, base_settings, 
     assert cli(*plain, "--gpus", 1)[0] == 0
     status, _, errors = cli(*plain, *flags)
     assert status == 2 and f"{flags[0][2:]} is not supported for {family} models" in errors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [BOTH, "mistral"])
+def test_compiled_parts_give_transformers_gradient_on_a_fixed_number_of_graphs(tiny_model, monkeypatch, family):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compile_with = functools.partial(torch.compile, backend=backend)
+    monkeypatch.setattr(torch, "compile", lambda function, options, **rest: compile_with(function, **rest))
+    forget_compiled()
+    prepare = Parallelism(LearnerSettings(compile_model=True, gradient_checkpointing=True)).apply
+    model = load_model(open_model(ModelSettings(str(tiny_model(family)))), torch.device("cpu"), torch.float32, prepare)
+    reference = load_reference(tiny_model(family))
+    counts = []
+    for seed in range(3):
+        pairs = random_pairs(seed)
+        row_of(pairs, model.device).logprobs(model, 1.0).mean().backward()
+        torch.cat([plain_logprobs(reference, *pair) for pair in pairs]).mean().backward()
+        counts.append(len(graphs))
+    forget_compiled()
+    found = {name: value.grad for name, value in named_parameters(model).items()}
+    assert_same_gradient(found, text_gradients(reference))
+    assert 4 <= counts[0] == counts[-1]
+
+
+def test_one_learner_multiplies_experts_in_its_type_of_computation(tiny_model):
+    model = load_model(open_model(ModelSettings(str(tiny_model("olmoe")))), torch.device("cpu"), torch.bfloat16)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        row_of(random_pairs(0), model.device).logprobs(model, 1.0).sum().backward()
+    products = [event for event in profile.events() if event.name == "aten::_grouped_mm"]
+    assert {kind for event in products for kind in event.input_dtypes[:2]} == {"c10::BFloat16"}
+    assert all(value.grad.dtype == torch.float32 and value.grad.any() for value in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("family", "device", "has_fla", "warns"),
+    [
+        (BOTH, "cuda", False, True),
+        (BOTH, "cuda", True, False),
+        (BOTH, "cpu", False, False),
+        ("olmoe", "cuda", False, False),
+    ],
+)
+def test_a_hybrid_on_a_gpu_asks_for_its_kernels(monkeypatch, caplog, family, device, has_fla, warns):
+    monkeypatch.setattr(delta_net, "find_spec", lambda name: has_fla or None)
+    delta_net.warn_of_slow_kernels(tiny.make_config(family), torch.device(device))
+    assert ("hybrid extra" in caplog.text) == warns
