@@ -131,9 +131,21 @@ def compare(name, workload, flags, deadline, flop_per_token, rate):
     print(f"open_rl is {token_seconds['TRL'] / token_seconds['open_rl']:.2f} times as fast.")
 
 
+def show_larger_models(toy):
+    from benchmarks import gpu_models
+
+    print("\nSome layers of larger models: 64 samples after 16 prompts of 300 tokens, and rows of 4,396 tokens")
+    for number, name in enumerate(gpu_models.SHAPES):
+        found = gpu_models.measure(name, toy)
+        if number == 0:
+            print(" " * 14 + "".join(f"{column:>15}" for column in found))
+        print(f"{name:14}" + "".join(f"{figure:15.5g}" for figure in found.values()), flush=True)
+
+
 def main(options):
     deadline = time.monotonic() + options.seconds
-    chosen = {name: (TOY_WORKLOADS if options.toy else WORKLOADS)[name] for name in options.workloads}
+    sizes = TOY_WORKLOADS if options.toy else WORKLOADS
+    chosen = {name: sizes[name] for name in options.workloads if name != "larger"}
     if options.only:
         (workload,) = chosen.values()
         print(json.dumps(measure(options.only, workload, options)))
@@ -159,6 +171,8 @@ def main(options):
         flags = ["--model", model, "--micro_batch", options.micro_batch, *(["--toy"] if options.toy else [])]
         for name, workload in chosen.items():
             compare(name, workload, flags, deadline, 6 * parameters, rate)
+    if "larger" in options.workloads:
+        show_larger_models(options.toy)
 
 
 if __name__ == "__main__":
@@ -166,7 +180,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--toy", action="store_true", help="A tiny model and short answers, to try the benchmark itself."
     )
-    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
+    parser.add_argument("--workloads", nargs="+", default=[*WORKLOADS, "larger"], choices=[*WORKLOADS, "larger"])
     parser.add_argument("--micro_batch", type=int, default=0, help="TRL's. Lower it if TRL runs out of memory.")
     parser.add_argument("--seconds", type=float, default=470, help="When to give up. Rows that are done are printed.")
     parser.add_argument("--only", choices=("open_rl", "TRL"), help=argparse.SUPPRESS)

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import gc
 from statistics import median
 
 import numpy as np
@@ -20,6 +21,7 @@ from open_rl.learner.optimizer import AdamParams
 from open_rl.learner.parallelism import Parallelism
 from open_rl.learner.settings import LearnerSettings
 from open_rl.model.architecture import build_transformer
+from open_rl.model.compiler import forget_compiled
 from open_rl.types import Datum, Sampling
 
 _QWEN3 = {"vocab_size": 151_936, "head_dim": 128, "num_attention_heads": 32, "max_position_embeddings": 40_960}
@@ -126,6 +128,8 @@ class _NoText:
 
 
 def measure(name, toy):
+    gc.collect()  # The model before this one would count towards its peak.
+    forget_compiled()
     case = Case(name, toy)
     first_token, token = case.sampling(cuda_graphs=True)
     _, plain_token = case.sampling(cuda_graphs=False)

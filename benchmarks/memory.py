@@ -39,7 +39,9 @@ SHAPES = {
     "wide": ("qwen3", (256, 768, 6, 8, 2, 4000)),
     "large vocabulary": ("olmo2", (128, 512, 6, 4, 4, 24000)),
     "narrow feed-forward": ("qwen2", (192, 256, 8, 6, 2, 8000)),
+    "experts": ("qwen3_moe", (128, 128, 6, 8, 2, 8000)),
 }
+EXPERTS = {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 48}
 EIGHT = {"num_learners_per_node": [8]}
 RECOMPUTING = {"gradient_checkpointing": True}
 # The type of computation, whether the layers are a GPU's, and the settings.
@@ -58,7 +60,7 @@ LENGTHS = (128, 1024)
 
 def make_config(shape: str):
     family, sizes = SHAPES[shape]
-    fields = dict(zip(FIELDS, sizes, strict=True))
+    fields = dict(zip(FIELDS, sizes, strict=True)) | (EXPERTS if shape == "experts" else {})
     return AutoConfig.for_model(family, **fields, head_dim=32, eos_token_id=0, pad_token_id=None)
 
 
@@ -69,8 +71,7 @@ def train(config, settings: LearnerSettings, dtype: torch.dtype, has_gpu_layers:
     parallelism = Parallelism.build(settings)
     parallelism.apply(model)
     model.to_empty(device="cpu")
-    if model.tie_word_embeddings:
-        model._tie_weights()
+    model.settle_on(torch.device("cpu"))
     for parameter in model.parameters():
         torch.nn.init.constant_(parameter, 0.01)
     learner = Learner(model, tokens, parallelism.dp_group)
@@ -109,6 +110,8 @@ def compare(shape: str, name: str, tokens: int) -> tuple[float, int]:
 def main() -> None:
     errors = []
     for shape, name, tokens in itertools.product(SHAPES, SETTINGS, LENGTHS):
+        if shape == "experts" and "tensor-parallel" in name:
+            continue
         estimate, peak = compare(shape, name, tokens)
         errors.append(estimate / peak - 1)
         sizes = f"{estimate / 2**20:6.0f} MiB for {peak / 2**20:6.0f}"

@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from open_rl.learner.settings import LearnerSettings
 from open_rl.model.architecture import build_transformer
-from open_rl.model.families import feed_forward_width, head_dim, is_wrapped
+from open_rl.model.families import feed_forward_width, has_experts, head_dim, is_wrapped
 from open_rl.model.logprobs import peak_logit_bytes
 from open_rl.model.lora import AdapterSpec
 
@@ -69,9 +69,12 @@ class Footprint:
         in_block = (share < 1) * self._block_activations + 2 * wide
         table = config.vocab_size * config.hidden_size
         logits = peak_logit_bytes(tokens, config.vocab_size, self.device_type)
+        block = self._block / settings.tensor_parallel_degree
+        # FSDP copies a block's gradient to float32 for the reduction, while that of the block before is under way.
+        reducing = 2 * 4 * block if self._is_distributed and not self.lora else 0
         moments = [
             (self._in_use(table), tokens * kept + logits),
-            (self._in_use(self._block / settings.tensor_parallel_degree), tokens * (kept + in_block)),
+            (self._in_use(block) + reducing, tokens * (kept + in_block)),
         ]
         in_use, activations = max(moments, key=sum)
         return {STATE: self.state, "weights in use": in_use, "activations": activations}
@@ -107,4 +110,6 @@ class Footprint:
         # A lean norm keeps its input. Another keeps that and its result, in float32.
         split += self._has_head_norms * (queries + keys) * (self.dtype.itemsize if is_lean else 8)
         norms = 2 * (self._residual if is_lean else 8 * config.hidden_size)
-        return split / self.settings.tensor_parallel_degree + norms + 2 * self.dtype.itemsize * config.hidden_size
+        # Attention and the feed-forward each keep their input, and each of a token's experts its input and its output.
+        copies = 2 + (2 * config.num_experts_per_tok if has_experts(config) else 0)
+        return split / self.settings.tensor_parallel_degree + norms + copies * self.dtype.itemsize * config.hidden_size
