@@ -34,6 +34,8 @@ def summary(result: Result, has_verifiers: bool, tasks: Iterable[str] = ()) -> s
     if evals:
         ends = evals[:1] + evals[1:][-1:]
         labels = ["before" if row["step"] == 0 else "after" if row is evals[-1] else "first eval" for row in ends]
+        roles = [match[1] for name in ends[-1] if (match := re.fullmatch("eval/roles/(.+)/scores", name))]
+        has_verifiers = has_verifiers and not roles  # A game is neither right nor wrong.
         lines.append("Eval accuracy" if has_verifiers else "Eval reward")
         for label, row in zip(labels, ends, strict=True):
             value = f"{row['eval/pass_at_1']:.1%}" if has_verifiers else _reward(row.get("eval/scores"))
@@ -41,10 +43,9 @@ def summary(result: Result, has_verifiers: bool, tasks: Iterable[str] = ()) -> s
         for name in tasks:
             values = [_reward(row.get(f"eval/{name}/scores")) for row in ends if f"eval/{name}/pass_at_1" in row]
             lines += [f"  mean reward of {name}: {', then '.join(values)}"] if values else []
-        for metric in ends[-1]:
-            if match := re.fullmatch("eval/roles/(.+)/scores", metric):
-                values = [_reward(row.get(metric)) for row in ends]
-                lines.append(f"  mean reward of the role {match[1]}: {', then '.join(values)}")
+        for role in roles:
+            values = [_reward(row.get(f"eval/roles/{role}/scores")) for row in ends]
+            lines.append(f"  mean reward of the role {role}: {', then '.join(values)}")
         rounds = [read_jsonl(folder.evals / f"step{row['step']}.jsonl") for row in ends]
         samples = list(zip(*rounds, strict=False))
         for versions in samples[:: max(1, len(samples) // _SHOWN_ANSWERS)][:_SHOWN_ANSWERS]:

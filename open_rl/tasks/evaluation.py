@@ -14,7 +14,7 @@ from open_rl.data.sources import distinct_short_names
 from open_rl.environments.trace import episode_fields
 from open_rl.errors import RunError
 from open_rl.processes.stopwatch import Stopwatch
-from open_rl.tasks.metrics import groups_by_role, role_metrics, role_rewards, sample_metrics, tool_time
+from open_rl.tasks.metrics import named_roles, role_metrics, role_rewards, sample_metrics, tool_time
 from open_rl.tasks.producer import Producer
 from open_rl.tasks.sampler import Sampler
 from open_rl.tasks.task import Task
@@ -104,7 +104,7 @@ def _summarise(groups: list[Group], prefix: str) -> dict[str, float]:
     scored = ([sample.score.reward for sample in group.samples if sample.score.reward is not None] for group in groups)
     metrics |= _standard_error(scored, prefix)
     metrics |= role_metrics(groups, prefix)
-    for role in groups_by_role(groups):
+    for role in named_roles(groups):
         metrics |= _standard_error([role_rewards(group, role) for group in groups], f"{prefix}roles/{role}/")
     return metrics
 

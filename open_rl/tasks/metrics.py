@@ -31,14 +31,9 @@ def batch_metrics(groups: list[Group]) -> dict[str, float]:
     }
 
 
-def groups_by_role(groups: list[Group]) -> dict[str, list[Group]]:
-    """Returns for each role the groups in which it has taken a turn."""
-    by_role = defaultdict(list)
-    for group in groups:
-        for role in group.roles:
-            if role is not None:
-                by_role[role].append(group)
-    return dict(by_role)
+def named_roles(groups: list[Group]) -> list[str]:
+    """Returns every role that an episode has named with its rewards."""
+    return sorted({role for group in groups for sample in group.samples for role in sample.score.roles})
 
 
 def role_rewards(group: Group, role: str) -> list[float]:
@@ -52,15 +47,15 @@ def role_rewards(group: Group, role: str) -> list[float]:
 
 def role_metrics(groups: list[Group], prefix: str = "") -> dict[str, float]:
     metrics: dict[str, float] = {}
-    for role, own in groups_by_role(groups).items():
-        played = [sample for group in own for sample in group.samples if role in sample.turn_roles]
-        of_the_role = {
-            "turns": fmean(sample.turn_roles.count(role) for sample in played),
-            "sequence_lengths": fmean(sample.tokens_of(role).sum() for sample in played),
-            "equal_rewards_rate": fmean(group.has_equal_rewards_for(role) for group in own),
-        }
+    for role in named_roles(groups):
+        of_the_role = {}
         if rewards := [reward for group in groups for reward in role_rewards(group, role)]:
             of_the_role["scores"] = fmean(rewards)
+        if own := [group for group in groups if role in group.roles]:
+            played = [sample for group in own for sample in group.samples if role in sample.turn_roles]
+            of_the_role["turns"] = fmean(sample.turn_roles.count(role) for sample in played)
+            of_the_role["sequence_lengths"] = fmean(sample.tokens_of(role).sum() for sample in played)
+            of_the_role["equal_rewards_rate"] = fmean(group.has_equal_rewards_for(role) for group in own)
         metrics |= {f"{prefix}roles/{role}/{name}": value for name, value in of_the_role.items()}
     return metrics
 

@@ -13,6 +13,7 @@ from open_rl.algorithms.settings import AlgorithmSettings, CriticSettings
 from open_rl.rewards.failure_reward import give_failure_rewards
 from open_rl.rewards.length import penalise_length
 from open_rl.rewards.settings import RewardSettings
+from open_rl.tasks.metrics import role_metrics
 from open_rl.tasks.steering import accept_new_rewards
 from open_rl.types import Completion, Group, Interaction, Sample, Sampling, Score, Turn, as_tokens, mean_reward
 
@@ -101,6 +102,12 @@ def test_a_group_is_filtered_only_if_no_role_has_anything_to_learn():
     assert not group_of(game("xy", x=1, y=-1), game("xy", x=-1, y=1)).has_equal_rewards
     assert not group_of(game("xy", x=1, y=0), game("xy", x=1, y=1)).has_equal_rewards
     assert group_of(game("xy", x=1, y=-1), game("xy", x=1, y=-1)).has_equal_rewards
+
+
+def test_a_role_that_wins_before_its_first_turn_has_its_reward_logged():
+    metrics = role_metrics([group_of(game("xx", x=-1, y=1), game("x", x=-1, y=1))])
+    of_x = {"scores": -1, "turns": 1.5, "sequence_lengths": 1.5, "equal_rewards_rate": 1}
+    assert metrics == {"roles/y/scores": 1, **{f"roles/x/{name}": value for name, value in of_x.items()}}
 
 
 def failed():

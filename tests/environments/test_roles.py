@@ -153,7 +153,8 @@ def test_traces_metrics_evals_and_the_report_go_by_role(whole_fit, talker_model,
     assert metrics["eval/roles/even/scores_stderr"] > 0
     logged = (result.output_dir / "train.log").read_text()
     assert "Every reward is zero" not in logged and f"odd {metrics['roles/odd/scores']:.3f}" in logged
-    assert f"role even: {metrics['eval/roles/even/scores']:.3f}" in summary(result, has_verifiers=False)
+    said = summary(result, has_verifiers=True)
+    assert f"role even: {metrics['eval/roles/even/scores']:.3f}" in said and "accuracy" not in said
     page = (result.output_dir / "report.html").read_text()
     assert "Reward of the role odd" in page and "assistant (judge)" in page
 
