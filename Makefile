@@ -3,7 +3,7 @@ DATA ?= $(or $(OPEN_RL_DATA),../shared/data)
 BIN := .venv/bin
 
 .PHONY: install quickstart test test-slow test-long lint bench vllm-cpu test-vllm test-vllm-families \
-	test-gpu-emulated test-cookbook
+	test-gpu-emulated test-cookbook test-frameworks
 
 install: .venv/installed
 
@@ -50,6 +50,19 @@ COOKBOOK := tinker-cookbook==0.8.1 blobfile==4.0.0 chz==0.4.0 lxml==6.2.1 pillow
 
 test-cookbook: .venv/cookbook/installed
 	PYTHONPATH=$(CURDIR)/.venv/cookbook $(BIN)/pytest -q -m cookbook tests/server $(ARGS)
+
+# These are all that the frameworks need beyond the tests' own packages.
+FRAMEWORKS := genai-prices==0.4.2 griffelib==2.5.0 jsonpatch==1.49 jsonpointer==3.13 langchain-anthropic==1.9.3 \
+	langchain-core==1.9.8 langchain-openai==1.8.11 langchain-protocol==0.0.22 langgraph==1.3.6 \
+	langgraph-checkpoint==4.4.2 langgraph-prebuilt==1.2.0 langgraph-sdk==0.4.17 langsmith==0.18.4 logfire-api==6.3.0 \
+	meteorjson==3.13.0 openai-agents==0.30.0 ormsgpack==1.13.1 pydantic-ai-slim==2.85.0 pydantic-graph==2.85.0 \
+	requests-toolbelt==1.0.0 smolagents==1.26.0 tenacity==9.2.1 uuid_utils==1.3.0
+.venv/frameworks/installed: .venv/installed
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) $(FRAMEWORKS)
+	touch $@
+
+test-frameworks: .venv/frameworks/installed
+	PYTHONPATH=$(CURDIR)/.venv/frameworks $(BIN)/pytest -q -m 'not slow' tests/frameworks $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -19,15 +19,15 @@ from open_rl.types import OUT_OF_BUDGET, Sample
 class Agent:
     """The environment of `agent_fn`."""
 
-    def __init__(self, workers: EpisodeWorkers, timeout: float, must_repeat: bool = True) -> None:
-        """`must_repeat` says that the engine's samples do not depend on timing, so that the agent's should not."""
+    def __init__(self, workers: EpisodeWorkers, timeout: float, samples_in_rounds: bool = True) -> None:
+        """`samples_in_rounds` says that the engine takes one turn of an episode at a time, and repeats exactly."""
         self._workers = workers
         self._timeout = timeout
         self._endpoint = Endpoint()
-        self._watch = IdleWatch() if must_repeat else None
+        self._watch = IdleWatch() if samples_in_rounds else None
 
     async def play(self, prompt: Prompt, policy: Policy) -> Sample:
-        own = AgentEpisode(policy)
+        own = AgentEpisode(policy, turns_may_overlap=self._watch is None)
         try:
             async with self._endpoint.serving(own) as (url, key):
                 result = await self._run_agent(own, prompt, url, key)

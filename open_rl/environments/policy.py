@@ -80,6 +80,8 @@ class Policy:
         """The numbers of the calls whose errors earlier plays have shown to be the model's own."""
         self.seeds_by_prompt = False
         """Whether a turn's seed comes from its prompt, so that the order of requests does not count."""
+        self.turns_may_overlap = False
+        """Whether `take_turn` may be called while the engine samples another, if `has_room_for_all` agrees."""
         self.turns = TurnLog()
         self.record = Interaction()
         self.sampling_seconds = 0.0
@@ -92,6 +94,7 @@ class Policy:
         self._one_at_a_time = asyncio.Lock()
         self._has_ended = False
         self._refusals = 0
+        self._prompts_made = 0
         self._replies = 0
         """Fewer than the turns, if some reply was sampled in pieces."""
         self._times_asked: Counter[bytes] = Counter()
@@ -218,6 +221,15 @@ class Policy:
         async with self._own_turn():
             return await self._answer(messages, schemas, max_tokens, stop, reads_calls, inline_result, role, forced)
 
+    def limit_of_a_reply(self, max_tokens: int | None) -> int | None:
+        return min(filter(None, [max_tokens, self._budget.tokens_per_turn]), default=None)
+
+    def has_room_for_all(self, limits: list[int]) -> bool:
+        """Whether replies of at most so many tokens each may be sampled at the same time, without passing a budget."""
+        has_turns = self._budget.turns is None or self._replies + len(limits) <= self._budget.turns
+        has_tokens = self.turns.sampled_tokens + sum(limits) <= self.sampling.max_tokens
+        return self.turns_may_overlap and has_turns and has_tokens
+
     def count_calls(self, parsed: Parsed) -> None:
         """Counts calls that are made where we do not see them."""
         self.record.counts["calls"] += len(parsed.calls)
@@ -277,14 +289,19 @@ class Policy:
     ) -> ParsedTurn | None:
         prompt, is_thinking = await self.prompter.prompt_for(messages, schemas, inline_result, role)
         sample = functools.partial(self._sample, role=role, thread=self.prompter.thread)
-        turns_before = len(self.turns)
+        self._prompts_made += 1
+        prompts_made, turns_before = self._prompts_made, len(self.turns)
         if forced == FREE:
             completion = await sample(prompt, max_tokens, stop)
         else:
-            most = min(filter(None, [max_tokens, self._budget.tokens_per_turn]), default=None)
-            completion = await ForcedReply(self.prompter.chat, prompt, sample, most).write(forced, is_thinking, stop)
+            reply = ForcedReply(self.prompter.chat, prompt, sample, self.limit_of_a_reply(max_tokens))
+            completion = await reply.write(forced, is_thinking, stop)
         if completion is None:
             return None
+        if prompts_made != self._prompts_made:
+            # A turn joins the transcript's latest prompt, and that is now of a turn that has overlapped with this one.
+            self._prompts_made += 1
+            await self.prompter.prompt_for(messages, schemas, inline_result, role)
         text = completion.text
         parsed = Parsed(text, [])
         if schemas and reads_calls:
@@ -292,7 +309,7 @@ class Policy:
         self.record.opens_thinking = is_thinking
         self.record.start_of_last_reply = text.removesuffix(self.turns.latest.completion.text)
         self.record.messages.append(_as_in_trl(text, parsed))
-        if (pieces := len(self.turns) - turns_before) > 1:
+        if forced != FREE and (pieces := len(self.turns) - turns_before) > 1:
             self.record.messages[-1]["pieces"] = pieces
         return ParsedTurn(self.prompter.add(completion), parsed, Turn(prompt, completion), is_thinking)
 
@@ -328,7 +345,7 @@ class Policy:
             stop_strings=(*self.sampling.stop_strings, *stop),
         )
         try:
-            completion = await self._draw(prompt, sampling, self._seed_for(prompt, number))
+            completion = await self._draw_beside_others(prompt, sampling, self._seed_for(prompt, number))
         except Exception as error:  # Such as the loss of every engine.
             self.error = error
             raise
@@ -338,6 +355,15 @@ class Policy:
         self.record.turn_roles.append(role)
         self._first_prompt_lengths.setdefault(thread, len(prompt))
         return completion
+
+    async def _draw_beside_others(self, prompt: np.ndarray, sampling: Sampling, seed: int) -> Completion:
+        if not self.turns_may_overlap:
+            return await self._draw(prompt, sampling, seed)
+        self._one_at_a_time.release()
+        try:
+            return await self._draw(prompt, sampling, seed)
+        finally:
+            await self._one_at_a_time.acquire()
 
     def _seed_for(self, prompt: np.ndarray, number: int) -> int:
         if not self.seeds_by_prompt:

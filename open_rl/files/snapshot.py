@@ -25,6 +25,7 @@ def take_snapshot() -> dict[str, bytes]:
     """Reads the user's files that this process has imported, and those that their `import` statements name."""
     libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
     not_the_users = tuple(f"{folder}{os.sep}" for folder in (*libraries, Path(__file__).parents[1]))
+    not_the_users += _installed_elsewhere(libraries)
     files: set[Path] = set()
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
@@ -37,6 +38,18 @@ def take_snapshot() -> dict[str, bytes]:
             with contextlib.suppress(InputError, IndexError):  # A broken file may be one that is never imported.
                 files.update(with_imported_files(path, root=path.parents[depth]))
     return {os.path.realpath(path): path.read_bytes() for path in files}
+
+
+def _installed_elsewhere(usual_folders: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns how the paths begin of what pip has put into other folders on the path, as with --target."""
+    starts = set()
+    for folder in set(sys.path) - set(usual_folders):
+        for record in Path(folder).glob("*.dist-info/RECORD"):
+            for line in record.read_text(errors="replace").splitlines():
+                top, slash, _ = line.partition(",")[0].partition("/")
+                if top:
+                    starts.add(os.path.join(os.path.abspath(folder), top) + (os.sep if slash else ""))
+    return tuple(starts)
 
 
 def import_from_snapshot(files: dict[str, bytes]) -> None:

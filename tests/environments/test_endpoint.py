@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import functools
 import json
+import re
 from types import SimpleNamespace
 
 import anthropic
@@ -368,6 +369,50 @@ async def test_a_response_can_be_gone_on_from_by_its_id_with_new_instructions():
     assert not talk.has_forked()
 
 
+@pytest.mark.parametrize(("max_tokens", "most_at_once"), [(100, 3), (9000, 2), (None, 1)])
+@in_a_loop
+async def test_requests_are_sampled_at_once_as_far_as_the_budget_allows_and_keep_their_own_tokens(
+    max_tokens, most_at_once
+):
+    talk = Scripted("qwen3")  # Its response_length is 20,000.
+    under_way = []
+    counts = []
+    is_full = asyncio.Event()
+
+    async def draw(prompt, sampling, seed):
+        name = re.search(r"I am (\w+)", talk.tokenizer.decode(prompt))[1]
+        under_way.append(name)
+        counts.append(len(under_way))
+        if len(under_way) == most_at_once:
+            is_full.set()
+        await asyncio.wait_for(is_full.wait(), 60)
+        await asyncio.sleep(0.02 * len(name))  # They end in another order than they began.
+        under_way.remove(name)
+        # Letter by letter, which is not how the tokenizer would.
+        tokens = [*(talk.tokenizer.encode(letter)[0] for letter in f"ab {name}"), 0]
+        return make_completion(tokens, [-1.0] * len(tokens), "stop", sampling, talk.tokenizer)
+
+    async def consult(name):
+        messages = [{"role": "user", "content": f"I am {name}"}]
+        for _ in range(2):
+            reply = await client.chat.completions.create(model="policy", messages=messages, max_tokens=max_tokens)
+            assert reply.choices[0].message.content == f"ab {name}"
+            messages += [reply.choices[0].message, QUESTION]
+
+    talk.policy._draw = draw
+    names = ["Cyril", "Bo", "Ada"]
+    async with (
+        Endpoint().serving(AgentEpisode(talk.policy, turns_may_overlap=True)) as (url, key),
+        openai.AsyncOpenAI(base_url=url, api_key=key, max_retries=0) as client,
+    ):
+        await asyncio.gather(*map(consult, names))
+    assert max(counts) == most_at_once
+    turns = talk.policy.finish(0).turns
+    for name in names:
+        first, second = (turn for turn in turns if turn.completion.text == f"ab {name}")
+        assert second.extends(first)
+
+
 PICTURE = {"role": "user", "content": [{"type": "image", "source": {}}]}
 
 
@@ -380,9 +425,11 @@ async def test_what_cannot_be_served_is_refused_with_its_place_and_samples_nothi
         ("/chat/completions", {"response_format": {"type": "yaml"}}, r"response_format\.type"),
         ("/responses", {"input": "Why?", "tools": [{"type": "web_search"}]}, r"tools\.0\.type.*'function'"),
         ("/responses", {"input": [PICTURE]}, r"input\.0\.content\.0\.type"),
-        ("/responses", {"input": "Why?", "previous_response_id": "resp_1"}, "names no response"),
+        ("/responses", {"input": "Why?", "previous_response_id": "resp_1"}, "names no reply"),
         ("/responses", {"input": "Why?", "conversation": "one"}, "conversation is not supported"),
         ("/messages", {"messages": [PICTURE]}, r"messages\.0\.content\.0\.type"),
+        ("/messages", {"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "names no reply"),
+        ("/chat/completions", {"messages": [SYSTEM, *results("A")]}, "begins with a tool's result"),
         ("/messages", {"top_k": 5}, "top_k is not supported"),
         ("/messages", {"messages": [QUESTION, {"role": "assistant", "content": "<|im_end|>"}]}, "special token"),
         ("/messages/count_tokens", {"messages": []}, "at least 1"),

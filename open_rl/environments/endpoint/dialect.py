@@ -8,8 +8,8 @@ from open_rl.environments.endpoint.reply import Reply
 from open_rl.environments.endpoint.request import ChatRequest
 
 Fields = dict[str, Any]
-Conversations = Mapping[str, list[Fields]]
-"""By a reply's id, the chat messages up to and including it."""
+Conversations = Mapping[str, Fields]
+"""By a reply's id, the chat fields of its request, with the reply as their last message."""
 
 
 class Dialect(NamedTuple):
@@ -26,6 +26,21 @@ class Dialect(NamedTuple):
 
 def named_event(event: Fields) -> bytes:
     return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode()
+
+
+def refuse_fields(fields: Fields, names: tuple[str, ...]) -> None:
+    """These refer to what a provider keeps or runs on its own side."""
+    for name in names:
+        if fields.get(name):
+            raise ValueError(f"{name} is not supported. Remove it")
+
+
+def conversation_of(earlier: Conversations, reply_id: str, field_name: str) -> Fields:
+    """Takes an id with its dialect's prefix, such as resp_."""
+    conversation = earlier.get(reply_id.partition("_")[2])
+    if conversation is None:
+        raise ValueError(f"{field_name} names no reply of this episode")
+    return conversation
 
 
 def chat_tool(name: str, description: str | None, parameters: Fields | None) -> Fields:

@@ -1,6 +1,7 @@
 """Turns one agent's requests into an episode's turns."""
 
 import hashlib
+import itertools
 import time
 from collections import Counter
 
@@ -13,7 +14,7 @@ from open_rl.environments.endpoint.dialect import Fields
 from open_rl.environments.endpoint.line import Line
 from open_rl.environments.endpoint.reply import Reply, ReplyCall, Usage
 from open_rl.environments.endpoint.request import ChatRequest, RequestReader, for_template
-from open_rl.environments.forcing import Forced
+from open_rl.environments.forcing import FREE, Forced
 from open_rl.environments.history import History
 from open_rl.environments.policy import ParsedTurn, Policy
 from open_rl.environments.transcript import Transcript, Update
@@ -32,10 +33,11 @@ class Refused(Exception):
 class AgentEpisode:
     """What the endpoint knows of one running episode."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, turns_may_overlap: bool = False) -> None:
         self.policy = policy
+        policy.turns_may_overlap = turns_may_overlap
         policy.seeds_by_prompt = True
-        self.line = Line()
+        self.line = Line(policy.has_room_for_all)
         self.requests = RequestReader()
         self.idle_since = time.monotonic()
         self.served_at = self.idle_since
@@ -45,7 +47,7 @@ class AgentEpisode:
         self.is_spent = False
         """Whether a request has been refused since a budget is used up."""
         self.has_ended = False
-        self.conversations: dict[str, list[Fields]] = {}
+        self.conversations: dict[str, Fields] = {}
         """For requests that go on from an earlier reply by its id."""
         self.replies: dict[bytes, Reply] = {}
         """By the digest of their request, for a client that has given up waiting and asks again."""
@@ -58,6 +60,12 @@ class AgentEpisode:
         self.has_ended = True
         self.line.until_all_are_sent = None
 
+    def most_tokens_of(self, request: ChatRequest) -> int | None:
+        """Returns None for a request without a limit, and for one whose reply may be sampled in pieces."""
+        if request.continue_final_message or self._forced_by(request, prefill="") != FREE:
+            return None
+        return self.policy.limit_of_a_reply(request.token_limit)
+
     async def answer(self, request: ChatRequest, given: list[Message]) -> Reply:
         policy = self.policy
         given, prefill = _without_prefill(request, given)
@@ -66,7 +74,7 @@ class AgentEpisode:
             taken = await policy.take_turn(
                 _with_instructions(request, messages),
                 request.tools or [],
-                request.max_completion_tokens or request.max_tokens,
+                request.token_limit,
                 request.stop_strings,
                 reads_calls=request.may_call,
                 role=request.model,
@@ -87,8 +95,20 @@ class AgentEpisode:
             reply = reply._replace(calls=reply.calls[:1])
             sampled = None
         shown = for_template(reply.as_chat_message())
+        if policy.turns_may_overlap:
+            self._history.as_sampled(given, request.model)  # It may have gone on to another role meanwhile.
         self._history.add_turn(given, messages, shown, sampled or self._history.as_written(shown), policy.record)
         return reply._replace(text=reply.text.lstrip().removeprefix(prefill.lstrip())) if prefill else reply
+
+    def remember(self, chat_fields: Fields, reply: Reply) -> None:
+        """Keeps a request with its reply. Equal messages are held once, since each request repeats them."""
+        last = next(reversed(self.conversations.values()), {"messages": [], "tools": None})
+        pairs = itertools.zip_longest(chat_fields["messages"], last["messages"][: len(chat_fields["messages"])])
+        self.conversations[reply.id] = {
+            "messages": [*(old if old == new else new for new, old in pairs), reply.as_chat_message()],
+            "instructions": chat_fields["instructions"],
+            "tools": last["tools"] if last["tools"] == chat_fields["tools"] else chat_fields["tools"],
+        }
 
     def count_tokens(self, request: ChatRequest, given: list[Message]) -> int:
         """Counts the prompt as a server would make it of this request. That leaves the episode as it was."""

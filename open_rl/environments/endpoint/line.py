@@ -1,8 +1,8 @@
-"""Decides in which order an episode's requests are served, when its agent sends several side by side.
+"""Decides when each of an episode's requests is served, if its agent sends several side by side.
 
 The embedded engine samples one turn of each episode in a round, and a run repeats only if each round has the same
 turns. The order of arrival is chance. So the next request is chosen once the agent has sent all that it can, and by
-what the requests say.
+what the requests say. With any other engine they are served as they come, and together if the budget allows.
 """
 
 import asyncio
@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 
 
 @dataclass(eq=False)
-class _Waiting:
+class _Ticket:
     sort_key: Callable[[], str]
+    most_tokens: int | None
     is_called: asyncio.Event = field(default_factory=asyncio.Event)
     is_done: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -21,17 +22,20 @@ class _Waiting:
 class Line:
     """Lets one episode's requests take turns."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_overlap: Callable[[list[int]], bool]) -> None:
+        """`may_overlap` says whether replies of at most so many tokens each may be sampled at the same time."""
         self.until_all_are_sent: Callable[[], Awaitable[None]] | None = None
-        """Without this, nothing is waited for, and the order may differ from one run to the next."""
-        self._waiting: list[_Waiting] = []
+        """Without this, requests are served in the order of their arrival."""
+        self._may_overlap = may_overlap
+        self._waiting: list[_Ticket] = []
+        self._under_way: list[_Ticket] = []
         self._arriving = 0
         self._calls: set[asyncio.Task] = set()
-        self._one_at_a_time = asyncio.Lock()
+        self._choosing = asyncio.Lock()
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._calls)
+        return bool(self._waiting or self._under_way)
 
     @contextlib.contextmanager
     def arrival(self) -> Iterator[None]:
@@ -43,9 +47,12 @@ class Line:
             self._arriving -= 1
 
     @contextlib.asynccontextmanager
-    async def turn(self, sort_key: Callable[[], str]) -> AsyncIterator[None]:
-        """Send the reply within this block, so that what the agent asks in return is known before the next choice."""
-        own = _Waiting(sort_key)
+    async def turn(self, sort_key: Callable[[], str], most_tokens: int | None) -> AsyncIterator[None]:
+        """Send the reply within this block, so that what the agent asks in return is known before the next choice.
+
+        With `most_tokens` None, the request is served alone.
+        """
+        own = _Ticket(sort_key, most_tokens)
         self._waiting.append(own)
         call = asyncio.create_task(self._call_one())
         self._calls.add(call)
@@ -55,20 +62,35 @@ class Line:
             yield
         finally:
             own.is_done.set()
+            if own in self._under_way:
+                self._under_way.remove(own)
 
     async def until_empty(self) -> None:
         while self._calls:
             await asyncio.wait(self._calls)
 
     async def _call_one(self) -> None:
-        async with self._one_at_a_time:
-            while self.until_all_are_sent:
-                await self.until_all_are_sent()
-                if not self._arriving:
-                    break
-            chosen = self._waiting[0]
-            if len(self._waiting) > 1:  # A key is as long as the conversation.
-                chosen = min(self._waiting, key=lambda waiting: waiting.sort_key())
+        async with self._choosing:
+            while self._under_way and not self._may_join(self._waiting[0]):
+                await self._under_way[0].is_done.wait()
+            chosen = await self._choose()
             self._waiting.remove(chosen)
+            if not chosen.is_done.is_set():  # Its handler was cancelled.
+                self._under_way.append(chosen)
             chosen.is_called.set()
-            await chosen.is_done.wait()
+        await chosen.is_done.wait()
+
+    def _may_join(self, ticket: _Ticket) -> bool:
+        tickets = [*self._under_way, ticket]
+        limits = [each.most_tokens for each in tickets if each.most_tokens]
+        return len(limits) == len(tickets) and self._may_overlap(limits)
+
+    async def _choose(self) -> _Ticket:
+        while self.until_all_are_sent:
+            await self.until_all_are_sent()
+            if self._arriving:
+                continue
+            if len(self._waiting) > 1:  # A key is as long as the conversation.
+                return min(self._waiting, key=lambda ticket: ticket.sort_key())
+            break
+        return self._waiting[0]

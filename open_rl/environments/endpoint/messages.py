@@ -13,7 +13,9 @@ from open_rl.environments.endpoint.dialect import (
     Fields,
     chat_tool,
     chat_tool_choice,
+    conversation_of,
     named_event,
+    refuse_fields,
 )
 from open_rl.environments.endpoint.reply import Reply, chat_call
 from open_rl.environments.endpoint.request import ChatRequest
@@ -62,6 +64,11 @@ class _OutputConfig(BaseModel):
     format: Fields | None = None
 
 
+class _Thread(BaseModel):
+    type: Literal["create", "continue"]
+    previous_message_id: str = ""
+
+
 class _Request(BaseModel):
     """Its other fields mean what they do in chat completions."""
 
@@ -73,6 +80,7 @@ class _Request(BaseModel):
     tool_choice: _ToolChoice | None = None
     stop_sequences: list[str] | None = None
     thinking: Fields | None = None
+    thread: _Thread | None = None
     output_config: _OutputConfig | None = None
     output_format: Fields | None = None
     """The older place of `output_config.format`."""
@@ -80,7 +88,14 @@ class _Request(BaseModel):
 
 def _as_chat_fields(fields: Fields, earlier: Conversations) -> Fields:
     request = _Request.model_validate(fields)
+    refuse_fields(fields, ("compaction", "container", "mcp_servers"))
+    instructions = _text_of(request.system)
+    tools = [chat_tool(tool.name, tool.description, tool.input_schema) for tool in request.tools or []]
     messages: list[Fields] = []
+    if request.thread and request.thread.type == "continue":  # The client then sends only what is new.
+        so_far = conversation_of(earlier, request.thread.previous_message_id, "thread.previous_message_id")
+        instructions, tools = so_far["instructions"], so_far["tools"]
+        messages += so_far["messages"]
     for role, members in itertools.groupby(request.messages, key=lambda message: message.role):
         blocks = [block for message in members for block in message.blocks]  # In this API they are one turn.
         messages += [_as_models_turn(blocks)] if role == "assistant" else _as_others_turns(role, blocks)
@@ -91,9 +106,9 @@ def _as_chat_fields(fields: Fields, earlier: Conversations) -> Fields:
     return {
         **(request.model_extra or {}),
         "messages": messages,
-        "instructions": _text_of(request.system),
+        "instructions": instructions,
         "continue_final_message": request.messages[-1].role == "assistant",
-        "tools": [chat_tool(tool.name, tool.description, tool.input_schema) for tool in request.tools or []],
+        "tools": tools,
         "tool_choice": choices[choice.type],
         "parallel_tool_calls": not choice.disable_parallel_tool_use,
         "stop": request.stop_sequences,

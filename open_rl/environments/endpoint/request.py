@@ -12,7 +12,7 @@ from open_rl.environments.schemas import name_of
 
 # Fields that would change the distribution that is trained on, or need more than one plain sample.
 _MUST_BE_UNSET = (
-    *("logit_bias", "frequency_penalty", "presence_penalty", "logprobs", "functions"),
+    *("logit_bias", "frequency_penalty", "presence_penalty", "logprobs", "top_logprobs", "functions"),
     # These are vLLM's own, which clients send as `extra_body`.
     *("repetition_penalty", "min_p", "top_k", "min_tokens", "bad_words", "allowed_token_ids", "structured_outputs"),
     *("guided_choice", "guided_json", "guided_regex", "guided_grammar", "chat_template", "chat_template_kwargs"),
@@ -126,6 +126,10 @@ class ChatRequest(BaseModel):
         if isinstance(self.tool_choice, _NamedTool) and self.only_tool not in [*map(name_of, self.tools or [])]:
             raise ValueError(f"tool_choice names {self.only_tool}, which is not among the tools")
         return self
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

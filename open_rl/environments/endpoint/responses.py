@@ -12,14 +12,12 @@ from open_rl.environments.endpoint.dialect import (
     Fields,
     chat_tool,
     chat_tool_choice,
+    conversation_of,
     named_event,
+    refuse_fields,
 )
 from open_rl.environments.endpoint.reply import Reply, chat_call
 from open_rl.environments.endpoint.request import ChatRequest
-
-_ID_PREFIX = "resp_"
-# These refer to what OpenAI keeps or runs on its own side.
-_MUST_BE_UNSET = ("conversation", "prompt", "background", "top_logprobs")
 
 
 class _Part(BaseModel):
@@ -75,15 +73,10 @@ class _Request(BaseModel):
 
 def _as_chat_fields(fields: Fields, earlier: Conversations) -> Fields:
     request = _Request.model_validate(fields)
-    for name in _MUST_BE_UNSET:
-        if fields.get(name):
-            raise ValueError(f"{name} is not supported. Remove it")
-    messages = []
+    refuse_fields(fields, ("conversation", "prompt", "background"))
+    messages: list[Fields] = []
     if request.previous_response_id:
-        reply_id = request.previous_response_id.removeprefix(_ID_PREFIX)
-        if reply_id not in earlier:
-            raise ValueError("previous_response_id names no response of this episode")
-        messages = list(earlier[reply_id])
+        messages += conversation_of(earlier, request.previous_response_id, "previous_response_id")["messages"]
     items = [_Item(role="user", content=request.input)] if isinstance(request.input, str) else request.input
     messages += _as_messages(items)
 
@@ -158,7 +151,7 @@ def _output_of(reply: Reply) -> list[Fields]:
 def _whole(reply: Reply, request: ChatRequest) -> Fields:
     choice = request.tool_choice or "auto"
     return {
-        "id": _ID_PREFIX + reply.id,
+        "id": f"resp_{reply.id}",
         "object": "response",
         "created_at": 0,
         "model": request.model,

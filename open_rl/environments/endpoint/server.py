@@ -38,7 +38,7 @@ class _Asked(NamedTuple):
     request: ChatRequest
     messages: list[Message]
     """As a template takes them."""
-    chat_messages: list[Fields]
+    chat_fields: Fields
     digest: bytes
 
     def sort_key(self) -> str:
@@ -126,7 +126,9 @@ class Endpoint:
         if not episode.line.is_busy:
             episode.policy.record.tool_seconds += time.monotonic() - episode.idle_since
 
-        async with episode.line.turn(asked.sort_key):
+        # A retry waits for the turn that it repeats.
+        most_tokens = None if _is_retry(http) else episode.most_tokens_of(asked.request)
+        async with episode.line.turn(asked.sort_key, most_tokens):
             response = await _respond(asked, http, dialect, episode)
             episode.idle_since = time.monotonic()
             with contextlib.suppress(ConnectionError):  # The client has given up waiting.
@@ -148,6 +150,8 @@ def _read(body: bytes, dialect: Dialect, episode: AgentEpisode) -> _Asked:
             raise ValueError("it must be a JSON object")
         fields = dialect.as_chat_fields(fields, episode.conversations)
         request, messages = episode.requests.read(fields)
+        if next((each["role"] for each in messages if each["role"] != "system"), None) == "tool":
+            raise ValueError("it begins with a tool's result. Send the whole conversation, with the call")
     except ValidationError as error:
         # Of the forms that a field may have, the one that was meant has got the furthest.
         fault = max(error.errors(), key=lambda each: len(each["loc"]))
@@ -155,7 +159,7 @@ def _read(body: bytes, dialect: Dialect, episode: AgentEpisode) -> _Asked:
         raise Refused(f"{place or 'The request'}: {fault['msg']}.") from None
     except ValueError as error:
         raise Refused(f"The request: {error}.") from None
-    return _Asked(request, messages, fields["messages"], hashlib.sha256(body).digest())
+    return _Asked(request, messages, fields, hashlib.sha256(body).digest())
 
 
 def _is_a_field_or_index(step: str | int) -> bool:
@@ -172,8 +176,8 @@ async def _respond(asked: _Asked, http: web.Request, dialect: Dialect, episode: 
         episode.error = error
         return _error(dialect, str(error))
     episode.served_at = time.monotonic()
-    if dialect is RESPONSES:
-        episode.conversations[reply.id] = [*asked.chat_messages, reply.as_chat_message()]
+    if dialect is not CHAT_COMPLETIONS:
+        episode.remember(asked.chat_fields, reply)
     if asked.request.stream:
         return web.Response(body=b"".join(dialect.streamed(reply, asked.request)), content_type="text/event-stream")
     return web.json_response(dialect.whole(reply, asked.request))
@@ -183,14 +187,17 @@ async def _reply_to(asked: _Asked, http: web.Request, episode: AgentEpisode) -> 
     """No turn is sampled, and so trained on, that the agent can no longer see."""
     if episode.has_ended:
         raise Refused("The episode has ended.")
-    is_retry = http.headers.get("x-stainless-retry-count", "0") != "0"
-    if not is_retry:
+    if not _is_retry(http):
         episode.replies.pop(asked.digest, None)
     if http.transport is None or http.transport.is_closing():
         raise Refused("The client has given up waiting.")
     if asked.digest not in episode.replies:
         episode.replies[asked.digest] = await episode.answer(asked.request, asked.messages)
     return episode.replies[asked.digest]
+
+
+def _is_retry(http: web.Request) -> bool:
+    return http.headers.get("x-stainless-retry-count", "0") != "0"
 
 
 async def _models(http: web.Request) -> web.Response:
