@@ -26,9 +26,9 @@ def reply_of(tokens, logprobs):
 
 
 class SimulatedEngine:
-    def __init__(self, answer=None, dtype="bfloat16", address="127.0.0.1"):
+    def __init__(self, answer=None, dtype="bfloat16", address="127.0.0.1", device="cpu"):
         """`answer` makes the reply to a request's body. Each loopback address counts as a node."""
-        self.answer, self.dtype = answer, dtype
+        self.answer, self.dtype, self.device = answer, dtype, device
         self.version, self.checksums, self.calls = None, {}, []
         self.peers = []
         """The client's port for each request for a sample."""
@@ -100,6 +100,8 @@ class SimulatedEngine:
         return {"weight_version": self.version, "results": [self.checksums]}
 
     def _join(self, address, port, size, first_rank, on_gpu, seconds):
+        if on_gpu:
+            raise RuntimeError("NCCL error: the engine has no NCCL")
         store = dist.TCPStore(address, port, timeout=timedelta(seconds=seconds))
         self._group = TransferGroup(store, first_rank, size, torch.device("cpu"), seconds)
 
@@ -121,6 +123,6 @@ class SimulatedEngine:
             },
             "parallel_config": {**sizes, "worker_extension_cls": EXTENSION},
             "scheduler_config": {"policy": "priority"},
-            "device_config": {"device": "cpu"},
+            "device_config": {"device": self.device},
             "weight_transfer_config": {"backend": BACKEND},
         }

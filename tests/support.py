@@ -246,3 +246,19 @@ def rows_while_sampling(monkeypatch):
 
     monkeypatch.setattr(decoder, "sampling_copy", watched_copy)
     return passes
+
+
+def arguments_for_vllm(fit, monkeypatch, **settings):
+    """Runs as far as the start of the engines."""
+
+    class Starting(Exception):
+        pass
+
+    def start_engine(settings, learners, arguments, *rest):
+        raise Starting(*arguments)
+
+    monkeypatch.setattr("open_rl.run.engines.start_engine", start_engine)
+    monkeypatch.setattr("open_rl.run.machine.find_spec", lambda name: True)
+    with pytest.raises(Starting) as starting:
+        fit(vllm_num_engines=1, **settings)
+    return starting.value.args

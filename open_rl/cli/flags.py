@@ -27,7 +27,7 @@ def split_flags(arguments: list[str]) -> tuple[list[str], list[tuple[str, list[s
     positional: list[str] = []
     flags: list[tuple[str, list[str]]] = []
     for argument in arguments:
-        if argument.startswith("--"):
+        if argument.startswith("--") and not _is_for_vllm(argument, flags):
             name, equals, value = argument[2:].partition("=")
             flags.append((name, [value] if equals else []))
         else:
@@ -37,6 +37,12 @@ def split_flags(arguments: list[str]) -> tuple[list[str], list[tuple[str, list[s
         flags.remove(flag)
         positional += flag[1]
     return positional, flags
+
+
+def _is_for_vllm(argument: str, flags: list[tuple[str, list[str]]]) -> bool:
+    """Whether what looks like a flag is the value of `--vllm_extra_args`, as "--max-num-seqs 256" is."""
+    needs_value = bool(flags) and flags[-1][0].replace("-", "_") == "vllm_extra_args" and not flags[-1][1]
+    return needs_value and argument[2:].partition("=")[0] not in SETTINGS
 
 
 def parse_settings(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:

@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from open_rl.engines.extra_arguments import extra_words
 from open_rl.errors import InputError
 from open_rl.settings import Settings, Unused, setting
 
@@ -28,6 +29,9 @@ class EngineSettings(Settings):
     )
     vllm_enable_prefix_caching: bool = setting(True, "Let an engine compute a shared prompt once.")
     vllm_enforce_eager: bool = setting(False, "Start engines without compiling, as on a CPU they always are.")
+    vllm_extra_args: list[str] = setting(
+        [], 'Further arguments of `vllm serve`, which win over ours, such as "--max-num-seqs 256".'
+    )
     single_gpu_mode: bool = setting(False, "The learner and one engine share a GPU.")
     vllm_timeout: float = setting(60.0, "Seconds without progress after which an engine counts as lost.", above=0)
     vllm_startup_timeout: float = setting(1200.0, "Seconds that an engine may take to start.", above=0)
@@ -45,6 +49,11 @@ class EngineSettings(Settings):
         return int((self.kv_cache_gib or 2) * 2**30)
 
     @property
+    def gpu_share(self) -> float:
+        """An engine's share of its GPUs' memory."""
+        return self.vllm_gpu_memory_utilization or (0.3 if self.single_gpu_mode else 0.9)
+
+    @property
     def uses_vllm(self) -> bool:
         return self.engine == "vllm" or bool(self.vllm_num_engines or self.vllm_server_urls)
 
@@ -56,10 +65,11 @@ class EngineSettings(Settings):
             yield from self.without_effect(["cuda_graphs"], "with vLLM, for which there is vllm_enforce_eager")
         if self.vllm_server_urls:
             at_start = ["num_engines", "tensor_parallel_size", "gpu_memory_utilization", "enable_prefix_caching"]
-            names = [f"vllm_{name}" for name in [*at_start, "enforce_eager", "startup_timeout"]]
+            names = [f"vllm_{name}" for name in [*at_start, "enforce_eager", "extra_args", "startup_timeout"]]
             yield from self.without_effect(names, "on the running servers of vllm_server_urls")
 
     def check(self) -> None:
+        extra_words(self.vllm_extra_args)
         for url in self.vllm_server_urls:
             if not url.startswith(("http://", "https://", "${env:")) or self.vllm_server_urls.count(url) > 1:
                 raise InputError(f"vllm_server_urls takes each server once, like http://HOST:8000, but got {url}.")

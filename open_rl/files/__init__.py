@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -167,9 +167,11 @@ def checksums(folder: Path, files: list[Path]) -> dict[str, int]:
         }
 
 
-def changed_file(folder: Path, expected: dict[str, int]) -> str | None:
+def changed_file(
+    folder: Path, expected: dict[str, int], read: Callable[[Path, list[Path]], dict[str, int]] = checksums
+) -> str | None:
     """Returns the first file that no longer has its checksum. Raises OSError if one is missing."""
-    found = checksums(folder, [folder / name for name in expected])
+    found = read(folder, [folder / name for name in expected])
     return next((name for name in expected if found[name] != expected[name]), None)
 
 

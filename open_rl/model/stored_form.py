@@ -128,15 +128,9 @@ def as_stored(parameters: Iterable[tuple[str, Tensor]], model_files: Path) -> It
 
 
 def as_vllm_reads(parameters: Iterable[tuple[str, Tensor]], config: PreTrainedConfig) -> Iterator[tuple[str, Tensor]]:
-    """Yields the parameters in the form of their family's published text models."""
+    """Yields the parameters under names that vLLM loads. It takes experts as the stacks that they are."""
     for name, tensor in parameters:
-        owner, _, kind = name.rpartition(".")
-        if owner.endswith(".experts"):
-            parts = [part for part, (parameter, _) in _EXPERT_PARTS.items() if parameter == kind]
-            for expert, matrix in enumerate(tensor):
-                for part, piece in zip(parts, matrix.chunk(len(parts)), strict=True):
-                    yield f"{owner}.{expert}.{part}_proj.weight", piece
-        elif config.model_type == "olmo_hybrid" and owner.endswith(".conv1d"):
+        if config.model_type == "olmo_hybrid" and ".conv1d." in name:
             keys = config.linear_num_key_heads * config.linear_key_head_dim
             for part, piece in zip("qkv", tensor.tensor_split([keys, 2 * keys]), strict=True):
                 yield name.replace(".conv1d.", f".{part}_conv1d."), piece

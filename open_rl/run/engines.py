@@ -10,9 +10,11 @@ from olmo_core.distributed.utils import get_rank
 from open_rl.config import Config
 from open_rl.engines.embedded.decoder import Decoder
 from open_rl.engines.embedded.engine import EmbeddedEngine
+from open_rl.engines.extra_arguments import extra_words
 from open_rl.engines.interface import Engine
 from open_rl.engines.vllm.engine import VLLMEngine
 from open_rl.engines.vllm.lora_engine import AdapterSender, LoraEngine
+from open_rl.engines.vllm.model_arguments import lora_target_arguments, sequence_limit_arguments
 from open_rl.engines.vllm.process import lora_arguments, serve_arguments
 from open_rl.engines.vllm.server import Requirements
 from open_rl.engines.vllm.start import start_engine
@@ -36,6 +38,8 @@ class VLLMNeeds(NamedTuple):
     stops_at_text: bool
     lora_rank: int = 0
     adapters_at_once: int = 0
+    lora_targets: tuple[str, ...] = ()
+    """With none, an adapter may change any linear layer."""
 
 
 def build_engine(
@@ -57,6 +61,7 @@ def build_engine(
         lora_rank=adapter.spec.rank if adapter else 0,
         # Samples of several steps may be running, each with its own version.
         adapters_at_once=config.rollout.most_steps_stale + 2,
+        lora_targets=adapter.spec.targets if adapter else (),
     )
     engine = start_vllm(config, plan.source, needs, folder, model.device, halt, stack)
     if adapter is None:
@@ -79,9 +84,12 @@ def start_vllm(
     is_hybrid = bool(recurrent_layers(source.config))
     dtype = str(config.model.model_dtype)
     arguments = serve_arguments(config.engine, files, dtype, needs.context, needs.stops_at_text, is_hybrid)
+    arguments += sequence_limit_arguments(source.config, config.engine, dtype)
     required = Requirements(source.config, needs.context, needs.temperature)
     if needs.lora_rank:
         arguments += lora_arguments(needs.lora_rank, needs.adapters_at_once)
+        arguments += lora_target_arguments(source.config, needs.lora_targets)
         required.lora_rank = needs.lora_rank
+    arguments += extra_words(config.engine.vllm_extra_args)
     learners = config.learner.learners_by_node
     return start_engine(config.engine, learners, arguments, required, source.tokenizer, folder, device, halt, stack)

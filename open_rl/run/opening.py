@@ -20,6 +20,7 @@ from open_rl.stored.effects import REFERENCE, Effect, of_setting
 from open_rl.stored.folder import RunFolder, locked
 from open_rl.stored.record import RunRecord
 from open_rl.stored.resume import Request, Start, begun_run, find_checkpoint, find_start, refuse_missing_mount
+from open_rl.stored.shared_reading import Checksums, reading_together
 from open_rl.terminal.display import Activity
 
 log = logging.getLogger(__name__)
@@ -128,7 +129,7 @@ def _stored_runs(config: Config) -> list[tuple[RunFolder, RunRecord]]:
 def _open(plan: Plan, stack: ExitStack, kept: dict[str, Any], may_be_new: bool) -> OpenRun | None:
     with ExitStack() as attempt:
         scorers = plan.start_scorers(attempt) if is_first_rank() else {}
-        start = from_first_rank(lambda: _claim(plan, attempt, may_be_new))
+        start = reading_together(lambda read: _claim(plan, attempt, may_be_new, read))
         if start is None:
             return None
         stack.enter_context(attempt.pop_all())
@@ -140,12 +141,12 @@ def _open(plan: Plan, stack: ExitStack, kept: dict[str, Any], may_be_new: bool) 
     return OpenRun(plan, scorers, start)
 
 
-def _claim(plan: Plan, stack: ExitStack, may_be_new: bool) -> Start | None:
+def _claim(plan: Plan, stack: ExitStack, may_be_new: bool, read: Checksums) -> Start | None:
     config = plan.config
     with Activity("Finding the weights and checkpoints", None):
         for source in plan.sources:
             check_stored_model(source)
-        request = request_of(plan)
+        request = dataclasses.replace(request_of(plan), read_checksums=read)
         first = RunFolder(config.run.folder)
         if config.run.output_dir:
             return _start_in(first, request, stack)

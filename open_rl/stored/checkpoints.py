@@ -39,6 +39,7 @@ from open_rl.stored.forms import (
     version_of,
 )
 from open_rl.stored.record import RunRecord
+from open_rl.stored.shared_reading import Checksums
 
 log = logging.getLogger(__name__)
 
@@ -193,7 +194,7 @@ def is_complete(path: Path) -> bool:
     return (path / Checkpointer.METADATA_FNAME).exists()
 
 
-def damage(path: Path, with_after_step: bool = True) -> str | None:
+def damage(path: Path, with_after_step: bool = True, read: Checksums = checksums) -> str | None:
     """Returns what is wrong with a complete checkpoint, if anything. Reads all of it.
 
     `with_after_step` unpickles the callbacks' state, which can run code. Only a resume may ask for that.
@@ -201,7 +202,7 @@ def damage(path: Path, with_after_step: bool = True) -> str | None:
     if owner(path) is None:
         return f"{CHECKPOINT_RECORD} is missing or unreadable"
     try:
-        if name := changed_file(path, json.loads((path / _CHECKSUMS).read_bytes())):
+        if name := changed_file(path, json.loads((path / _CHECKSUMS).read_bytes()), read):
             return f"{name} has changed since it was written"
         if with_after_step and (path / _AFTER_STEP).exists() and not _is_after_step_whole(path):
             return f"{_AFTER_STEP} has changed since it was written"
@@ -239,7 +240,7 @@ class CheckpointFolder:
         """Returns the checkpoints of whole steps, by step."""
         return {position.steps: path for position, path in self.by_position().items() if not position.updates}
 
-    def newest_whole(self) -> Path | None:
+    def newest_whole(self, read: Checksums = checksums) -> Path | None:
         """Damaged checkpoints that are newer get set aside, unless there is nothing to fall back to."""
         damaged: dict[Path, str] = {}
         for path in reversed(checkpoints_in(self.path).values()):
@@ -251,7 +252,7 @@ class CheckpointFolder:
                 write_file(path / Checkpointer.METADATA_FNAME, json.dumps(CheckpointMetadata().as_dict(json_safe=True)))
             has_lost_its_owner = (path / _CHECKSUMS).exists() and owner(path) is None
             if has_lost_its_owner or (self.is_ours(path) and is_complete(path)):
-                if (problem := damage(path)) is None:
+                if (problem := damage(path, read=read)) is None:
                     for other, problem in damaged.items():
                         moved = set_aside(other, "damaged")
                         log.warning(

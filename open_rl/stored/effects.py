@@ -91,7 +91,7 @@ _MACHINERY = (
 OF_SETTINGS = {
     **dict.fromkeys([*_SEEN_IN_CONTENTS, *_NAMES_AND_FILES, *_SPEED_AND_MEMORY, *_GUARDS], Effect.NONE),
     **dict.fromkeys(["num_training_steps", "total_episodes", "num_train_epochs", "last_step_updates"], Effect.NOTED),
-    "engine": Effect.NOTED,
+    **dict.fromkeys(["engine", "vllm_extra_args"], Effect.NOTED),
     **dict.fromkeys(_MEASURING, Effect.RESULT),
     **dict.fromkeys(_MACHINERY, Effect.REPAIR),
     "chat_template_kwargs": Effect.FIXED,

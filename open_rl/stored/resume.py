@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from open_rl.errors import InputError
-from open_rl.files import read_jsonl
+from open_rl.files import checksums, read_jsonl
 from open_rl.stored import effects, migrations
 from open_rl.stored.changes import Change, RawRows, compare, listed
 from open_rl.stored.checkpoints import (
@@ -23,6 +23,7 @@ from open_rl.stored.effects import Effect
 from open_rl.stored.folder import RunFolder
 from open_rl.stored.forms import LOCK
 from open_rl.stored.record import Identity, RecordedChange, RunRecord
+from open_rl.stored.shared_reading import Checksums
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class Request:
     checkpoint: str | None
     """Its `resume_from_checkpoint`."""
     checkpoint_state_dir: str | None
+    read_checksums: Checksums = checksums
 
     def changes_from(self, record: RunRecord) -> list[Change]:
         return compare(record.identity, self.identity, self.raw_rows)
@@ -169,7 +171,7 @@ def origin(name: str | None, folder: RunFolder, record: RunRecord) -> Path | Non
 def _choose_checkpoint(
     request: Request, record: RunRecord, folder: RunFolder, checkpoints: CheckpointFolder
 ) -> Path | None:
-    checkpoint = checkpoints.newest_whole()
+    checkpoint = checkpoints.newest_whole(request.read_checksums)
     requested = request.checkpoint
     if requested and (checkpoint is None or requested != record.started_from):
         named = _named_checkpoint(requested, request)
@@ -286,7 +288,7 @@ def _named_checkpoint(name: str, request: Request) -> Path:
         raise InputError(
             f"resume_from_checkpoint: there is no checkpoint at {name}. Mend the path, or remove the setting."
         )
-    if problem := damage(found):
+    if problem := damage(found, read=request.read_checksums):
         raise InputError(f"resume_from_checkpoint: {found} is damaged or not from open_rl ({problem}). Name another.")
     record = owner(found)
     assert record is not None

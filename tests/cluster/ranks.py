@@ -14,7 +14,7 @@ import open_rl
 from open_rl.model.names import linear_layers
 from open_rl.processes.on_demand import OnDemand
 from open_rl.rewards.scorer import Scorer
-from open_rl.stored import checkpoints
+from open_rl.stored import checkpoints, shared_reading
 from tests.support import Gradients, Hook, old_values_of
 
 
@@ -97,6 +97,7 @@ watched = {
     "fetches": count_calls(OnDemand, "fetch"),
     "scorers": count_calls(Scorer, "__init__"),
     "checksummed": count_calls(checkpoints, "checksums"),
+    "verified": count_calls(shared_reading, "checksums"),
 }
 for settings in json.loads(Path(sys.argv[1]).read_text()):
     gradients, notes, rows = Gradients(), {}, []
@@ -116,6 +117,7 @@ for settings in json.loads(Path(sys.argv[1]).read_text()):
     own = {"fetches": len(watched["fetches"]), "scorers": len(watched["scorers"]), "seen": hooks["steering"].seen}
     own["rescored"] = hooks["rescoring"].seen if "rescoring" in hooks else None
     own["checksummed"] = [path.name for _, files in watched["checksummed"] for path in files]
+    own["verified"] = [str(path.relative_to(folder)) for folder, files in watched["verified"] for path in files]
     if get_rank() == 1 and not own["fetches"]:
         with pytest.raises(open_rl.RunError, match="after that batch's step"):
             hooks["steering"].batches[0]["groups"]

@@ -266,6 +266,13 @@ def test_each_rank_checksums_its_own_files(runs):
     assert all(name.startswith(("__1_", "rank1")) for name in second)
 
 
+def test_each_rank_reads_a_share_of_the_checkpoint_at_a_resume(runs):
+    settings = runs["steered and resumed"]
+    listed = json.loads((settings["output_dir"] / "checkpoints" / "step1" / "checksums.json").read_text())
+    first, second = (rank["verified"] for rank in by_rank(settings))
+    assert sorted(first + second) == sorted(listed) and abs(len(first) - len(second)) <= 1
+
+
 def test_rows_are_balanced_over_the_ranks(runs):
     first, second = torch.load(runs["fsdp untied and checkpointed"]["output_dir"] / "notes.pt")["rows"]
     assert len(first) == len(second) == 2 and all(abs(a - b) < 0.25 * a for a, b in zip(first, second, strict=True))

@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import threading
 from collections import Counter
+from datetime import timedelta
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from transformers import Qwen3MoeConfig
 
 from open_rl import RunError
 from open_rl.engines.interface import EpisodeId
@@ -16,13 +19,17 @@ from open_rl.engines.vllm import pool, sync
 from open_rl.engines.vllm.server import Requirements
 from open_rl.engines.vllm.start import connect, running_servers
 from open_rl.engines.vllm.transfer import TransferGroup
+from open_rl.model.architecture import build_transformer
+from open_rl.model.weights import hf_weights
 from open_rl.processes.halt import Halt
+from open_rl.processes.network import open_store
 from open_rl.stored.folder import RunFolder
 from open_rl.types import Sampling
 from tests import tiny
 from tests.simulated_vllm import SimulatedEngine, reply_of
 
 CONFIG = SimpleNamespace(model_type="llama", num_key_value_heads=1, tie_word_embeddings=False)
+BUCKET_BYTES = sync._BUCKET_BYTES
 TWO_NODES = ["127.0.0.1", "127.0.0.1", "127.0.0.1", "127.0.0.2"]
 
 
@@ -39,12 +46,18 @@ def bit_sums(version, dtype=torch.bfloat16):
 def start(tmp_path, monkeypatch):
     monkeypatch.setattr(sync, "_BUCKET_BYTES", 160)
 
-    def start(servers, timeout=60):
+    def start(servers, timeout=60, device="cpu", config=CONFIG):
         for server in servers:
             stack.callback(server.close)
         settings = EngineSettings(vllm_server_urls=[s.url for s in servers], vllm_timeout=timeout, vllm_max_restarts=0)
         halt, gathered = Halt(), []
-        parts = Requirements(CONFIG, 99, 1.0), settings, tiny.make_tokenizer(), RunFolder(tmp_path), torch.device("cpu")
+        parts = (
+            Requirements(config, 99, 1.0),
+            settings,
+            tiny.make_tokenizer(),
+            RunFolder(tmp_path),
+            torch.device(device),
+        )
         engine = connect(running_servers(settings), *parts, halt, stack)
 
         def load(version):
@@ -123,6 +136,73 @@ def test_an_engine_that_fails_in_a_sync_costs_the_others_of_its_node_nothing(sta
     # A server with half of the new weights must not sample.
     calls = servers[0].calls
     assert calls.index("/resume") > calls.index("/finish_weight_update")
+
+
+def test_a_group_that_cannot_connect_gives_the_librarys_cause(monkeypatch):
+    def fail(group, bucket):
+        raise RuntimeError("NCCL error in: ProcessGroupNCCL.cpp\nLast error:\nCuda failure 'invalid device ordinal'")
+
+    monkeypatch.setattr(TransferGroup, "broadcast", fail)
+    store = open_store("127.0.0.1", ("127.0.0.1", 0), timedelta(seconds=60))
+    with pytest.raises(RuntimeError, match=r"did not connect: NCCL error .* 'invalid device ordinal'$"):
+        TransferGroup(store, 0, 1, torch.device("cpu"), 60)
+
+
+@pytest.mark.parametrize("failing_end", ["trainer", "engine"])
+def test_where_nccl_fails_the_weights_go_over_gloo(start, broadcasts, monkeypatch, caplog, failing_end):
+    def group_without_nccl(store, rank, size, device, seconds):
+        if device.type == "cpu":
+            return TransferGroup(store, rank, size, device, seconds)
+        if failing_end == "trainer":
+            raise RuntimeError("NCCL error: the trainer has no NCCL")
+        return SimpleNamespace(close=lambda: None)
+
+    monkeypatch.setattr(sync, "TransferGroup", group_without_nccl)
+    servers = [SimulatedEngine(device="cuda") for _ in range(2)]
+    engine, load = start(servers, device="cuda")
+    for version in (0, 1):
+        broadcasts.clear()
+        load(version)
+        assert all(server.checksums == bit_sums(version) for server in servers) and len(engine.pool.having("live")) == 2
+    assert sum(broadcasts) == 6 * 40 * 2  # They share one transfer again.
+    assert caplog.text.count("over gloo") == 1 and f"the {failing_end} has no NCCL" in caplog.text
+
+
+def test_a_bucket_is_gathered_while_the_engine_loads_the_one_before(start):
+    """Here an engine ends its loading only once the trainer has gathered more."""
+    server, gathered_all, overlapped = SimulatedEngine(), threading.Event(), []
+    receive = server._receive
+
+    def load_slowly(shapes):
+        receive(shapes)
+        if "w2" in shapes:
+            overlapped.append(gathered_all.wait(10))
+
+    def weights(dtype):
+        yield from ((name, value.to(dtype)) for name, value in weights_of(0).items())
+        gathered_all.set()
+
+    server._receive = load_slowly
+    start([server])[0].load_weights(weights, 0)
+    assert overlapped == [True] and server.checksums == bit_sums(0)
+
+
+def test_the_host_waits_once_a_bucket_in_a_sync_of_qwen3_30b_a3bs_shape(start, monkeypatch):
+    """The weights are on the meta device, where any other read of a value would raise."""
+    sizes = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
+    config = Qwen3MoeConfig(**sizes, head_dim=128, num_experts=128, moe_intermediate_size=768, vocab_size=151_936)
+    model, server, waits = build_transformer(config, torch.bfloat16), SimulatedEngine(), Counter()
+    group = SimpleNamespace(device=torch.device("meta"), close=lambda: None)
+    group.start_broadcast = lambda bucket: lambda: waits.update(["broadcast"])
+    server._join = lambda **meeting: None
+    server._receive = lambda shapes: server._incoming.update(dict.fromkeys(shapes, 0))
+    engine, _ = start([server], config=config)
+    monkeypatch.setattr(sync, "_BUCKET_BYTES", BUCKET_BYTES)
+    monkeypatch.setattr(sync, "TransferGroup", lambda *meeting: group)
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: waits.update(["read"]) or [0] * len(tensor))
+    engine.load_weights(lambda dtype: hf_weights(model, dtype), 0)
+    assert server.version and len(server.checksums) == 48 * 11 + 3
+    assert waits == {"broadcast": server.calls.count("/update_weights"), "read": 1} and waits["broadcast"] == 99
 
 
 def echo(body):

@@ -31,15 +31,15 @@ def test_checksums_follow_fusing_and_tensor_parallel_splits_and_see_one_bit(dtyp
     assert mismatches(sent, held(), config) == ["a.qkv_proj.w"]
 
 
-def test_checksums_cover_every_expert_and_repeat_no_key_of_a_recurrent_layer():
-    sent = {f"m.experts.{n}.{part}_proj.weight": 10**n for n in range(3) for part in ("gate", "up", "down")}
+@pytest.mark.parametrize("stacks", ["m.experts.routed_experts", "m.experts.base_layer.routed_experts"])
+def test_checksums_cover_the_experts_and_repeat_no_key_of_a_recurrent_layer(stacks):
+    sent = {"m.experts.gate_up_proj": 222, "m.experts.down_proj": 111}
     sent |= {f"m.linear_attn.{part}_proj.weight": 3 for part in "qkvg"}
-    stacks = "m.experts.routed_experts"
     first = {f"{stacks}.w13_weight": 200, f"{stacks}.w2_weight": 100, "m.linear_attn.in_proj_qkvg.weight": 5}
     second = {f"{stacks}.w13_weight": 22, f"{stacks}.w2_weight": 11, "m.linear_attn.in_proj_qkvg.weight": 7}
     config = SimpleNamespace(num_key_value_heads=1, tie_word_embeddings=False)
     assert mismatches(sent, [first, second], config) == []
-    assert mismatches({**sent, "m.experts.2.up_proj.weight": 99}, [first, second], config) == ["m.experts.w13_weight"]
+    assert mismatches({**sent, "m.experts.gate_up_proj": 221}, [first, second], config) == ["m.experts.w13_weight"]
 
 
 def test_weights_are_gathered_only_as_their_bucket_needs_them(monkeypatch):

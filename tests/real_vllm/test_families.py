@@ -8,7 +8,7 @@ import pytest
 from open_rl import InputError
 from tests import tiny
 from tests.real_vllm.test_sync import gap_to_transformers
-from tests.support import metrics_of
+from tests.support import ROOT, metrics_of
 
 pytestmark = pytest.mark.vllm
 ENGINE = {"vllm_num_engines": 1, "kv_cache_gib": 0.05, "async_steps": 0}
@@ -49,3 +49,16 @@ def test_hybrids_agree_as_closely_as_bfloat16_allows(fit, tmp_path, family):
 def test_an_adapter_on_a_mixture_of_experts_is_refused_on_a_cpu(fit, tiny_model):
     with pytest.raises(InputError, match="cannot serve LoRA on a mixture of experts"):
         fit(model_name_or_path=tiny_model("qwen3_moe"), **ENGINE, use_peft=True)
+
+
+@each_family
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
+def test_an_adapter_on_a_mixture_of_experts_is_served_over_the_right_experts(fit, tmp_path, monkeypatch, family):
+    monkeypatch.setattr("open_rl.run.plan.check_lora_on_vllm", lambda *arguments: None)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+    is_hybrid = family == "qwen3_5_moe"
+    model = tiny.save_model(tmp_path / "model", family, **WIDE, **(HYBRID if is_hybrid else {}))
+    settings = {"model_dtype": "bfloat16" if is_hybrid else "float32", "use_peft": True, "lora_r": 4}
+    settings["vllm_extra_args"] = "--worker-cls tests.real_vllm.cpu_experts.Worker"
+    folder = fit(model_name_or_path=model, **ENGINE, **settings).output_dir
+    assert max(row["sampler/logprob_diff_mean"] for row in metrics_of(folder)) < (0.02 if is_hybrid else 1e-4)

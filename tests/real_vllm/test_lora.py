@@ -6,10 +6,12 @@ import time
 import urllib.request
 
 import pytest
+from transformers import AutoConfig
 
 from open_rl import InputError, RunError
 from open_rl.engines.settings import EngineSettings
 from open_rl.engines.vllm import served_adapter
+from open_rl.engines.vllm.model_arguments import lora_target_arguments
 from open_rl.engines.vllm.process import EngineProcess, lora_arguments, serve_arguments
 from tests import tiny
 from tests.lora_reference import largest_gap, load_peft
@@ -24,6 +26,7 @@ LORA = {"use_peft": True, "lora_r": 4, "lora_alpha": 6, "lora_target_modules": [
 @pytest.fixture(scope="module")
 def url(model, tmp_path_factory):
     arguments = serve_arguments(EngineSettings(vllm_num_engines=1, kv_cache_gib=0.05), model(), "float32", 128, False)
+    arguments += lora_target_arguments(AutoConfig.from_pretrained(model()))
     log = tmp_path_factory.mktemp("logs") / "vllm.log"
     process = EngineProcess([*arguments, *lora_arguments(4, 2)], log, [max(os.sched_getaffinity(0))])
     url = process.start()

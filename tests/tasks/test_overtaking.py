@@ -6,10 +6,9 @@ import threading
 import pytest
 
 from open_rl import InputError, Stopped
-from open_rl.run import engines
 from tests import tiny
 from tests.stand_in_vllm import StandInVLLM
-from tests.support import Hook, killed, metrics_of, traces_of
+from tests.support import Hook, arguments_for_vllm, killed, metrics_of, traces_of
 
 
 class SlowOnOnePrompt(StandInVLLM):
@@ -61,30 +60,15 @@ def test_finished_groups_overtake_a_slow_one_and_each_prompt_is_trained_once(fit
         assert max(row["num_steps_off_policy"] for row in metrics_of(folder)) == 3
 
 
-def arguments_for_vllm(fit, monkeypatch, **settings):
-    """Runs as far as the start of the engines."""
-
-    class Starting(Exception):
-        pass
-
-    def start_engine(settings, learners, arguments, *rest):
-        raise Starting(*arguments)
-
-    monkeypatch.setattr(engines, "start_engine", start_engine)
-    with pytest.raises(Starting) as starting:
-        fit(vllm_server_urls=["http://127.0.0.1:9"], async_steps=1, **settings)
-    return starting.value.args
-
-
 @pytest.mark.parametrize(("most_stale", "adapters"), [(None, 3), (6, 8)])
 def test_an_engine_has_room_for_the_adapter_of_each_running_sample(fit, monkeypatch, most_stale, adapters):
-    arguments = arguments_for_vllm(fit, monkeypatch, use_peft=True, max_off_policy_steps=most_stale)
+    arguments = arguments_for_vllm(fit, monkeypatch, async_steps=1, use_peft=True, max_off_policy_steps=most_stale)
     assert f"--max-loras={adapters}" in arguments
 
 
 @pytest.mark.parametrize("inflight", [False, True])
 def test_a_run_warns_if_its_syncs_wait_for_the_long_answers(fit, monkeypatch, caplog, inflight):
-    arguments_for_vllm(fit, monkeypatch, max_off_policy_steps=3, inflight_updates=inflight)
+    arguments_for_vllm(fit, monkeypatch, async_steps=1, max_off_policy_steps=3, inflight_updates=inflight)
     assert ("Turn inflight_updates on" in caplog.text) != inflight
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -9,9 +10,9 @@ from transformers import PreTrainedConfig
 
 # From our names and vLLM's to those under which the sums are compared. They apply in order.
 _FUSED = {
-    r"\.(base_layer|routed_experts)\.": ".",  # vLLM's wrappers.
-    r"\.experts\.\d+\.(gate|up)_proj\.weight": ".experts.w13_weight",
-    r"\.experts\.\d+\.down_proj\.weight": ".experts.w2_weight",
+    r"(\.(base_layer|routed_experts))+\.": ".",  # vLLM's wrappers.
+    r"\.experts\.gate_up_proj$": ".experts.w13_weight",
+    r"\.experts\.down_proj$": ".experts.w2_weight",
     r"\.linear_attn\.[qkvg]_proj\.": ".linear_attn.in_proj_qkvg.",
     r"\.in_proj_(qkv|z)\.": ".in_proj_qkvz.",
     r"\.in_proj_[ba]\.": ".in_proj_ba.",
@@ -25,10 +26,35 @@ _REPEATED = re.compile(r"(?<!linear_attn)\.[kv]_proj\.")
 
 def checksum(tensor: Tensor) -> int:
     """Returns the sum of the elements' bit patterns. It is the same however a tensor is fused, split or padded."""
+    return int(_sum_on_device(tensor))
+
+
+def _sum_on_device(tensor: Tensor) -> Tensor:
     bits = tensor.detach().flatten().view({2: torch.int16, 4: torch.int32}[tensor.element_size()])
-    if bits.is_cuda:
-        return int(sum(piece.sum() for piece in bits.split(2**24)))
-    return int(bits.numpy().sum(dtype="int64"))  # torch would first copy it to 64 bits.
+    # Torch first copies what it sums to 64 bits. NumPy does not, and on a GPU pieces keep the copy small.
+    if bits.is_cpu:
+        return torch.tensor(bits.numpy().sum(dtype="int64"))
+    sums = [piece.sum() for piece in bits.split(2**24)]
+    return sums[0] if len(sums) == 1 else torch.stack(sums).sum()
+
+
+class Checksums:
+    """The checksums of many tensors. They stay on the tensors' device, so the host waits only once, to read them."""
+
+    def __init__(self, tensors: Iterable[tuple[str, Tensor]] = ()) -> None:
+        self._sums: dict[str, Tensor] = {}
+        self.add(tensors)
+
+    def add(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        for name, tensor in tensors:
+            self._sums[name] = _sum_on_device(tensor)
+
+    def read(self) -> dict[str, int]:
+        values = {}
+        for device in {total.device for total in self._sums.values()}:
+            names = [name for name, total in self._sums.items() if total.device == device]
+            values.update(zip(names, torch.stack([self._sums[name] for name in names]).tolist(), strict=True))
+        return values
 
 
 def _fused(sums: dict[str, int]) -> Counter[str]:

@@ -70,8 +70,7 @@ def options(settings: EngineSettings, dtype: str, context: int, detokenize: bool
     if settings.vllm_enforce_eager or not torch.cuda.is_available():
         arguments += ["--enforce-eager"]
     if torch.cuda.is_available():
-        share = settings.vllm_gpu_memory_utilization or (0.3 if settings.single_gpu_mode else 0.9)
-        return [*arguments, f"--gpu-memory-utilization={share}"]
+        return [*arguments, f"--gpu-memory-utilization={settings.gpu_share}"]
     # On a CPU, vLLM crashes when it splits the prefill of a request that has a seed.
     arguments += ["--no-enable-chunked-prefill"]
     return [*arguments, f"--kv-cache-memory-bytes={settings.kv_cache_bytes}", "--block-size=32"]

@@ -10,6 +10,7 @@ import torch
 from open_rl.devices.device import default_dtype_name, has_gpu
 from open_rl.engines.settings import StandaloneOptions
 from open_rl.engines.vllm import process
+from open_rl.engines.vllm.model_arguments import lora_target_arguments, sequence_limit_arguments
 from open_rl.errors import InputError, RunError, Stopped
 from open_rl.files import read_json
 from open_rl.model.families import recurrent_layers
@@ -45,15 +46,18 @@ def serve(model: str, options: StandaloneOptions, key: str | None, for_vllm: lis
             refuse(settings.unused())
             source = open_model(settings)
             arguments = _model_arguments(source, Path(scratch))
+        dtype = options.model_dtype or default_dtype_name(has_gpu())
         arguments += process.options(
             options.engine,
-            options.model_dtype or default_dtype_name(has_gpu()),
+            dtype,
             options.max_model_len or source.config.max_position_embeddings,
             detokenize=True,
             is_hybrid=bool(recurrent_layers(source.config)),
         )
+        arguments += sequence_limit_arguments(source.config, options.engine, dtype)
         if options.max_lora_rank:
             arguments += process.lora_arguments(options.max_lora_rank, _ADAPTERS_IN_A_BATCH)
+            arguments += lora_target_arguments(source.config)
         arguments += for_vllm
         command = process.serve_command(arguments, options.host, options.port, needs_token=bool(key))
         with collectives_on_loopback() if is_loopback(options.host) else contextlib.nullcontext():

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from open_rl.engines.vllm.checksums import checksum, mismatches
+from open_rl.engines.vllm.checksums import Checksums, mismatches
 from open_rl.engines.vllm.pool import ServerPool
 from open_rl.engines.vllm.server import Server, ServerRefusal, broken_sync
 from open_rl.engines.vllm.transfer import TransferGroup
@@ -62,8 +62,11 @@ class WeightSender:
         self._links: list[_Link] = []
         self._unshareable: set[Server] = set()
         """Those that could not meet in one group although all were well, as when two use the same GPU."""
+        self._nodes_without_nccl: set[str] = set()
         self._receiving: list[Server] = []
         """The servers that are still in the current pass."""
+        self._loading: dict[_Link, dict[Server, Future]] = {}
+        """The calls for the last bucket, which has arrived and may not be loaded yet."""
 
     def send(self, gather: Gather, step: int) -> None:
         """A server that is lost on the way is left out. Raises `RunError` if one is there and holds something else."""
@@ -140,42 +143,81 @@ class WeightSender:
         servers = list(self._wait_for({server: self._pool.run(server.call(*_RESET)) for server in wanted}))
         if not servers:
             return
-        device = self._device if servers[0].has_gpu else torch.device("cpu")
-        seconds = servers[0].timeout
-        size = 1 + sum(server.workers for server in servers)
-        joining = {}
         with self._surviving(servers):
-            address = address_towards(servers[0].node)
-            store = open_store(address, (address, 0), timedelta(seconds=seconds))
-            meeting = {"address": store.host, "port": store.port, "size": size, "on_gpu": device.type == "cuda"}
-            first_rank = 1
-            for server in servers:
-                body = {"init_info": {**meeting, "first_rank": first_rank, "seconds": seconds}}
-                joining[server] = self._pool.run(server.call("/init_weight_transfer_engine", body, seconds=3 * seconds))
-                first_rank += server.workers
-            self._links.append(_Link(servers, TransferGroup(store, 0, size, device, seconds)))
-        self._wait_for(joining, company=servers)
+            self._links.append(self._link_by_best_route(servers))
         if len(servers) > 1 and _still_there(servers) == servers and servers[0] not in self._receiving:
             self._unshareable.update(servers)
             log.warning("The engines on %s cannot share a transfer, so each gets its own copy.", servers[0].node)
 
+    def _link_by_best_route(self, servers: list[Server]) -> _Link:
+        """Connects over NCCL where both ends have a GPU, and over gloo if they do not, or if NCCL fails."""
+        first = servers[0]
+        if self._device.type == "cpu" or not first.has_gpu or first.node in self._nodes_without_nccl:
+            return self._link(servers, torch.device("cpu"))
+        try:
+            return self._link(servers, self._device)
+        except RuntimeError as error:
+            # Only an engine that is alone and well shows that the fault is NCCL's.
+            if len(servers) > 1 or not _still_there(servers) or not self._pool.run(first.is_healthy()).result():
+                raise
+            log.warning(
+                "NCCL cannot reach %s, so the engines on %s get their weights over gloo, which is slower: %s",
+                first.name,
+                first.node,
+                error,
+            )
+        self._nodes_without_nccl.add(first.node)
+        self._unshareable = {server for server in self._unshareable if server.node != first.node}
+        return self._link(servers, torch.device("cpu"))
+
+    def _link(self, servers: list[Server], device: torch.device) -> _Link:
+        """Raises `RuntimeError` unless all have joined."""
+        seconds = servers[0].timeout
+        size = 1 + sum(server.workers for server in servers)
+        address = address_towards(servers[0].node)
+        store = open_store(address, (address, 0), timedelta(seconds=seconds))
+        meeting = {"address": store.host, "port": store.port, "size": size, "on_gpu": device.type == "cuda"}
+        joining = {}
+        first_rank = 1
+        for server in servers:
+            body = {"init_info": {**meeting, "first_rank": first_rank, "seconds": seconds}}
+            joining[server] = self._pool.run(server.call("/init_weight_transfer_engine", body, seconds=3 * seconds))
+            first_rank += server.workers
+        try:
+            group = TransferGroup(store, 0, size, device, seconds)
+        finally:
+            # An engine can try another group only once it has given this one up.
+            errors = {server: call.exception() for server, call in joining.items()}
+            for server, error in errors.items():
+                if isinstance(error, ServerLost):
+                    self._lose(server, error)
+        if first_error := next(filter(None, errors.values()), None):
+            group.close()
+            raise RuntimeError(str(first_error)) if isinstance(first_error, ServerLost) else first_error
+        return _Link(servers, group)
+
     def _stream(self, tensors: Tensors, version: str) -> Generator[tuple[str, Tensor], None, None]:
         """Sends to the servers with our extension. Passes the tensors on, so that one gathering serves both kinds."""
         each = functools.partial(self._each, has_extension=True)
-        sent: dict[str, dict[str, int]] = {server.dtype: {} for server in self._receiving if server.has_extension}
+        sums = {server.dtype: Checksums() for server in self._receiving if server.has_extension}
         each(lambda server: server.call("/start_weight_update"))
         try:
+            # Each bucket is gathered while the engines load the one before it.
             for bucket in buckets(tensors):
-                for dtype, sums in sent.items():
+                for dtype, of_dtype in sums.items():
                     cast = {name: tensor.to(getattr(torch, dtype)) for name, tensor in bucket.items()}
-                    sums.update({name: checksum(tensor) for name, tensor in cast.items()})
+                    of_dtype.add(cast.items())
+                    self._wait_until_loaded()
                     self._send_bucket(cast, [link for link in self._whole_links() if link.servers[0].dtype == dtype])
                 yield from bucket.items()
+            self._wait_until_loaded()
         except BaseException:
+            self._loading = {}
             each(lambda server: server.call(*_RESET))
             raise
         each(lambda server: server.call("/finish_weight_update", {"weight_version": version}))
         proofs = each(lambda server: server.call("/collective_rpc", {"method": "open_rl_checksums"}))
+        sent = {dtype: of_dtype.read() for dtype, of_dtype in sums.items()}
         for server, proof in proofs.items():
             if wrong := mismatches(sent[server.dtype], proof["results"], self._config):
                 raise broken_sync(
@@ -191,10 +233,11 @@ class WeightSender:
         return links
 
     def _send_bucket(self, bucket: dict[str, Tensor], links: list[_Link]) -> None:
+        """Returns once it has arrived. A broadcast that ran beside the gathering could block that for good."""
         pieces = [tensor.flatten() for tensor in bucket.values()]
         flat = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
         body = {"update_info": {"shapes": {name: list(tensor.shape) for name, tensor in bucket.items()}}}
-        loading = {
+        self._loading = {
             link: {
                 server: self._pool.run(server.call("/update_weights", body, seconds=server.timeout * (1 + len(links))))
                 for server in link.servers
@@ -209,6 +252,9 @@ class WeightSender:
         for link, wait in waits.items():
             with self._surviving(link.servers):
                 wait()
+
+    def _wait_until_loaded(self) -> None:
+        loading, self._loading = self._loading, {}
         for link, calls in loading.items():
             self._wait_for(calls, company=link.servers)
 

@@ -12,7 +12,7 @@ from vllm.distributed.weight_transfer.base import WeightTransferInitInfo, Weight
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
-from open_rl.engines.vllm.checksums import checksum
+from open_rl.engines.vllm.checksums import Checksums, checksum
 from open_rl.engines.vllm.transfer import BACKEND, TransferGroup
 
 
@@ -65,8 +65,6 @@ class Receiver(WeightTransferEngine):
             # Otherwise layers stay on the meta device, and the next request kills the engine.
             self.finish_weight_update()
             raise
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
 
     def receive_weights(self, bucket: Bucket) -> None:
         assert self.group is not None
@@ -78,6 +76,8 @@ class Receiver(WeightTransferEngine):
 
     def finish_weight_update(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
 
     def shutdown(self) -> None:
         if self.group is not None:
@@ -95,7 +95,7 @@ class Extension:
 
     def open_rl_checksums(self: Any) -> dict[str, int]:
         dtype = self.model_config.dtype  # That in which all were sent. vLLM holds a few in float32.
-        return {name: checksum(value.to(dtype)) for name, value in self.get_model().named_parameters()}
+        return Checksums((name, value.to(dtype)) for name, value in self.get_model().named_parameters()).read()
 
     def open_rl_adapter_checksums(self: Any) -> dict[str, int]:
         """Of the newest adapter. What vLLM has loaded under a name that no layer has is never applied, so left out."""
