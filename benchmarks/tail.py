@@ -66,7 +66,7 @@ def run(learners_share, max_off_policy_steps):
     learners = sum(training[EDGE_STEPS:-EDGE_STEPS]) / (end - start)
     engines = np.diff(np.clip(engine.spans, start, end)).sum() / PLACES / (end - start)
     print(
-        f"Learners' work {learners_share:g} of the engines', max_off_policy_steps {max_off_policy_steps}: "
+        f"Learners' work {learners_share:g} of the engines', max_off_policy_steps {settings.most_steps_stale}: "
         f"learners idle {1 - learners:.0%}, engines {1 - engines:.0%}; a step is {1 / max(learners, engines):.2f} "
         f"times the busier side's work; staleness {np.mean(lags):.1f} on average, and at most {max(lags)}",
         flush=True,
@@ -75,5 +75,5 @@ def run(learners_share, max_off_policy_steps):
 
 def tail():
     for learners_share in (0.5, 1, 2):
-        for max_off_policy_steps in (None, 16):
+        for max_off_policy_steps in (4, None):  # In order, and by default.
             run(learners_share, max_off_policy_steps)

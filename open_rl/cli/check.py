@@ -220,4 +220,6 @@ def _processes(config: Config) -> str:
     if not engine.uses_vllm:
         return f"{text}, with the embedded engine"
     count = engine.vllm_num_engines or len(engine.vllm_server_urls)
-    return f"{text}, {count} vLLM engines, {config.rollout.async_steps} steps ahead"
+    rollout = config.rollout
+    staleness = f", and a slow group at most {rollout.most_steps_stale} stale" if rollout.async_steps else ""
+    return f"{text}, {count} vLLM engines, {rollout.async_steps} steps ahead{staleness}"

@@ -44,7 +44,7 @@ def tell_of_left_out(config: Config) -> None:
 
 def warn_of_no_overtaking(config: Config) -> None:
     rollout = config.rollout
-    if rollout.most_steps_stale > rollout.async_steps and not rollout.inflight_updates:
+    if (rollout.max_off_policy_steps or 0) > rollout.async_steps and not rollout.inflight_updates:
         log.warning(
             "Without inflight_updates, each weight sync waits for every running request, so max_off_policy_steps "
             "helps only with slow rewards and tools. Turn inflight_updates on to overtake long answers too."

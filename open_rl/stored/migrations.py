@@ -100,6 +100,10 @@ def config(values: dict[str, Any], path: object) -> dict[str, Any]:
     if is_unused or str(values["kv_cache_gib"]) == "2.0":
         values["kv_cache_gib"] = None
 
+    # Unless this was set, no group overtook another.
+    if values["max_off_policy_steps"] is None and str(values["async_steps"]) != "0":
+        values["max_off_policy_steps"] = values["async_steps"]
+
     # This was the default, with which the key went to any address. Where it was chosen, it must be chosen again.
     if values["llm_judge_key_variable"] == "OPENAI_API_KEY":
         values["llm_judge_key_variable"] = None
@@ -157,6 +161,8 @@ def record(content: dict[str, Any], path: Path) -> forms.RecordForm:
         # An adapter's shape was stored as it was resolved, and its default was unset.
         if settings.get(name, default) == default or name.startswith("lora_"):
             defaults[name] = default
+    if settings.get("async_steps") and settings["max_off_policy_steps"] == settings["async_steps"]:
+        defaults["max_off_policy_steps"] = settings["async_steps"]
     return {
         "format_version": FORMAT_VERSION,
         "release": reader,

@@ -115,6 +115,10 @@ class GroupQueue:
     def _settle_quotas(self) -> None:
         steps_left = max(1, self._total_steps - self._step)
         available = self._available()
+        # Steps that have not begun give the places of a task with no rows left to the others, which only gain by that.
+        begun = self.settings.async_steps
+        if begun and any(quota.counts.keys() - available for quota in itertools.islice(self._quotas, begun, None)):
+            self._quotas = deque(itertools.islice(self._quotas, begun))
         while len(self._quotas) < min(self.settings.most_steps_stale + 1, steps_left):
             self._quotas.append(self.mix.next_quota(self._quotas[-1].owed if self._quotas else self._owed, available))
 

@@ -36,7 +36,8 @@ class RolloutSettings(Settings):
     async_steps: int = setting(0, "How many steps vLLM may sample ahead of training; 0 is synchronous.", minimum=0)
     max_off_policy_steps: int | None = setting(
         None,
-        "How stale a slow group may get while younger ones overtake it. Unset, it is async_steps, and none overtakes.",
+        "How stale a slow group may get while finished ones overtake it. At async_steps, none overtakes. "
+        "Unset, it is 4 times async_steps, and at most 12 above it.",
         minimum=1,
     )
     inflight_updates: bool = setting(True, "Swap weights under running requests, instead of waiting for them.")
@@ -47,7 +48,8 @@ class RolloutSettings(Settings):
 
     @property
     def most_steps_stale(self) -> int:
-        return self.max_off_policy_steps or self.async_steps
+        # An answer of 12 times the mean length takes about 12 steps. Few steps ahead ask for fresh samples, though.
+        return self.max_off_policy_steps or min(4 * self.async_steps, self.async_steps + 12)
 
     def filters(self, algorithm: AlgorithmSettings) -> bool:
         if self.filter_zero_std_samples is None:

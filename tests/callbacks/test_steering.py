@@ -181,7 +181,7 @@ def test_samples_that_ran_ahead_are_trained_at_their_own_temperature(fit, tiny_m
     callbacks = {"cool": sampling(1, temperature=0.5), "gradients": gradients}
     with StandInVLLM(tiny_model()).serving() as url:
         settings = {"vllm_server_urls": [url], "async_steps": 1, "learning_rate": 0, "response_length": 4}
-        folder = fit(**settings, callbacks=callbacks).output_dir
+        folder = fit(**settings, max_off_policy_steps=1, callbacks=callbacks).output_dir
     for step, temperature in {1: 1, 2: 1, 3: 0.5}.items():
         expected = plain_gradient(load_reference(tiny_model()), traces_of(folder, step), temperature)
         assert_same_gradient(gradients[step], expected)

@@ -146,7 +146,7 @@ def test_episodes_run_ahead_of_training_on_a_server(train, talker_model):
     gradients = Gradients()
     with StandInVLLM(talker_model).serving() as url:
         settings = {"vllm_server_urls": [url], "async_steps": 1, "num_training_steps": 2, "learning_rate": 0}
-        result = train("rewritten", **settings, callbacks={"gradients": gradients})
+        result = train("rewritten", **settings, max_off_policy_steps=1, callbacks={"gradients": gradients})
     assert_same_gradient(gradients[2], gradient_by_turn(load_reference(talker_model), traces_of(result.output_dir, 2)))
     assert result.metrics["num_steps_off_policy"] == 1
 

@@ -167,6 +167,7 @@ def test_a_server_that_does_not_fit_is_refused(served, model):
 @pytest.mark.parametrize("inflight", [True, False])
 def test_sampling_runs_ahead_by_at_most_async_steps_and_eval_does_not(served, eval_data, inflight):
     settings = {"dataset_mixer_eval_list": eval_data, "local_eval_every": 2, "eval_temperature": 0, "save_freq": 1}
+    settings["max_off_policy_steps"] = 2
     folder = served(
         "qwen3", **settings, async_steps=2, inflight_updates=inflight, num_training_steps=6, response_length=30
     ).output_dir
@@ -186,6 +187,7 @@ def test_a_resume_loses_no_prompt_that_was_sampled_ahead_and_repeats_none(served
         return [[sample["row"] for sample in traces_of(folder, step)] for step in range(1, 6)]
 
     settings = {"async_steps": 2, "num_training_steps": 5, "checkpoint_state_freq": 2, "output_dir": tmp_path / "run"}
+    settings["max_off_policy_steps"] = 2  # In order, as the run that it is compared with.
     with pytest.raises(ZeroDivisionError):
         served(**settings, callbacks={"crash": Hook("pre_step", lambda _: 1 / 0, at=4)})
     assert rows(served(**settings).output_dir) == rows(fit(num_training_steps=5).output_dir)

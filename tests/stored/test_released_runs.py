@@ -13,6 +13,7 @@ import yaml
 import open_rl
 from open_rl import InputError
 from open_rl.config import SETTINGS, load_config
+from open_rl.run.opening import kept_defaults
 from tests import tiny
 from tests.served import lessons, logprobs_of, sample, serving, train
 from tests.stand_in_vllm import StandInVLLM
@@ -96,6 +97,19 @@ def test_an_asynchronous_run_trains_on_the_groups_that_were_overtaken(unpack):
 
     assert rows("run") == rows("next")
     assert [row["episode"] for row in metrics_of("run")] == [row["episode"] for row in metrics_of("next")]
+
+
+def test_an_asynchronous_run_that_trained_in_order_still_does(unpack):
+    unpack("0.2.0/asynchronous")
+    # As that release wrote it down where the setting was not given.
+    stored = Path("run/config.yaml")
+    stored.write_text(stored.read_text().replace("max_off_policy_steps: 4", "max_off_policy_steps: null"))
+    settings = command(vllm_server_urls=["http://127.0.0.1:9"], max_off_policy_steps=None)
+    del settings["max_off_policy_steps"]
+    config = load_config(None, settings)
+    assert config.rollout.most_steps_stale == 8
+    assert config.with_defaults(kept_defaults(config)).rollout.most_steps_stale == 2
+    assert load_config(stored).rollout.most_steps_stale == 2
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -60,16 +60,18 @@ def test_finished_groups_overtake_a_slow_one_and_each_prompt_is_trained_once(fit
         assert max(row["num_steps_off_policy"] for row in metrics_of(folder)) == 3
 
 
-@pytest.mark.parametrize(("most_stale", "adapters"), [(None, 3), (6, 8)])
+@pytest.mark.parametrize(("most_stale", "adapters"), [(1, 3), (None, 6), (6, 8)])
 def test_an_engine_has_room_for_the_adapter_of_each_running_sample(fit, monkeypatch, most_stale, adapters):
     arguments = arguments_for_vllm(fit, monkeypatch, async_steps=1, use_peft=True, max_off_policy_steps=most_stale)
     assert f"--max-loras={adapters}" in arguments
 
 
-@pytest.mark.parametrize("inflight", [False, True])
-def test_a_run_warns_if_its_syncs_wait_for_the_long_answers(fit, monkeypatch, caplog, inflight):
-    arguments_for_vllm(fit, monkeypatch, async_steps=1, max_off_policy_steps=3, inflight_updates=inflight)
-    assert ("Turn inflight_updates on" in caplog.text) != inflight
+@pytest.mark.parametrize(
+    ("most_stale", "inflight", "warns"), [(3, False, True), (3, True, False), (None, False, False)]
+)
+def test_a_run_warns_if_its_syncs_wait_for_the_long_answers(fit, monkeypatch, caplog, most_stale, inflight, warns):
+    arguments_for_vllm(fit, monkeypatch, async_steps=1, max_off_policy_steps=most_stale, inflight_updates=inflight)
+    assert ("Turn inflight_updates on" in caplog.text) == warns
 
 
 @pytest.mark.parametrize(("async_steps", "message"), [(0, "no effect without async_steps"), (4, "cannot be below")])

@@ -99,7 +99,7 @@ def counts_of(groups):
     return Counter(group.prompt.task for group in groups)
 
 
-@pytest.mark.parametrize(("most_stale", "step"), [(None, 0), (4, 4), (100, STEPS - 1)])
+@pytest.mark.parametrize(("most_stale", "step"), [(1, 0), (None, 4), (3, 3), (100, STEPS - 1)])
 def test_a_slow_group_is_overtaken_until_it_is_due_and_never_dropped(start, most_stale, step):
     rows = rows_of(start(Engine([SLOW]), async_steps=1, max_off_policy_steps=most_stale).steps(STEPS))
     assert SLOW in rows[step]
@@ -142,7 +142,7 @@ def test_active_sampling_replaces_a_group_by_one_of_its_own_task(start, async_st
     assert sum(row["stale_results_dropped"] for row in run.metrics) == 0
 
 
-@pytest.mark.parametrize("most_stale", [None, 5])
+@pytest.mark.parametrize("most_stale", [2, None])
 def test_a_slow_task_keeps_its_share(start, most_stale):
     """Every group of the second task is unfinished until a step waits for it."""
     engine = Engine(slow=range(100, 200))
@@ -161,7 +161,7 @@ def test_a_slow_task_keeps_its_share(start, most_stale):
 
 
 def test_new_weights_hold_from_the_first_step_whose_groups_have_not_begun(start):
-    run = start(Engine(), {"a": 1, "b": 1}, rows=100, async_steps=2)
+    run = start(Engine(), {"a": 1, "b": 1}, rows=100, async_steps=2, max_off_policy_steps=2)
     run.steps(1)
     run.queue.mix.set_weights({"b": 0})
     assert [counts_of(groups) for groups in run.steps(4)] == [{"a": 1, "b": 1}] * 2 + [{"a": 2}] * 2
@@ -202,7 +202,8 @@ def test_a_replacement_that_was_not_needed_is_sampled_again_before_it_is_too_sta
         for group in groups:
             group.samples[0].score.reward = 5
 
-    run = start(Engine(equal=range(100)), rows=100, async_steps=1, active_sampling=True, active_sampling_cap=2)
+    settings = {"async_steps": 1, "max_off_policy_steps": 1, "active_sampling": True, "active_sampling_cap": 2}
+    run = start(Engine(equal=range(100)), rows=100, **settings)
     rows = []
     for _ in range(STEPS):
         rows += rows_of(run.steps(1, edit=break_the_ties))[0]

@@ -270,7 +270,7 @@ def test_groups_begin_at_the_weight_sync_unless_a_callback_may_still_steer_them(
     lengths = {"class": "length_schedule.py:LengthSchedule", "points": [[1, 2]], "task": "a"}
     with StandInVLLM(tiny_model()).serving() as url:
         settings = {"vllm_server_urls": [url], "async_steps": 1, "tasks": {"a": {}, "b": {}}, "response_length": 5}
-        folder = fit(**settings, callbacks={"lengths": lengths} if steers else {}).output_dir
+        folder = fit(**settings, max_off_policy_steps=1, callbacks={"lengths": lengths} if steers else {}).output_dir
     longest = Counter()
     for sample in traces_of(folder, 3):
         longest[sample["task"]] = max(longest[sample["task"]], len(sample["completion_tokens"]))
