@@ -1,5 +1,5 @@
-# GRPO on OLMo 2 7B with maths prompts, on two nodes: 8 learners and 8 engines.
-# A starting point: these values have not been tuned.
+# GRPO on OLMo 2 7B with maths prompts, on two nodes: 6 learners and 10 engines.
+# By `open-rl check --gpus 8`, that is near the best split for answers of 400 to 1,000 tokens. The rest is not tuned.
 exp_name: olmo2_7b_rlvr
 total_episodes: 512000
 
@@ -14,10 +14,9 @@ async_steps: 2
 learning_rate: 5.0e-7
 
 pack_length: 8192
-gradient_checkpointing: true
 num_nodes: 2
-num_learners_per_node: 8
-vllm_num_engines: 8
+num_learners_per_node: 6
+vllm_num_engines: 10
 
 checkpoint_state_freq: 50
 with_tracking: true

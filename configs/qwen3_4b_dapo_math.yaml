@@ -1,4 +1,5 @@
-# DAPO on Qwen3-4B-Base, on one node of 8 GPUs: 4 learners and 4 engines. The settings are open-instruct's.
+# DAPO on Qwen3-4B-Base, on one node of 8 GPUs. The settings are open-instruct's, but for the split of 2 learners and
+# 6 engines, which `open-rl check --gpus 8` proposes for answers of about 4,000 tokens.
 exp_name: qwen3_4b_base_dapo
 seed: 1
 total_episodes: 128000
@@ -21,8 +22,8 @@ learning_rate: 1.0e-6
 
 pack_length: 10240
 gradient_checkpointing: true
-num_learners_per_node: 4
-vllm_num_engines: 4
+num_learners_per_node: 2
+vllm_num_engines: 6
 
 local_eval_every: 100
 eval_pass_at_k: 32

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# OLMo 2 7B on two Beaker nodes: one trains and one samples. Further arguments are passed on as settings.
+# OLMo 2 7B on two Beaker nodes. Further arguments are passed on as settings.
 
 EXP_NAME=${EXP_NAME:-olmo2_7b_rlvr}
 # shellcheck source=common.sh

@@ -6,7 +6,7 @@ EXP_NAME=${EXP_NAME:-qwen3_4b_base_dapo}
 source "$(dirname "$0")/common.sh"
 
 submit qwen3_4b_dapo_math \
-    --fsdp_shard_degree 4 \
+    --fsdp_shard_degree 2 \
     --fsdp_num_replicas 1 \
     --activation_memory_budget 0.5 \
     --use_rho_correction true \

@@ -4,7 +4,11 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, ClassVar
 
+import torch
+
 from open_rl.callbacks.base import RunCallback
+from open_rl.callbacks.split_watch import SplitWatch
+from open_rl.engines.vllm.engine import VLLMEngine
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +26,7 @@ class HealthCallback(RunCallback):
     _all_zero: bool = False
     _first_entropy: float | None = None
     _given: set[str] = field(default_factory=set)
+    _split: SplitWatch | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"first_entropy": self._first_entropy, "given": self._given}
@@ -29,6 +34,12 @@ class HealthCallback(RunCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._first_entropy = state_dict["first_entropy"]
         self._given = state_dict["given"]
+
+    def pre_train(self) -> None:
+        settings = self.rl.settings
+        has_own_engines = settings["vllm_num_engines"] and not settings["single_gpu_mode"]
+        if has_own_engines and settings["async_steps"] and (gpus := torch.cuda.device_count()):
+            self._split = SplitWatch(settings, gpus)
 
     def pre_step(self, batch: dict[str, Any]) -> None:
         if self.is_leader:
@@ -38,6 +49,7 @@ class HealthCallback(RunCallback):
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
         if "sampler/entropy" not in metrics or not self.is_leader:
             return
+        self._watch_the_split(metrics)
         self._first_entropy = self._first_entropy or metrics["sampler/entropy"]
         self._recent = deque([*self._recent, {**metrics, "all_zero": self._all_zero}], max(1, self.window))
         # A short run gets its warnings at its end.
@@ -46,6 +58,15 @@ class HealthCallback(RunCallback):
                 if is_true and name not in self._given:
                     self._given.add(name)
                     log.warning(warning)
+
+    def _watch_the_split(self, metrics: dict[str, float]) -> None:
+        """Says it once for each start, since a resume may have taken the advice."""
+        engine = self.rl.engine
+        if self._split and isinstance(engine, VLLMEngine) and engine.pool:
+            idle_seconds = fmean(server.idle_seconds for server in engine.pool.servers)
+            if advice := self._split.advice_after(metrics, idle_seconds):
+                log.warning(advice)
+                self._split = None
 
     def _mean(self, name: str, per: str | None = None) -> float:
         mean = fmean(row.get(name, 0.0) for row in self._recent)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from open_rl.engines.vllm.placement import engine_places
 from open_rl.errors import InputError, RunError
 from open_rl.files.lookup import reference_to
 from open_rl.secrecy import scrubbed
-from open_rl.settings import Settings, convert, setting
+from open_rl.settings import Settings, Unused, convert, refuse, setting
 
 if TYPE_CHECKING:
     from open_rl.environments.plan import EpisodePlan
@@ -32,6 +33,18 @@ class CheckOptions(Settings):
 
     settings_only: bool = setting(False, "Check without the model, the data, the network or any secret.")
     gpus: int | None = setting(None, "Plan for nodes of so many GPUs, from any machine.", minimum=1, maximum=1024)
+    gpu_gib: float = setting(79.0, "For the proposal of --gpus: a GPU's memory. The defaults are an H100's.", above=0)
+    training_tflops: float | None = setting(
+        None, "What a learner achieves without checkpointing. Unset, it is 400, or 150 with experts.", above=0
+    )
+    sampling_tb_per_second: float = setting(2.8, "How fast an engine's GPU reads its memory.", above=0)
+    mean_response_length: float | None = setting(None, "Unset, it is half of response_length.", minimum=1)
+    signal_share: float = setting(0.65, "The share of groups whose rewards differ.", above=0, maximum=1)
+
+    def unused(self) -> Iterator[Unused]:
+        if self.settings_only or not self.gpus:
+            rates = ["gpu_gib", "training_tflops", "sampling_tb_per_second", "mean_response_length", "signal_share"]
+            yield from self.without_effect(rates, "with settings_only" if self.gpus else "without --gpus")
 
 
 def describe_options() -> str:
@@ -40,8 +53,10 @@ def describe_options() -> str:
 
 def run(arguments: list[str]) -> None:
     arguments, options = take_options(arguments, CheckOptions)
+    refuse(options.unused())
     config = config_from(arguments, os.environ if options.settings_only else None)
 
+    from open_rl.cli.check_sizing import sizing_rows
     from open_rl.config.dry_check import check_settings
     from open_rl.run.opening import kept_defaults, with_stored_settings
     from open_rl.run.plan import make_plan
@@ -63,6 +78,8 @@ def run(arguments: list[str]) -> None:
                 for task in plan.tasks:
                     _prove_tests(task, scorers[task.name])
             text = describe(plan)
+            if options.gpus:
+                gpus |= sizing_rows(plan, options, options.gpus)
     print(scrubbed("\n".join(filter(None, [text, _table(gpus)]))))
 
 

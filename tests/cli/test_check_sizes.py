@@ -86,3 +86,44 @@ def test_a_reward_model_has_its_gpu(cli):
         "--reward_model_device",
     ]
     assert "GPU 1: reward model" in cli(*flags, "cuda:1")[1] and cli(*flags, "cuda:2")[0] == 2
+
+
+@pytest.fixture
+def check_4b(cli, base_settings, tiny_model, tmp_path):
+    """Returns the lines of `check` by their names, for the shipped recipe's batch on a model of Qwen3-4B's shape."""
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    shape = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_attention_heads": 32}
+    shape |= {"vocab_size": 151_936, "tie_word_embeddings": True}
+    (model / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | LARGE | shape))
+    settings = {**base_settings, "model_name_or_path": model, "output_dir": "/proc/not/here", "reward_workers": 0}
+    settings |= {"response_length": 8192, "num_unique_prompts_rollout": 8, "num_samples_per_prompt_rollout": 16}
+
+    def check(flags):
+        status, printed, errors = cli("check", *as_flags(settings), "--pack_length", 10240, *flags.split())
+        assert status == 0, errors
+        return dict(re.findall(r"^(\w+) +(.*)", printed, re.M))
+
+    return check
+
+
+def test_the_proposed_split_follows_the_work_and_is_kept_once_it_is_taken(check_4b):
+    job = "--gpus 8 --active_sampling --mean_response_length 3800"
+    even = check_4b(f"{job} --num_learners_per_node 4 --vllm_num_engines 4 --async_steps 4")
+    training, sampling = map(float, re.search(r"training (.*), sampling (.*)", even["Step"]).groups())
+    # By hand: 128 answers, at 6 FLOP for each of 4.02e9 weights and 12 x 36 x 4096 for each of 2,850 keys.
+    assert training == pytest.approx(128 * 3800 * (6 * 4.02e9 + 12 * 36 * 4096 * 2850) / (4 * 400e12), rel=0.02)
+    # Each engine decodes 128 at once, with 144 KiB for each key, and 65% of what they sample is trained on.
+    assert sampling == pytest.approx(3800 / 0.65 / 4 * (8.04e9 + 128 * 2850 * 144 * 1024) / 2.8e12, rel=0.02)
+    assert even["Proposed"] == "--num_learners_per_node 2 --vllm_num_engines 6 --gradient_checkpointing true"
+    assert "have room without" in even["Recompute"]
+
+    from_embedded = check_4b(job)["Proposed"]
+    assert from_embedded == f"{even['Proposed']} --async_steps 4"
+    taken = check_4b(f"{job} {from_embedded}")
+    assert taken["Proposed"] == "keep this split" and "need gradient_checkpointing" in taken["Recompute"]
+
+
+def test_the_proposal_follows_the_stated_rates(check_4b, cli):
+    assert re.match("--num_learners_per_node [67] ", check_4b("--gpus 8 --training_tflops 40")["Proposed"])
+    assert "no split has room" in check_4b("--gpus 2 --gpu_gib 24")["Proposed"]
+    assert "no effect without --gpus" in cli("check", "quickstart", "--gpu_gib", 24)[2]

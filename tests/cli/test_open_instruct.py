@@ -44,7 +44,8 @@ def test_the_reference_flags_are_accepted_as_they_stand_and_are_our_recipe():
     theirs.check_training()
     differing = {name for name, value in theirs.values().items() if value != ours.values()[name]}
     spelled_out = {"apply_verifiable_reward", "load_ref_policy", "run_name"}
-    assert differing == {"fsdp_shard_degree", "fsdp_num_replicas", "activation_memory_budget", *spelled_out}
+    layout = {"num_learners_per_node", "vllm_num_engines", "fsdp_shard_degree", "fsdp_num_replicas"}
+    assert differing == {"activation_memory_budget", *layout, *spelled_out}
 
 
 @pytest.mark.parametrize(

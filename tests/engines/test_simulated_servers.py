@@ -27,6 +27,7 @@ from open_rl.stored.folder import RunFolder
 from open_rl.types import Sampling
 from tests import tiny
 from tests.simulated_vllm import SimulatedEngine, reply_of
+from tests.support import wait_until
 
 CONFIG = SimpleNamespace(model_type="llama", num_key_value_heads=1, tie_word_embeddings=False)
 BUCKET_BYTES = sync._BUCKET_BYTES
@@ -239,6 +240,22 @@ def test_a_group_stays_on_one_server_and_a_lost_servers_requests_go_to_the_other
 
     servers[0].fault = die_at_a_sample
     assert [each.text for each in sample_groups(engine, 8, 3)] == expected
+
+
+def test_an_engine_counts_as_idle_only_while_it_has_no_request(start):
+    async def take_long(route):
+        if route.endswith("generate"):
+            before = engine.pool.servers[0].idle_seconds
+            await asyncio.sleep(3 * pool._POLL_SECONDS)
+            while_busy.append(engine.pool.servers[0].idle_seconds - before)
+
+    server, while_busy = SimulatedEngine(echo), []
+    engine, load = start([server])
+    load(0)
+    wait_until(lambda: engine.pool.servers[0].idle_seconds, seconds=20)
+    server.fault = take_long
+    sample_groups(engine, 1, 1)
+    assert while_busy == [0]
 
 
 def test_a_connection_is_kept_and_one_that_the_server_closes_is_not_its_death(start):

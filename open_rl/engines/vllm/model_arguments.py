@@ -10,7 +10,7 @@ from open_rl.engines.settings import EngineSettings
 from open_rl.model.architecture import build_transformer
 from open_rl.model.names import linear_layers
 
-_USUAL_SEQUENCES = 1024  # vLLM's default on an H100.
+USUAL_SEQUENCES = 1024  # vLLM's default on an H100.
 _FEWEST_SEQUENCES = 8
 _WORKING_BYTES = 4 * 2**30  # On each GPU, for activations and CUDA graphs.
 
@@ -34,8 +34,17 @@ def sequence_limit_arguments(config: PreTrainedConfig, settings: EngineSettings,
     state_bytes = recurrent_bytes_per_sample(config)
     if not state_bytes or not torch.cuda.is_available():
         return []
-    parameters = sum(parameter.numel() for parameter in build_transformer(config, torch.float32).parameters())
-    on_each_gpu = settings.gpu_share * torch.cuda.get_device_properties(0).total_memory - _WORKING_BYTES
-    room = settings.vllm_tensor_parallel_size * on_each_gpu - parameters * getattr(torch, dtype).itemsize
-    sequences = min(_USUAL_SEQUENCES, max(_FEWEST_SEQUENCES, int(room // state_bytes)))
+    on_each_gpu = settings.gpu_share * torch.cuda.get_device_properties(0).total_memory
+    room = cache_room(on_each_gpu, settings.vllm_tensor_parallel_size, weight_bytes(config, dtype))
+    sequences = min(USUAL_SEQUENCES, max(_FEWEST_SEQUENCES, int(room // state_bytes)))
     return [f"--max-num-seqs={sequences}"]
+
+
+def weight_bytes(config: PreTrainedConfig, dtype: str) -> int:
+    parameters = sum(parameter.numel() for parameter in build_transformer(config, torch.float32).parameters())
+    return parameters * getattr(torch, dtype).itemsize
+
+
+def cache_room(bytes_on_each_gpu: float, gpus: int, weights: int) -> float:
+    """Returns the bytes that an engine has left for its cache."""
+    return gpus * (bytes_on_each_gpu - _WORKING_BYTES) - weights

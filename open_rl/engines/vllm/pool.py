@@ -236,6 +236,8 @@ class ServerPool:
                 except (ServerLost, ServerRefusal) as lost:
                     self._give_up(server, str(lost))
             await asyncio.sleep(_POLL_SECONDS)
+            if not server.load and not server.is_syncing:
+                server.idle_seconds += time.monotonic() - now
 
 
 async def _generate(

@@ -78,6 +78,8 @@ class Server:
         self.restarts = 0
         self.calls: set[asyncio.Task] = set()
         self.last_progress = 0.0
+        self.idle_seconds = 0.0
+        """For how long it has had no request."""
         # The weight sync keeps these.
         self.is_syncing = False
         self.version: str | None = None
