@@ -107,7 +107,7 @@ class Sizing:
         """Returns the fastest split of the plan's nodes that fits their memory."""
         learner = self._plan.config.learner
         team = learner.tensor_parallel_degree * learner.sequence_parallel_size
-        estimates = []
+        estimates: list[Estimate] = []
         for width in _ENGINE_WIDTHS:
             if self._plan.source.config.num_attention_heads % width == 0:
                 for split in splits(len(learner.learners_by_node), gpus, width, team):

@@ -32,7 +32,7 @@ def reading_together(decide: Callable[[Checksums], T]) -> T:
 def _with_all_ranks(folder: Path, files: list[Path]) -> dict[str, int]:
     by_size = sorted(files, key=lambda path: path.stat().st_size)  # Taken in turn, they make even shares.
     broadcast_object((folder, by_size))
-    found = {}
+    found: dict[str, int] = {}
     for share in gather(_own_share(folder, by_size)):
         found |= share
     return found | checksums(folder, [path for path in files if str(path.relative_to(folder)) not in found])

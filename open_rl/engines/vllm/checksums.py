@@ -50,7 +50,7 @@ class Checksums:
             self._sums[name] = _sum_on_device(tensor)
 
     def read(self) -> dict[str, int]:
-        values = {}
+        values: dict[str, int] = {}
         for device in {total.device for total in self._sums.values()}:
             names = [name for name, total in self._sums.items() if total.device == device]
             values.update(zip(names, torch.stack([self._sums[name] for name in names]).tolist(), strict=True))
