@@ -41,5 +41,6 @@ def compile_parts(blocks: nn.Module, enabled: bool) -> None:
             vars(module)["is_compiled"] = enabled  # `open_rl.model.experts` reads it.
         elif type(module).__name__.endswith(_PARTS):
             if enabled and not isinstance(module, _Compilable):
-                module.__class__ = _compilable(type(module))
+                original: type = type(module)
+                module.__class__ = _compilable(original)
             vars(module)["is_compiled"] = enabled

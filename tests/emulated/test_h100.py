@@ -8,8 +8,9 @@ from triton.backends.compiler import GPUTarget
 
 from open_rl.learner.parallelism import Parallelism
 from open_rl.learner.settings import LearnerSettings
+from open_rl.model import logprobs
 from open_rl.model.architecture import build_transformer
-from open_rl.model.compiler import forget_compiled
+from open_rl.model.compiler import compiled, forget_compiled, vary_length
 from open_rl.model.kernels import paged_attention
 from open_rl.model.kernels.flex_attention import FlexLayout
 from open_rl.model.tree import build_tree
@@ -29,7 +30,7 @@ def all_fit(kernels):
     forget_compiled()
     kernels.clear()
     yield
-    assert any("flex_attention_backward" in name or "decoding" in name for name in kernels)
+    assert any(part in name for name in kernels for part in ("flex_attention_backward", "decoding", "_exp_"))
     assert 0 < max(kernels.values()) <= patches.H100_SHARED_BYTES, kernels
 
 
@@ -55,6 +56,24 @@ def test_the_decoding_kernel_compiles(kernels, group, head_dim, dtype):
     kernels["decoding"] = triton.compile(source, target=GPUTarget("cuda", 90, 32)).metadata.shared
 
 
+def test_the_kernel_that_joins_splits_compiles(kernels):
+    kernel = paged_attention._join_splits
+    kinds = dict(zip(kernel.arg_names, ["*fp32", "*fp32", "*bf16", *["constexpr"] * 3], strict=True))
+    source = triton.compiler.ASTSource(kernel, kinds, {"SPLITS": 16, "DIM": 96, "PADDED_DIM": 128})
+    kernels["decoding, joined"] = triton.compile(source, target=GPUTarget("cuda", 90, 32)).metadata.shared
+
+
+@pytest.mark.parametrize("with_entropy", [False, True])
+def test_the_output_layers_kernels_compile_once_for_all_slices(with_entropy):
+    before = patches.compiled_graphs()
+    for rows, words in [(4096, 16_384), (700, 4480)]:
+        logits = vary_length(torch.empty(rows, words), 0, 1)
+        lse, grad, entropy, grad_entropy = (vary_length(torch.empty(rows), 0) for _ in range(4))
+        compiled(logprobs._sums_alone)(logits, with_entropy)
+        compiled(logprobs._gradient_of_logits_)(logits, lse, grad, entropy, grad_entropy if with_entropy else None)
+    assert patches.compiled_graphs() - before == 2
+
+
 def test_a_block_of_qwen3_4b_compiles_once_for_the_probe_and_once_for_all_rows():
     shape = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
     config = AutoConfig.for_model(
@@ -67,7 +86,7 @@ def test_a_block_of_qwen3_4b_compiles_once_for_the_probe_and_once_for_all_rows()
     before = patches.compiled_graphs()
     for length, is_trained in [(100, False), (1, True), (3072, True), (10_240, True), (700, True), (3000, False)]:
         with torch.set_grad_enabled(is_trained):
-            logprobs = row_of([([1] * length, [1])], CPU).logprobs(model, 1.0)
+            found = row_of([([1] * length, [1])], CPU).logprobs(model, 1.0)
         if is_trained:
-            logprobs.sum().backward()
+            found.sum().backward()
     assert patches.compiled_graphs() - before == 6

@@ -104,10 +104,23 @@ def test_attention_through_onednn_gives_the_logprobs_of_transformers(sample, fol
         assert (torch.tensor(completion.logprob_array.tolist()) - expected).abs().max() < 1e-4
 
 
-def test_the_gpus_attention_gives_the_same_samples(sample, monkeypatch):
+def efficient_attention(q, k, v, bias, compute_log_sumexp, scale):
+    """What torch's kernel for a GPU asks of its inputs, and the form of its results."""
+    assert q.shape[1] == k.shape[1] and bias.shape == (*q.shape[:-1], k.shape[2]) and bias.dtype == q.dtype
+    assert bias.stride(-1) == 1 or bias.shape[-1] == 1
+    assert all(stride % 8 == 0 for stride in bias.stride()[:-1])
+    scores = q @ k.mT * scale + bias
+    lse = torch.nn.functional.pad(scores.logsumexp(-1).nan_to_num(neginf=0), (0, -q.shape[2] % 32))
+    return scores.softmax(-1) @ v, lse, None, None
+
+
+@pytest.mark.parametrize("attention", [layouts.attend_with_products, layouts._attend_fused])
+def test_the_gpus_attention_gives_the_same_samples(sample, monkeypatch, attention):
     expected = sample(REQUESTS, STOPPING)
-    monkeypatch.setattr(layouts, "attend_partially", layouts.attend_with_products)
-    for found, wanted in zip(sample(REQUESTS, STOPPING), expected, strict=True):
+    monkeypatch.setattr(layouts, "attend_partially", attention)
+    monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_efficient_attention", efficient_attention)
+    # Under this budget tiles are small, and a window hides whole ones.
+    for found, wanted in zip(sample(REQUESTS, STOPPING, cache_tokens=60), expected, strict=True):
         assert found.tokens == wanted.tokens
         assert found.logprob_array.tolist() == pytest.approx(wanted.logprob_array.tolist(), abs=1e-4)
 

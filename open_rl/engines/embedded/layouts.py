@@ -10,7 +10,7 @@ from torch import Tensor
 from open_rl.devices.device import upload
 from open_rl.engines.embedded.kv_cache import KVCache, Tile
 from open_rl.engines.embedded.samples import RunningSample
-from open_rl.model.kernels.cpu_attention import as_bias, merge_
+from open_rl.model.kernels.cpu_attention import HIDDEN, as_bias, merge_
 from open_rl.model.kernels.cpu_block_attention import attend_block
 from open_rl.model.recurrence import Advance, Inputs
 from open_rl.model.tree import visible
@@ -31,12 +31,14 @@ def _attend_fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -
     keys = k.shape[2]
     if (group := q.shape[1] // k.shape[1]) > 1:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-    if keys % _ALIGNMENT:
-        bias = F.pad(bias, (0, -keys % _ALIGNMENT))[..., :keys]
+    # The kernel hides keys by minus infinity, and gives a query that sees none the log-sum-exp 0.
+    is_hidden = bias < 0
+    padded = F.pad(torch.zeros_like(bias).masked_fill_(is_hidden, -torch.inf), (0, -keys % _ALIGNMENT))
     out, lse, _, _ = torch.ops.aten._scaled_dot_product_efficient_attention(
-        q.contiguous(), k, v, bias.expand(*q.shape[:-1], keys), compute_log_sumexp=True, scale=scale
+        q.contiguous(), k, v, padded[..., :keys].expand(*q.shape[:-1], keys), compute_log_sumexp=True, scale=scale
     )
-    return out, lse[..., : q.shape[2]]  # It pads them.
+    sees_none = is_hidden.all(-1)
+    return out.masked_fill(sees_none[..., None], 0), lse[..., : q.shape[2]].masked_fill(sees_none, HIDDEN)
 
 
 def attend_with_products(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,7 @@ from open_rl.model.recurrence import Advance, Inputs, scan_row
 from open_rl.model.tree import PrefixTree, visible
 
 # Finite, so that a query which sees no key of a block gets a weight of zero there instead of NaN.
-_HIDDEN = -1e30
+HIDDEN = -1e30
 # Runs of keys share a masked call up to this many keys: for fewer, the call costs more than its work.
 _SMALL_BLOCK = 96
 # Longer runs are cut, since within a block the scores that the mask hides are computed too.
@@ -25,7 +25,7 @@ _LARGE_BLOCK = 256
 
 
 def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.zeros(mask.shape, dtype=dtype, device=mask.device).masked_fill_(~mask, _HIDDEN)
+    return torch.zeros(mask.shape, dtype=dtype, device=mask.device).masked_fill_(~mask, HIDDEN)
 
 
 def merge_(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> None:
