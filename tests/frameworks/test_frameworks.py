@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 from open_rl.files import snapshot
 from tests import tiny
 from tests.frameworks.clerk import call, save_clerk
+from tests.stand_in_vllm import StandInVLLM
 from tests.support import Gradients, assert_same_gradient, load_reference, same_weights, traces_of
 from tests.talker import count_forks, gradient_by_turn, logprobs_by_turn, turns_of
 
@@ -114,3 +115,22 @@ def test_requests_side_by_side_repeat_bit_for_bit_whatever_their_order(train, tm
         whole = [turn["prompt_tokens"] + turn["completion_tokens"] for turn in turns_of(sample)]
         starts = [own for own in whole if any(other != own and other[: len(own)] == own for other in whole)]
         assert len(whole) - len(starts) == 3  # Each expert's conversation keeps its own tokens.
+
+
+@pytest.mark.slow
+def test_requests_that_a_server_samples_at_once_get_the_same_turns_as_one_by_one(train, tmp_path):
+    model = save_clerk(tmp_path / "model", IN_WORDS[:2])
+    with StandInVLLM(model).serving() as url:
+        settings = {"vllm_server_urls": [url], "learning_rate": 0, "max_prompt_token_length": 200}
+        at_once = train("with_a_panel.py:run", model, samples=3, per_turn_max_tokens=8, **settings)
+        one_by_one = train("with_a_panel.py:run", model, samples=3, **settings)
+
+    def turns_by_sample(run):
+        samples = traces_of(run.output_dir, 1)
+        return [
+            sorted(turn["prompt_tokens"] + turn["completion_tokens"] for turn in turns_of(each)) for each in samples
+        ]
+
+    assert turns_by_sample(at_once) == turns_by_sample(one_by_one)
+    for sample in traces_of(at_once.output_dir, 1):
+        assert len(logprobs_by_turn(load_reference(model), sample)) == 6 * 5
