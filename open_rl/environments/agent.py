@@ -38,6 +38,7 @@ class Agent:
         if own.error:
             raise own.error
         if not len(policy.turns):
+            policy.record.reward = result.reward
             raise EpisodeFailed(
                 "no_turn", "the agent made no request to the base_url that it was given", is_settled=True
             )

@@ -102,7 +102,7 @@ class AgentEpisode:
 
     def remember(self, chat_fields: Fields, reply: Reply) -> None:
         """Keeps a request with its reply. Equal messages are held once, since each request repeats them."""
-        last = next(reversed(self.conversations.values()), {"messages": [], "tools": None})
+        last: Fields = next(reversed(self.conversations.values()), {"messages": [], "tools": None})
         pairs = itertools.zip_longest(chat_fields["messages"], last["messages"][: len(chat_fields["messages"])])
         self.conversations[reply.id] = {
             "messages": [*(old if old == new else new for new, old in pairs), reply.as_chat_message()],
