@@ -3,7 +3,7 @@ DATA ?= $(or $(OPEN_RL_DATA),../shared/data)
 BIN := .venv/bin
 
 .PHONY: install quickstart test test-slow test-long lint bench vllm-cpu test-vllm test-vllm-families \
-	test-gpu-emulated test-cookbook test-frameworks
+	test-gpu-emulated test-cookbook test-frameworks test-libraries
 
 install: .venv/installed
 
@@ -63,6 +63,29 @@ FRAMEWORKS := genai-prices==0.4.2 griffelib==2.5.0 jsonpatch==1.49 jsonpointer==
 
 test-frameworks: .venv/frameworks/installed
 	PYTHONPATH=$(CURDIR)/.venv/frameworks $(BIN)/pytest -q -m 'not slow' tests/frameworks $(ARGS)
+
+# These two conflict with our pins and with each other, so each gets an environment. Their examples are not in their wheels.
+OPENENV_REPOSITORY ?= https://github.com/huggingface/OpenEnv
+VERIFIERS_REPOSITORY ?= https://github.com/PrimeIntellect-ai/verifiers
+define install_library
+	rm -rf $(@D)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet $(1)
+	git clone --quiet --no-checkout --filter=blob:none $(2) $(@D)/repository
+	git -C $(@D)/repository checkout --quiet $(3) -- $(4)
+	touch $@
+endef
+
+.venv/libraries/openenv/installed:
+	$(call install_library,openenv==0.10.0,$(OPENENV_REPOSITORY),385de5ebb8d08d51d000d7dfc19de5f3c6a9c215,\
+		$(addprefix envs/,connect4_env echo_env grid_world_env))
+
+.venv/libraries/verifiers/installed:
+	$(call install_library,verifiers==0.4.0 uv,$(VERIFIERS_REPOSITORY),a60a606ecc4d309247edf9ff92c3eabca362781f,\
+		$(addprefix environments/,code_golf glossary kuhn_poker scratchpad))
+
+test-libraries: install .venv/libraries/openenv/installed .venv/libraries/verifiers/installed
+	$(BIN)/pytest -q -m libraries tests/libraries $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

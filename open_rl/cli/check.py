@@ -218,7 +218,7 @@ def _episodes(episodes: "EpisodePlan") -> str:
     names = [schema["function"]["name"] for schema in episodes.catalogue.all_schemas]
     if settings.environment_kind is not None:
         return "your own kind, played in the trainer's process"
-    if settings.agent_fn:
+    if settings.has_agent:
         return f"an agent, whose calls are read as {settings.tool_parser_type}"
     if not names:
         return "an environment without tools"

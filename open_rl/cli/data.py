@@ -72,6 +72,7 @@ class _TaskRows:
         from open_rl.data.chat import PromptEncoder, read_system_prompt
         from open_rl.data.holdout import hold_out, read_parts
         from open_rl.data.sameness import RowUse
+        from open_rl.environments.own_tasks import OwnTasks
         from open_rl.rewards.selection import VerifierChoice
 
         self.task = task
@@ -90,7 +91,7 @@ class _TaskRows:
                 episode_of=lambda example: _choice_of(example, task),
                 system_prompt=read_system_prompt(task.data),
             )
-            self.parts, self.eval_parts = read_parts(task.data)
+            self.parts, self.eval_parts = read_parts(task.data, own_tasks=OwnTasks(task.episodes).rows)
             traits = check_rows(task.data, self.parts, self.use.are_played)
             self._choice = VerifierChoice(with_verls_verifier(config, task.name, traits).task(task.name).reward)
             # Prompts without any answers are for a reward function, which need not be named to look at them.

@@ -8,7 +8,7 @@ from typing import Any
 
 from open_rl.config.names import PARTS, SETTINGS, canonical_name
 from open_rl.config.presets import is_a_peers_flag
-from open_rl.data.settings import DEFAULT_TASK, DataSettings
+from open_rl.data.settings import DEFAULT_TASK, OWN_TASKS, DataSettings
 from open_rl.environments.settings import EpisodeSettings
 from open_rl.errors import InputError, naming
 from open_rl.rewards.settings import RewardSettings
@@ -73,7 +73,7 @@ class TaskSettings:
 def build_tasks(flat: Mapping[str, Any], tasks: Mapping[str, Mapping[str, Any]]) -> tuple[TaskSettings, ...]:
     """`flat` has the run's parts of settings by name."""
     if not tasks:
-        task = TaskSettings(DEFAULT_TASK, None, **{part: flat[part] for part in _PARTS})
+        task = _with_own_tasks(TaskSettings(DEFAULT_TASK, None, **{part: flat[part] for part in _PARTS}))
         task.check()
         return (task,)
     built = tuple(_build_task(name, own, flat) for name, own in tasks.items())
@@ -96,9 +96,17 @@ def _build_task(name: str, own: Mapping[str, Any], flat: Mapping[str, Any]) -> T
         for part in _PARTS:
             values = {setting: value for setting, value in own.items() if TASK_SETTINGS.get(setting) == part}
             parts[part] = dataclasses.replace(flat[part], **values)
-        task = TaskSettings(name, weight, **parts, label=label)
+        task = _with_own_tasks(TaskSettings(name, weight, **parts, label=label))
         task.check()
     return task
+
+
+def _with_own_tasks(task: TaskSettings) -> TaskSettings:
+    """A library's environment brings the training data, except to one of several tasks that has only an eval."""
+    is_only_evaluated = task.label and task.data.dataset_mixer_eval_list and not task.weight
+    if task.data.dataset_mixer_list or is_only_evaluated or not task.episodes.library:
+        return task
+    return dataclasses.replace(task, data=dataclasses.replace(task.data, dataset_mixer_list=[OWN_TASKS]))
 
 
 def merge_tasks(base: Any, overrides: Any) -> dict[str, dict[str, Any]]:

@@ -9,8 +9,8 @@ import numpy as np
 from open_rl.data.examples import Examples
 from open_rl.data.mixer import mixers_of
 from open_rl.data.sameness import RowUse
-from open_rl.data.settings import DataSettings
-from open_rl.data.sources import short_name
+from open_rl.data.settings import OWN_TASKS, DataSettings
+from open_rl.data.sources import GivenRows, short_name
 from open_rl.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -19,9 +19,17 @@ _Digests = Callable[[Examples], np.ndarray]
 """Gives a digest for each of a part's rows. Rows that share one are the same."""
 
 
-def read_parts(settings: DataSettings, with_training: bool = True) -> tuple[list[Examples], list[Examples]]:
-    """Returns the training sources and the eval sources. Parts of one source are disjoint, as far as they fit."""
+def read_parts(
+    settings: DataSettings, with_training: bool = True, own_tasks: Callable[[], list[dict]] | None = None
+) -> tuple[list[Examples], list[Examples]]:
+    """Returns the training sources and the eval sources. Parts of one source are disjoint, as far as they fit.
+
+    `own_tasks` gives the rows of the source that stands for an environment's tasks.
+    """
     mix, eval_mix = mixers_of(settings)
+    for ingredient in mix + eval_mix:
+        if own_tasks and isinstance(ingredient.source, str) and ingredient.source == OWN_TASKS:
+            ingredient.source = GivenRows(OWN_TASKS, own_tasks)
     taken: Counter[str] | None = Counter() if settings.hold_out_eval else None
     # The eval chooses first, so that it is the same benchmark whatever is trained on.
     eval_parts = [Examples(each, settings, taken, is_eval=True) for each in eval_mix]

@@ -6,6 +6,8 @@ from open_rl.settings import Settings, Unused, setting
 
 DEFAULT_TASK = "default"
 """The name of the one task that flat settings build."""
+OWN_TASKS = "builtin:environment"
+"""The source that stands for the tasks that an environment brings."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
@@ -25,6 +25,13 @@ from open_rl.files.lookup import refuse_placeholder
 from open_rl.terminal.display import Activity
 
 
+class GivenRows(NamedTuple):
+    """Rows that another part of the run makes, once they are needed."""
+
+    name: str
+    make: Callable[[], list[dict]]
+
+
 @dataclass
 class Source:
     name: str
@@ -35,6 +42,10 @@ class Source:
 
 def open_source(ingredient: Ingredient, settings: DataSettings) -> Source:
     source = ingredient.source
+    if isinstance(source, GivenRows):
+        if ingredient.split:
+            raise InputError(f"{source.name} has no splits. Use an amount, or holdout_share, to take a part.")
+        return _from_rows(source.name, source.make())
     if isinstance(source, datasets.DatasetDict):
         source = source[_choose_split("The DatasetDict", source, ingredient)]
     if isinstance(source, datasets.Dataset):
@@ -48,8 +59,7 @@ def open_source(ingredient: Ingredient, settings: DataSettings) -> Source:
     if source in arithmetic.SOURCES or source.startswith(gym.PREFIX):
         split = _choose_split(source, ("train", "test"), ingredient)
         rows = arithmetic.SOURCES[source](split) if source in arithmetic.SOURCES else gym.gym_rows(source, split)
-        numbered = [(f"{source}, row {number}", row) for number, row in enumerate(rows, 1)]
-        return Source(source, hashlib.sha256(repr(rows).encode()).hexdigest(), numbered.__iter__)
+        return _from_rows(source, rows)
     check_path(source, f"A source of {ingredient.setting_name}")
     path = Path(source).expanduser()
     if path.is_file():
@@ -99,6 +109,11 @@ def _files_by_split(folder: Path) -> dict[str, list[Path]]:
     if not any(splits.values()):
         raise InputError(f"The folder {folder} holds no data file. Their names end in one of {', '.join(FORMATS)}.")
     return splits
+
+
+def _from_rows(name: str, rows: list[dict]) -> Source:
+    numbered = [(f"{name}, row {number}", row) for number, row in enumerate(rows, 1)]
+    return Source(name, hashlib.sha256(repr(rows).encode()).hexdigest(), numbered.__iter__)
 
 
 def _from_files(name: str, paths: list[Path], settings: DataSettings) -> Source:

@@ -14,7 +14,7 @@ from open_rl.data.tool_columns import ToolChoice
 from open_rl.environments.chat_format import ChatFormat, usual_parser
 from open_rl.environments.own_kind import load_kind
 from open_rl.environments.schemas import Schema, name_of, required_of
-from open_rl.environments.settings import GAMES, EpisodeSettings
+from open_rl.environments.settings import GAMES, VERIFIERS, EpisodeSettings
 from open_rl.environments.toolbox import Catalogue, Toolbox
 from open_rl.environments.user_code import SOLE
 from open_rl.errors import InputError, suggest
@@ -103,6 +103,7 @@ def plan_episodes(
     def describe() -> Catalogue:
         if settings.environment_kind is not None:
             load_kind(settings.environment_kind)
+        if settings.environment_kind is not None or settings.library == VERIFIERS:
             return Catalogue([], {}, None)
         with Activity("Loading the tools", None), closing(Toolbox(settings, games)) as toolbox:
             return toolbox.catalogue
@@ -119,7 +120,7 @@ def plan_episodes(
     chat = ChatFormat(encoder, parser, settings.pass_tools_to_chat_template)
     _check_parser(chat, schemas, settings)
     is_text = any(environment.is_text for environment in catalogue.environments.values())
-    has_tools = bool(schemas or settings.agent_fn)
+    has_tools = bool(schemas or settings.has_agent)
     chat.check(has_tools, has_later_turns=is_text or has_own_loop)
     if has_calls:
         settings = dataclasses.replace(settings, tool_parser_type=parser)
@@ -141,7 +142,7 @@ def _check_parser(chat: ChatFormat, schemas: list[Schema], settings: EpisodeSett
     if not chat.parser.is_inline:
         return
     if settings.has_own_loop:
-        needer = "an agent" if settings.agent_fn else "environment_kind"
+        needer = "an agent" if settings.has_agent else "environment_kind"
         raise InputError(f"tool_parser_type legacy has no tool messages, which {needer} needs. Choose another.")
     for schema in schemas:
         if len(required_of(schema)) > 1:

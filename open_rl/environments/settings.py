@@ -11,6 +11,10 @@ FUNCTIONS = {"calculator": "open_rl.environments.calculator:calculator"}
 SERVICES = ("python", "generic_mcp")
 """Built-in tools that the trainer calls itself, since they only talk to another process."""
 TEXTARENA = "textarena:"
+OPENENV = "openenv:"
+VERIFIERS = "verifiers:"
+TASK_INDEX = "task_index"
+"""The column that numbers the tasks of those two libraries."""
 
 
 class ToolEntry(NamedTuple):
@@ -37,7 +41,14 @@ class EpisodeSettings(Settings):
     )
     pass_tools_to_chat_template: bool = setting(True, "Show the model the tools' schemas. Off, your prompt must.")
     environment_factory: Any = setting(
-        None, f"An environment, as file.py:Class, {TEXTARENA}GAME, or one of {', '.join(GAMES)}."
+        None,
+        f"An environment, as file.py:Class, {OPENENV}URL, {VERIFIERS}ID, {TEXTARENA}GAME, {' or '.join(GAMES)}.",
+    )
+    environment_python: str | None = setting(
+        None, f"For {VERIFIERS}ID, the Python that has that library and the environment.", is_path=True
+    )
+    environment_kwargs: dict[str, Any] = setting(
+        {}, f"As a mapping or JSON: the config of {VERIFIERS}ID, or further arguments for the reset of {OPENENV}URL."
     )
     sole_environment_is_default: bool = setting(
         False, "Rows that name no environment play a mapping's only one. Else they are refused, as in TRL."
@@ -78,9 +89,20 @@ class EpisodeSettings(Settings):
         return bool(self.tools or self.environment_factory or self.has_own_loop)
 
     @property
+    def library(self) -> str | None:
+        """`OPENENV` or `VERIFIERS`, if the environment is one of theirs."""
+        factory = self.environment_factory
+        return next((name for name in (OPENENV, VERIFIERS) if str(factory).startswith(name)), None)
+
+    @property
+    def has_agent(self) -> bool:
+        """Whether the turns are asked for at our endpoint."""
+        return self.agent_fn is not None or self.library == VERIFIERS
+
+    @property
     def has_own_loop(self) -> bool:
         """Whether the user's code asks for each turn itself, and gives the reward."""
-        return self.agent_fn is not None or self.environment_kind is not None
+        return self.has_agent or self.environment_kind is not None
 
     @property
     def brings_prompts(self) -> bool:
@@ -112,6 +134,14 @@ class EpisodeSettings(Settings):
             yield from self.without_effect([*own, "agent_fn"], "with environment_kind, which plays the whole episode")
         elif self.agent_fn is not None:
             yield from self.without_effect(own, "with agent_fn, which brings its own tools and gives the reward")
+        elif self.library == VERIFIERS:
+            own.remove("environment_factory")
+            yield from self.without_effect(own, f"with {VERIFIERS}ID, which brings its own tools and gives the reward")
+        if self.library != VERIFIERS:
+            yield from self.without_effect(["environment_python"], f"unless environment_factory is {VERIFIERS}ID")
+        if self.library is None:
+            reason = f"unless environment_factory is {OPENENV}URL or {VERIFIERS}ID"
+            yield from self.without_effect(["environment_kwargs"], reason)
 
     def unused_without_episodes(self) -> Iterator[Unused]:
         for name in self.changed():

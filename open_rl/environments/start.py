@@ -1,5 +1,7 @@
 """Starts the environment that a task's settings describe."""
 
+import logging
+import os
 from contextlib import ExitStack, closing
 
 from open_rl.environments.agent import Agent
@@ -10,11 +12,16 @@ from open_rl.environments.plain import PlainAnswer
 from open_rl.environments.plan import EpisodePlan
 from open_rl.environments.policy import Budget
 from open_rl.environments.renderers import Renderers
+from open_rl.environments.settings import OPENENV, VERIFIERS
 from open_rl.environments.tool_loop import ToolLoop
 from open_rl.environments.toolbox import Toolbox
+from open_rl.environments.verifiers_agent import VerifiersAgent
 from open_rl.terminal.display import Activity
 
+log = logging.getLogger(__name__)
+
 _SMALLEST_POOL = 64
+_VERIFIERS_EPISODES_PER_CORE = 4
 
 
 def start_environment(
@@ -41,6 +48,11 @@ def start_environment(
     health = None
     if settings.environment_kind is not None:
         environment = OwnKind(load_kind(settings.environment_kind), settings.tool_timeout)
+    elif settings.library == VERIFIERS:
+        with Activity("Starting the environment", None):
+            environment = VerifiersAgent(settings, samples_in_rounds, stack)
+        # Each of its episodes starts processes, whose waiting for a core would count against tool_timeout.
+        most_episodes = settings.pool_size or min(pool_size, _VERIFIERS_EPISODES_PER_CORE * (os.cpu_count() or 1))
     elif settings.agent_fn:
         environment = Agent(_start_toolbox(plan, pool_size, stack).workers, settings.tool_timeout, samples_in_rounds)
     else:
@@ -48,6 +60,12 @@ def start_environment(
         environment = ToolLoop(plan, toolbox, copies_environments)
         health = toolbox.health
         most_episodes = min(pool_size, toolbox.workers.most_episodes or pool_size)
+        if settings.library == OPENENV and most_episodes < min(pool_size, samples_under_way):
+            log.info(
+                "Only %d episodes are played at one time, since that is all that the OpenEnv servers take. For more, "
+                "raise their max_concurrent_envs, or give several, as in openenv:URL,URL.",
+                most_episodes,
+            )
         budget = budget._replace(turns=None)  # Here `max_steps` counts calls.
         if not plan.catalogue.environments:
             most_episodes = None  # Only a call takes a place in the pool.

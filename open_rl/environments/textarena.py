@@ -3,7 +3,6 @@
 import zlib
 from typing import Any
 
-from open_rl.data.sections import without_thinking
 from open_rl.errors import InputError, first_line
 
 
@@ -33,8 +32,7 @@ class TextArena:
         return self._news()
 
     def step(self, text: str) -> tuple[str, float, bool]:
-        # A game takes the first move that it finds, and thinking often tries some out.
-        is_done, _ = self._game.step(without_thinking(text))
+        is_done, _ = self._game.step(text)
         if not is_done:
             return self._news(), 0.0, False
         rewards, _ = self._game.close()

@@ -140,7 +140,7 @@ class _ToolEpisode:
             if calls:
                 replies = await self._answer_calls(calls)
             elif self._environment and self._environment.is_text:
-                result = await self._ask("step", self._policy.turns.latest.completion.text)
+                result = await self._ask("step", self._policy.turns.latest.completion.text, self._record.opens_thinking)
                 replies = [self._note(result, {"role": "user"})]
             else:
                 return

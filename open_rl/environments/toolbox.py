@@ -79,7 +79,7 @@ class Toolbox:
         self._free_calls = asyncio.Semaphore(most_calls)
         services = [entry for entry in settings.entries if _is_one_of(entry.tool, SERVICES)]
         self._services = [_build_service(entry, settings.tool_timeout) for entry in services]
-        self.workers = EpisodeWorkers(_recipe(settings, games))
+        self.workers = EpisodeWorkers(_recipe(settings, games, most_calls))
         self._loop = EventLoop("tools")
         try:
             self.catalogue = self._loop.run(self._describe()).result()
@@ -125,7 +125,7 @@ class Toolbox:
                 self._calls[name_of(schema)] = RetriedTool(call, service.pauses)
         environments = {
             name: EnvironmentOffer(
-                [schema_of(method) for method in kind.methods],
+                [*map(schema_of, kind.methods), *kind.served_tools],
                 kind.is_text,
                 kind.rewards_steps,
                 kind.rewards_steps or kind.has_get_reward,
@@ -159,7 +159,7 @@ def _is_one_of(given: Any, names: Collection[str]) -> bool:
     return isinstance(given, str) and given in names
 
 
-def _recipe(settings: EpisodeSettings, games_in_data: Collection[str]) -> EpisodeRecipe:
+def _recipe(settings: EpisodeSettings, games_in_data: Collection[str], most_episodes: int) -> EpisodeRecipe:
     factory = settings.environment_factory
     names = [*games_in_data, *([factory] if _is_one_of(factory, GAMES) else [])]
     games = {name: ToolEntry(name, None, {}) for name in names}
@@ -174,6 +174,8 @@ def _recipe(settings: EpisodeSettings, games_in_data: Collection[str]) -> Episod
         factory=None if _is_one_of(factory, GAMES) else factory,
         agent=settings.agent_fn,
         result_length=settings.tool_max_result_length,
+        reset_arguments=settings.environment_kwargs,
+        most_episodes=most_episodes,
     )
 
 

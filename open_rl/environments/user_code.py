@@ -7,14 +7,16 @@ import random
 import re
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from open_rl.data.sections import with_its_opening, without_thinking
 from open_rl.environments.copies import packed_copy
 from open_rl.environments.instances import Builder, ConnectionWatch, holds_a_client
+from open_rl.environments.openenv import OpenEnv, OpenEnvServers
 from open_rl.environments.results import EpisodeResult, ToolResult, as_reward
-from open_rl.environments.settings import FUNCTIONS, GAMES, TEXTARENA, ToolEntry
+from open_rl.environments.settings import FUNCTIONS, GAMES, OPENENV, TEXTARENA, VERIFIERS, ToolEntry
 from open_rl.environments.textarena import TextArena
 from open_rl.environments.warm_up import warm_up_clients
 from open_rl.errors import InputError
@@ -39,6 +41,10 @@ class EpisodeRecipe:
     factory: Any = None
     agent: Any = None
     result_length: int = 0
+    reset_arguments: dict[str, Any] = field(default_factory=dict)
+    """For an OpenEnv server."""
+    most_episodes: int = 1
+    """How many sessions such a server is asked for."""
 
     @property
     def code(self) -> list[Any]:
@@ -76,6 +82,8 @@ class EnvironmentKind(NamedTuple):
     """Whether all that the model's turns call is `async`, without which its episodes cannot share a worker."""
     most_places: int | None = None
     """How many of its episodes can be under way at one time, if it has only so many servers."""
+    served_tools: Sequence[dict[str, Any]] = ()
+    """The schemas of the tools that its server offers."""
 
 
 class Ending(NamedTuple):
@@ -107,7 +115,9 @@ class UserCode:
         self._functions = [(_load_function(entry), entry) for entry in recipe.functions]
         self._factories = _load_factories(recipe)
         self._agent = _load(recipe.agent, "agent_fn") if recipe.agent else None
-        self._builders = {name: Builder(factory) for name, factory in self._factories.items()}
+        self._builders: dict[str, Builder | OpenEnvServers] = {}
+        for name, factory in self._factories.items():
+            self._builders[name] = factory if isinstance(factory, OpenEnvServers) else Builder(factory)
         self._environment: Any = None
         self._connections: ConnectionWatch
         if self._agent:
@@ -123,6 +133,18 @@ class UserCode:
         kinds = {}
         connections = ConnectionWatch()
         for name, builder in self._builders.items():
+            if isinstance(builder, OpenEnvServers):
+                tools, places = builder.describe()
+                kinds[name] = EnvironmentKind(
+                    [],
+                    is_text=not tools,
+                    rewards_steps=True,
+                    has_get_reward=False,
+                    is_async=False,
+                    most_places=places,
+                    served_tools=tools,
+                )
+                continue
             self._environment = builder.build(place=None)
             kinds[name] = _kind_of(self._environment)._replace(most_places=builder.most_places())
             with contextlib.suppress(AttributeError):  # It may close what only `reset` would have opened.
@@ -162,9 +184,14 @@ class UserCode:
         return ToolResult.of_observation("" if opening is None else opening).cut_to(sys.maxsize)
 
     async def call_method(self, name: str, arguments: dict[str, Any]) -> ToolResult:
+        if isinstance(self._environment, OpenEnv):
+            return self._environment.call(name, arguments).cut_to(self._result_length)
         return await self._call_tool(getattr(self._environment, name), arguments)
 
-    async def step(self, text: str) -> ToolResult:
+    async def step(self, text: str, opens_thinking: bool) -> ToolResult:
+        if isinstance(self._environment, OpenEnv | TextArena):
+            # They take a move wherever they find one, and thinking often tries some out.
+            text = without_thinking(with_its_opening(text, opens_thinking))
         return ToolResult.of_step(await result_of(self._environment.step(text))).cut_to(self._result_length)
 
     async def finish(self, wants_copy: bool) -> Ending:
@@ -226,21 +253,27 @@ def _check_config(function: Callable, entry: ToolEntry) -> None:
         raise InputError(f"tool_configs does not fit {entry.tool!r:.80}: it {error}. Mend that entry.") from None
 
 
-def _load_factories(recipe: EpisodeRecipe) -> dict[str, Callable]:
+def _load_factories(recipe: EpisodeRecipe) -> dict[str, Any]:
     def load(given: Any) -> Any:
         if isinstance(given, str) and given.startswith(TEXTARENA):
             return functools.partial(TextArena, given.removeprefix(TEXTARENA))
+        if isinstance(given, str) and given.startswith(OPENENV):
+            return OpenEnvServers(given.removeprefix(OPENENV), recipe.reset_arguments, recipe.most_episodes)
+        if isinstance(given, str) and given.startswith(VERIFIERS):
+            raise InputError(f"{given} cannot be part of a mapping. Give it a task of its own, under tasks.")
         return _load(given, "environment_factory")
 
-    factories: dict[str, Callable] = {}
+    factories: dict[str, Any] = {}
     for entry in recipe.games:
         game = load(GAMES[entry.tool])
         _check_config(game, entry)
         factories[entry.tool] = functools.partial(game, **entry.config)
     if recipe.factory is not None:
-        given = load(recipe.factory)
-        named = given if isinstance(given, dict) else {SOLE: given}
-        factories |= {str(name): load(each) for name, each in named.items()}
+        loaded = load(recipe.factory)
+        if isinstance(loaded, dict):
+            factories |= {str(name): load(each) for name, each in loaded.items()}
+        else:
+            factories[SOLE] = loaded
     return factories
 
 

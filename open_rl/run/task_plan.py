@@ -14,6 +14,7 @@ from open_rl.data.examples import Examples
 from open_rl.data.holdout import hold_out, leave_to_another_task, read_parts
 from open_rl.data.prompts import PromptSet
 from open_rl.data.sameness import RowUse
+from open_rl.environments.own_tasks import OwnTasks
 from open_rl.environments.plan import EpisodePlan, plan_episodes
 from open_rl.errors import InputError, naming
 from open_rl.model.source import ModelSource
@@ -92,7 +93,7 @@ class _Rows(NamedTuple):
         episodes = self.episodes
         if episodes is None:
             return RowUse(self.encoder)
-        shows_own_tools = not (episodes.catalogue.all_schemas or episodes.settings.agent_fn)
+        shows_own_tools = not (episodes.catalogue.all_schemas or episodes.settings.has_agent)
         return RowUse(self.encoder, episodes.brings_prompts, shows_own_tools, episodes.taken_from)
 
 
@@ -119,7 +120,9 @@ def _read(config: Config, name: str, source: ModelSource, for_training: bool) ->
     data = task.data
     with naming(task.label):
         encoder = PromptEncoder(source.tokenizer, data)
-        parts, eval_parts = read_parts(data, with_training=for_training or bool(data.holdout_share))
+        own_tasks = OwnTasks(task.episodes)
+        parts, eval_parts = read_parts(data, for_training or bool(data.holdout_share), own_tasks.rows)
+        own_tasks.check(parts + eval_parts)
         traits = check_rows(data, parts + eval_parts, task.episodes.brings_prompts)
         episodes = plan_episodes(task.episodes, traits, sum(len(part.rows) for part in parts + eval_parts), encoder)
     if episodes and episodes.settings.tool_parser_type != task.episodes.tool_parser_type:
@@ -199,7 +202,7 @@ def _tokenised(
         shows_own_tools=shows_own_tools,
         task=task.name,
     )
-    if episodes and not episodes.settings.agent_fn and (count := prompts.templated + eval_prompts.templated):
+    if episodes and not episodes.settings.has_agent and (count := prompts.templated + eval_prompts.templated):
         raise InputError(
             f"{count} prompts have been through the chat template already, and an episode must render its own "
             "conversation. Give them as messages."

@@ -86,7 +86,7 @@ _MEASURING = (
 )
 _MACHINERY = (
     *("reward_timeout", "tool_timeout", "llm_judge_url", "llm_judge_timeout", "llm_judge_retries", "code_api_url"),
-    *("code_api_timeout", "code_api_retries", "max_position_embeddings"),
+    *("code_api_timeout", "code_api_retries", "max_position_embeddings", "environment_python"),
 )
 OF_SETTINGS = {
     **dict.fromkeys([*_SEEN_IN_CONTENTS, *_NAMES_AND_FILES, *_SPEED_AND_MEMORY, *_GUARDS], Effect.NONE),
