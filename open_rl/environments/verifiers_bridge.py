@@ -39,11 +39,19 @@ class Refused(Exception):
 # Hosted services and the model's code
 
 
-def close_the_default_addresses() -> None:
+def close_the_default_addresses(given: Json) -> None:
     """For the clients that an environment builds in its own code, where no config shows them."""
-    for name in ("PRIME_INFERENCE_URL", "PRIME_API_BASE_URL", "OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"):
+    for name in ("PRIME_INFERENCE_URL", "OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"):
         os.environ.setdefault(name, _NO_ADDRESS)
+    if '"type": "prime"' not in json.dumps(given):  # Else the user has chosen those sandboxes or that tunnel.
+        os.environ["PRIME_API_BASE_URL"] = _NO_ADDRESS
     os.environ.update(DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1")
+
+    from verifiers.v1.judges.decision import DecisionJudgeConfig
+
+    # This one reads no variable.
+    DecisionJudgeConfig.model_fields["base_url"].default = _NO_ADDRESS
+    DecisionJudgeConfig.model_rebuild(force=True)
 
 
 def local_config(taskset: str, given: Json) -> Any:
@@ -138,7 +146,7 @@ def _is_given(given: Any, path: tuple) -> bool:
     return given is not None
 
 
-# Two changes to the library, which are why only one release of it is accepted
+# Changes within the library, which are why only one release of it is accepted
 
 
 def install_nothing_unasked() -> None:
@@ -197,6 +205,8 @@ class Player:
     """The environment and its tasks."""
 
     def __init__(self, taskset: str, given: Json) -> None:
+        close_the_default_addresses(given)
+
         from verifiers.v1.configs.agent import agent_config_fields
         from verifiers.v1.utils.loaders import load_environment
 
@@ -312,7 +322,6 @@ def main() -> None:
     threading.Thread(target=end_with_the_trainer, daemon=True).start()
     try:
         check_release()
-        close_the_default_addresses()
         player = Player(job["taskset"], job["config"])
         tasks = [task.hash for task in player.tasks]
         if job["socket"]:

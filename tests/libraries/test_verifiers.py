@@ -89,7 +89,7 @@ def test_a_taskset_with_a_tool_trains_with_the_librarys_rewards(train, speaker, 
         call = f"<tool_call>\n{json.dumps({'name': 'facts_lookup', 'arguments': {'name': entity}})}\n</tool_call>"
     else:
         answer, call = "bravo", hermes("scratchpad_roundtrip", word="bravo")
-    samples = train(taskset, 1, speaker([call, answer]), per_turn_max_tokens=1, max_steps=2)
+    samples = train(taskset, 1, speaker([call, answer], ends_turns=False), per_turn_max_tokens=1, max_steps=2)
     assert [{"agent": sample["reward"]} for sample in samples] == rewards_alone(taskset, ["agent"], 1, samples)
     assert {sample["reward"] for sample in samples} == {0, 1}
     results = [each["content"] for sample in samples for each in sample["conversation"] if each["role"] == "tool"]
@@ -129,6 +129,28 @@ def load(taskset, config):
 def test_no_hosted_service_and_no_unconfined_program_is_a_default(taskset, config, message):
     with pytest.raises(InputError, match=message):
         load(taskset, config)
+
+
+BUILDS_CLIENTS = """
+import json, pathlib
+import openai, prime_sandboxes.core.config as sandboxes, verifiers.v1 as vf
+from verifiers.v1.judges.decision import DecisionJudgeConfig
+from glossary import *
+
+__all__ = ["GlossaryTaskset"]
+clients = [vf.JudgeConfig(), DecisionJudgeConfig(), openai.OpenAI(api_key="none"), sandboxes.Config()]
+pathlib.Path("addresses.json").write_text(json.dumps([str(client.base_url) for client in clients]))
+"""
+
+
+def test_clients_that_an_environment_builds_itself_have_no_address(tmp_path, monkeypatch):
+    for name in ("PRIME_INFERENCE_URL", "OPENAI_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "builds_clients.py").write_text(BUILDS_CLIENTS)
+    load("builds_clients", {})
+    addresses = json.loads((tmp_path / "addresses.json").read_text())
+    assert [address.partition(":")[0] for address in addresses] == ["unset"] * 4
 
 
 def test_what_the_user_has_named_is_accepted():
