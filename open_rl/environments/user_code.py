@@ -188,7 +188,7 @@ class UserCode:
             return self._environment.call(name, arguments).cut_to(self._result_length)
         return await self._call_tool(getattr(self._environment, name), arguments)
 
-    async def step(self, text: str, opens_thinking: bool) -> ToolResult:
+    async def step(self, text: str, opens_thinking: bool = False) -> ToolResult:
         if isinstance(self._environment, OpenEnv | TextArena):
             # They take a move wherever they find one, and thinking often tries some out.
             text = without_thinking(with_its_opening(text, opens_thinking))

@@ -244,6 +244,7 @@ def test_an_mcp_server_over_http_may_forget_its_session_and_its_death_never_reac
 
 
 @pytest.mark.parametrize(("transport", "path"), [("streamable-http", "mcp"), ("sse", "sse")])
+@pytest.mark.slow_after_first_case
 def test_an_mcp_server_over_http_gets_the_headers_and_may_be_started_again(stage, transport, path):
     def is_up():
         with socket.socket() as probe:
