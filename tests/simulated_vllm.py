@@ -34,6 +34,8 @@ class SimulatedEngine:
         """The client's port for each request for a sample."""
         self.fault = None
         """Called with each route. It may wait, or end the server."""
+        self.quantization = None
+        """With one, it holds only its first tensor as that was sent."""
         self._group, self._incoming = None, {}
         self._loop = EventLoop("simulated engine")
         self.url = self._loop.run(self._listen(address)).result()
@@ -97,6 +99,8 @@ class SimulatedEngine:
                 await asyncio.to_thread(self._receive, body["update_info"]["shapes"])
             case "/finish_weight_update":
                 self.version, self.checksums = body["weight_version"], self._incoming
+            case "/collective_rpc" if self.quantization and body["method"] == "open_rl_checksums":
+                return {"results": [dict(list(self.checksums.items())[:1])]}
         return {"weight_version": self.version, "results": [self.checksums]}
 
     def _join(self, address, port, size, first_rank, on_gpu, seconds):
@@ -120,6 +124,7 @@ class SimulatedEngine:
                 "logprobs_mode": "processed_logprobs",
                 "dtype": f"torch.{self.dtype}",
                 "skip_tokenizer_init": True,
+                "quantization": self.quantization,
             },
             "parallel_config": {**sizes, "worker_extension_cls": EXTENSION},
             "scheduler_config": {"policy": "priority"},

@@ -15,7 +15,7 @@ from open_rl.types import Datum, Sampling, as_tokens
 log = logging.getLogger(__name__)
 
 _PROBE_TOKENS = 16
-_USUAL_GAP = {"float32": 0.005, "bfloat16": 0.2}
+_USUAL_GAP = {"float32": 0.005, "bfloat16": 0.2, "fp8": 0.5}
 
 
 @dataclass
@@ -34,7 +34,7 @@ class GapGuardCallback(RunCallback):
 
     def pre_train(self) -> None:
         dtypes = {self.rl.settings["model_dtype"], *self.rl.engine.dtypes}
-        usual = _USUAL_GAP["float32" if dtypes == {"float32"} else "bfloat16"]
+        usual = max(_USUAL_GAP.get(dtype, _USUAL_GAP["bfloat16"]) for dtype in dtypes)
         self._limit = broadcast_object(self.rl.settings["max_logprob_gap"] or usual)
         samplings = [task.sampling for task in self.rl.data_loader.queue.tasks.values()]
         self._uses_top_k = any(sampling.top_k for sampling in samplings)

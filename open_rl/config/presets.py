@@ -89,10 +89,10 @@ def _fit_verls_preset(translation: Translation) -> None:
         del translation.preset["eval_temperature"]  # These ask for an eval that samples.
 
 
-# Whoever bounds rho wants it, and neither peer's default is meant for stale samples.
+# Whoever bounds rho wants it, and neither peer's default is meant for stale or coarsely rounded samples.
 _ASKING_FOR_RHO = (
     *("rho_clamp_lower_bound", "rho_clamp_upper_bound", "rho_mask_lower_bound", "rho_mask_upper_bound"),
-    *("rho_mask_sequence_level", "rho_sequence_product", "async_steps"),
+    *("rho_mask_sequence_level", "rho_sequence_product", "async_steps", "sampler_dtype"),
 )
 _GIVING_WAY_IN_BOTH = {"use_rho_correction": _ASKING_FOR_RHO, "filter_zero_std_samples": ("active_sampling",)}
 PEERS = {

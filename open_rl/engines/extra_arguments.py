@@ -13,7 +13,7 @@ _OURS = {
     **dict.fromkeys(["--worker-extension-cls", "--weight-transfer-config", "--scheduler-cls"], _NEEDED),
     **dict.fromkeys(["--tensor-parallel-size", "-tp"], "Set vllm_tensor_parallel_size instead."),
     "--max-model-len": "It follows from max_prompt_token_length and response_length. Set those instead.",
-    "--dtype": "Set model_dtype instead.",
+    "--dtype": "Set sampler_dtype instead.",
 }
 
 

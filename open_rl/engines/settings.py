@@ -5,6 +5,8 @@ from open_rl.engines.extra_arguments import extra_words
 from open_rl.errors import InputError
 from open_rl.settings import Settings, Unused, setting
 
+_SAMPLER_DTYPES = ("float32", "bfloat16", "fp8_cache", "fp8")
+
 
 @dataclass(frozen=True)
 class EngineSettings(Settings):
@@ -12,6 +14,12 @@ class EngineSettings(Settings):
 
     engine: str | None = setting(
         None, "What samples. Unset, it is vllm when engines or servers are given.", choices=("embedded", "vllm")
+    )
+    sampler_dtype: str | None = setting(
+        None,
+        "The precision of sampling alone. Unset, it is model_dtype. For vLLM on a GPU, fp8_cache keeps keys and values "
+        "in FP8, and fp8 the weights too.",
+        choices=_SAMPLER_DTYPES,
     )
     kv_cache_gib: float | None = setting(
         None,
@@ -39,7 +47,7 @@ class EngineSettings(Settings):
     max_logprob_gap: float | None = setting(
         None,
         "A mean gap between vLLM's log-probs and the trainer's above this stops the run. "
-        "Unset, it is 0.005 in float32 and 0.2 in bfloat16.",
+        "Unset, it is 0.005 in float32, 0.2 in bfloat16 and 0.5 with FP8.",
         above=0,
     )
 
@@ -47,6 +55,18 @@ class EngineSettings(Settings):
     def kv_cache_bytes(self) -> int:
         """The size of a cache that does not follow a GPU's free memory."""
         return int((self.kv_cache_gib or 2) * 2**30)
+
+    @property
+    def has_fp8_cache(self) -> bool:
+        return self.sampler_dtype in ("fp8_cache", "fp8")
+
+    @property
+    def has_fp8_weights(self) -> bool:
+        return self.sampler_dtype == "fp8"
+
+    def compute_dtype(self, model_dtype: str | None) -> str:
+        """Returns the type of the sampler's activations, and of the weights that it is sent."""
+        return "bfloat16" if self.has_fp8_cache else str(self.sampler_dtype or model_dtype)
 
     @property
     def gpu_share(self) -> float:
@@ -66,10 +86,12 @@ class EngineSettings(Settings):
         if self.vllm_server_urls:
             at_start = ["num_engines", "tensor_parallel_size", "gpu_memory_utilization", "enable_prefix_caching"]
             names = [f"vllm_{name}" for name in [*at_start, "enforce_eager", "extra_args", "startup_timeout"]]
-            yield from self.without_effect(names, "on the running servers of vllm_server_urls")
+            yield from self.without_effect([*names, "sampler_dtype"], "on the running servers of vllm_server_urls")
 
     def check(self) -> None:
         extra_words(self.vllm_extra_args)
+        if self.has_fp8_cache and not self.uses_vllm:
+            raise InputError(f"sampler_dtype {self.sampler_dtype} needs vLLM. Set vllm_num_engines, or use bfloat16.")
         for url in self.vllm_server_urls:
             if not url.startswith(("http://", "https://", "${env:")) or self.vllm_server_urls.count(url) > 1:
                 raise InputError(f"vllm_server_urls takes each server once, like http://HOST:8000, but got {url}.")
@@ -89,6 +111,9 @@ class StandaloneOptions(Settings):
     model_dtype: str | None = setting(
         None, "Unset, it is bfloat16 on a GPU and float32 on a CPU.", choices=("float32", "bfloat16")
     )
+    sampler_dtype: str | None = setting(
+        None, "On a GPU, fp8_cache keeps keys and values in FP8, and fp8 the weights too.", choices=_SAMPLER_DTYPES
+    )
     max_model_len: int | None = setting(
         None, "The most tokens of a prompt with its sample. Unset, it is the model's context.", minimum=2
     )
@@ -105,6 +130,7 @@ class StandaloneOptions(Settings):
     def engine(self) -> EngineSettings:
         return EngineSettings(
             vllm_num_engines=1,
+            sampler_dtype=self.sampler_dtype,
             vllm_tensor_parallel_size=self.vllm_tensor_parallel_size,
             vllm_gpu_memory_utilization=self.vllm_gpu_memory_utilization,
             kv_cache_gib=self.kv_cache_gib,

@@ -53,11 +53,6 @@ class Footprint:
         """Adam's two moments are each as large as the gradients."""
         return self.weights + 4 * self.adapter_parameters + 3 * self.gradients
 
-    @property
-    def sampling_copy(self) -> float:
-        """The embedded engine computes with whole weights, in the type of computation."""
-        return self.parameters * self.dtype.itemsize
-
     def training(self, row_tokens: int) -> dict[str, float]:
         """Returns bytes by purpose at the peak: in the backward pass of the output layer, or of the last block."""
         config = self.config

@@ -47,9 +47,14 @@ def build_engine(
 ) -> Engine:
     config = plan.config
     if not config.engine.uses_vllm:
-        tokenizer = plan.source.tokenizer
         decoder = Decoder(
-            model, tokenizer, plan.kv_cache_tokens, lambda: halt.cause is not None, config.engine.cuda_graphs, adapter
+            model,
+            plan.source.tokenizer,
+            plan.kv_cache_tokens,
+            lambda: halt.cause is not None,
+            config.engine.cuda_graphs,
+            adapter,
+            dtype=plan.sampler_dtype,
         )
         return EmbeddedEngine(decoder, halt)
 

@@ -10,6 +10,7 @@ import torch
 from open_rl.config import Config
 from open_rl.devices.gpus import refuse_unusable_gpus
 from open_rl.engines.vllm.placement import engine_places
+from open_rl.engines.vllm.process import precision_arguments
 from open_rl.errors import InputError
 from open_rl.processes.launcher import is_launched, launched_learners
 from open_rl.processes.network import collectives_on_loopback, is_loopback
@@ -41,6 +42,7 @@ def listening_only_where_needed(config: Config) -> AbstractContextManager[None]:
 
 def check_machine(config: Config) -> None:
     refuse_unusable_gpus()
+    precision_arguments(config.engine, config.model.model_dtype)  # Refuses FP8 without a GPU.
     if config.engine.vllm_num_engines and find_spec("vllm") is None:
         raise InputError(
             "vllm_num_engines needs vLLM, which is not installed. Install open-rl's vllm extra, or without a GPU "

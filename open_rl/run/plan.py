@@ -148,8 +148,13 @@ class Plan:
         return (self.config.learner.pack_length or 0) * self.config.learner.per_device_train_batch_size
 
     @property
+    def sampler_dtype(self) -> torch.dtype:
+        return getattr(torch, self.config.engine.compute_dtype(self.config.model.model_dtype))
+
+    @property
     def kv_bytes_per_token(self) -> int:
-        return kv_bytes_per_token(self.source.config, getattr(torch, str(self.config.model.model_dtype)))
+        dtype = torch.float8_e4m3fn if self.config.engine.has_fp8_cache else self.sampler_dtype
+        return kv_bytes_per_token(self.source.config, dtype)
 
     @property
     def kv_cache_tokens(self) -> int | None:
@@ -228,7 +233,7 @@ class Plan:
         tokens = min(tokens, self.kv_cache_tokens or self.context)
         sampling = {
             "weights and Adam": policy.state - policy.gradients,
-            "gathered model for sampling": policy.sampling_copy,
+            "gathered model for sampling": policy.parameters * self.sampler_dtype.itemsize,
             "KV cache" if self.kv_cache_tokens else "KV cache at the least": tokens * self.kv_bytes_per_token,
         }
         return max(training, sampling, key=lambda sizes: sum(sizes.values())) | others

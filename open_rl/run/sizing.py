@@ -77,7 +77,7 @@ class Sizing:
 
         self._forward_flop = 2 * float(np.diff(CostModel.of(model).of_prefixes(np.array([context, context + 1])))[0])
         self._training_flop = (trained_tokens + prompts_trained) * self._forward_flop * self._forward_passes()
-        self._weight_bytes = weight_bytes(model, str(config.model.model_dtype))
+        self._weight_bytes = weight_bytes(model, config.engine, config.model.model_dtype)
         self._sample_bytes = context * plan.kv_bytes_per_token + recurrent_bytes_per_sample(model)
         self._longest_bytes = plan.context * plan.kv_bytes_per_token
 

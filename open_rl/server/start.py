@@ -122,13 +122,14 @@ def _build_models(
     dtype = getattr(torch, str(config.model.model_dtype))
     parallelism = Parallelism.build(config.learner)
     settings = config.engine
+    sampler_dtype = getattr(torch, settings.compute_dtype(config.model.model_dtype))
     bases = []
     for source, aliases in zip(sources, (options.served_model_name, options.served_teacher_name), strict=False):
         with Activity(f"Loading {source.name}", None):
             model = load_model(source, device, dtype, parallelism.apply, as_base=True)
         follows_free_memory = has_gpu() and settings.kv_cache_gib is None
         cache_tokens = (
-            None if follows_free_memory else settings.kv_cache_bytes // kv_bytes_per_token(source.config, dtype)
+            None if follows_free_memory else settings.kv_cache_bytes // kv_bytes_per_token(source.config, sampler_dtype)
         )
         decoder = Decoder(
             model,
@@ -137,6 +138,7 @@ def _build_models(
             lambda: halt.cause is not None,
             settings.cuda_graphs,
             cancelled=cancellations.tickets,
+            dtype=sampler_dtype,
         )
         room = Room(source.config.vocab_size, min(options.max_sequence_length, source.config.max_position_embeddings))
         bases.append(Base([source.name, *aliases], source, model, decoder, room))

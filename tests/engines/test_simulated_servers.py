@@ -12,7 +12,7 @@ import pytest
 import torch
 from transformers import Qwen3MoeConfig
 
-from open_rl import RunError
+from open_rl import InputError, RunError
 from open_rl.engines.interface import EpisodeId
 from open_rl.engines.settings import EngineSettings
 from open_rl.engines.vllm import pool, sync
@@ -137,6 +137,24 @@ def test_an_engine_that_fails_in_a_sync_costs_the_others_of_its_node_nothing(sta
     # A server with half of the new weights must not sample.
     calls = servers[0].calls
     assert calls.index("/resume") > calls.index("/finish_weight_update")
+
+
+def test_an_engine_with_fp8_weights_proves_what_it_received(start):
+    def receive_one_wrong(shapes):
+        receive(shapes)
+        server._incoming["w5"] = 0
+
+    server = SimulatedEngine()
+    server.quantization = "fp8_per_channel"
+    engine, load = start([server])
+    assert load(0) == [torch.bfloat16] and engine.dtypes == {"fp8"}
+    receive, server._receive = server._receive, receive_one_wrong
+    engine.load_weights(lambda dtype: iter(weights_of(1).items()), 1)
+    assert "checksums of 1 parameters differ from those sent, such as w5" in str(engine.halt.cause)
+    server = SimulatedEngine()
+    server.quantization = "awq"
+    with pytest.raises(InputError, match="covers only FP8"):
+        start([server])
 
 
 def test_a_group_that_cannot_connect_gives_the_librarys_cause(monkeypatch):

@@ -46,6 +46,15 @@ def test_hybrids_agree_as_closely_as_bfloat16_allows(fit, tmp_path, family):
     assert current < stale / 5
 
 
+@each_family
+def test_bfloat16_sampling_with_float32_logits_follows_float32_training(fit, tmp_path):
+    """A GPU's engines get this override by default."""
+    model = tiny.save_model(tmp_path / "model", "qwen3", **WIDE)
+    settings = {"sampler_dtype": "bfloat16", "vllm_extra_args": '--hf-overrides={"head_dtype": "float32"}'}
+    folder = fit(model_name_or_path=model, **ENGINE, **settings).output_dir
+    assert all(1e-4 < row["sampler/logprob_diff_mean"] < 0.02 for row in metrics_of(folder))
+
+
 def test_an_adapter_on_a_mixture_of_experts_is_refused_on_a_cpu(fit, tiny_model):
     with pytest.raises(InputError, match="cannot serve LoRA on a mixture of experts"):
         fit(model_name_or_path=tiny_model("qwen3_moe"), **ENGINE, use_peft=True)

@@ -50,7 +50,13 @@ def test_sampler_and_trainer_agree_over_several_syncs(served, name, tmp_path, mo
     assert not (folder / "weights_for_engines").exists()
 
 
-def test_checksums_catch_a_missed_update_that_logprobs_would_hide(served, server, tmp_path, monkeypatch):
+@pytest.mark.parametrize("of_what_arrived", [False, True])
+def test_checksums_catch_a_missed_update_that_logprobs_would_hide(
+    served, server, tmp_path, monkeypatch, of_what_arrived
+):
+    if of_what_arrived:  # As for FP8 weights, whose kernels need a GPU.
+        monkeypatch.setattr(sync.Server, "has_fp8_weights", property(lambda _: True, lambda *_: None), raising=False)
+        monkeypatch.setattr(sync, "mismatches", lambda *arguments: [])
     send, kept = sync.WeightSender._send_bucket, {}
     name = "model.layers.1.self_attn.k_proj.weight"
 
@@ -58,7 +64,7 @@ def test_checksums_catch_a_missed_update_that_logprobs_would_hide(served, server
         send(self, {**bucket, name: kept.setdefault(name, bucket[name].clone())}, servers)
 
     monkeypatch.setattr(sync.WeightSender, "_send_bucket", send_one_stale)
-    with pytest.raises(RunError, match=r"sync is broken.*layers\.1\.self_attn\.qkv_proj"):
+    with pytest.raises(RunError, match=r"sync is broken.*layers\.1\.self_attn\.(qkv|k)_proj"):
         served(learning_rate=1e-7, output_dir=tmp_path / "run")
     assert steps_in(tmp_path / "run" / "checkpoints") == ["step1"] and not is_paused(server())
 

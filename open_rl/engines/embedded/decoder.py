@@ -51,12 +51,15 @@ class Decoder:
         cuda_graphs: bool = True,
         adapter: Adapter | None = None,
         cancelled: Callable[[], Collection[int]] = frozenset,
+        dtype: torch.dtype | None = None,
     ) -> None:
         """With `cache_tokens` None, each call sizes the cache from the memory that the GPU has free then.
 
         `cancelled` gives the tickets of requests that are to be left without a result. It is asked after each token.
+        `dtype` is that of sampling, and by default the model's own.
         """
         self.model = model
+        self.dtype = dtype or model.compute_dtype
         self.adapter = adapter
         self.tokenizer = tokenizer
         self.cache_tokens = cache_tokens
@@ -81,7 +84,7 @@ class Decoder:
     @needing_memory("sampling", "Lower kv_cache_gib, or set it if it is unset.")
     def submit(self, requests: list[DecodeRequest], sampling: Sampling) -> None:
         """Sets each request's result as it finishes, until `should_stop` says so. Every rank must call this."""
-        model = self._copy or sampling_copy(self.model, self.adapter)
+        model = self._copy or sampling_copy(self.model, self.adapter, self.dtype)
         self._copy = model if self._expects_turns else None
         # Inference mode saves a CPU some microseconds for each operation, which a graph has no need of.
         with self._cache_budget() as cache_tokens, torch.inference_mode(model.device.type == "cpu"), torch.no_grad():
@@ -100,7 +103,7 @@ class Decoder:
         model = self.model
         with borrowing_free_memory(model.device) as free:
             logits = _LOGIT_COPIES * _MAX_RUNNING * model.vocab_size * torch.float32.itemsize
-            yield int(_CACHE_SHARE * max(0, free - logits)) // kv_bytes_per_token(model.hf_config, model.compute_dtype)
+            yield int(_CACHE_SHARE * max(0, free - logits)) // kv_bytes_per_token(model.hf_config, self.dtype)
 
     def _sample(self, model: TreeModel, requests: list[DecodeRequest], sampling: Sampling, cache_tokens: int) -> None:
         tree = build_tree([request.prompt[:-1] for request in requests])
@@ -108,7 +111,7 @@ class Decoder:
             RunningSample(request, path, request.max_tokens or sampling.max_tokens, np.random.default_rng(request.seed))
             for request, path in zip(requests, tree.paths, strict=True)
         ]
-        cache = self._make_cache(tree, samples, cache_tokens)
+        cache = self._make_cache(model, tree, samples, cache_tokens)
         plain = PlainStep(model, cache, sampling)
         waiting = deque(sorted(samples, key=lambda sample: sample.leaf))
         running: list[RunningSample] = []
@@ -130,14 +133,16 @@ class Decoder:
             if len(waiting) + len(running) < before:
                 cache.release([sample.leaf for sample in running], waiting[0].leaf if waiting else None)
 
-    def _make_cache(self, tree: PrefixTree, samples: list[RunningSample], cache_tokens: int) -> KVCache:
+    def _make_cache(
+        self, model: TreeModel, tree: PrefixTree, samples: list[RunningSample], cache_tokens: int
+    ) -> KVCache:
         requests = [sample.request for sample in samples]
         max_tokens = max(sample.max_tokens for sample in samples)
         # A recurrent state cannot be taken back to where a turn parts from the one before, so those turns start anew.
         if self._kept is None and not self._state_bytes and any(request.episode is not None for request in requests):
             self._kept = TurnCache(int(_KEPT_SHARE * cache_tokens))
             cache_tokens -= self._kept.capacity
-        state_tokens = self._state_bytes // kv_bytes_per_token(self.model.hf_config, self.model.compute_dtype)
+        state_tokens = self._state_bytes // kv_bytes_per_token(self.model.hf_config, self.dtype)
         slots, prompt_tokens = _divide_cache(cache_tokens, requests, len(tree), max_tokens + state_tokens)
         if self.cache_tokens is None and slots < min(len(requests), _FEW_RUNNING) and not self._has_warned:
             self._has_warned = True
@@ -146,7 +151,7 @@ class Decoder:
                 "add learners, or use vllm_num_engines.",
                 slots,
             )
-        cache = KVCache(self.model, tree, prompt_tokens, slots, max_tokens)
+        cache = KVCache(model, tree, prompt_tokens, slots, max_tokens)
         if self._kept:
             for sample in samples:
                 known = self._kept.slots_of(sample.request.episode, as_tokens(sample.request.prompt)[:-1])

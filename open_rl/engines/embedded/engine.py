@@ -40,7 +40,7 @@ class EmbeddedEngine:
 
     @property
     def dtypes(self) -> set[str]:
-        return {str(self.decoder.model.compute_dtype).removeprefix("torch.")}
+        return {str(self.decoder.dtype).removeprefix("torch.")}
 
     @property
     def scales_logprobs(self) -> bool:

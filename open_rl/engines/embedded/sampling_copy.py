@@ -12,14 +12,17 @@ from open_rl.model.lora import Adapter, applying
 from open_rl.model.names import named_parameters
 
 
-def sampling_copy(model: TreeModel, adapter: Adapter | None = None) -> TreeModel:
+def sampling_copy(model: TreeModel, adapter: Adapter | None = None, dtype: torch.dtype | None = None) -> TreeModel:
     """Returns the model whole, unwrapped and fused, so that each rank samples at its own pace. Every rank must call."""
-    whole = build_transformer(model.hf_config, model.compute_dtype)
+    dtype = dtype or model.compute_dtype
+    whole = build_transformer(model.hf_config, dtype)
     for name, value in named_parameters(model).items():
         owner, _, kind = name.rpartition(".")
         tensor = value.detach()
         if isinstance(tensor, DTensor):
-            tensor = get_full_tensor(tensor.to(torch.float32 if tensor.ndim == 1 else model.compute_dtype))
+            tensor = get_full_tensor(tensor.to(torch.float32 if tensor.ndim == 1 else dtype))
+        elif dtype == torch.float32:  # An adapter's base may be held in bfloat16.
+            tensor = tensor.float()
         setattr(whole.get_submodule(owner), kind, nn.Parameter(tensor, requires_grad=False))
     whole.settle_on(model.device)
     with applying(adapter, whole):

@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 # From our names and vLLM's to those under which the sums are compared. They apply in order.
@@ -68,23 +68,30 @@ def _fused(sums: dict[str, int]) -> Counter[str]:
 
 def adapter_mismatches(sent: dict[str, int], held: list[dict[str, int]]) -> list[str]:
     """Returns the matrices that any worker does not hold as sent. Each holds them whole."""
-    expected = _fused(sent)
-    workers = [_fused(sums) for sums in held]
-    return sorted(
-        {name for sums in workers for name in expected.keys() | sums.keys() if sums.get(name) != expected.get(name)}
-    )
+    return receipt_mismatches(_fused(sent), [_fused(sums) for sums in held])
 
 
-def mismatches(sent: dict[str, int], held: list[dict[str, int]], config: PreTrainedConfig) -> list[str]:
-    """Returns the parameters that the workers do not hold as sent. vLLM fuses, splits or repeats some."""
+def receipt_mismatches(sent: Mapping[str, int], received: Sequence[Mapping[str, int]]) -> list[str]:
+    """Returns the tensors that any worker did not receive as sent. Each receives them whole."""
+    return sorted({name for sums in received for name in sent.keys() | sums.keys() if sums.get(name) != sent.get(name)})
+
+
+def mismatches(
+    sent: dict[str, int], held: list[dict[str, int]], config: PreTrainedConfig, is_quantised: bool = False
+) -> list[str]:
+    """Returns the parameters that the workers do not hold as sent. vLLM fuses, splits or repeats some.
+
+    A quantised engine reports only the layers that it has left as they were.
+    """
     repeats = max(1, len(held) // config.num_key_value_heads)
     expected = _fused({name: value * (repeats if _REPEATED.search(name) else 1) for name, value in sent.items()})
     workers = [_fused(sums) for sums in held]
     if config.tie_word_embeddings and "lm_head.weight" in workers[0]:
         expected["lm_head.weight"] = expected["model.embed_tokens.weight"]
+    names = expected.keys() & workers[0].keys() if is_quantised else expected.keys() | workers[0].keys()
     return [
         name
-        for name in sorted(expected.keys() | workers[0].keys())
+        for name in sorted(names)
         if name not in expected
         or name not in workers[0]
         or (
@@ -92,3 +99,13 @@ def mismatches(sent: dict[str, int], held: list[dict[str, int]], config: PreTrai
             and any(sums[name] != expected[name] for sums in workers)
         )
     ]
+
+
+def unquantised_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Leaves out the layers whose weights are held in 8 bits or packed into integers, and their scales."""
+    quantised = {
+        name.rpartition(".")[0]
+        for name, value in model.named_parameters()
+        if value.element_size() == 1 or not value.is_floating_point()
+    }
+    return ((name, value) for name, value in model.named_parameters() if name.rpartition(".")[0] not in quantised)

@@ -37,7 +37,8 @@ class VLLMEngine:
 
     @property
     def dtypes(self) -> set[str]:
-        return {server.dtype for server in self.pool.servers} if self.pool else set()
+        servers = self.pool.servers if self.pool else []
+        return {"fp8" if server.has_fp8_cache or server.has_fp8_weights else server.dtype for server in servers}
 
     @property
     def scales_logprobs(self) -> bool:

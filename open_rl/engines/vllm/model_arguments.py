@@ -35,14 +35,18 @@ def sequence_limit_arguments(config: PreTrainedConfig, settings: EngineSettings,
     if not state_bytes or not torch.cuda.is_available():
         return []
     on_each_gpu = settings.gpu_share * torch.cuda.get_device_properties(0).total_memory
-    room = cache_room(on_each_gpu, settings.vllm_tensor_parallel_size, weight_bytes(config, dtype))
+    room = cache_room(on_each_gpu, settings.vllm_tensor_parallel_size, weight_bytes(config, settings, dtype))
     sequences = min(USUAL_SEQUENCES, max(_FEWEST_SEQUENCES, int(room // state_bytes)))
     return [f"--max-num-seqs={sequences}"]
 
 
-def weight_bytes(config: PreTrainedConfig, dtype: str) -> int:
-    parameters = sum(parameter.numel() for parameter in build_transformer(config, torch.float32).parameters())
-    return parameters * getattr(torch, dtype).itemsize
+def weight_bytes(config: PreTrainedConfig, settings: EngineSettings, model_dtype: str | None) -> int:
+    """Returns the size of an engine's weights. FP8 leaves the embeddings and the output layer as they are."""
+    model = build_transformer(config, torch.float32)
+    size = getattr(torch, settings.compute_dtype(model_dtype)).itemsize
+    in_blocks = sum(parameter.numel() for block in model.block_list() for parameter in block.parameters())
+    others = sum(parameter.numel() for parameter in model.parameters()) - in_blocks
+    return in_blocks * (1 if settings.has_fp8_weights else size) + others * size
 
 
 def cache_room(bytes_on_each_gpu: float, gpus: int, weights: int) -> float:

@@ -55,7 +55,7 @@ def serve_arguments(
 
 def options(settings: EngineSettings, dtype: str, context: int, detokenize: bool, is_hybrid: bool) -> list[str]:
     """Returns all that `vllm serve` needs to take part in training, whatever model it is given."""
-    arguments = [f"--dtype={dtype}", f"--max-model-len={context}"]
+    arguments = [*precision_arguments(settings, dtype), f"--max-model-len={context}"]
     arguments += ["--enable-scale-out", "--generation-config=vllm", "--logprobs-mode=processed_logprobs"]
     arguments += [f"--worker-extension-cls={EXTENSION}", f"--weight-transfer-config={json.dumps({'backend': BACKEND})}"]
     arguments += [f"--scheduler-cls={_SCHEDULER}", "--scheduling-policy=priority"]
@@ -74,6 +74,23 @@ def options(settings: EngineSettings, dtype: str, context: int, detokenize: bool
     # On a CPU, vLLM crashes when it splits the prefill of a request that has a seed.
     arguments += ["--no-enable-chunked-prefill"]
     return [*arguments, f"--kv-cache-memory-bytes={settings.kv_cache_bytes}", "--block-size=32"]
+
+
+def precision_arguments(settings: EngineSettings, model_dtype: str | None) -> list[str]:
+    dtype = settings.compute_dtype(model_dtype)
+    arguments = [f"--dtype={dtype}"]
+    if not torch.cuda.is_available():
+        if settings.has_fp8_cache:
+            raise InputError(f"sampler_dtype {settings.sampler_dtype} needs a GPU. Remove it, or use bfloat16.")
+        return arguments
+    if dtype != "float32":
+        # Like the trainer's, its logits are then not rounded to bfloat16.
+        arguments += [f"--hf-overrides={json.dumps({'head_dtype': 'float32'})}"]
+    if settings.has_fp8_cache:
+        arguments += ["--kv-cache-dtype=fp8"]
+    if settings.has_fp8_weights:
+        arguments += ["--quantization=fp8_per_channel"]  # Unlike blocks of 128, this fits a matrix of any shape.
+    return arguments
 
 
 def lora_arguments(rank: int, at_once: int) -> list[str]:

@@ -90,6 +90,7 @@ class Server:
         self.dtype = ""
         self.workers = 1
         self.has_extension = self.has_tokenizer = self.has_gpu = self.has_priorities = False
+        self.has_fp8_cache = self.has_fp8_weights = False
 
     @property
     def node(self) -> str:
@@ -162,6 +163,14 @@ class Server:
                 f"`open-rl engine MODEL --max_lora_rank {required.lora_rank}`."
             )
         self.dtype = model["dtype"].removeprefix("torch.")
+        quantization = model.get("quantization") or ""
+        self.has_fp8_weights = quantization.startswith("fp8")
+        self.has_fp8_cache = str(config.get("cache_config", {}).get("cache_dtype")).startswith("fp8")
+        if quantization and not self.has_fp8_weights:
+            raise InputError(
+                f"{self.name} quantises its weights as {quantization}, and the weight sync covers only FP8. "
+                "Remove that, or start it with `open-rl engine MODEL --sampler_dtype fp8`."
+            )
         self.has_tokenizer = not model["skip_tokenizer_init"]
         for kind in ("data", "pipeline"):
             if config["parallel_config"][f"{kind}_parallel_size"] > 1:

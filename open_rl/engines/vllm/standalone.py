@@ -40,6 +40,8 @@ def read_key(host: str) -> str | None:
 def serve(model: str, options: StandaloneOptions, key: str | None, for_vllm: list[str]) -> None:
     """Returns or raises once the server has ended."""
     devices = _devices(options)
+    if options.sampler_dtype:
+        options.refuse_unused(["model_dtype"], "beside sampler_dtype, since an engine only samples")
     with tempfile.TemporaryDirectory() as scratch:
         with reporting():
             settings = ModelSettings(model, model_revision=options.model_revision)

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from open_rl.engines.vllm.checksums import Checksums, mismatches
+from open_rl.engines.vllm.checksums import Checksums, mismatches, receipt_mismatches
 from open_rl.engines.vllm.pool import ServerPool
 from open_rl.engines.vllm.server import Server, ServerRefusal, broken_sync
 from open_rl.engines.vllm.transfer import TransferGroup
@@ -216,10 +216,13 @@ class WeightSender:
             each(lambda server: server.call(*_RESET))
             raise
         each(lambda server: server.call("/finish_weight_update", {"weight_version": version}))
-        proofs = each(lambda server: server.call("/collective_rpc", {"method": "open_rl_checksums"}))
-        sent = {dtype: of_dtype.read() for dtype, of_dtype in sums.items()}
-        for server, proof in proofs.items():
-            if wrong := mismatches(sent[server.dtype], proof["results"], self._config):
+        self._check({dtype: of_dtype.read() for dtype, of_dtype in sums.items()})
+
+    def _check(self, sent: dict[str, dict[str, int]]) -> None:
+        """`sent` has the checksums for each dtype."""
+        for server, (held, received) in self._each(_checksums_of, has_extension=True).items():
+            wrong = mismatches(sent[server.dtype], held, self._config, server.has_fp8_weights)
+            if wrong := wrong or receipt_mismatches(sent[server.dtype], received):
                 raise broken_sync(
                     server, f"the checksums of {len(wrong)} parameters differ from those sent, such as {wrong[0]}"
                 )
@@ -236,14 +239,13 @@ class WeightSender:
         """Returns once it has arrived. A broadcast that ran beside the gathering could block that for good."""
         pieces = [tensor.flatten() for tensor in bucket.values()]
         flat = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-        body = {"update_info": {"shapes": {name: list(tensor.shape) for name, tensor in bucket.items()}}}
-        self._loading = {
-            link: {
-                server: self._pool.run(server.call("/update_weights", body, seconds=server.timeout * (1 + len(links))))
-                for server in link.servers
-            }
-            for link in links
-        }
+        shapes = {name: list(tensor.shape) for name, tensor in bucket.items()}
+
+        def load_on(server: Server) -> Future:
+            body = {"update_info": {"shapes": shapes, "keeps_checksums": server.has_fp8_weights}}
+            return self._pool.run(server.call("/update_weights", body, seconds=server.timeout * (1 + len(links))))
+
+        self._loading = {link: {server: load_on(server) for server in link.servers} for link in links}
         # All start before any is waited for. Otherwise those behind a hung engine would run out of time with it.
         waits = {}
         for link in links:
@@ -312,6 +314,15 @@ class WeightSender:
 
 def _pause(server: Server) -> Any:
     return server.call(f"/pause?mode={'keep' if server.version else 'abort'}&clear_cache=true")
+
+
+async def _checksums_of(server: Server) -> tuple[list[dict[str, int]], list[dict[str, int]]]:
+    """Returns each worker's checksums of what it holds, and where it quantises, of what it received."""
+    held = await server.call("/collective_rpc", {"method": "open_rl_checksums"})
+    if not server.has_fp8_weights:
+        return held["results"], []
+    received = await server.call("/collective_rpc", {"method": "open_rl_received_checksums"})
+    return held["results"], received["results"]
 
 
 def _still_there(servers: list[Server]) -> list[Server]:

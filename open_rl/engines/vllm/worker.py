@@ -12,7 +12,7 @@ from vllm.distributed.weight_transfer.base import WeightTransferInitInfo, Weight
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
-from open_rl.engines.vllm.checksums import Checksums, checksum
+from open_rl.engines.vllm.checksums import Checksums, checksum, unquantised_parameters
 from open_rl.engines.vllm.transfer import BACKEND, TransferGroup
 
 
@@ -34,6 +34,8 @@ class Bucket(WeightTransferUpdateInfo):
     """The tensors of the next broadcast, by name."""
 
     shapes: dict[str, list[int]]
+    keeps_checksums: bool = False
+    """For an engine that quantises what it receives, after which no checksum could be foreseen."""
 
 
 class Receiver(WeightTransferEngine):
@@ -42,6 +44,7 @@ class Receiver(WeightTransferEngine):
     init_info_cls = Meeting
     update_info_cls = Bucket
     group: TransferGroup | None = None
+    received: Checksums
 
     def init_transfer_engine(self, meeting: Meeting) -> None:
         self.shutdown()
@@ -51,6 +54,7 @@ class Receiver(WeightTransferEngine):
         self.group = TransferGroup(store, rank, meeting.size, device, meeting.seconds)
 
     def start_weight_update(self) -> None:
+        self.received = Checksums()
         if self.device.type == "cpu":
             # vLLM packs experts for its CPU kernel only when it makes that kernel, so it must make it again.
             for layer in self.model.modules():
@@ -72,7 +76,10 @@ class Receiver(WeightTransferEngine):
         flat = torch.empty(sum(sizes), dtype=self.model_config.dtype, device=self.group.device)
         self.group.broadcast(flat)
         pieces = zip(bucket.shapes.items(), flat.to(self.device).split(sizes), strict=True)
-        self.model.load_weights([(name, piece.view(shape)) for (name, shape), piece in pieces])
+        tensors = [(name, piece.view(shape)) for (name, shape), piece in pieces]
+        if bucket.keeps_checksums:
+            self.received.add(tensors)
+        self.model.load_weights(tensors)
 
     def finish_weight_update(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)
@@ -95,7 +102,10 @@ class Extension:
 
     def open_rl_checksums(self: Any) -> dict[str, int]:
         dtype = self.model_config.dtype  # That in which all were sent. vLLM holds a few in float32.
-        return Checksums((name, value.to(dtype)) for name, value in self.get_model().named_parameters()).read()
+        return Checksums((name, value.to(dtype)) for name, value in unquantised_parameters(self.get_model())).read()
+
+    def open_rl_received_checksums(self: Any) -> dict[str, int]:
+        return self.weight_transfer_engine.received.read()
 
     def open_rl_adapter_checksums(self: Any) -> dict[str, int]:
         """Of the newest adapter. What vLLM has loaded under a name that no layer has is never applied, so left out."""
