@@ -14,7 +14,7 @@ from open_rl.data.sections import ENDINGS, OPENINGS, leading_thought
 from open_rl.data.tool_text import calls_of, describe_tools, results_as_user_turns, schema_lines
 from open_rl.environments.parsers import PARSERS, Call, Parsed
 from open_rl.environments.results import encodable
-from open_rl.environments.schemas import Schema, cast_arguments, name_of, required_of
+from open_rl.environments.schemas import Schema, cast_arguments, leading_key, name_of, required_of
 from open_rl.environments.template_form import IN_CONTENT, as_tool_calls, form_of, with_call_ids
 from open_rl.errors import InputError
 from open_rl.types import Sampling, Tokens, as_tokens
@@ -106,16 +106,21 @@ class ChatFormat:
                 call.arguments = cast_arguments(call.arguments, by_name[call.name], self.parser.has_text_arguments)
         return parsed
 
-    def start_of_a_call(self, name: str | None) -> str:
+    def start_of_a_call(self, tool: Schema | None) -> str:
         """Returns the text with which a call begins: of this tool, or of any.
 
         It stops short of what a tokenizer would join to the next word, or the model would be put in an unusual spot.
         """
         sample = self.form.sample_call if self._template_writes_calls else self.parser.example
         before, _, after = sample.partition("NAME")
-        if name is None:
+        if tool is None:
             return before.removesuffix(' "').removesuffix("=")
-        return before + name + re.sub(r'( ?\{"|<parameter=)$', "", after.partition("ARGUMENT")[0])
+        between, _, rest = after.partition("ARGUMENT")
+        argument = leading_key(tool["function"].get("parameters"))
+        if argument is None:
+            return before + name_of(tool) + re.sub(r'( ?\{"|<parameter=)$', "", between)
+        closing = re.match(r'":|>\n?', rest)
+        return before + name_of(tool) + between + argument + (closing[0] if closing else "")
 
     def as_served(self, message: Message, opening: str, example: Example, schemas: list[Schema]) -> Message:
         """Returns a turn of the model's as a server would hand it to the template: thinking, answer and calls apart.

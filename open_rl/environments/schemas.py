@@ -58,6 +58,15 @@ def required_of(schema: Schema) -> list[str]:
     return (schema["function"].get("parameters") or {}).get("required") or []
 
 
+def leading_key(object_schema: Any) -> str | None:
+    """Returns the first property of a JSON object's schema, if every such object has it."""
+    match object_schema:
+        case {"properties": dict(properties), "required": list(required)} if properties:
+            first = next(iter(properties))
+            return first if first in required else None
+    return None
+
+
 def fits(arguments: dict[str, Any], schema: Schema) -> bool:
     """Whether these are all the arguments that the tool needs, and only ones that it has."""
     return set(required_of(schema)) <= arguments.keys() <= properties_of(schema).keys()

@@ -309,6 +309,10 @@ async def test_what_is_forced_is_how_the_template_itself_begins_a_call(template,
     assert turn.startswith(forced) and ("show" in forced) == (choice == "show")
     assert talk.chat.parser.example[:5] in forced
 
+    needs_text = {"function": {**FUNCTION, "parameters": {**FUNCTION["parameters"], "required": ["text"]}}}
+    start = talk.chat.start_of_a_call(needs_text)
+    assert turn.partition(start)[2].startswith((' "7"', '="7"', "7\n"))
+
 
 @pytest.mark.parametrize("kind", AGENTS)
 @in_a_loop
@@ -335,8 +339,10 @@ async def test_a_json_answer_is_shown_its_schema_and_is_begun_for_the_model_unle
     assert without_thinking(talk.policy.finish(0).last_reply).strip() == reply.text
 
     talk = Scripted("qwen2_5")
-    async with talk.agent(kind, "So.") as agent:
+    async with talk.agent(kind, "So.", ' "red"}') as agent:
         await agent.ask([SHOW], schema=SCHEMA)
+        agent.history.append(QUESTION)
+        assert (await agent.ask(schema=SCHEMA | {"required": ["colour"]})).text == '{"colour": "red"}'
     assert talk.turns[0].prompt.endswith("assistant\n") and json.dumps(SCHEMA) in talk.turns[0].prompt
 
 

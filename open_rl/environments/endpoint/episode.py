@@ -130,7 +130,7 @@ class AgentEpisode:
         if request.must_call:
             return Forced(self._chat.start_of_a_call(request.only_tool), may_think)
         if request.response_format and not request.may_call:  # With tools, the answer may not be due yet.
-            return Forced(request.response_format.first_character, may_think)
+            return Forced(request.response_format.start, may_think)
         return Forced("", may_think)
 
     def _reply_of(self, taken: ParsedTurn, request: ChatRequest, splits_thinking: bool) -> Reply:

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from open_rl.data.cells import structured
 from open_rl.data.messages import Message
-from open_rl.environments.schemas import name_of
+from open_rl.environments.schemas import Schema, leading_key, name_of
 
 # Fields that would change the distribution that is trained on, or need more than one plain sample.
 _MUST_BE_UNSET = (
@@ -73,12 +73,14 @@ class _AnswerFormat(BaseModel):
         return schema if isinstance(schema, dict) else {}
 
     @property
-    def first_character(self) -> str:
+    def start(self) -> str:
         """What every answer of this format begins with, if anything."""
         if self.type == "text":
             return ""
         # Without a type of its own, a schema such as `anyOf` may allow anything.
         kind = self._schema.get("type") if self._schema else "object"
+        if kind == "object" and (key := leading_key(self._schema)):  # Without it, small models copy the schema.
+            return f"{{{json.dumps(key, ensure_ascii=False)}:"
         return {"object": "{", "array": "["}.get(str(kind), "")
 
     @property
@@ -119,12 +121,13 @@ class ChatRequest(BaseModel):
             value = (self.model_extra or {}).get(name)
             if value and value != _NEUTRAL.get(name):
                 raise ValueError(f"{name} is not supported, since the samples are trained on as they are. Remove it")
-        if not all(isinstance(tool.get("function"), dict) and "name" in tool["function"] for tool in self.tools or []):
+        functions = [tool.get("function") for tool in self.tools or []]
+        if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
             raise ValueError('each tool must be {"type": "function", "function": {"name": ...}}')
         if self.must_call and not self.tools:
             raise ValueError("tool_choice asks for a call, but there are no tools")
-        if isinstance(self.tool_choice, _NamedTool) and self.only_tool not in [*map(name_of, self.tools or [])]:
-            raise ValueError(f"tool_choice names {self.only_tool}, which is not among the tools")
+        if isinstance(self.tool_choice, _NamedTool) and self.only_tool is None:
+            raise ValueError(f"tool_choice names {self.tool_choice.function.name}, which is not among the tools")
         return self
 
     @property
@@ -144,11 +147,12 @@ class ChatRequest(BaseModel):
         return self.tool_choice not in (None, "auto", "none")
 
     @property
-    def only_tool(self) -> str | None:
-        """The name of the tool that a call must go to, if there is no choice."""
+    def only_tool(self) -> Schema | None:
+        """The tool that a call must go to, if there is no choice."""
+        tools = self.tools or []
         if isinstance(self.tool_choice, _NamedTool):
-            return self.tool_choice.function.name
-        return name_of(self.tools[0]) if self.tools and len(self.tools) == 1 else None
+            return next((tool for tool in tools if name_of(tool) == self.tool_choice.function.name), None)
+        return tools[0] if len(tools) == 1 else None
 
     @property
     def wants_one_call(self) -> bool:
