@@ -62,7 +62,7 @@ FRAMEWORKS := genai-prices==0.4.2 griffelib==2.5.0 jsonpatch==1.49 jsonpointer==
 	touch $@
 
 test-frameworks: .venv/frameworks/installed
-	PYTHONPATH=$(CURDIR)/.venv/frameworks $(BIN)/pytest -q -m 'not slow' tests/frameworks $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv/frameworks $(BIN)/pytest -q -m '' tests/frameworks $(ARGS)
 
 # These two conflict with our pins and with each other, so each gets an environment. Their examples are not in their wheels.
 OPENENV_REPOSITORY ?= https://github.com/huggingface/OpenEnv

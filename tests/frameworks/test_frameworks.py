@@ -1,6 +1,6 @@
 """Agents that are written as their frameworks' manuals have it each train a step, checked against transformers.
 
-`make test` runs those on the two plain SDKs, and `make test-frameworks` installs and runs the others.
+`make test` runs those on the two plain SDKs, and `make test-frameworks` installs the frameworks and runs all.
 """
 
 import sys
@@ -102,8 +102,7 @@ def test_a_library_that_pip_has_put_into_a_folder_of_its_own_is_not_taken_for_th
     assert [Path(file).name for file in snapshot.take_snapshot()] == ["a_library_user.py"]
 
 
-@pytest.mark.parametrize("agent", ["with_a_panel.py:run", "with_a_panel.py:run_in_threads"])
-@pytest.mark.slow_after_first_case
+@pytest.mark.parametrize("agent", ["with_a_panel.py:run", in_a_framework("with_a_panel.py:run_in_threads")])
 def test_requests_side_by_side_repeat_bit_for_bit_whatever_their_order(train, tmp_path, agent):
     model = save_clerk(tmp_path / "model", IN_WORDS[:2])
     first, second = (train(agent, model, samples=4).output_dir for _ in range(2))
@@ -117,7 +116,7 @@ def test_requests_side_by_side_repeat_bit_for_bit_whatever_their_order(train, tm
         assert len(whole) - len(starts) == 3  # Each expert's conversation keeps its own tokens.
 
 
-@pytest.mark.slow
+@pytest.mark.frameworks
 def test_requests_that_a_server_samples_at_once_get_the_same_turns_as_one_by_one(train, tmp_path):
     model = save_clerk(tmp_path / "model", IN_WORDS[:2])
     with StandInVLLM(model).serving() as url:
