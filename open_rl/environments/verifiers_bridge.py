@@ -70,14 +70,14 @@ def local_config(taskset: str, given: Json) -> Any:
             ours["runtime"] = {"type": "subprocess"}
         if seat.harness is None and default_harness_id(taskset) == "bash":
             ours["harness"] = {"id": "null"}  # A plain conversation, with the task's own tools.
+        values[name] = ours | given.get(name, {})
         if seat.client is None:
             if seat.model is not None:
                 raise Refused(
                     f"Its seat {name} is played by the model {seat.model}. Give {name}.client.base_url in "
                     f"environment_kwargs, or set {name}.model to null for the model that is trained."
                 )
-            ours["model"] = name if len(seats) > 1 else "policy"  # A request's model names its role.
-        values[name] = ours | {key: value for key, value in given.get(name, {}).items() if value is not None}
+            values[name]["model"] = name if len(seats) > 1 else "policy"  # A request's model names its role.
     return resolved(values)
 
 

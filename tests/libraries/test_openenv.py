@@ -5,9 +5,11 @@ import json
 import os
 import socket
 import subprocess
+from unittest import mock
 
 import pytest
 
+from tests.environments.conftest import stage  # noqa: F401
 from tests.environments.test_conversations import hermes
 from tests.libraries.support import LIBRARIES, has_learned, python_of, run_alone, turns_in
 from tests.support import traces_of, wait_until
@@ -17,7 +19,7 @@ OWN_DATA = {"dataset_mixer_list": [], "reward_fn": [], "num_training_steps": 1, 
 
 
 @contextlib.contextmanager
-def serving(name):
+def serving(name, *options):
     def is_up():
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
@@ -27,7 +29,7 @@ def serving(name):
     command = [python_of("openenv"), "-m", "uvicorn", f"{name}.server.app:app", "--log-level", "warning"]
     quiet = {"GRADIO_ANALYTICS_ENABLED": "False", "FASTMCP_CHECK_FOR_UPDATES": "off", "HF_HUB_OFFLINE": "1"}
     with subprocess.Popen(
-        [*command, "--host", "127.0.0.1", "--port", str(port)],
+        [*command, "--host", "127.0.0.1", "--port", str(port), *options],
         cwd=LIBRARIES / "openenv" / "repository" / "envs",
         env=os.environ | quiet,
     ) as server:
@@ -88,3 +90,14 @@ def test_a_servers_tools_give_what_the_librarys_client_gets(whole_fit, speaker):
     (good, text), (bad, error) = sorted(results, reverse=True)
     assert (good, json.loads(text)) == ("echo_with_length", step["result"]["data"])
     assert bad == "echo_message" and error.startswith("Error: ") and "wrong" in error
+
+
+def test_a_session_outlasts_a_turn_that_takes_longer_than_the_servers_pings_allow(stage):  # noqa: F811
+    """As in huggingface/OpenEnv#362."""
+    with serving("grid_world_env", "--ws-ping-interval", "1", "--ws-ping-timeout", "1") as url:
+        own = stage(environment_factory=f"openenv:{url}", max_steps=2)
+        own.delay = 4
+        loop = own.environment._environment
+        loop.play = mock.AsyncMock(wraps=loop.play)  # A lost session would be made up for by a second play.
+        sample = own.play("DOWN", "RIGHT")
+    assert (sample.interaction.reward, loop.play.call_count) == (-0.2, 1)
