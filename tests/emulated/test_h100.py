@@ -55,8 +55,6 @@ def test_the_decoding_kernel_compiles(kernels, group, head_dim, dtype):
     source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, kinds, strict=True)), constants)
     kernels["decoding"] = triton.compile(source, target=GPUTarget("cuda", 90, 32)).metadata.shared
 
-
-def test_the_kernel_that_joins_splits_compiles(kernels):
     kernel = paged_attention._join_splits
     kinds = dict(zip(kernel.arg_names, ["*fp32", "*fp32", "*bf16", *["constexpr"] * 3], strict=True))
     source = triton.compiler.ASTSource(kernel, kinds, {"SPLITS": 16, "DIM": 96, "PADDED_DIM": 128})
