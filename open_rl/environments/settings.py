@@ -45,7 +45,9 @@ class EpisodeSettings(Settings):
         f"An environment, as file.py:Class, {OPENENV}URL, {VERIFIERS}ID, {TEXTARENA}GAME, {' or '.join(GAMES)}.",
     )
     environment_python: str | None = setting(
-        None, f"For {VERIFIERS}ID, the Python that has that library and the environment.", is_path=True
+        None,
+        f"The Python that has the library and the environment of {VERIFIERS}ID. {OPENENV}URL needs none.",
+        is_path=True,
     )
     environment_kwargs: dict[str, Any] = setting(
         {}, f"As a mapping or JSON: the config of {VERIFIERS}ID, or further arguments for the reset of {OPENENV}URL."
@@ -137,11 +139,9 @@ class EpisodeSettings(Settings):
         elif self.library == VERIFIERS:
             own.remove("environment_factory")
             yield from self.without_effect(own, f"with {VERIFIERS}ID, which brings its own tools and gives the reward")
-        if self.library != VERIFIERS:
-            yield from self.without_effect(["environment_python"], f"unless environment_factory is {VERIFIERS}ID")
         if self.library is None:
             reason = f"unless environment_factory is {OPENENV}URL or {VERIFIERS}ID"
-            yield from self.without_effect(["environment_kwargs"], reason)
+            yield from self.without_effect(["environment_python", "environment_kwargs"], reason)
 
     def unused_without_episodes(self) -> Iterator[Unused]:
         for name in self.changed():

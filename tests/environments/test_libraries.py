@@ -134,3 +134,4 @@ def test_what_is_refused_at_the_start(fit, toy_python):
         fit(dataset_mixer_list=["builtin:environment"])
     with pytest.raises(InputError, match="environment_python has no effect"):
         load_config(None, {"environment_factory": "counter", "environment_python": sys.executable})
+    load_config(None, {"environment_factory": "openenv:http://127.0.0.1:9", "environment_python": sys.executable})
