@@ -264,7 +264,12 @@ def _with_fixed_date(template: str) -> str:
 def opens_thinking(text: str, turns: list[Message]) -> bool:
     """Only what follows the last question counts, since instructions often name the tag."""
     question = next((turn["content"].strip() for turn in reversed(turns) if turn["role"] != "assistant"), "")
-    tail = text.rpartition(question)[2] if question and question in text else text[-100:]
+    if question and question in text:
+        tail = text.rpartition(question)[2]
+    elif any(open_thinking(turn["content"]) for turn in turns if turn["role"] != "assistant"):
+        tail = ""  # The question is empty or escaped, so a tag near the end may be a tool's or the user's.
+    else:
+        tail = text[-100:]
     if turns[-1]["role"] == "assistant" and text.rstrip().endswith(turns[-1]["content"].rstrip()):
         tail += turns[-1]["content"]  # A turn that is continued may repeat the question.
     return text.rstrip().endswith(OPENINGS) or bool(open_thinking(tail))

@@ -15,6 +15,7 @@ from open_rl.data.columns import read_example
 from open_rl.data.settings import DataSettings
 from open_rl.engines.interface import make_completion
 from open_rl.environments.chat_format import ChatFormat, usual_parser
+from open_rl.environments.parsers import Call
 from open_rl.environments.policy import Budget, Policy
 from open_rl.environments.prompter import Prompter
 from open_rl.environments.renderers import Renderers
@@ -59,12 +60,12 @@ WITH_IDS = (
 class Talk:
     """A policy whose turns are given, with a tokenizer that has the template's markers as tokens."""
 
-    def __init__(self, template, parser=None):
+    def __init__(self, template, parser=None, has_think_tokens=True):
         source = template if "{" in template else talker.published_template(template)
         self.tokenizer = talker.make_tokenizer(source)
         markers = re.findall(r"<\|\w+\|>|<｜[^｜]+｜>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]", source)  # noqa: RUF001
         self.tokenizer.add_tokens(sorted(set(markers)), special_tokens=True)
-        tags = ("<think>", "</think>", "<tool_response>", "</tool_response>")
+        tags = ("<think>", "</think>", "<tool_response>", "</tool_response>") if has_think_tokens else ()
         self.tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in tags])
         encoder = PromptEncoder(self.tokenizer, DataSettings())
         self.chat = ChatFormat(encoder, parser or usual_parser(encoder, None), shows_tools=True)
@@ -251,6 +252,15 @@ def test_a_think_tag_in_an_argument_is_only_text(template, before):
     reply = talk.say(before + call, [QUESTION], [SHOW])
     talk.say("So.", [QUESTION, reply, *results("A")], [SHOW])
     assert arguments_of(reply) == [{"text": "<think>x</think>"}] and not talk.has_forked()
+
+
+@pytest.mark.parametrize(("template", "texts"), [("llama3_1", ['It says "<think>"']), ("qwen2_5", ["<think>", ""])])
+def test_a_think_tag_in_a_result_does_not_make_the_next_turn_thinking(template, texts):
+    talk = Talk(template, has_think_tokens=False)
+    call = talk.chat.parser.write(Call("show", {"text": "7"}))
+    reply = talk.say(call, [QUESTION], [SHOW])
+    reply = talk.say(call, [QUESTION, reply, *results(*texts)], [SHOW])
+    assert arguments_of(reply) == [{"text": "7"}] and not talk.policy.record.opens_thinking
 
 
 def test_an_agents_tags_are_tokenised_as_a_server_would_but_it_cannot_forge_a_turn():
