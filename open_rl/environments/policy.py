@@ -48,6 +48,8 @@ class ParsedTurn(NamedTuple):
     turn: Turn
     """The whole reply, with any tokens that were forced on it. It is for reading, and not for training."""
     opens_thinking: bool
+    last_piece: str
+    """The end of its text that was sampled after the last forced token."""
 
 
 _NO_BOUNDS = Budget()
@@ -307,11 +309,12 @@ class Policy:
         if schemas and reads_calls:
             parsed = self.prompter.chat.read_calls(text, schemas, is_thinking)
         self.record.opens_thinking = is_thinking
-        self.record.start_of_last_reply = text.removesuffix(self.turns.latest.completion.text)
+        last_piece = self.turns.latest.completion.text
+        self.record.start_of_last_reply = text.removesuffix(last_piece)
         self.record.messages.append(_as_in_trl(text, parsed))
         if forced != FREE and (pieces := len(self.turns) - turns_before) > 1:
             self.record.messages[-1]["pieces"] = pieces
-        return ParsedTurn(self.prompter.add(completion), parsed, Turn(prompt, completion), is_thinking)
+        return ParsedTurn(self.prompter.add(completion), parsed, Turn(prompt, completion), is_thinking, last_piece)
 
     async def _sample(
         self,

@@ -64,7 +64,7 @@ class TemplateForm:
     think_tags: ThinkTags | None
     """None for a template that knows no thinking."""
     empty_thinking: str
-    """What it writes before an answer that has no thinking, if its model begins every turn with that."""
+    """What it writes before an answer that has no thinking. Empty unless its model begins every turn by thinking."""
     sample_call: str
     """A call as it writes one, of the tool NAME with one ARGUMENT. Empty if it writes none that we read."""
     framing: str
@@ -169,9 +169,16 @@ class _Probe:
         return IN_CONTENT if is_well_formed or not thought else None
 
     def empty_thinking(self, tags: ThinkTags) -> str:
+        def at_the_end_of(text: str) -> str:
+            found = re.search(rf"{re.escape(tags.opening)}\s*{re.escape(tags.ending)}\s*\Z", text)
+            return found[0] if found else ""
+
+        # Only the prompt tells whether the model thinks. Some that never do have kept a thinking model's template.
+        when_switched_off = at_the_end_of(self.render([_QUESTION], enable_thinking=False))
+        if not (when_switched_off or self.render([_QUESTION]).rstrip().endswith(tags.opening)):
+            return ""
         before_answer = self.render([_QUESTION, _ANSWER]).partition(_ANSWER["content"])[0]
-        found = re.search(rf"{re.escape(tags.opening)}\s*{re.escape(tags.ending)}\s*\Z", before_answer)
-        return found[0] if found else ""
+        return at_the_end_of(before_answer) or when_switched_off
 
     def _with_a_call(self) -> str:
         call = {"role": "assistant", "content": "", "tool_calls": as_tool_calls([_CALL])}

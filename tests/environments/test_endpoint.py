@@ -362,6 +362,43 @@ async def test_anthropics_prefill_stop_sequences_and_switch_for_thinking():
 
 
 @in_a_loop
+async def test_a_stop_string_is_in_no_later_prompt_and_is_not_looked_for_in_forced_text():
+    talk = Scripted("qwen2_5")
+    async with talk.agent(MessagesAgent, "Look.\nSeen: a cat", '\n{"a": 1}\n``` More') as agent:
+        assert (await agent.ask(stop_sequences=["Seen:"])).text == "Look.\n"
+        agent.history += [QUESTION, {"role": "assistant", "content": "```json"}]
+        assert (await agent.ask(stop_sequences=["```"])).text == '\n{"a": 1}\n'
+    as_the_agent_has_it = [SYSTEM, QUESTION, {"role": "assistant", "content": "Look.\n"}, QUESTION]
+    assert talk.turns[1].prompt == talk.served(as_the_agent_has_it) + "```json"
+    assert talk.trained_text() == ["Look.\nSeen:", '\n{"a": 1}\n```']
+
+
+# Like SmolLM3's, it shows thinking as any other text, and only its switch tells that the model thinks.
+WITH_A_SWITCH = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}"
+    "{{ '<think>\n\n</think>\n' if enable_thinking is false }}{% endif %}"
+)
+
+
+@in_a_loop
+async def test_only_a_model_whose_thinking_has_a_switch_is_taken_to_think_unasked():
+    talk = Scripted(WITH_A_SWITCH)
+    async with talk.agent(MessagesAgent, "So.", "Hm.</think>", "}") as agent:
+        await agent.ask(thinking={"type": "disabled"})
+        agent.history.append(QUESTION)
+        reply = await agent.ask(schema=SCHEMA)
+    assert talk.turns[0].prompt.endswith("assistant\n<think>\n\n</think>\n")
+    assert (reply.thinking, reply.text) == ("Hm.", "{}")
+
+    # This one writes empty thinking into the last answer, as Qwen3's does, but its model never thinks.
+    talk = Scripted("qwen3_instruct_2507_v2")
+    async with talk.agent(ChatAgent, " {}}\n</tool_call>") as agent:
+        assert (await agent.ask([SHOW], "show")).calls
+    assert "<think>" not in talk.turns[0].prompt
+
+
+@in_a_loop
 async def test_a_response_can_be_gone_on_from_by_its_id_with_new_instructions():
     talk = Scripted("qwen3")
     message = with_calls(ARGUMENTS[:1], "Hm.")

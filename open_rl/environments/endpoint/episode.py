@@ -89,9 +89,9 @@ class AgentEpisode:
 
         policy.count_calls(taken.parsed)
         reply = self._reply_of(taken, request, splits_thinking=not leading_thought(prefill))
-        sampled: Message | None = taken.sampled
+        # As on a server, a stop string and unwanted calls are dropped. Later prompts show the turn as the agent has it.
+        sampled = None if reply.stop_string else taken.sampled
         if request.wants_one_call and len(reply.calls) > 1:
-            # As on a server, the other calls are dropped. Later prompts then show the turn as the agent has it.
             reply = reply._replace(calls=reply.calls[:1])
             sampled = None
         shown = for_template(reply.as_chat_message())
@@ -134,17 +134,12 @@ class AgentEpisode:
         return Forced("", may_think)
 
     def _reply_of(self, taken: ParsedTurn, request: ChatRequest, splits_thinking: bool) -> Reply:
-        text = taken.parsed.content
+        text, stop_string = _without_stop_string(taken, request.stop_strings)
         thought = None
         if splits_thinking and self._chat.form.think_tags:
             thought = leading_thought(text, taken.opens_thinking)
         if thought:
             text = thought.answer.lstrip("\n")
-        stop_string = None
-        for stop in request.stop_strings:
-            if stop in text:
-                text = text.partition(stop)[0]
-                stop_string = stop
 
         turn = taken.turn
         reply_id = self._id_of(turn)
@@ -189,6 +184,18 @@ def _without_prefill(request: ChatRequest, given: list[Message]) -> tuple[list[M
     if len(given) == 1 or given[-1].get("tool_calls"):
         raise Refused("A message that the model is to continue must follow another, and can have no calls.")
     return given[:-1], given[-1]["content"]
+
+
+def _without_stop_string(taken: ParsedTurn, stops: tuple[str, ...]) -> tuple[str, str | None]:
+    """Returns the turn's text up to the stop string that has ended it, and that. Forced text may hold one too."""
+    text, sampled = taken.parsed.content, taken.last_piece
+    stop = min((stop for stop in stops if stop in sampled), key=sampled.index, default=None)
+    if stop is None:
+        return text, None
+    ending = sampled[sampled.index(stop) :]
+    if not text.endswith(ending):  # Where calls were taken out, the rest has been stripped.
+        ending = ending.strip()
+    return text.removesuffix(ending), stop
 
 
 def _with_instructions(request: ChatRequest, messages: list[Message]) -> list[Message]:
