@@ -91,6 +91,7 @@ def start_vllm(
     arguments = serve_arguments(config.engine, files, dtype, needs.context, needs.stops_at_text, is_hybrid)
     arguments += sequence_limit_arguments(source.config, config.engine, dtype)
     required = Requirements(source.config, needs.context, needs.temperature)
+    required.rounds_without_bias = dtype == "float32" and config.engine.compute_dtype(dtype) == "bfloat16"
     if needs.lora_rank:
         arguments += lora_arguments(needs.lora_rank, needs.adapters_at_once)
         arguments += lora_target_arguments(source.config, needs.lora_targets)

@@ -6,6 +6,7 @@ from torch import nn
 
 from open_rl import InputError, RunError
 from open_rl.config import load_config
+from open_rl.engines.rounding import rounded_without_bias
 from open_rl.engines.settings import EngineSettings
 from open_rl.engines.vllm.checksums import unquantised_parameters
 from open_rl.engines.vllm.process import serve_arguments
@@ -19,8 +20,6 @@ def test_bfloat16_samples_get_the_float32_gradient_weighted_by_rho(fit, tiny_mod
     gradients = Gradients()
     settings = {"model_name_or_path": tiny_model(family), "num_training_steps": 1}
     samples = traces_of(fit(**settings, sampler_dtype="bfloat16", callbacks={"g": gradients}).output_dir, 1)
-    all_bfloat16 = traces_of(fit(**settings, model_dtype="bfloat16").output_dir, 1)
-    assert [each["logprobs"] for each in samples] == [each["logprobs"] for each in all_bfloat16]
 
     model = load_reference(tiny_model(family))
     gaps = []
@@ -28,8 +27,19 @@ def test_bfloat16_samples_get_the_float32_gradient_weighted_by_rho(fit, tiny_mod
         exact = plain_logprobs(model, sample["prompt_tokens"], sample["completion_tokens"]).detach()
         gaps.append(exact - torch.tensor(sample["logprobs"]))
         sample["advantage"] *= gaps[-1].exp().clamp(max=2)
-    assert torch.cat(gaps).abs().max() > 1e-3
+    assert torch.cat(gaps).abs().max() > 1e-3 and torch.cat(gaps).abs().mean() < 0.1
     assert_same_gradient(gradients[1], plain_gradient(model, samples))
+
+
+@pytest.mark.parametrize("update", [1e-5, -1e-4])
+def test_an_update_far_below_bfloat16s_step_reaches_the_sampler_on_average(update):
+    published = (0.2 * torch.randn(2**20, generator=torch.Generator().manual_seed(0))).bfloat16()
+    assert torch.equal(rounded_without_bias(published.float()), published)
+    trained = published.float() + update * torch.linspace(0.5, 1.5, len(published))
+    rounded = rounded_without_bias(trained).float()
+    assert (rounded - published.float()).mean() == pytest.approx(update, rel=0.05)
+    assert (trained.bfloat16().float() - published.float()).mean().abs() < 0.3 * abs(update)
+    assert ((rounded - trained).abs() <= trained.abs() / 128).all()
 
 
 def test_float32_sampling_works_on_an_adapters_bfloat16_base(fit, tiny_model):

@@ -14,6 +14,7 @@ from transformers import Qwen3MoeConfig
 
 from open_rl import InputError, RunError
 from open_rl.engines.interface import EpisodeId
+from open_rl.engines.rounding import rounded_without_bias
 from open_rl.engines.settings import EngineSettings
 from open_rl.engines.vllm import pool, sync
 from open_rl.engines.vllm.server import Requirements
@@ -47,13 +48,13 @@ def bit_sums(version, dtype=torch.bfloat16):
 def start(tmp_path, monkeypatch):
     monkeypatch.setattr(sync, "_BUCKET_BYTES", 160)
 
-    def start(servers, timeout=60, device="cpu", config=CONFIG):
+    def start(servers, timeout=60, device="cpu", config=CONFIG, **required):
         for server in servers:
             stack.callback(server.close)
         settings = EngineSettings(vllm_server_urls=[s.url for s in servers], vllm_timeout=timeout, vllm_max_restarts=0)
         halt, gathered = Halt(), []
         parts = (
-            Requirements(config, 99, 1.0),
+            Requirements(config, 99, 1.0, **required),
             settings,
             tiny.make_tokenizer(),
             RunFolder(tmp_path),
@@ -137,6 +138,13 @@ def test_an_engine_that_fails_in_a_sync_costs_the_others_of_its_node_nothing(sta
     # A server with half of the new weights must not sample.
     calls = servers[0].calls
     assert calls.index("/resume") > calls.index("/finish_weight_update")
+
+
+def test_float32_weights_can_be_rounded_without_bias_for_an_engine(start):
+    server = SimulatedEngine()
+    assert start([server], rounds_without_bias=True)[1](0) == [torch.float32]
+    rounded = {name: rounded_without_bias(value).view(torch.int16) for name, value in weights_of(0).items()}
+    assert server.checksums == {name: sum(bits.tolist()) for name, bits in rounded.items()} != bit_sums(0)
 
 
 def test_an_engine_with_fp8_weights_proves_what_it_received(start):

@@ -5,6 +5,7 @@ from olmo_core.distributed.utils import get_full_tensor
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from open_rl.engines.rounding import rounded_without_bias
 from open_rl.model.architecture import build_transformer
 from open_rl.model.fused import fuse
 from open_rl.model.interface import TreeModel
@@ -19,7 +20,11 @@ def sampling_copy(model: TreeModel, adapter: Adapter | None = None, dtype: torch
     for name, value in named_parameters(model).items():
         owner, _, kind = name.rpartition(".")
         tensor = value.detach()
-        if isinstance(tensor, DTensor):
+        if dtype != model.compute_dtype and dtype == torch.bfloat16 and tensor.ndim > 1:
+            tensor = rounded_without_bias(get_full_tensor(tensor))
+            if isinstance(whole.get_submodule(owner), nn.Embedding):
+                tensor = tensor.float()  # The sum between blocks takes this type.
+        elif isinstance(tensor, DTensor):
             tensor = get_full_tensor(tensor.to(torch.float32 if tensor.ndim == 1 else dtype))
         elif dtype == torch.float32:  # An adapter's base may be held in bfloat16.
             tensor = tensor.float()

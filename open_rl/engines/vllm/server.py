@@ -55,6 +55,8 @@ class Requirements:
     temperature: float
     lora_rank: int = 0
     """The largest that it is sent, if it is sent adapters."""
+    rounds_without_bias: bool = False
+    """For float32 training beside a sampler that was asked to be coarser."""
 
 
 class Server:

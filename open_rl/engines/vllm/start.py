@@ -79,7 +79,7 @@ def connect(
     pool = ServerPool(servers, required, settings, tokenizer)
     # NCCL refuses two ranks on one GPU.
     sending_from = torch.device("cpu") if settings.single_gpu_mode else device
-    sender = WeightSender(pool, required.model, folder.model_files, sending_from)
+    sender = WeightSender(pool, required.model, folder.model_files, sending_from, required.rounds_without_bias)
     stack.callback(sender.close)
     stack.callback(pool.close)
     engine = VLLMEngine(halt, pool, sender)

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from open_rl.engines.rounding import rounded_without_bias
 from open_rl.engines.vllm.checksums import Checksums, mismatches, receipt_mismatches
 from open_rl.engines.vllm.pool import ServerPool
 from open_rl.engines.vllm.server import Server, ServerRefusal, broken_sync
@@ -52,12 +53,20 @@ class _Link:
 class WeightSender:
     """Runs a weight sync on the first rank."""
 
-    def __init__(self, pool: ServerPool, config: PreTrainedConfig, model_files: Path, device: torch.device) -> None:
+    def __init__(
+        self,
+        pool: ServerPool,
+        config: PreTrainedConfig,
+        model_files: Path,
+        device: torch.device,
+        rounds_without_bias: bool = False,
+    ) -> None:
         """Transfers to a GPU engine start from `device`: over NCCL from a GPU, and over gloo from host memory."""
         self._pool = pool
         self._config = config
         self._model_files = model_files
         self._device = device
+        self._rounds_without_bias = rounds_without_bias
         self._folder = model_files.resolve().with_name("weights_for_engines")
         self._links: list[_Link] = []
         self._unshareable: set[Server] = set()
@@ -98,7 +107,7 @@ class WeightSender:
         if not dtypes:
             return
         # Engines that differ each get their own rounding of the exact weights.
-        dtype = getattr(torch, dtypes.pop()) if len(dtypes) == 1 else torch.float32
+        dtype = getattr(torch, dtypes.pop()) if len(dtypes) == 1 and not self._rounds_without_bias else torch.float32
         with (
             gather(dtype) as tensors,
             contextlib.closing(self._stream(as_vllm_reads(tensors, self._config), version)) as passing,
@@ -205,7 +214,7 @@ class WeightSender:
             # Each bucket is gathered while the engines load the one before it.
             for bucket in buckets(tensors):
                 for dtype, of_dtype in sums.items():
-                    cast = {name: tensor.to(getattr(torch, dtype)) for name, tensor in bucket.items()}
+                    cast = {name: self._cast(tensor, dtype) for name, tensor in bucket.items()}
                     of_dtype.add(cast.items())
                     self._wait_until_loaded()
                     self._send_bucket(cast, [link for link in self._whole_links() if link.servers[0].dtype == dtype])
@@ -217,6 +226,11 @@ class WeightSender:
             raise
         each(lambda server: server.call("/finish_weight_update", {"weight_version": version}))
         self._check({dtype: of_dtype.read() for dtype, of_dtype in sums.items()})
+
+    def _cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        if self._rounds_without_bias and dtype == "bfloat16":
+            return rounded_without_bias(tensor)
+        return tensor.to(getattr(torch, dtype))
 
     def _check(self, sent: dict[str, dict[str, int]]) -> None:
         """`sent` has the checksums for each dtype."""
