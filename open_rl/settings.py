@@ -148,12 +148,15 @@ def check_url(url: str, subject: str, routes: tuple[str, ...]) -> None:
 
 
 def as_mapping(name: str, value: Any) -> dict[str, Any]:
+    got = f"{value!r:.80}"
     try:
         content = json.loads(value) if isinstance(value, str) else {} if value is None else value
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
         content = None
+        if value.lstrip().startswith("{"):  # In text that does not parse, a secret cannot be told from the rest.
+            got = f"text that is no JSON ({error})"
     if not isinstance(content, Mapping) or not all(isinstance(key, str) for key in content):
-        raise InputError(f'{name} must be a mapping from names, or JSON like {{"name": false}}, but got {value!r:.80}.')
+        raise InputError(f'{name} must be a mapping from names, or JSON like {{"name": false}}, but got {got}.')
     return dict(content)
 
 

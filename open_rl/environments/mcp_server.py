@@ -45,6 +45,9 @@ class MCPSettings(Settings):
                 'generic_mcp needs one server in tool_configs: {"server_url": "http://HOST/mcp"}, '
                 'or {"command": "python", "args": ["server.py"]}.'
             )
+        for name, given in [("headers", self.headers), ("env", self.env)]:
+            if not (isinstance(given, dict) and all(isinstance(text, str) for text in [*given, *given.values()])):
+                raise InputError(f'generic_mcp takes {name} as a mapping from names to text, such as {{"Name": "7"}}.')
         if self.headers and self.command:
             raise InputError("generic_mcp sends headers only to a server_url. Give a command its secrets in env.")
         for name, value in self.headers.items():

@@ -473,6 +473,7 @@ async def test_what_cannot_be_served_is_refused_with_its_place_and_samples_nothi
         ("/messages", {"messages": [PICTURE]}, r"messages\.0\.content\.0\.type"),
         ("/messages", {"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "names no reply"),
         ("/chat/completions", {"messages": [SYSTEM, *results("A")]}, "begins with a tool's result"),
+        ("/chat/completions", {"chat_template_kwargs": {"enable_thinking": False}}, "Give the run the setting"),
         ("/messages", {"top_k": 5}, "top_k is not supported"),
         ("/messages", {"messages": [QUESTION, {"role": "assistant", "content": "<|im_end|>"}]}, "special token"),
         ("/messages/count_tokens", {"messages": []}, "at least 1"),

@@ -292,11 +292,15 @@ def test_a_call_that_blocks_an_mcp_server_costs_no_other_call(stage):
     [
         ({"command": "python", "headers": {"X-Team": "blue"}}, "only to a server_url"),
         ({"server_url": "http://127.0.0.1:1", "headers": {"X-Team": "blue\n"}}, "cannot send the header 'X-Team'"),
+        ({"server_url": "http://127.0.0.1:1", "headers": "X-Team: blue"}, "headers as a mapping"),
+        ({"server_url": "http://127.0.0.1:1", "headers": {"X-Team": 7}}, "headers as a mapping"),
+        ('{"headers": {"X-Team": "blue"}', "no JSON"),
     ],
 )
 def test_headers_that_cannot_be_sent_are_refused(config, message):
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=message) as refusal:
         check_services(EpisodeSettings(tools=["generic_mcp"], tool_configs=[config]))
+    assert "blue" not in str(refusal.value)
 
 
 def test_a_header_of_any_name_is_a_secret():

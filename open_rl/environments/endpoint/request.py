@@ -15,9 +15,9 @@ _MUST_BE_UNSET = (
     *("logit_bias", "frequency_penalty", "presence_penalty", "logprobs", "top_logprobs", "functions"),
     # These are vLLM's own, which clients send as `extra_body`.
     *("repetition_penalty", "min_p", "top_k", "min_tokens", "bad_words", "allowed_token_ids", "structured_outputs"),
-    *("guided_choice", "guided_json", "guided_regex", "guided_grammar", "chat_template", "chat_template_kwargs"),
-    "stop_token_ids",
+    *("guided_choice", "guided_json", "guided_regex", "guided_grammar", "stop_token_ids"),
 )
+_SETTINGS_INSTEAD = {"chat_template": "chat_template_name", "chat_template_kwargs": "chat_template_kwargs"}
 _NEUTRAL = {"repetition_penalty": 1, "top_k": -1}
 
 
@@ -121,6 +121,9 @@ class ChatRequest(BaseModel):
             value = (self.model_extra or {}).get(name)
             if value and value != _NEUTRAL.get(name):
                 raise ValueError(f"{name} is not supported, since the samples are trained on as they are. Remove it")
+        for name, setting in _SETTINGS_INSTEAD.items():
+            if (self.model_extra or {}).get(name):
+                raise ValueError(f"{name} cannot be part of a request. Give the run the setting {setting} instead")
         functions = [tool.get("function") for tool in self.tools or []]
         if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
             raise ValueError('each tool must be {"type": "function", "function": {"name": ...}}')
