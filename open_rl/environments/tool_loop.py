@@ -14,7 +14,7 @@ from open_rl.environments.plan import EpisodePlan
 from open_rl.environments.policy import Policy
 from open_rl.environments.results import EpisodeFailed, ToolResult
 from open_rl.environments.schemas import fits, name_of
-from open_rl.environments.settings import GAMES
+from open_rl.environments.settings import GAMES, OPENENV
 from open_rl.environments.toolbox import Toolbox
 from open_rl.environments.transcript import TURNS
 from open_rl.errors import InputError
@@ -97,7 +97,9 @@ class _ToolEpisode:
             async with workers.lend_to_environment(self._name, self._policy.is_replay) as self._worker:
                 opening = self._record.opening = await self._reset(self._name, place)
                 last = messages[-1]
-                messages[-1] = {**last, "content": last["content"] + self._chat.as_plain_text(opening)}
+                # An OpenEnv server does not know that its text follows a prompt. Others bring their own gap.
+                gap = "\n\n" if self._settings.library == OPENENV and last["content"] and opening else ""
+                messages[-1] = {**last, "content": last["content"] + gap + self._chat.as_plain_text(opening)}
                 await self._converse(messages)
                 ending = await self._ask("finish", self._copies_environment)
                 if ending.has_left_a_connection:

@@ -84,7 +84,8 @@ def test_an_openenv_servers_tools(stage):
         sample = own.play(hermes("walk", steps="x"), hermes("walk", steps="1"), hermes("walk", steps=2), "unused")
     assert results_of(sample) == ["Error: steps is a number", "at 1", "at 3"]
     assert (sample.interaction.opening, sample.interaction.reward) == ("Walk.", 0.75)
-    assert "Walks on." in own.tokenizer.decode(sample.turns[0].prompt)
+    prompt = own.tokenizer.decode(sample.turns[0].prompt)
+    assert "Walks on." in prompt and "Why?\n\nWalk.<|im_end|>" in prompt
 
 
 @pytest.fixture
