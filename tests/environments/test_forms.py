@@ -7,8 +7,7 @@ import pytest
 from open_rl.environments import Step
 from open_rl.environments.results import ToolResult
 from open_rl.environments.schemas import _cast
-from open_rl.environments.textarena import TextArena
-from open_rl.environments.user_code import EpisodeRecipe, UserCode, _kind_of
+from open_rl.environments.user_code import SOLE, EpisodeRecipe, UserCode, _kind_of
 
 
 class RecipeStep: ...
@@ -57,9 +56,12 @@ def test_whole_floats_and_the_items_of_lists_are_cast():
 def test_a_move_inside_thinking_is_not_played():
     pytest.importorskip("textarena")
 
+    async def play(text):
+        code = UserCode(EpisodeRecipe(factory="textarena:GuessTheNumber-v0"))
+        await code.reset(SOLE, {"seed": 1}, {}, seed=0)
+        return await code.step(text)
+
     def reply(text):
-        game = TextArena("GuessTheNumber-v0")
-        game.reset(seed=1)
-        return game.step(text)
+        return asyncio.run(play(text))
 
     assert reply("<think>maybe [1]? no</think>[20]") == reply("[20]") != reply("[1]")

@@ -364,14 +364,14 @@ def test_a_run_does_not_finish_under_settings_that_it_never_trained_with(run, st
 
 
 def test_a_module_is_known_with_what_it_imports_from_its_package(monkeypatch):
-    Path("mine").mkdir()
-    Path("mine/__init__.py").write_text("raise SystemExit('imported')")
-    Path("mine/rewards.py").write_text("from .scales import SCALE")
+    Path("my_package").mkdir()
+    Path("my_package/__init__.py").write_text("raise SystemExit('imported')")
+    Path("my_package/rewards.py").write_text("from .scales import SCALE")
     monkeypatch.syspath_prepend(".")
     found = set()
     for scale in (1, 2):
-        Path("mine/scales.py").write_text(f"SCALE = {scale}")
-        found.add(code_content("mine.rewards:reward"))
+        Path("my_package/scales.py").write_text(f"SCALE = {scale}")
+        found.add(code_content("my_package.rewards:reward"))
     assert len(found) == 2
 
 
