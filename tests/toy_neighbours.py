@@ -69,13 +69,13 @@ class Dice:
 
 
 class Brittle:
-    """Dies at one step in ten, as the turn and its global generator have it."""
+    """Dies at about one step in four, as the turn and its global generator have it."""
 
     def reset(self, **row):
         return ""
 
     def step(self, text):
-        if (randrange(10) + len(text)) % 10 == 0:
+        if (randrange(10) + len(text)) % 4 == 0:
             os._exit(3)
         return str(randrange(100)), len(text) % 5 / 4, randrange(3) == 0
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from open_rl.config import Config
 from open_rl.data.guesses import IGNORED_COLUMNS, VERL_GSM8K, refuse_guesses, refuse_media
 from open_rl.data.settings import DataSettings
+from open_rl.environments.settings import OPENENV
 
 if TYPE_CHECKING:
     from open_rl.data.examples import Examples
@@ -40,6 +41,8 @@ def with_verls_verifier(config: Config, task: str, traits: Counter[str]) -> Conf
 def tell_of_left_out(config: Config) -> None:
     if config.left_out:
         log.warning("These have no effect on this run, and are left out: %s.", ", ".join(config.left_out))
+    if any(task.episodes.library == OPENENV and task.episodes.environment_python for task in config.tasks):
+        log.warning("environment_python is not needed for %sURL: the server runs under its own Python.", OPENENV)
 
 
 def warn_of_no_overtaking(config: Config) -> None:

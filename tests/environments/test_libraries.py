@@ -7,6 +7,7 @@ import pytest
 
 from open_rl import InputError
 from open_rl.config import load_config
+from open_rl.config.notices import tell_of_left_out
 from open_rl.environments.openenv_text import instruction_for, read_action, show_observation
 from open_rl.processes import retrying
 from tests.environments.conftest import GROUP_SEED
@@ -135,4 +136,9 @@ def test_what_is_refused_at_the_start(fit, toy_python):
         fit(dataset_mixer_list=["builtin:environment"])
     with pytest.raises(InputError, match="environment_python has no effect"):
         load_config(None, {"environment_factory": "counter", "environment_python": sys.executable})
-    load_config(None, {"environment_factory": "openenv:http://127.0.0.1:9", "environment_python": sys.executable})
+
+
+def test_openenv_says_that_it_needs_no_interpreter(caplog):
+    settings = {"environment_factory": "openenv:http://127.0.0.1:9", "environment_python": sys.executable}
+    tell_of_left_out(load_config(None, settings))
+    assert "environment_python is not needed" in caplog.text
