@@ -1,6 +1,7 @@
 """What a run does about a GPU before it computes anything. Torch's answers about the GPU are stood in for."""
 
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -17,6 +18,7 @@ from open_rl.model.weights import load_model
 from open_rl.run.machine import check_machine
 from open_rl.run.plan import make_plan
 from open_rl.types import Sampling
+from tests import tiny
 from tests.support import rows_while_sampling
 
 CPU = torch.device("cpu")
@@ -123,3 +125,20 @@ def test_opening_an_nccl_group_sets_its_variables_for_that_time_and_loses_no_oth
     before = dict(os.environ)
     TransferGroup(None, 0, 2, torch.device("cuda"), 1)
     assert seen == [b"1 0\n"] and dict(os.environ) == before | {"SET_BY_ANOTHER_THREAD": "1"}
+
+
+@pytest.mark.parametrize(
+    ("hidden_size", "gpu_gib", "given", "doublings"),
+    [(1024, 80, None, 2), (1024, 3, None, 1), (1024, 1, None, 0), (8192, 80, None, 0), (1024, 80, 4096, 0)],
+)
+def test_a_small_model_gets_longer_rows_where_they_fit(
+    base_settings, tmp_path, monkeypatch, hidden_size, gpu_gib, given, doublings
+):
+    folder = shutil.copytree(base_settings["model_name_or_path"], tmp_path / "model")
+    shape = {"hidden_size": hidden_size, "intermediate_size": 3 * hidden_size, "head_dim": 128}
+    tiny.make_config("llama", **shape).save_pretrained(folder)
+    config = load_config(None, {**base_settings, "model_name_or_path": folder, "pack_length": given})
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    usual = make_plan(config).row_tokens
+    monkeypatch.setattr("open_rl.run.plan.gpu_memory", lambda: gpu_gib * 2**30)
+    assert 4096 <= usual < 4200 and make_plan(config).row_tokens == usual * 2**doublings

@@ -21,6 +21,11 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
+def gpu_memory() -> int:
+    """Returns the bytes of one of this machine's GPUs, or 0 without any."""
+    return torch.cuda.get_device_properties(0).total_memory if has_gpu() and torch.cuda.device_count() else 0
+
+
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """Returns the array on the device, without waiting for the kernels that are still queued there."""
     return torch.from_numpy(array).to(device, non_blocking=True)

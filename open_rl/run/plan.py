@@ -22,7 +22,7 @@ from open_rl.config.notices import tell_of_left_out, warn_of_no_overtaking
 from open_rl.data.chat import PromptEncoder
 from open_rl.data.mixer import mixers_of
 from open_rl.data.prompts import MixedPrompts, PromptSet
-from open_rl.devices.device import has_gpu
+from open_rl.devices.device import gpu_memory, has_gpu
 from open_rl.engines.embedded.kv_cache import kv_bytes_per_token
 from open_rl.engines.vllm.process import lora_arguments
 from open_rl.errors import InputError, naming
@@ -35,6 +35,7 @@ from open_rl.model.source import ModelSource, open_model, open_relative
 from open_rl.rewards.scorer import Scorer
 from open_rl.rewards.selection import VerifierChoice
 from open_rl.run.implied_settings import with_lora, with_machine_and_lengths
+from open_rl.run.longer_rows import with_longer_rows
 from open_rl.run.model_limits import check_lora_on_vllm, check_models, check_router_loss
 from open_rl.run.task_plan import TaskPlan, plan_tasks
 from open_rl.stored.folder import RunFolder, check_writable
@@ -276,6 +277,7 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
         config = config.with_values(use_peft=True)  # Merged into bfloat16, most of it would be rounded away.
     config, source = with_lora(config, source)
     config, tasks = plan_tasks(config, source, for_training)
+    chooses_rows = config.learner.pack_length is None
     config = with_machine_and_lengths(config, tasks, on_gpu)
     tell_of_left_out(config)
     warn_of_no_overtaking(config)
@@ -291,6 +293,8 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
     for demand in plan.demands:
         with naming(demand.task.settings.label):
             _check_length(plan, demand)
+    if chooses_rows and for_training and not for_a_cluster and (gpu_bytes := gpu_memory()):
+        return with_longer_rows(plan, gpu_bytes)
     return plan
 
 

@@ -11,11 +11,14 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import torch
 from olmo_core.distributed.utils import all_gather_object, broadcast_object, get_rank
 from olmo_core.train import Trainer
 from olmo_core.train.callbacks import Callback
+from olmo_core.utils import cuda_sync_debug_mode
 
 from open_rl.data.prompts import MixedPrompts
+from open_rl.devices.device import has_gpu
 from open_rl.devices.out_of_memory import is_out_of_memory
 from open_rl.engines.interface import Engine
 from open_rl.errors import InputError, RunError, first_line
@@ -109,6 +112,9 @@ class RLTrainer(Trainer):
             if get_rank() == 0:
                 self._late_edits.rewards_are_used(batch)
             yield batch
+            if has_gpu():
+                # OLMo-core has just asked torch to warn of each wait for the GPU, and sampling waits for every token.
+                torch.cuda.set_sync_debug_mode("default")
         if self.data_loader.is_exhausted:
             log.info("Every prompt is retired, by no_resampling_pass_rate or a weight of 0, so the run finishes here.")
             self.cancel_run("no prompt is left", no_sync=True)
@@ -118,7 +124,8 @@ class RLTrainer(Trainer):
     def _fit_epoch(self) -> None:
         assert self._guard is not None
         try:
-            super()._fit_epoch()
+            with cuda_sync_debug_mode("default"):  # Or those warnings would outlast the run.
+                super()._fit_epoch()
         except Interrupted:
             self._rewind()
         except BaseException as error:

@@ -97,6 +97,7 @@ def test_every_length_and_window_runs_on_the_same_few_graphs(tmp_path):
 @pytest.mark.parametrize(("heads", "key_heads", "head_dim", "window"), [(6, 2, 24, None), (1, 1, 16, 40)])
 def test_the_decoding_kernel_attends_to_scattered_places(monkeypatch, heads, key_heads, head_dim, window):
     monkeypatch.setattr(paged_attention, "_MOST_SPLITS", 2)
+    monkeypatch.setattr(paged_attention, "_TILE_KEYS", 32)
     states, q = torch.randn(2, key_heads, 400, head_dim), torch.randn(3, heads, head_dim)
     places = torch.randperm(400).view(4, 100).int()
     rows, positions = torch.tensor([2, 0, 3]), torch.tensor([99, 0, 45])

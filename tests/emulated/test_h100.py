@@ -50,7 +50,8 @@ def test_attention_compiles_for_odd_heads(heads, key_heads, head_dim, dtype):
 def test_the_decoding_kernel_compiles(kernels, group, head_dim, dtype):
     kernel = paged_attention._attend_to_a_split
     padded = {"PADDED_GROUP": paged_attention._padded(group), "PADDED_DIM": paged_attention._padded(head_dim)}
-    constants = {"GROUP": group, "DIM": head_dim, **padded, "KEYS": paged_attention._KEYS_AT_ONCE}
+    keys = paged_attention._keys_at_once(head_dim, 4 if dtype == "fp32" else 2)
+    constants = {"GROUP": group, "DIM": head_dim, **padded, "KEYS": keys}
     kinds = [*[f"*{dtype}"] * 5, "*i32", "*i64", "*i64", "*fp32", "*fp32", "fp32", *["i32"] * 6, *["constexpr"] * 5]
     source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, kinds, strict=True)), constants)
     kernels["decoding"] = triton.compile(source, target=GPUTarget("cuda", 90, 32)).metadata.shared

@@ -67,5 +67,6 @@ def test_a_model_learns_beside_a_critic_and_a_reference(model_of, fit):
     sizes = {"num_samples_per_prompt_rollout": 16, "num_training_steps": 20}
     result = fit(model_name_or_path=model_of("qwen3"), reward_fn=digits, **algorithm, **sizes)
     rows = metrics_of(result.output_dir)
+    assert not torch.cuda.is_available() or torch.cuda.get_sync_debug_mode() == 0
     assert rows[0]["scores"] < 0.4 and rows[-1]["scores"] > 0.8
     assert max(row["sampler/logprob_diff_mean"] for row in rows) < 0.02

@@ -9,10 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_KEYS_AT_ONCE = 32
+# A program reads keys in tiles of this size at most. That is the fastest on an H100.
+_TILE_KEYS, _TILE_BYTES = 128, 2**15
 _SMALLEST_PRODUCT = 16  # Triton multiplies no smaller tiles.
 # With few samples, each one's keys are split among several programs, so that about this many keep the GPU busy.
-_PROGRAMS = 512
+_PROGRAMS = 256
 _MOST_SPLITS = 16
 _NO_WINDOW = 2**30
 
@@ -45,11 +46,15 @@ def paged_attention(
         PADDED_GROUP=_padded(heads // key_heads),
         DIM=head_dim,
         PADDED_DIM=_padded(head_dim),
-        KEYS=_KEYS_AT_ONCE,
+        KEYS=_keys_at_once(head_dim, states.element_size()),
     )
     if splits > 1:
         _join_splits[samples * heads,](parts, lse, out, SPLITS=splits, DIM=head_dim, PADDED_DIM=_padded(head_dim))
     return out
+
+
+def _keys_at_once(head_dim: int, element_bytes: int) -> int:
+    return max(_SMALLEST_PRODUCT, min(_TILE_KEYS, _TILE_BYTES // (_padded(head_dim) * element_bytes)))
 
 
 def _padded(size: int) -> int:
