@@ -182,7 +182,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--workloads", nargs="+", default=[*WORKLOADS, "larger"], choices=[*WORKLOADS, "larger"])
     parser.add_argument("--micro_batch", type=int, default=0, help="TRL's. Lower it if TRL runs out of memory.")
-    parser.add_argument("--seconds", type=float, default=470, help="When to give up. Rows that are done are printed.")
+    parser.add_argument("--seconds", type=float, default=540, help="When to give up. Rows that are done are printed.")
     parser.add_argument("--only", choices=("open_rl", "TRL"), help=argparse.SUPPRESS)
     parser.add_argument("--model", help=argparse.SUPPRESS)
     main(parser.parse_args())
