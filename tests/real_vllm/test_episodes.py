@@ -32,6 +32,8 @@ def served_talker(tmp_path_factory):
 def test_every_turns_logprobs_and_the_gradient_match_transformers(fit, served_talker, kind, ahead):
     gradients = Gradients()
     settings = {**served_talker, **talker.COMMON, **talker.KINDS[kind], "num_training_steps": 2, "async_steps": ahead}
+    if ahead:  # In order, so that the step has the same groups, of different lengths, whatever the timing.
+        settings["max_off_policy_steps"] = ahead
     result = fit(**settings, learning_rate=0 if ahead else 1e-3, save_freq=1, callbacks={"gradients": gradients})
     samples = traces_of(result.output_dir, 2)
     model = load_reference(result.output_dir / "hf_steps" / "step1")

@@ -57,6 +57,7 @@ def test_no_step_is_lost_to_a_killed_a_stopped_or_a_stuck_engine(fit, model, tmp
         "vllm_timeout": 8,
         "vllm_max_restarts": 1,
         "async_steps": 1,
+        "max_off_policy_steps": 1,  # In order, which fixes how many steps are ready when the last engine goes.
     }
     hooks = {"harm": Hook("pre_load_batch", harm)}
     with pytest.raises(RunError, match=r"(?s)No engine is left.*engine1\.log.*ended with status -9"):
