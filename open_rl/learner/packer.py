@@ -13,7 +13,7 @@ from itertools import pairwise
 import numpy as np
 from transformers import PreTrainedConfig
 
-from open_rl.model.families import attention_layers, feed_forward_width, head_dim, window_of
+from open_rl.model.families import attention_layers, block_weights, head_dim, window_of
 from open_rl.model.tree import sorted_order
 from open_rl.types import shared_length
 
@@ -31,9 +31,7 @@ class CostModel:
     @classmethod
     def of(cls, config: PreTrainedConfig) -> "CostModel":
         queries = config.num_attention_heads * head_dim(config)
-        keys = config.num_key_value_heads * head_dim(config)
-        block = config.hidden_size * (2 * queries + 2 * keys + 3 * feed_forward_width(config))
-        per_token = config.num_hidden_layers * block + config.hidden_size * config.vocab_size
+        per_token = config.num_hidden_layers * block_weights(config) + config.hidden_size * config.vocab_size
         windows = [window_of(config, layer) for layer in attention_layers(config)]
         return cls(per_token, 2 * queries, tuple(windows))
 

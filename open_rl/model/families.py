@@ -60,6 +60,13 @@ def feed_forward_width(config: PreTrainedConfig) -> int:
     return config.num_experts_per_tok * expert + getattr(config, "shared_expert_intermediate_size", 0)
 
 
+def block_weights(config: PreTrainedConfig) -> int:
+    """Returns the weights that one token is multiplied with in one block of attention and feed-forward."""
+    queries = config.num_attention_heads * head_dim(config)
+    keys = config.num_key_value_heads * head_dim(config)
+    return config.hidden_size * (2 * queries + 2 * keys + 3 * feed_forward_width(config))
+
+
 def rope_parameters(config: PreTrainedConfig, kind: str) -> dict[str, Any]:
     """Returns nothing for a model without RoPE."""
     parameters = cast(dict[str, Any], getattr(config, "rope_parameters", None) or {})

@@ -3,9 +3,7 @@
 import dataclasses
 from typing import TYPE_CHECKING
 
-from transformers import PreTrainedConfig
-
-from open_rl.model.families import feed_forward_width, head_dim
+from open_rl.model.families import block_weights
 
 if TYPE_CHECKING:
     from open_rl.run.plan import Plan
@@ -18,7 +16,8 @@ _MEMORY_SHARE = 0.5  # This leaves room for the estimate's error, and for an eng
 
 def with_longer_rows(plan: "Plan", gpu_bytes: int) -> "Plan":
     """Doubles `pack_length` until a row keeps the GPU busy, as far as its memory allows."""
-    busy_tokens = min(_BUSY_FLOP / _block_flop(plan.source.config), _LONGEST_ROW)
+    flop_per_token = 6 * block_weights(plan.source.config)
+    busy_tokens = min(_BUSY_FLOP / flop_per_token, _LONGEST_ROW)
     while 0 < 2 * plan.row_tokens <= busy_tokens:
         doubled = 2 * (plan.config.learner.pack_length or 0)
         longer = dataclasses.replace(plan, config=plan.config.with_values(pack_length=doubled))
@@ -26,9 +25,3 @@ def with_longer_rows(plan: "Plan", gpu_bytes: int) -> "Plan":
             break
         plan = longer
     return plan
-
-
-def _block_flop(config: PreTrainedConfig) -> int:
-    """Returns the cost of training one block on one token."""
-    attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * head_dim(config)
-    return 6 * config.hidden_size * (attention + 3 * feed_forward_width(config))
