@@ -126,5 +126,10 @@ def test_the_proposed_split_follows_the_work_and_is_kept_once_it_is_taken(check_
 def test_the_proposal_follows_the_stated_rates(check_4b, cli):
     # Where multiplying bounds both sides, 65% of the tokens take three passes, and all take one to sample: 5.3 to 2.7.
     assert check_4b("--gpus 8 --training_tflops 40")["Proposed"].startswith("--num_learners_per_node 5 ")
+    # With a tenth of the tokens trained, that is 1.8 to 6.2.
+    few_signals = check_4b("--gpus 8 --training_tflops 40 --signal_share 0.1")
+    assert few_signals["Proposed"].startswith("--num_learners_per_node 2 ")
+    slow_memory = check_4b("--gpus 8 --training_tflops 40 --sampling_tb_per_second 0.1")
+    assert int(slow_memory["Proposed"].split()[1]) < 5
     assert "no split has room" in check_4b("--gpus 2 --gpu_gib 24")["Proposed"]
     assert "no effect without --gpus" in cli("check", "quickstart", "--gpu_gib", 24)[2]
