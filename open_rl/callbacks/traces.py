@@ -15,6 +15,7 @@ from open_rl.errors import InputError
 from open_rl.files import write_jsonl
 from open_rl.processes.writer import BackgroundWrite
 from open_rl.stored.folder import check_writable
+from open_rl.tasks.sample_fields import verdict_fields
 from open_rl.types import Group, Sample
 
 # From here on, writing a trace takes longer than starting a process for it.
@@ -132,6 +133,7 @@ def _rows(lines: list[_Line], prompts: list[str]) -> Iterator[dict[str, Any]]:
             "reward": sample.score.reward,
             "rewards": sample.score.shares,
             **({"extras": sample.score.extras} if sample.score.extras else {}),
+            **verdict_fields(sample, group.prompt.example.opens_thinking),
             "advantage": float(advantages.mean(dtype=float)),
             **({"advantages": advantages} if advantages.ndim else {}),
             "trained_tokens": trained_tokens,

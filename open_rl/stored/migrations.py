@@ -337,6 +337,28 @@ def corrections_since(reader: str, settings: dict[str, Any]) -> list[tuple[str, 
     return corrections
 
 
+# Evals
+
+
+def sampling_of_eval(path: Path) -> dict[str, Any] | None:
+    """Version 1 did not say how an eval was sampled. For one that lies in its run's folder, the settings tell."""
+    record_file = path.absolute().parent.with_name(forms.RUN_RECORD) if path.absolute().parent.name == "evals" else None
+    settings = _format_1_settings({}, record_file) if record_file else {}
+    if not settings:
+        return None
+
+    def chosen(for_evals: str, for_training: str) -> float:
+        return float(settings[for_training] if settings.get(for_evals) is None else settings[for_evals])
+
+    return {
+        "max_tokens": int(chosen("eval_response_length", "response_length")),
+        "temperature": chosen("eval_temperature", "temperature"),
+        "top_p": chosen("eval_top_p", "vllm_top_p"),
+        "top_k": max(0, int(settings.get("top_k") or 0)),
+        "stop_strings": list(settings.get("stop_strings") or []),
+    }
+
+
 # Checkpoints
 
 

@@ -8,6 +8,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from open_rl.data.cells import column_key, is_blank
+from open_rl.data.examples import digest_of
 from open_rl.data.prompts import Prompt
 from open_rl.data.settings import DEFAULT_TASK
 from open_rl.data.sources import distinct_short_names
@@ -16,12 +17,17 @@ from open_rl.errors import RunError
 from open_rl.processes.stopwatch import Stopwatch
 from open_rl.tasks.metrics import named_roles, role_metrics, role_rewards, sample_metrics, tool_time
 from open_rl.tasks.producer import Producer
+from open_rl.tasks.sample_fields import verdict_fields
 from open_rl.tasks.sampler import Sampler
 from open_rl.tasks.task import Task
 from open_rl.types import Group, Sampling, Score
 
 # No training epoch has this number, and every round uses it, so rounds differ by their weights alone.
 _EVAL_EPOCH = -1
+# Not the stop ids: those are the model's own, and two models may be compared.
+_STORED_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "stop_strings")
+PASS_RATE = "pass_rate"
+"""The column that `open-rl eval --rows` adds."""
 
 
 def evaluate(
@@ -116,24 +122,33 @@ def _standard_error(rewards_by_prompt: Iterable[list[float]], prefix: str) -> di
 
 
 def eval_rows(groups: list[Group]) -> Iterator[dict[str, Any]]:
-    return (
-        {
-            "task": group.prompt.task,
-            "dataset": group.prompt.source,
-            **({"data_source": _data_source(group)} if _data_source(group) else {}),
-            "row": group.prompt.row,
-            "messages": group.prompt.example.messages,
-            "ground_truth": group.prompt.example.given_truth,
-            "prompt_tokens": sample.turns[0].prompt,
-            "completion_tokens": sample.token_array,
-            "completion": sample.text,
-            "reward": sample.score.reward,
-            "rewards": sample.score.shares,
-            **({"extras": sample.score.extras} if sample.score.extras else {}),
-            "correct": sample.score.correct,
-            "finish_reason": sample.finish_reason,
-            **episode_fields(sample),
-        }
-        for group in groups
-        for sample in group.samples
-    )
+    """Yields a line for each sample. `analysis/stored_samples.py` reads them."""
+    for group in groups:
+        example = group.prompt.example
+        data_source = _data_source(group)
+        sampling = {name: getattr(group.sampling, name) for name in _STORED_SAMPLING}
+        for sample in group.samples:
+            yield {
+                "task": group.prompt.task,
+                "dataset": group.prompt.source,
+                **({"data_source": data_source} if data_source else {}),
+                "row": group.prompt.row,
+                **({"columns_digest": _columns_digest(example.columns)} if sample.interaction else {}),
+                "messages": example.messages,
+                "ground_truth": example.given_truth,
+                "prompt_tokens": sample.turns[0].prompt,
+                "completion_tokens": sample.token_array,
+                "completion": sample.text,
+                "reward": sample.score.reward,
+                "rewards": sample.score.shares,
+                **({"extras": sample.score.extras} if sample.score.extras else {}),
+                **verdict_fields(sample, example.opens_thinking),
+                "finish_reason": sample.finish_reason,
+                "sampling": sampling,
+                **episode_fields(sample),
+            }
+
+
+def _columns_digest(columns: dict[str, Any]) -> str:
+    """Tells apart the episodes whose rows differ only in what their environment reads."""
+    return f"{digest_of({name: cell for name, cell in columns.items() if name != PASS_RATE}):016x}"

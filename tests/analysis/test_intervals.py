@@ -1,0 +1,48 @@
+"""The interval against independent calculations, and its coverage on simulated evals with a known difference."""
+
+import numpy as np
+import pytest
+from scipy import optimize, stats
+
+from open_rl.analysis.intervals import paired_difference
+
+
+def table(won, lost, same):
+    return [0] * won + [1] * lost + [1] * same, [1] * won + [0] * lost + [1] * same
+
+
+def pearson_at(difference, won, lost, same):
+    """The score statistic from its definition: Pearson's, at the likeliest cells that have this difference."""
+    seen = np.array([won, lost, same])
+
+    def cells(loss):
+        return np.array([loss + difference, loss, 1 - 2 * loss - difference])
+
+    bounds = max(0, -difference) + 1e-12, (1 - difference) / 2 - 1e-12
+    best = optimize.minimize_scalar(lambda loss: -seen @ np.log(cells(loss)), bounds=bounds, options={"xatol": 1e-12})
+    return stats.chisquare(seen, seen.sum() * cells(best.x)).statistic
+
+
+@pytest.mark.parametrize("counts", [(7, 1, 13), (30, 25, 445), (5, 0, 95), (0, 0, 50), (2, 9, 0)])
+def test_with_one_sample_a_prompt_the_ends_are_where_the_score_test_rejects(counts):
+    found = paired_difference(*table(*counts))
+    assert found.low < found.difference < found.high
+    assert found.difference == pytest.approx((counts[0] - counts[1]) / sum(counts))
+    for end in (found.low, found.high):
+        assert pearson_at(end, *counts) == pytest.approx(stats.chi2.ppf(0.95, 1), abs=1e-3)
+
+
+def test_with_many_prompts_it_is_the_paired_t_interval_in_any_unit():
+    random = np.random.default_rng(0)
+    a = random.gamma(2, 300, 4000)
+    b = a + random.normal(20, 100, 4000)
+    found = paired_difference(a, b)
+    assert (found.low, found.high) == pytest.approx(stats.ttest_rel(b, a).confidence_interval(), abs=0.05)
+
+
+def test_seeds_that_differ_on_every_prompt_give_welchs_interval():
+    a, b = [0.30, 0.34, 0.41], [0.45, 0.47, 0.58, 0.52]
+    prompts = np.random.default_rng(0).uniform(-0.2, 0.2, 100_000)
+    found = paired_difference(np.add.outer(a, prompts), np.add.outer(b, prompts))
+    welch = stats.ttest_ind(b, a, equal_var=False).confidence_interval()
+    assert (found.low, found.high) == pytest.approx(welch, abs=1e-4)
