@@ -9,6 +9,7 @@ import torch
 from open_rl.callbacks.base import RunCallback
 from open_rl.callbacks.split_watch import SplitWatch
 from open_rl.engines.vllm.engine import VLLMEngine
+from open_rl.files import read_jsonl, write_jsonl
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,9 @@ class HealthCallback(RunCallback):
         has_own_engines = settings["vllm_num_engines"] and not settings["single_gpu_mode"]
         if has_own_engines and settings["async_steps"] and (gpus := torch.cuda.device_count()):
             self._split = SplitWatch(settings, gpus)
+        if self.is_leader and (stored := read_jsonl(self.rl.folder.warnings)):
+            # Later steps will be trained again.
+            write_jsonl(self.rl.folder.warnings, [row for row in stored if row["step"] <= self.step])
 
     def pre_step(self, batch: dict[str, Any]) -> None:
         if self.is_leader:
@@ -57,7 +61,13 @@ class HealthCallback(RunCallback):
             for name, (is_true, warning) in self._signs().items():
                 if is_true and name not in self._given:
                     self._given.add(name)
-                    log.warning(warning)
+                    self._warn(name, warning)
+
+    def _warn(self, name: str, text: str) -> None:
+        """Also keeps the warning for the report."""
+        log.warning(text)
+        others = [row for row in read_jsonl(self.rl.folder.warnings) if row["name"] != name]
+        write_jsonl(self.rl.folder.warnings, [*others, {"step": self.step, "name": name, "text": text}])
 
     def _watch_the_split(self, metrics: dict[str, float]) -> None:
         """Says it once for each start, since a resume may have taken the advice."""
@@ -65,7 +75,7 @@ class HealthCallback(RunCallback):
         if self._split and isinstance(engine, VLLMEngine) and engine.pool:
             idle_seconds = fmean(server.idle_seconds for server in engine.pool.servers)
             if advice := self._split.advice_after(metrics, idle_seconds):
-                log.warning(advice)
+                self._warn("split", advice)
                 self._split = None
 
     def _mean(self, name: str, per: str | None = None) -> float:

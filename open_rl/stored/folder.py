@@ -41,6 +41,7 @@ class RunFolder:
         self.record = path / RUN_RECORD
         self.lock = path / LOCK
         self.metrics = path / "metrics.jsonl"
+        self.warnings = path / "warnings.jsonl"
         self.log = path / "train.log"
         self.model = path / "hf"
         self.adapter = path / ADAPTER

@@ -3,8 +3,8 @@ import time
 import pytest
 import torch
 
-from open_rl import RunError
-from tests.support import Hook
+from open_rl import RunError, Stopped
+from tests.support import Hook, killed, rows_of
 
 
 def sharpen(trainer):
@@ -74,3 +74,15 @@ def test_running_out_of_memory_names_the_setting_to_lower(fit, monkeypatch, targ
     monkeypatch.setattr(f"open_rl.{target}", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(RunError, match=f"Out of memory while {advice}"):
         fit()
+
+
+def test_a_warning_is_stored_with_its_step_until_that_step_is_trained_again(fit, tmp_path):
+    path = tmp_path / "run" / "warnings.jsonl"
+    settings = {**SIGNS["Every reward is zero"], "num_training_steps": 7, "output_dir": path.parent}
+    with pytest.raises(Stopped):
+        fit(**settings, callbacks=killed("pre_step", 6))
+    (zero,) = [row for row in rows_of(path) if row["name"] == "zero"]
+    assert zero == {"step": 5, "name": "zero", "text": zero["text"]} and zero["text"].startswith("Every reward is zero")
+    with pytest.raises(Stopped):
+        fit(**settings, callbacks=killed("pre_step", 1))
+    assert rows_of(path) == []

@@ -9,6 +9,7 @@ from open_rl.callbacks import split_watch
 from open_rl.callbacks.health import HealthCallback
 from open_rl.config import load_config
 from open_rl.engines.vllm.engine import VLLMEngine
+from open_rl.stored.folder import RunFolder
 
 
 @pytest.mark.parametrize(
@@ -24,14 +25,15 @@ from open_rl.engines.vllm.engine import VLLMEngine
         (10, 0, {"async_steps": 0}, None),
     ],
 )
-def test_the_advice_follows_both_sides_work(monkeypatch, caplog, training, idle, layout, advice):
+def test_the_advice_follows_both_sides_work(monkeypatch, caplog, training, idle, layout, advice, tmp_path):
     settings = load_config(None, {"num_learners_per_node": 4, "vllm_num_engines": 4, "async_steps": 4, **layout})
     server, clock = SimpleNamespace(idle_seconds=0.0), SimpleNamespace(now=0.0)
     run = SimpleNamespace(settings=settings.values(), engine=VLLMEngine(None, SimpleNamespace(servers=[server])))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(split_watch, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    run.folder = RunFolder(tmp_path)
     monkeypatch.setattr(HealthCallback, "rl", run)
-    monkeypatch.setattr(HealthCallback, "trainer", SimpleNamespace(max_steps=100))
+    monkeypatch.setattr(HealthCallback, "trainer", SimpleNamespace(max_steps=100, global_step=0))
     monkeypatch.setattr(HealthCallback, "_signs", lambda self: {})
     health = HealthCallback()
     health.pre_train()

@@ -29,7 +29,10 @@ ADDRESS = Address(f"{'0' * 32}:train:0", STATE, "state")
 OPEN_ENDED = re.compile(
     r"\.(metrics|by_update|shares|rewards|counts|settings|defaults|last_row|so_far|given|pending_\w+|rng|checksums)$"
 )
-LEFT_OUT = re.compile(r"\.(log|html|lock|distcp)$|tokenizer|chat_template|(^|/|generation_|adapter_)config\.json")
+# Whether there are warnings depends on the machine's speed. test_health.py has their form.
+LEFT_OUT = re.compile(
+    r"\.(log|html|lock|distcp)$|^warnings|tokenizer|chat_template|(^|/|generation_|adapter_)config\.json"
+)
 
 
 def shape_of(value, path):
