@@ -9,14 +9,15 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 
+import numpy as np
 import torch
 
-from benchmarks import forced_turns, machine, sides, workloads
+from benchmarks import alternation, forced_turns, machine, sides, workloads
 from benchmarks.workloads import MODEL, NEW_TOKENS, PROMPTS, SAMPLES, SEED
 from open_rl.tasks.stream import PromptStream
 
+_MODULE = "benchmarks.against_trl"
 # On a CPU, TRL is faster with small micro-batches.
 MICRO_BATCHES = (4, 8, 16) if torch.cuda.is_available() else (1, 2, 4)
 
@@ -67,6 +68,8 @@ def measure(options, workload, folder):
     job = make_job(options, workload, folder)
     if options.only == "micro_batch":
         return sides.best_micro_batch(job, MICRO_BATCHES)
+    if options.takes_turns:
+        job.after_step = alternation.wait_for_turn
     if options.only == "open_rl":
         found = sides.measure_open_rl(job)
     else:
@@ -81,36 +84,39 @@ def measure(options, workload, folder):
 
 
 def compare(options, name):
-    def run(only, *flags):
-        flags = ["--only", only, "--workloads", name, "--steps", options.steps, *flags]
-        return workloads.in_new_process("benchmarks.against_trl", options.data, *flags)
+    def arguments(only, *flags):
+        return [options.data, "--only", only, "--workloads", name, "--steps", str(options.steps), *flags]
 
     print(f"\n{name}:", flush=True)
     if not (micro_batch := options.micro_batch):
-        seconds = run("micro_batch")
+        seconds = workloads.in_new_process(_MODULE, *arguments("micro_batch"))
         print("TRL's training of one group:", ", ".join(f"{each:.1f} s in {size}s" for size, each in seconds.items()))
         micro_batch = min(seconds, key=seconds.get)
-    # A shared machine's speed drifts, so our shorter run goes both before and after TRL's.
-    before = run("open_rl")
-    theirs = run("TRL", "--micro_batch", micro_batch)
-    after = run("open_rl")
-    ours = {key: fmean([before[key], after[key]]) for key in before if key != "steps"}
-    ours |= {"peak": max(before["peak"], after["peak"]), "steps": before["steps"] + after["steps"]}
-    report(WORKLOADS[name], ours, theirs)
+    flags = ["--takes_turns", "--micro_batch", str(micro_batch)]
+    commands = [[sys.executable, "-m", _MODULE, *arguments(side, *flags)] for side in ("open_rl", "TRL")]
+    report(WORKLOADS[name], *alternation.alternate(commands))
+
+
+def seconds_per_token(side):
+    return np.array(side["steps"]) / side["tokens_by_step"]
 
 
 def report(workload, ours, theirs):
     columns = ("ms/token", "tokens", "s/step", "sampling", "training", "peak GiB", "GFLOP/s", "GB/s")
     print(" " * 8 + "".join(f"{column:>10}" for column in columns) + "  each step")
     for side, own in (("open_rl", ours), ("TRL", theirs)):
-        figures = [1000 * own["step"] / own["tokens"]]
+        figures = [1000 * np.median(seconds_per_token(own))]
         figures += [own[key] for key in ("tokens", "step", "sampling", "training", "peak")]
         figures += [own["flop_rate"] / 1e9, own["byte_rate"] / 1e9]
         steps = " ".join(f"{seconds:.1f}" for seconds in own["steps"])
         print(f"{side:8}" + "".join(f"{figure:10.2f}" for figure in figures) + f"  {steps}")
-    speed = (theirs["step"] / theirs["tokens"]) / (ours["step"] / ours["tokens"])
+    speeds = seconds_per_token(theirs) / seconds_per_token(ours)
     least = machine.least_seconds(ours, workload.answer_tokens * workload.turns, workload.dtype)
-    print(f"open_rl is {speed:.1f} times as fast, at {least / ours['step']:.0%} of the machine's limit.", flush=True)
+    print(
+        f"open_rl is {np.median(speeds):.2f} times as fast ({speeds.min():.2f} to {speeds.max():.2f} by round), "
+        f"at {least / ours['step']:.0%} of the machine's limit.",
+        flush=True,
+    )
 
 
 def main():
@@ -120,6 +126,7 @@ def main():
     parser.add_argument("--steps", type=int, default=3, help="Timed ones, after one that warms up.")
     parser.add_argument("--micro_batch", type=int, default=0, help="TRL's. Unset, it is the best of three.")
     parser.add_argument("--only", choices=("open_rl", "TRL", "micro_batch"), help="Measure one thing, and print JSON.")
+    parser.add_argument("--takes_turns", action="store_true", help="With --only, wait for a line after each step.")
     options = parser.parse_args()
     for name in options.workloads:
         workload = WORKLOADS[name]

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
 from unittest import mock
@@ -39,6 +40,8 @@ class Job:
     """Over float32 weights, on both sides."""
     compiles: bool = False
     """Our training blocks."""
+    after_step: Callable = lambda: None
+    """Its time is not counted."""
 
     @property
     def steps(self):
@@ -58,7 +61,7 @@ def measure_open_rl(job):
 
     from open_rl.model.tree import build_tree
 
-    distinct = []
+    distinct, pauses = [], []
 
     class Keeper(Callback):
         def pre_load_batch(self):
@@ -68,6 +71,11 @@ def measure_open_rl(job):
 
         def pre_step(self, batch):
             distinct.append(len(build_tree([datum.tokens for datum in batch.to_data()])))
+
+        def post_step(self):
+            started = now()
+            job.after_step()
+            pauses.append(now() - started)
 
     settings = workloads.workload_settings(job.conversations, job.steps, job.prompts_per_step)
     settings |= {"model_name_or_path": job.model, "response_length": job.answer_tokens, "compile_model": job.compiles}
@@ -80,10 +88,13 @@ def measure_open_rl(job):
             settings |= stack.enter_context(_forcing_our_turns(job))
         # Like TRL, it scores in its own process, so that the peak memory holds everything.
         rows = workloads.train(**settings, reward_workers=0, callbacks={"keeper": Keeper()})[1:]
+    for row, pause in zip(rows, pauses[1:], strict=True):
+        row["time/total"] -= pause
     names = {"step": "time/total", "sampling": "time/trainer_waiting_for_data", "training": "time/training"}
     names["tokens"] = "batch/sampled_tokens"
     found = {label: median(row[name] for row in rows) for label, name in names.items()}
     found["fewest_tokens"] = min(row[names["tokens"]] for row in rows)
+    found["tokens_by_step"] = [row[names["tokens"]] for row in rows]
     return {**found, "distinct": median(distinct[1:]), "steps": [row["time/total"] for row in rows]}
 
 
@@ -125,7 +136,7 @@ def best_micro_batch(job, sizes):
 
 def measure_trl(job):
     run = _run_trl(job)
-    steps = [end - start for start, end in zip(run.ends, run.ends[1:], strict=False)]
+    steps = [end - start for start, end in zip(run.starts, run.ends[1:], strict=False)]
     sampling = run.sampling[1:]
     return {
         "step": median(steps),
@@ -134,6 +145,7 @@ def measure_trl(job):
         "tokens": median(run.tokens[1:]),
         "fewest_tokens": min(run.tokens[1:]),
         "steps": steps,
+        "tokens_by_step": run.tokens[1:],
     }
 
 
@@ -142,6 +154,8 @@ class _TrlRun:
     """Each list has an entry for each step."""
 
     ends: list = dataclasses.field(default_factory=list)
+    starts: list = dataclasses.field(default_factory=list)
+    """Of the step after it."""
     sampling: list = dataclasses.field(default_factory=list)
     passes: list = dataclasses.field(default_factory=list)
     """The seconds from the step's start to its update."""
@@ -169,6 +183,8 @@ def _run_trl(job, samples=True):
 
         def on_step_end(self, *_, **__):
             run.ends.append(now())
+            job.after_step()
+            run.starts.append(now())
 
     class Timed(GRPOTrainer):
         def _generate_single_turn(self, prompts, *arguments, **options):

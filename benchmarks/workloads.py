@@ -89,14 +89,18 @@ def peak_gib():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def in_new_process(module, *arguments, seconds=None):
-    """Runs a measurement alone, so that its peak memory is its own. It prints its result as a last line of JSON."""
+def environment():
+    """Returns the variables of a measuring process."""
     env = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}
     # TRL would spread its model over every GPU that it sees.
     env["CUDA_VISIBLE_DEVICES"] = env.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    done = subprocess.run(
-        [sys.executable, "-m", module, *map(str, arguments)], env=env, capture_output=True, text=True, timeout=seconds
-    )
+    return env
+
+
+def in_new_process(module, *arguments, seconds=None):
+    """Runs a measurement alone, so that its peak memory is its own. It prints its result as a last line of JSON."""
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=seconds)
     if done.returncode:
         sys.exit(done.stderr)
     return json.loads(done.stdout.splitlines()[-1])
