@@ -4,6 +4,8 @@ A prompt is known by its messages, so the order of the rows, their file's name a
 that repeat a prompt are one prompt with more samples: counted apart, they would make the interval too narrow.
 """
 
+import functools
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -39,6 +41,10 @@ class PairedPrompt:
         """A sample that stands for the prompt: its text, ground truth, task and source, as side b has them."""
         return self.b[0][0]
 
+    @property
+    def by_eval(self) -> list[list[StoredSample]]:
+        return [*self.a, *self.b]
+
     def means(self, measure: Measure = correctness) -> tuple[list[float], list[float]]:
         """Returns each side's mean in each of its evals. A sample that `measure` gives None for counts as 0."""
 
@@ -61,6 +67,32 @@ class Pairing:
     """How many prompts are left out since some eval lacks them."""
     unscored: int = 0
     """How many are left out since some eval has only unscored samples of them."""
+
+    @functools.cached_property
+    def by_eval(self) -> list[list[StoredSample]]:
+        """The samples that are compared, for each eval of side a and then of side b."""
+        of_each_prompt = zip(*(prompt.by_eval for prompt in self.prompts), strict=True)
+        return [list(itertools.chain.from_iterable(lists)) for lists in of_each_prompt]
+
+    @property
+    def sample_counts(self) -> tuple[int, int]:
+        """How many samples each side has."""
+        a = sum(len(samples) for prompt in self.prompts for samples in prompt.a)
+        return a, sum(map(len, self.by_eval)) - a
+
+    def split_by(self, name_of: Callable[[StoredSample], str]) -> dict[str, "Pairing"]:
+        """Returns the prompts by a name, such as their task's. It is side b's, where the sides name them otherwise."""
+
+        def named(samples: list[StoredSample], name: str) -> list[StoredSample]:
+            return [sample for sample in samples if name_of(sample) == name] or samples
+
+        parts = defaultdict(list)
+        for prompt in self.prompts:
+            for name in set(map(name_of, prompt.b[0])) - {""}:  # Two tasks may share a prompt.
+                a = [named(samples, name) for samples in prompt.a]
+                b = [named(samples, name) for samples in prompt.b]
+                parts[name].append(PairedPrompt(a, b))
+        return {name: Pairing(parts[name]) for name in sorted(parts)}
 
     def difference(self, measure: Measure = correctness) -> Difference:
         """Needs at least one prompt."""

@@ -38,6 +38,7 @@ class StoredSample:
     is_cut_off: bool = False
     is_malformed: bool = False
     failure: str | None = None
+    blame: str | None = None
     has_verdict: bool | None = None
     """Whether a verifier or a function's `correct` has judged it. If not, `correct` only means a reward of 1."""
     task: str = DEFAULT_TASK
@@ -66,11 +67,12 @@ class StoredSample:
             ground_truth=line.get("ground_truth"),
             reward=float(reward) if reward is not None and math.isfinite(reward) else None,
             correct=None if line.get("correct") is None else bool(line["correct"]),
-            terms=dict(line.get("rewards") or {}),
+            terms={name: float(share) for name, share in (line.get("rewards") or {}).items()},
             length=len(line.get("completion_tokens") or ()),
             is_cut_off=line.get("finish_reason") == "length",
             is_malformed=bool(line.get("malformed")),
-            failure=line.get("failure"),
+            failure=str(line["failure"]) if line.get("failure") else None,
+            blame=line.get("blame"),
             has_verdict=line.get("has_verdict"),
             task=str(line.get("task", DEFAULT_TASK)),
             dataset=str(line.get("dataset", "")),

@@ -26,6 +26,8 @@ COMMANDS = {
         "FILE [--verifier NAME | --reward_fn F]",
         "Score the completions in a file, and print them with rewards.",
     ),
+    "compare": ("A [B ...] [--vs B ...] [--json]", "Say whether one run, step or eval is better than another."),
+    "samples": ("RUN_DIR [--text WORDS] [--option VALUE ...]", "Search a run's stored samples."),
     "report": ("RUN_DIR ...", "Write report.html, with curves and samples."),
     "serve": ("[--setting VALUE ...]", "Serve Tinker's API, for training loops of your own."),
     "engine": ("MODEL [--option VALUE ...] [-- VLLM_ARGUMENT ...]", "Start a vLLM server for vllm_server_urls."),

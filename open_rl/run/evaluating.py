@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from open_rl.callbacks.eval import EvalCallback
@@ -14,7 +15,7 @@ from open_rl.model.fingerprint import check_stored_model
 from open_rl.model.weights import hf_weights
 from open_rl.processes.halt import Interrupted
 from open_rl.run.engines import build_engine
-from open_rl.run.plan import make_plan
+from open_rl.run.plan import Plan, make_plan
 from open_rl.run.sampling_parts import build_sampler, build_tasks
 from open_rl.run.startup import starting
 from open_rl.run.training_parts import build_policy
@@ -23,8 +24,10 @@ from open_rl.tasks.evaluation import eval_metrics, evaluate
 from open_rl.types import Group
 
 
-def evaluate_model(config: Config) -> tuple[list[Group], dict[str, float]]:
-    """Returns the scored groups, and their metrics."""
+def evaluate_model(
+    config: Config, after_planning: Callable[[Plan], None] | None = None
+) -> tuple[list[Group], dict[str, float]]:
+    """Returns the scored groups, and their metrics. `after_planning` is called before any weights are loaded."""
     # Nothing is trained, so one plain process does it.
     config = dataclasses.replace(config, learner=LearnerSettings(compile_model=False))
     with starting(config, alone=True) as (config, halt, _, stack):
@@ -32,6 +35,8 @@ def evaluate_model(config: Config) -> tuple[list[Group], dict[str, float]]:
         settings = plan.callbacks.get("eval")
         if not isinstance(settings, EvalCallback):
             raise InputError("The eval callback is switched off or replaced. Remove that override to evaluate.")
+        if after_planning:
+            after_planning(plan)
         check_stored_model(plan.source)
         # A server that runs already may read an adapter from here, and may not see this machine's /tmp.
         parent = "." if config.engine.vllm_server_urls else None

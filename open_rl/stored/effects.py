@@ -66,6 +66,8 @@ _SPEED_AND_MEMORY = (
     "llm_judge_concurrency",
     "code_api_concurrency",
 )
+OF_REPEATS = {SEED, "hf_repo_id", *_NAMES_AND_FILES, *_SPEED_AND_MEMORY} - {"resume_from_checkpoint"}
+"""Runs that differ in nothing else are repeats of one experiment."""
 # These only decide whether a run may start or go on.
 _GUARDS = (
     *(

@@ -16,6 +16,7 @@ from open_rl.environments.trace import episode_fields
 from open_rl.errors import RunError
 from open_rl.processes.stopwatch import Stopwatch
 from open_rl.tasks.metrics import named_roles, role_metrics, role_rewards, sample_metrics, tool_time
+from open_rl.tasks.pass_rates import EVAL_TASK, PASS_RATE
 from open_rl.tasks.producer import Producer
 from open_rl.tasks.sample_fields import verdict_fields
 from open_rl.tasks.sampler import Sampler
@@ -26,8 +27,6 @@ from open_rl.types import Group, Sampling, Score
 _EVAL_EPOCH = -1
 # Not the stop ids: those are the model's own, and two models may be compared.
 _STORED_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "stop_strings")
-PASS_RATE = "pass_rate"
-"""The column that `open-rl eval --rows` adds."""
 
 
 def evaluate(
@@ -104,9 +103,11 @@ def _data_source(group: Group) -> str | None:
 def _summarise(groups: list[Group], prefix: str) -> dict[str, float]:
     metrics = sample_metrics([sample for group in groups for sample in group.samples], prefix, prefix)
     size = len(groups[0].samples)
-    correct = [sum(sample.score.correct for sample in group.samples) for group in groups]
+    # An unscored sample is not a wrong one. A prompt that has fewer than k others counts with those.
+    outcomes = [[each.score.correct for each in group.samples if each.score.reward is not None] for group in groups]
     for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
-        metrics[f"{prefix}pass_at_{k}"] = fmean(pass_at_k(size, count, k) for count in correct)
+        if chances := [pass_at_k(len(own), sum(own), min(k, len(own))) for own in outcomes if own]:
+            metrics[f"{prefix}pass_at_{k}"] = fmean(chances)
     scored = ([sample.score.reward for sample in group.samples if sample.score.reward is not None] for group in groups)
     metrics |= _standard_error(scored, prefix)
     metrics |= role_metrics(groups, prefix)
@@ -151,4 +152,5 @@ def eval_rows(groups: list[Group]) -> Iterator[dict[str, Any]]:
 
 def _columns_digest(columns: dict[str, Any]) -> str:
     """Tells apart the episodes whose rows differ only in what their environment reads."""
-    return f"{digest_of({name: cell for name, cell in columns.items() if name != PASS_RATE}):016x}"
+    own = {name: cell for name, cell in columns.items() if name not in (PASS_RATE, EVAL_TASK)}
+    return f"{digest_of(own):016x}"

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from open_rl.data.sections import find_thought
+from open_rl.data.sections import with_its_opening, without_thinking
+from open_rl.rewards.missing_answer import LACKS_AN_ANSWER
 from open_rl.types import Sample
 
 # The endings of the metrics that a verifier's verdict, or a function's own, is logged under.
@@ -22,11 +23,15 @@ def is_malformed(sample: Sample, opens_thinking: bool) -> bool:
     if sample.finish_reason == "length":
         return False
     metrics = sample.score.metrics
-    if metrics.get("format_rate") == 0 or metrics.get("format_correct_rate") == 0:
+    if metrics.get("format_rate") == 0 or any(value for name, value in metrics.items() if name.endswith("_malformed")):
         return True
-    if any(value for name, value in metrics.items() if name.endswith("_malformed")):
+    if sample.interaction and sample.interaction.counts["failures_malformed"]:
         return True
-    if sample.interaction:
-        return sample.interaction.counts["failures_malformed"] > 0
-    thought = find_thought(sample.text, opens_thinking)
-    return not sample.text.strip() or (thought is not None and not thought.has_ended)
+    if sample.score.correct or sample.score.reward is None:
+        return False
+
+    failed = [lacks for name, lacks in LACKS_AN_ANSWER.items() if metrics.get(f"{name}_correct_rate") == 0]
+    if sample.interaction:  # Its environment may need no closing words.
+        return any(lacks(without_thinking(sample.last_reply)) for lacks in failed)
+    answer = without_thinking(with_its_opening(sample.text, opens_thinking))
+    return not answer.strip() or any(lacks(answer) for lacks in failed)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import optimize, stats
 
+from benchmarks.intervals import World, simulate, simulated_coverage, true_shares
 from open_rl.analysis.intervals import paired_difference
 
 
@@ -46,3 +47,34 @@ def test_seeds_that_differ_on_every_prompt_give_welchs_interval():
     found = paired_difference(np.add.outer(a, prompts), np.add.outer(b, prompts))
     welch = stats.ttest_ind(b, a, equal_var=False).confidence_interval()
     assert (found.low, found.high) == pytest.approx(welch, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("world", "prompts", "samples", "seeds"),
+    [
+        (World(0, 0.5), 100, 1, (1, 1)),
+        (World(0, 0.5), 100, 8, (1, 1)),
+        pytest.param(World(-5, -4), 200, 1, (1, 1), marks=pytest.mark.slow),
+        pytest.param(World(4.5, 5), 100, 8, (1, 1), marks=pytest.mark.slow),
+        pytest.param(World(0, 0.5, seed_luck=0.3), 200, 8, (3, 3), marks=pytest.mark.slow),
+    ],
+)
+def test_it_covers_the_true_difference_93_to_97_times_in_100(world, prompts, samples, seeds):
+    assert 93 <= simulated_coverage(world, prompts, samples, seeds, evals=1500)[0] <= 97
+
+
+@pytest.mark.parametrize("samples", [1, 8])
+def test_an_eval_with_the_needed_prompts_tells_4_times_out_of_5(samples):
+    world, random = World(0, 0.25), np.random.default_rng(0)
+    a, b = true_shares(world, (1, 1))
+    needed = paired_difference(*simulate(world, 5000, samples, (1, 1), random)).prompts_needed(b - a)
+    told = [paired_difference(*simulate(world, needed, samples, (1, 1), random)).is_clear for _ in range(400)]
+    assert 0.74 < np.mean(told) < 0.86
+
+
+@pytest.mark.parametrize(
+    ("a", "b"), [([0], [1]), ([1], [1]), ([0] * 9, [1] * 9), ([[0], [1]], [[1], [1]]), ([0], [0.5])]
+)
+def test_the_smallest_evals_have_an_interval_with_a_width(a, b):
+    found = paired_difference(a, b)
+    assert found.low < found.difference <= found.high
