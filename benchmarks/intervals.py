@@ -79,7 +79,7 @@ def main():
         print(f"| {label} |", " | ".join(f"{ours:.1f} ({plain:.1f})" for ours, plain in cells), "|", flush=True)
 
     print("One seed, with 30, 100 and 500 prompts: first with 1 sample a prompt, and then with 8")
-    for world in (World(0, 0), World(0, 0.5), World(-2, 1, 1.0), World(-5, -4), World(4.5, 5)):
+    for world in (World(0, 0), World(0, 0.5), World(-2, 1, 1.0), World(-5, -4), World(4.5, 5), World(-7, -7, 4.0)):
         sizes = itertools.product((1, 8), (30, 100, 500))
         cells = [simulated_coverage(world, prompts, samples, evals=arguments.evals) for samples, prompts in sizes]
         print_row("{:.0%} and {:.0%}".format(*true_shares(world, (1, 1))), cells)

@@ -36,6 +36,8 @@ def _about_prompts(evals: list[NamedEval], pairing: Pairing) -> Iterator[str]:
     )
     if repeated:
         yield f"Several rows repeat {repeated:,} of the prompts. Each prompt counts once, with all of its samples."
+    if count := _count_differing(pairing, lambda sample: sample.columns_digest):
+        yield f"The rows of {count:,} episodes have the same prompt, but differ in other columns."
     if count := _count_differing(pairing, lambda sample: sample.tokens_digest):
         yield (
             f"The models were given other tokens for {count:,} of the prompts. The chat template, the system prompt, "

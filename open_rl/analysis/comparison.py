@@ -15,6 +15,8 @@ from open_rl.analysis.stored_samples import StoredSample
 from open_rl.errors import InputError
 
 _ONE_POINT = 0.01
+# A smaller eval may well miss the one prompt in a hundred that has changed wholly, however alike the others are.
+_ENOUGH_FOR_SAME = 381
 _PARTS: dict[str, Callable[[StoredSample], str]] = {
     "task": lambda sample: sample.task,
     "source": lambda sample: sample.dataset,
@@ -40,7 +42,7 @@ class Comparison:
     def verdict(self) -> str:
         if self.correct.is_clear:
             return "better" if self.correct.difference > 0 else "worse"
-        if max(-self.correct.low, self.correct.high) < _ONE_POINT:
+        if max(-self.correct.low, self.correct.high) < _ONE_POINT and self.correct.prompts >= _ENOUGH_FOR_SAME:
             return "same"
         return "too_few_prompts" if self.correct.prompts_needed(self.wanted) else "too_few_seeds"
 
@@ -53,6 +55,8 @@ class Comparison:
         seen = abs(round(self.correct.difference, 12))
         if seen >= _ONE_POINT or seen == 0:
             return seen or _ONE_POINT
+        if self.correct.prompts < _ENOUGH_FOR_SAME:
+            return _ONE_POINT
         return _ONE_POINT if (self.correct.prompts_needed(_ONE_POINT) or math.inf) > self.correct.prompts else seen
 
     @property
@@ -63,7 +67,9 @@ class Comparison:
         with_many_seeds = dataclasses.replace(self.correct, seed_margin=0.0)
         needed = self.correct.prompts_needed(self.wanted) or with_many_seeds.prompts_needed(self.wanted)
         assert needed is not None
-        return needed if self.verdict == "too_few_seeds" else max(needed, self.correct.prompts + 1)
+        if self.verdict == "too_few_seeds":
+            return needed
+        return max(needed, self.correct.prompts + 1, _ENOUGH_FOR_SAME if self.wanted <= _ONE_POINT else 0)
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -69,7 +69,9 @@ def _verdict(comparison: Comparison) -> str:
     found = comparison.correct
     if found.is_clear:
         return f"b is {comparison.verdict}: {_points(found.difference)} points correct ({_range(found)})."
-    if comparison.verdict == "same":
+    if found.a == found.b == 0 and comparison.reward.mean_square:
+        text = "No sample is correct on either side, so go by the reward."
+    elif comparison.verdict == "same":
         text = f"They are within a point of each other in the share correct ({_range(found)})."
     elif comparison.verdict == "too_few_prompts":
         text = (

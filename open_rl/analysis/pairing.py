@@ -126,12 +126,18 @@ def _identifier(evals: Sequence[Eval]) -> Callable[[StoredSample], Hashable]:
     """
     episodes = [sample for samples in evals for sample in samples if sample.is_episode]
     knows_columns = all(sample.columns_digest for sample in episodes)
+    # If all of a task's rows are the same, its environment draws the problems, each from its row's number.
+    rows_by_task = defaultdict(set)
+    for sample in episodes:
+        rows_by_task[sample.task].add((sample.messages_digest, sample.columns_digest))
 
     def rest_of_row(sample: StoredSample) -> Hashable:
         truth = json.dumps(sample.ground_truth, sort_keys=True)
         if not sample.is_episode:
             return truth
-        return truth, sample.columns_digest if knows_columns else sample.row
+        if knows_columns and len(rows_by_task[sample.task]) > 1:
+            return truth, sample.columns_digest
+        return truth, sample.columns_digest if knows_columns else None, sample.row
 
     ambiguous = set()
     for samples in evals:

@@ -70,7 +70,7 @@ def run(arguments: list[str]) -> None:
 
 def _remarks(search: Search, files: list[SampleFile], query: Query, count: int, has_more: bool) -> Iterator[str]:
     if has_more:
-        yield f"These are the first {count:,} that match. Raise --limit, or choose later steps with --step."
+        yield f"More than {count:,} match. Raise --limit, or choose later steps with --step."
     else:
         yield f"{count:,} of {search.searched:,} samples match."
         if query.task is not None and query.task not in search.tasks:

@@ -16,7 +16,7 @@ from open_rl.environments.trace import episode_fields
 from open_rl.errors import RunError
 from open_rl.processes.stopwatch import Stopwatch
 from open_rl.tasks.metrics import named_roles, role_metrics, role_rewards, sample_metrics, tool_time
-from open_rl.tasks.pass_rates import EVAL_TASK, PASS_RATE
+from open_rl.tasks.pass_rates import PASS_RATE, PASS_RATE_TASK
 from open_rl.tasks.producer import Producer
 from open_rl.tasks.sample_fields import verdict_fields
 from open_rl.tasks.sampler import Sampler
@@ -152,5 +152,5 @@ def eval_rows(groups: list[Group]) -> Iterator[dict[str, Any]]:
 
 def _columns_digest(columns: dict[str, Any]) -> str:
     """Tells apart the episodes whose rows differ only in what their environment reads."""
-    own = {name: cell for name, cell in columns.items() if name not in (PASS_RATE, EVAL_TASK)}
+    own = {name: cell for name, cell in columns.items() if name not in (PASS_RATE, PASS_RATE_TASK)}
     return f"{digest_of(own):016x}"

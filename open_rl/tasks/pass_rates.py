@@ -10,7 +10,7 @@ from open_rl.data.prompts import PromptSet
 from open_rl.types import Group
 
 PASS_RATE = "pass_rate"
-EVAL_TASK = "eval_task"
+PASS_RATE_TASK = "pass_rate_task"
 
 
 class _InputRow(NamedTuple):
@@ -38,7 +38,7 @@ class InputRows:
         rated = []
         for cells, task, places in self._rows:
             own = [correct for place in places for correct in outcomes.get((task, place), ())]
-            added: dict[str, Any] = {EVAL_TASK: task} if self._has_several_tasks else {}
+            added: dict[str, Any] = {PASS_RATE_TASK: task} if self._has_several_tasks else {}
             added[PASS_RATE] = fmean(own) if own else None
             rated.append({name: cell for name, cell in cells.items() if column_key(name) not in added} | added)
         return rated

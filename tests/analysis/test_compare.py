@@ -95,6 +95,18 @@ def test_rows_with_one_text_stay_apart_if_they_differ_otherwise(compare, column)
     assert (found["prompts"], len(found["won"]), len(found["lost"])) == (4, 1, 1)
 
 
+def test_a_game_whose_rows_are_all_the_same_has_a_problem_for_each(compare):
+    game = {"messages": [{"role": "user", "content": ""}], "conversation": [], "columns_digest": "same"}
+    found = compare(lines("00 00 11", **game), lines("11 00 11", **game))
+    assert (found["prompts"], len(found["won"]), found["warnings"]) == (3, 1, [])
+
+
+def test_where_nothing_is_correct_the_reward_tells(compare, cli):
+    found = compare(lines("0 " * 20, reward=0.25), lines("0 " * 20, reward=0.75))
+    assert (found["difference"], found["reward"]["difference"]) == (0, 0.5)
+    assert "go by the reward. The reward is clearly higher in b." in cli("compare", "0.jsonl", "1.jsonl")[1]
+
+
 def test_an_unscored_sample_is_not_a_wrong_one(compare):
     found = compare(lines("11 10 11"), lines("1? 0? ??"))
     assert (found["prompts"], found["a"], found["b"]) == (2, 0.75, 0.5)
@@ -112,11 +124,12 @@ def test_an_unscored_sample_is_not_a_wrong_one(compare):
         ({"prompt_tokens": [9, 5]}, "other tokens for 3"),
         ({"rewards": {"math": 1}}, "gsm8k in 0.jsonl, math in 1.jsonl"),
         ({"has_verdict": False}, "only means a reward of at least 1"),
+        ({"columns_digest": "other"}, "differ in other columns"),
         ({"conversation": []}, "played as episodes"),
     ],
 )
 def test_nothing_but_the_model_differs_in_silence(compare, cli, other, warning):
-    usual = {"prompt_tokens": [5], "rewards": {"gsm8k": 1}}
+    usual = {"prompt_tokens": [5], "rewards": {"gsm8k": 1}, "columns_digest": "own"}
     (found,) = compare(lines("0 1 0", **usual), lines("1 1 0", **usual | other))["warnings"]
     assert warning in found and warning in cli("compare", "0.jsonl", "1.jsonl")[2]
 
@@ -140,6 +153,8 @@ def test_it_says_when_the_eval_is_too_small(compare, cli):
     assert "too small to tell" in text and "about 979 prompts" in text and "b won 12 prompts" in text
     assert compare(lines("1 0 " * 10), lines("1 0 " * 10))["verdict"] == "too_few_prompts"
     assert compare(lines("1 0 " * 250), lines("1 0 " * 250))["verdict"] == "same"
+    nearly_alike = compare(lines("00000000 " * 100), lines("00000001 " + "00000000 " * 99))
+    assert nearly_alike["verdict"] == "too_few_prompts" and nearly_alike["prompts_needed"] > 300
 
 
 def test_steps_of_a_run(compare):

@@ -51,7 +51,7 @@ def test_held_out_rows_of_several_tasks_keep_their_task(evaluate):
     hard = ["--tasks.hard.dataset_mixer_list", "easy.jsonl", "--tasks.hard.dataset_mixer_eval_list", "hard.jsonl"]
     status, _, errors = evaluate(*easy, *hard, "--rows", "rated.parquet")
     assert status == 0, errors
-    found = [(row["eval_task"], row["pass_rate"]) for row in pq.read_table("rated.parquet").to_pylist()]
+    found = [(row["pass_rate_task"], row["pass_rate"]) for row in pq.read_table("rated.parquet").to_pylist()]
     assert found == [("easy", 1), ("easy", 1), ("hard", 0)]
 
 

@@ -84,7 +84,7 @@ def test_it_reads_no_further_than_it_must_and_says_what_it_has_not_seen(cli, run
     assert "Their tasks are: code, default" in cli("samples", run, "--task", "cod")[2]
     (run / "evals/step10.jsonl").write_text("damaged\n")
     status, output, errors = cli("samples", run, "--limit", 2)
-    assert status == 0 and output.count("step 0, eval") == 2 and "the first 2" in errors
+    assert status == 0 and output.count("step 0, eval") == 2 and "More than 2" in errors
 
 
 def test_a_models_text_stays_text_and_a_match_is_never_cut_out(cli, tmp_path):
