@@ -33,6 +33,8 @@ class StoredSample:
     correct: bool | None = None
     terms: dict[str, float] = field(default_factory=dict)
     """Each term's share of the reward."""
+    roles: dict[str, float | None] = field(default_factory=dict)
+    """Each role's reward, where an episode gives them apart."""
     length: int = 0
     """In sampled tokens."""
     is_cut_off: bool = False
@@ -68,7 +70,8 @@ class StoredSample:
             reward=float(reward) if reward is not None and math.isfinite(reward) else None,
             correct=None if line.get("correct") is None else bool(line["correct"]),
             terms={name: float(share) for name, share in (line.get("rewards") or {}).items()},
-            length=len(line.get("completion_tokens") or ()),
+            roles=dict(line.get("roles") or {}),
+            length=len(line.get("completion_tokens") or ()) or int(line.get("length", 0)),
             is_cut_off=line.get("finish_reason") == "length",
             is_malformed=bool(line.get("malformed")),
             failure=str(line["failure"]) if line.get("failure") else None,

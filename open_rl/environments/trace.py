@@ -19,6 +19,7 @@ def episode_fields(sample: Sample) -> dict[str, Any]:
     if interaction.failure:
         failure["failure"] = f"{interaction.failure}: {interaction.detail}"
     fields: dict[str, Any] = {"turns": turns, "opening": interaction.opening, "conversation": interaction.messages}
+    fields |= {"episode_failed": bool(interaction.failure), "hit_max_steps": bool(interaction.counts["max_steps"])}
     if score.roles:
         fields["roles"] = score.roles
         # In a message, `role` already says whether it is the user's or the assistant's.

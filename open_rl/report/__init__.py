@@ -7,21 +7,22 @@ from pathlib import Path
 
 from open_rl.files import write_file
 from open_rl.report.content import page_content
-from open_rl.stored.folder import RunFolder
+from open_rl.report.state import State
 
 
-def write_report(folders: list[Path]) -> Path:
-    """Into the first folder. Several runs are overlaid."""
-    content = page_content(folders)
+def write_report(folders: list[Path], path: Path, state: State | None = None) -> None:
+    """Several runs are overlaid. A run that writes its own page gives its `state`, which its folder shows later."""
+    content = page_content(folders, state)
     here = importlib.resources.files(__name__)
+    names = [run["name"] for run in content["runs"]]
     parts = {
-        "TITLE": html.escape(", ".join(run["name"] for run in content["runs"])),
+        "TITLE": html.escape(", ".join(names) if len(names) <= 3 else f"{len(names)} runs"),
         # Without a `<`, no sample can close the script element. The page shows text only through `textContent`.
-        "DATA": json.dumps(content, allow_nan=False).replace("<", "\\u003c"),
+        "DATA": json.dumps(content, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c"),
         "PLOTLY": (importlib.resources.files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
-        "SCRIPT": (here / "page.js").read_text(encoding="utf-8"),
     }
+    for name in ("page.css", "page.js", "samples.js", "charts.js"):
+        parts[name] = (here / name).read_text(encoding="utf-8")
     pieces = (here / "page.html").read_text(encoding="utf-8").split("@@")
-    path = RunFolder(folders[0]).report
-    write_file(path, "".join(parts[piece] if index % 2 else piece for index, piece in enumerate(pieces)))
-    return path
+    page = "".join(parts[piece] if index % 2 else piece for index, piece in enumerate(pieces))
+    write_file(path, page.encode(errors="replace"))  # A folder's name need not be valid Unicode.

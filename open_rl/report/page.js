@@ -1,155 +1,228 @@
 "use strict";
+// The page's text. samples.js and charts.js use what is defined here. Text enters the page only as `textContent`.
 
-const { runs, repeats, charts, settings } = JSON.parse(document.getElementById("data").textContent);
-const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b7280"];
-const OPTIONS = { responsive: true, displayModeBar: false };
-const colour = (index) => COLOURS[index % COLOURS.length];
-// Runs that differ only in their seed share a colour, and are drawn faintly behind their mean.
-const repeatOf = (index) => repeats.find((repeat) => repeat.members.includes(index));
-const leaders = [...runs.keys()].filter((index) => (repeatOf(index)?.members[0] ?? index) === index);
-const colourOfRun = (index) => colour(leaders.indexOf(repeatOf(index)?.members[0] ?? index));
-// Plotly reads some HTML in labels.
-const label = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
+const content = JSON.parse(document.getElementById("data").textContent);
+const { runs, experiments } = content;
+const hasSeveralRuns = runs.length > 1;
+
+const byId = (id) => document.getElementById(id);
+const cssValue = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
+const whole = (number) => number.toLocaleString("en");
+const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 function add(parent, tag, text = "", className = "") {
-  const element = Object.assign(document.createElement(tag), { textContent: text, className });
-  return (typeof parent === "string" ? document.getElementById(parent) : parent).appendChild(element);
+  return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
 }
 
-function traces(run, color, title, isFaint) {
-  const curve = run.curves[title];
-  if (!curve) return [];
-  const line = {
-    x: curve.x,
-    y: curve.y,
-    name: label(run.name),
-    mode: curve.x.length < 40 ? "lines+markers" : "lines",
-    line: { color, width: 1.6 },
-    marker: { size: 4 },
-    error_y: { array: curve.error, visible: Boolean(curve.error), thickness: 1, width: 3 },
+function addTable(parent, headings, rows) {
+  const table = add(add(parent, "div", "", "scrolls"), "table");
+  if (headings.length) {
+    const header = add(table, "tr");
+    headings.forEach((text) => add(header, "th", text));
+  }
+  for (const cells of rows) {
+    const row = add(table, "tr");
+    cells.forEach((text) => add(row, "td", text, String(text).length > 40 ? "long" : "short"));
+  }
+  return table;
+}
+
+/** Returns a function that spells numbers with enough digits to tell these apart, also from whole numbers. */
+function spellingFor(numbers) {
+  const known = numbers.filter((number) => number !== null && number !== undefined);
+  const distinct = (digits) => new Set([...known, ...known.map(Math.round)].map((each) => each.toPrecision(digits))).size;
+  let digits = 5;
+  while (distinct(digits) < distinct(12)) digits += 1;
+  return (number) => {
+    const rounded = Number(number.toPrecision(Math.abs(number) >= 1e4 ? Math.max(digits, 10) : digits));
+    return rounded && Math.abs(rounded) < 1e-3 ? rounded.toExponential() : String(rounded);
   };
-  if (isFaint) return [{ ...line, mode: "lines", opacity: 0.3, line: { color, width: 1 }, error_y: undefined }];
-  if (!curve.low) return [line];
-  const edge = { x: curve.x, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
-  return [{ ...edge, y: curve.low }, { ...edge, y: curve.high, fill: "tonexty", fillcolor: color + "30" }, line];
 }
 
-function changeMarks(run, color) {
-  const steps = new Set(run.changes.map((change) => change.step));
-  const line = { color, width: 1, dash: "dash" };
-  return [...steps].map((step) => ({ type: "line", x0: step, x1: step, y0: 0, y1: 1, yref: "paper", line }));
+/** Keeps a control's choice when the page is loaded again, as a live run's often is. */
+function remember(control) {
+  const key = `${location.pathname} ${control.id}`;
+  const field = control.type === "checkbox" ? "checked" : "value";
+  try {
+    const stored = JSON.parse(sessionStorage.getItem(key));
+    const isOffered = !control.options || [...control.options].some((option) => option.value === stored);
+    if (stored !== null && isOffered) control[field] = stored;
+    control.addEventListener("input", () => sessionStorage.setItem(key, JSON.stringify(control[field])));
+  } catch {
+    // A page within a notebook or a viewer may have no storage.
+  }
 }
 
-function drawChanges() {
-  if (!runs.some((run) => run.changes.length)) return;
-  document.getElementById("changed").hidden = false;
-  const table = add("changes", "table");
-  const header = add(table, "tr");
-  ["Run", "After step", "What", "Was", "Became"].forEach((name) => add(header, "th", name));
+function offer(select, options) {
+  const chosen = select.value;
+  select.replaceChildren(...options.map(([value, text]) => new Option(text, value)));
+  if (options.some(([value]) => String(value) === chosen)) select.value = chosen;
+}
+
+/** Names a run by what sets it apart. */
+function nameOf(run) {
+  const hasOtherSeeds = runs.some((other) => other.seed !== run.seed);
+  const describe = (each) => [each.label, hasOtherSeeds && `seed ${each.seed}`].filter(Boolean).join(", ");
+  const isEnough = runs.filter((other) => describe(other) === describe(run)).length === 1;
+  return isEnough && describe(run) ? describe(run) : [run.name, describe(run)].filter(Boolean).join(": ");
+}
+
+// The state
+
+const STATES = {
+  finished: ["Finished", "right"],
+  running: ["Running", ""],
+  silent: ["No news", "warn"],
+  stopped: ["Stopped", "warn"],
+  failed: ["Failed", "wrong"],
+  unfinished: ["Not finished, and not running", "warn"],
+  unknown: ["State unknown", ""],
+};
+
+/** A run that is killed cannot say so. But a live one would have written its page again. */
+function isSilent(run) {
+  return run.state === "running" && Date.now() / 1000 - content.written > 900 + 3 * run.longest_step;
+}
+
+function addState(parent, run) {
+  const [name, kind] = STATES[isSilent(run) ? "silent" : run.state];
+  add(parent, "span", name, `tag ${kind}`);
+  const steps = run.planned_steps ? `${whole(run.steps)} of ${counted(run.planned_steps, "step")}` : counted(run.steps, "step");
+  add(parent, "span", ` ${steps}`);
+}
+
+function drawState() {
+  if (!hasSeveralRuns) {
+    addState(byId("state"), runs[0]);
+    add(byId("state"), "span", " \u00b7 ");
+  }
+  const time = new Date(content.written * 1000).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "long" });
+  add(byId("state"), "span", `Page written ${time}`);
+}
+
+function drawWarnings() {
   for (const run of runs) {
-    for (const change of run.changes) {
-      const row = add(table, "tr");
-      [run.name, change.step, change.name, change.was, change.now].forEach((text) => add(row, "td", text));
+    const warnings = run.warnings.map(({ step, text }) => [step === null ? "Warning" : `Warning at step ${whole(step)}`, text]);
+    if (isSilent(run)) {
+      warnings.unshift(["No news", "It was running when this page was written, some time ago. It may have died since."]);
+    }
+    for (const [heading, text] of warnings) {
+      const box = add(byId("warnings"), "p", "", "warning");
+      add(box, "strong", hasSeveralRuns ? `${run.name}. ${heading}: ` : `${heading}: `);
+      addSentence(box, text);
     }
   }
 }
 
-function drawCurves() {
-  const cards = charts.map(() => add("charts", "div", "", "card"));
-  charts.forEach((title, n) => {
-    const metrics = new Set(runs.map((run) => run.curves[title]?.metric).filter(Boolean));
-    add(add(cards[n], "h3", title + " "), "small", [...metrics].filter((metric) => metric !== title).join(", "));
-    // Plotly would draw a constant 1e-6 as a line at 0, on an axis from -1 to 1.
-    const [value, ...others] = new Set(runs.flatMap((run) => run.curves[title]?.y ?? []));
-    const range = value > 0 && !others.length ? [0, 2 * value] : undefined;
-    const layout = {
-      height: 220,
-      margin: { l: 50, r: 10, t: 8, b: 26 },
-      showlegend: false,
-      hovermode: "x unified",
-      yaxis: { exponentformat: "e", zeroline: false, range },
-      xaxis: { zeroline: false },
-      shapes: runs.flatMap((run, index) => changeMarks(run, colourOfRun(index))),
-    };
-    const lines = [
-      ...runs.flatMap((run, index) => traces(run, colourOfRun(index), title, repeatOf(index)?.curves[title])),
-      ...repeats.flatMap((repeat) => traces(repeat, colourOfRun(repeat.members[0]), title, false)),
-    ];
-    Plotly.newPlot(add(cards[n], "div"), lines, layout, OPTIONS);
+// The summary
+
+/** Names between backticks are set as code. Backticks within a quotation are the model's, and stay. */
+function addSentence(parent, sentence) {
+  sentence.split(/(\u201c.*?\u201d|`[^`]+`)/).forEach((piece, index) => {
+    if (index % 2 && piece.startsWith("`")) add(parent, "code", piece.slice(1, -1));
+    else parent.append(piece);
   });
 }
 
-function drawTime() {
-  const parts = [...new Set(runs.flatMap((run) => Object.keys(run.seconds)))];
-  const bars = parts.map((part, index) => ({
-    type: "bar",
-    orientation: "h",
-    name: label(part),
-    y: runs.map((run) => label(run.name)),
-    x: runs.map((run) => run.seconds[part] ?? 0),
-    marker: { color: colour(index) },
-  }));
-  const layout = {
-    barmode: "stack",
-    height: 80 + 36 * runs.length,
-    margin: { l: 10, r: 10, t: 30, b: 26 },
-    yaxis: { automargin: true, type: "category", autorange: "reversed" },
-    legend: { orientation: "h", traceorder: "normal", yanchor: "bottom", y: 1 },
-  };
-  Plotly.newPlot("time", bars, layout, OPTIONS);
-}
-
-function drawGroup(parent, group) {
-  if (group.task) add(parent, "div", "Task: " + group.task, "text note");
-  add(parent, "div", group.prompt, "text prompt");
-  if (group.truth) add(parent, "div", "Ground truth: " + group.truth, "text note");
-  const table = add(parent, "table");
-  const rewards = group.samples.map((sample) => sample.reward).filter((reward) => reward !== null);
-  for (const sample of group.samples) {
-    const isBest = sample.reward === rewards[0] && rewards[0] > rewards.at(-1);
-    const row = add(table, "tr", "", isBest ? "best" : "");
-    const reward = sample.reward === null ? "unscored" : sample.roles || String(Number(sample.reward.toPrecision(3)));
-    add(row, "td", reward, "reward");
-    const text = add(add(row, "td"), "div", sample.conversation ? "" : sample.text, "text");
-    for (const message of sample.conversation ?? []) {
-      const turn = add(text, "div", "", message.trained ? "turn trained" : "turn");
-      add(turn, "small", message.trained ? message.role + ", trained on" : message.role);
-      add(turn, "div", message.text);
-    }
-    if (sample.cut) add(text, "small", " [cut off]");
+function drawOverview() {
+  byId("overview").hidden = byId("run-choice").hidden = !hasSeveralRuns;
+  offer(byId("run"), runs.map((run, index) => [index, nameOf(run)]));
+  remember(byId("run"));
+  if (!hasSeveralRuns) return;
+  const table = add(byId("overview"), "table");
+  const header = add(table, "tr");
+  ["Run", "Result"].forEach((text) => add(header, "th", text));
+  for (const run of runs) {
+    const row = add(table, "tr");
+    const cell = add(row, "td");
+    cell.style.width = "38%";
+    add(cell, "h4", nameOf(run));
+    addState(add(cell, "small", nameOf(run).startsWith(run.name) ? "" : `${run.name} `), run);
+    addSentence(add(row, "td"), run.summary.sentences[0]);
   }
 }
 
-function drawSamples(run, position) {
-  const card = add("samples", "div", "", "card");
-  const choice = add(add(card, "h3", run.name + " "), "select");
-  const body = add(card, "div");
-  run.samples.forEach((entry) => add(choice, "option", "step " + entry.step));
-  choice.onchange = () => {
-    body.replaceChildren();
-    run.samples[choice.selectedIndex].groups.forEach((group) => drawGroup(body, group));
-  };
-  choice.selectedIndex = position;
-  choice.onchange();
+function drawSummary() {
+  const { sentences, notes, parts, steps, kind_of_part: kind } = runs[byId("run").value].summary;
+  const card = byId("summary");
+  card.replaceChildren();
+  sentences.forEach((sentence) => addSentence(add(card, "p", "", "sentence"), sentence));
+  if (parts.length) {
+    const hasTwo = steps.length === 2;
+    const headings = [kind[0].toUpperCase() + kind.slice(1), "Prompts", "Measure", ...steps.map((step) => `Step ${whole(step)}`)];
+    const rows = parts.map((part) => [
+      part.name,
+      whole(part.prompts),
+      part.measure,
+      ...(hasTwo ? [part.before, part.after, part.change, part.interval] : [part.after]),
+    ]);
+    addTable(card, hasTwo ? [...headings, "Change", "95% interval"] : headings, rows);
+  }
+  if (notes.length) add(card, "p", notes.join(" "), "note");
+}
+
+// The sections below the curves
+
+function drawChanges() {
+  const rows = runs.flatMap((run) =>
+    run.changes.map((change) => [...(hasSeveralRuns ? [run.name] : []), whole(change.step), change.name, change.was, change.now]),
+  );
+  byId("changed").hidden = !rows.length;
+  addTable(byId("changes"), [...(hasSeveralRuns ? ["Run"] : []), "After step", "What", "Was", "Became"], rows);
+}
+
+function drawTime() {
+  const timed = runs.filter((run) => Object.keys(run.seconds).length);
+  byId("timing").hidden = !timed.length;
+  const total = (run) => Object.values(run.seconds).reduce((sum, seconds) => sum + seconds, 0);
+  const longest = Math.max(...timed.map(total));
+  const spell = (seconds) => `${Number(seconds.toPrecision(3))} s`;
+  const mean = (part) => timed.reduce((sum, run) => sum + (run.seconds[part] ?? 0), 0);
+  const parts = [...new Set(timed.flatMap((run) => Object.keys(run.seconds)))].sort((a, b) => mean(b) - mean(a));
+  const colours = cssValue("--times").split(" ");
+  for (const run of timed) {
+    const block = add(byId("time"), "div");
+    add(block, "h4", `${hasSeveralRuns ? `${nameOf(run)}: ` : ""}${spell(total(run))} a step`);
+    const bar = add(block, "div", "", "bar");
+    bar.style.width = `${(100 * total(run)) / longest}%`;
+    const key = add(block, "div", "", "row note");
+    parts.forEach((part, index) => {
+      const seconds = run.seconds[part];
+      if (!seconds) return;
+      const text = `${part} ${spell(seconds)}`;
+      const background = colours[index % colours.length];
+      const piece = Object.assign(add(bar, "div"), { title: text });
+      Object.assign(piece.style, { background, width: `${(100 * seconds) / total(run)}%` });
+      const entry = add(key, "span");
+      add(entry, "span", "", "key").style.background = background;
+      entry.append(text);
+    });
+  }
 }
 
 function drawSettings() {
-  document.getElementById("settings-title").textContent = runs.length > 1 ? "Settings that differ" : "Settings";
-  document.getElementById("settings").open = runs.length > 1;
-  const table = add("settings", "table");
-  const header = add(table, "tr");
-  ["", ...runs.map((run) => run.name)].forEach((name) => add(header, "th", name));
-  for (const [name, values] of Object.entries(settings)) {
-    const row = add(table, "tr");
-    [name, ...values].forEach((text) => add(row, "td", text));
+  const groups = Object.entries(content.settings);
+  byId("configuration").hidden = !groups.length;
+  groups.forEach(([heading, settings], index) => {
+    const rows = Object.entries(settings).map(([name, values]) => [name, ...values]);
+    const details = Object.assign(add(byId("settings"), "details", "", "card"), { open: index === 0 });
+    add(add(details, "summary", `${heading} `), "small", whole(rows.length));
+    addTable(details, rows[0].length > 2 ? ["", ...runs.map((run) => run.name)] : [], rows);
+  });
+}
+
+function drawContents() {
+  byId("contents").replaceChildren();
+  for (const section of document.querySelectorAll("section:not([hidden])")) {
+    add(byId("contents"), "a", section.querySelector("h2").textContent).href = `#${section.id}`;
   }
 }
 
-runs.forEach((run, index) => {
-  add("runs", "span", `\u25a0 ${run.name}: ${run.steps.toLocaleString("en")} steps`).style.color = colourOfRun(index);
-  if (run.samples.length) [0, run.samples.length - 1].forEach((position) => drawSamples(run, position));
-});
-drawCurves();
+drawState();
+drawWarnings();
+drawOverview();
+drawSummary();
 drawChanges();
 drawTime();
 drawSettings();
+byId("run").addEventListener("input", drawSummary);

@@ -77,6 +77,15 @@ class RunFolder:
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot read {self.record} ({error}). Choose another output_dir.") from error
 
+    def is_live(self) -> bool:
+        """Whether a run holds the folder's lock."""
+        try:
+            with self.lock.open() as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
     def foreign_file(self) -> Path | None:
         """Returns something that a new run would replace, in a folder that holds no run."""
         if self.record.exists():

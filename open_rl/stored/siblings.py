@@ -15,7 +15,7 @@ from open_rl.files import write_failure
 from open_rl.stored.changes import strongest
 from open_rl.stored.checkpoints import CheckpointFolder
 from open_rl.stored.effects import Effect
-from open_rl.stored.folder import FolderInUse, RunFolder, locked
+from open_rl.stored.folder import RunFolder
 from open_rl.stored.record import RunRecord
 from open_rl.stored.resume import Request, begun_run, origin
 
@@ -51,7 +51,7 @@ def stored_runs(first: Path, name: str, checkpoint_state_dir: str | None) -> lis
                 raise
             log.warning("%s is passed over: %s", folder.path, error)
             continue
-        if record is None and _is_live(folder):
+        if record is None and folder.is_live():
             record = folder.read_record()
         if record is None:
             continue
@@ -78,7 +78,7 @@ def same_run(request: Request, runs: list[tuple[RunFolder, RunRecord]]) -> RunFo
 def free_folder(first: Path, checkpoint_state_dir: str | None) -> RunFolder:
     siblings = (first.with_name(f"{first.name}-{number}") for number in itertools.count(2))
     for folder in map(RunFolder, itertools.chain([first], siblings)):
-        is_taken = folder.path.is_file() or folder.foreign_file() or _is_live(folder)
+        is_taken = folder.path.is_file() or folder.foreign_file() or folder.is_live()
         with contextlib.suppress(InputError):  # What cannot be read is not free.
             if not (is_taken or begun_run(folder, folder.checkpoints(checkpoint_state_dir))):
                 return folder
@@ -91,13 +91,3 @@ def _fewest_steps(folder: RunFolder, record: RunRecord) -> int:
         return record.planned_steps or 0
     saved = CheckpointFolder(folder.recorded_checkpoints(record), record.run_id).by_position()
     return max((position.steps + bool(position.updates) for position in saved), default=0)
-
-
-def _is_live(folder: RunFolder) -> bool:
-    if not folder.lock.exists():
-        return False
-    try:
-        with locked(folder.path, "output_dir"):
-            return False
-    except FolderInUse:
-        return True

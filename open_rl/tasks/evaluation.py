@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
@@ -109,17 +109,18 @@ def _summarise(groups: list[Group], prefix: str) -> dict[str, float]:
         if chances := [pass_at_k(len(own), sum(own), min(k, len(own))) for own in outcomes if own]:
             metrics[f"{prefix}pass_at_{k}"] = fmean(chances)
     scored = ([sample.score.reward for sample in group.samples if sample.score.reward is not None] for group in groups)
-    metrics |= _standard_error(scored, prefix)
+    metrics |= _standard_error(scored, f"{prefix}scores")
+    metrics |= _standard_error(outcomes, f"{prefix}pass_at_1")
     metrics |= role_metrics(groups, prefix)
     for role in named_roles(groups):
-        metrics |= _standard_error([role_rewards(group, role) for group in groups], f"{prefix}roles/{role}/")
+        metrics |= _standard_error([role_rewards(group, role) for group in groups], f"{prefix}roles/{role}/scores")
     return metrics
 
 
-def _standard_error(rewards_by_prompt: Iterable[list[float]], prefix: str) -> dict[str, float]:
+def _standard_error(values_by_prompt: Iterable[Sequence[float]], name: str) -> dict[str, float]:
     """A prompt's samples are not independent, so the error is taken over prompts."""
-    means = [fmean(rewards) for rewards in rewards_by_prompt if rewards]
-    return {f"{prefix}scores_stderr": stdev(means) / math.sqrt(len(means))} if len(means) > 1 else {}
+    means = [fmean(values) for values in values_by_prompt if values]
+    return {f"{name}_stderr": stdev(means) / math.sqrt(len(means))} if len(means) > 1 else {}
 
 
 def eval_rows(groups: list[Group]) -> Iterator[dict[str, Any]]:

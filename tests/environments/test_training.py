@@ -9,7 +9,6 @@ import torch
 from open_rl import InputError, RunError, Stopped
 from tests import talker, tiny, toy_kinds
 from tests.critic_reference import PPO
-from tests.report.test_page import Page
 from tests.stand_in_vllm import StandInVLLM
 from tests.support import (
     Gradients,
@@ -193,15 +192,6 @@ def test_a_users_own_kind_is_trained_on_exactly_what_was_sampled(fit, talker_mod
     settings = {"model_name_or_path": talker_model, **COMMON, "environment_kind": kind, "reward_fn": []}
     samples = traces_of(fit(**settings, callbacks={"gradients": gradients}).output_dir, 1)
     assert_same_gradient(gradients[1], gradient_by_turn(load_reference(talker_model), samples))
-
-
-def test_the_report_shows_a_conversation_with_what_was_trained_on(train, tmp_path):
-    folder = train("tools").output_dir
-    samples = rows_of(folder / "samples" / "step1.jsonl")
-    messages = [message for sample in samples for message in sample["conversation"]]
-    page = Page(folder / "report.html", tmp_path / "profile")  # It shows the one step twice.
-    assert page.count("turn") == 2 * len(messages) and {"tool", "Turns"} <= set(page.texts)
-    assert page.count("trained") == 2 * sum(message["role"] == "assistant" for message in messages)
 
 
 def test_eval_and_check_try_an_environment_without_training(cli, talker_model, tmp_path):

@@ -43,9 +43,9 @@ def test_its_report_shows_its_curves_and_samples(cli):
     assert status == 0, errors
     data = re.search(r'type="application/json"[^>]*>(.*?)</script>', Path("run/report.html").read_text())[1]
     (run,) = json.loads(data)["runs"]
-    assert run["curves"]["Reward"]["y"] == [row["scores"] for row in metrics_of("run")[1:]]
-    assert run["curves"]["Eval"]["x"] == [0, 2]
-    assert [shown["step"] for shown in run["samples"]] == [1, 2]
+    assert run["curves"]["scores"]["y"] == [row["scores"] for row in metrics_of("run")[1:]]
+    assert run["curves"]["eval/scores"]["x"] == [0, 2]
+    assert {group["step"] for group in run["groups"]} == {1, 2}
 
 
 @pytest.mark.slow

@@ -124,8 +124,8 @@ def test_it_exports_and_reports_without_changing_a_file(unpack, cli, name):
     assert cli("report", "run")[0] == 0
     report = report_of("run")
     scores = [row["scores"] for row in metrics_of("run") if "scores" in row]
-    assert report["runs"][0]["curves"]["Reward"]["y"] == pytest.approx(scores, rel=1e-3)
-    assert report["settings"]["model_dtype"] == ["float32"]
+    assert report["runs"][0]["curves"]["scores"]["y"] == pytest.approx(scores, rel=1e-3)
+    assert [rows["model_dtype"] for rows in report["settings"].values() if "model_dtype" in rows] == [["float32"]]
     assert files_in("run").items() >= before.items()
 
 

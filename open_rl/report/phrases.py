@@ -1,0 +1,99 @@
+"""Finds the phrases that have become more or less common in the answers."""
+
+import math
+import re
+from collections import Counter
+from typing import NamedTuple
+
+NUMBER = "\ue000"
+"""Stands for any number in a phrase, so that "7 + 7" and "8 + 4" can be one. No text has this character."""
+
+# Chinese and Japanese have no spaces, so each of their characters counts as a word. A tag stays whole.
+_UNSPACED = "\u3040-\u30ff\u4e00-\u9fff"
+_LETTER = rf"[^\W{_UNSPACED}]"
+_WORD = re.compile(rf"</?\w+>|\\?{_LETTER}+(?:['\u2019]{_LETTER}+)?|[{_UNSPACED}{NUMBER}]|[^\w\s<{NUMBER}]+|<")
+_PUNCTUATION = set(".,:;!?\u3001\u3002\uff0c")
+_DIGITS = re.compile(r"\b\d+\b")
+_LONGEST = 5
+"""In words."""
+_SMALLEST_CHANGE = 0.1
+_STANDARD_ERRORS = 4
+"""So many, because thousands of phrases are tried, and some will differ by chance."""
+_SHOWN = 3
+
+# Candidates come from both ends of some of the answers, so that the cost hardly grows with the eval.
+_SKIMMED_ANSWERS = 200
+_SKIMMED_CHARACTERS = 600
+_CANDIDATES = 8
+
+
+class Phrase(NamedTuple):
+    """With the shares of all answers that have it."""
+
+    text: str
+    before: float
+    after: float
+
+
+def changed_phrases(before: list[str], after: list[str], prompts: int) -> tuple[list[Phrase], list[Phrase]]:
+    """Returns the phrases that have risen most, and those that have fallen most."""
+    early = _skim(before)
+    late = _skim(after)
+    changes = {text: late.get(text, 0.0) - early.get(text, 0.0) for text in early | late}
+
+    def clearest(direction: int) -> list[Phrase]:
+        found = []
+        for text in _candidates({text: direction * change for text, change in changes.items()}):
+            phrase = Phrase(text, _share_with(text, before), _share_with(text, after))
+            if direction * (phrase.after - phrase.before) >= _least_clear_change(phrase, prompts):
+                found.append(phrase)
+        return sorted(found[:_SHOWN], key=lambda phrase: -abs(phrase.after - phrase.before))
+
+    return clearest(1), clearest(-1)
+
+
+def _skim(answers: list[str]) -> dict[str, float]:
+    """Returns each phrase's share of the skimmed answers."""
+    skimmed = answers[:: math.ceil(len(answers) / _SKIMMED_ANSWERS)]
+    counts: Counter[str] = Counter()
+    for answer in skimmed:
+        if len(answer) > 2 * _SKIMMED_CHARACTERS:
+            answer = f"{answer[:_SKIMMED_CHARACTERS]}\n{answer[-_SKIMMED_CHARACTERS:]}"
+        counts.update({phrase for line in answer.splitlines() for phrase in _phrases_in(line)})
+    return {text: count / len(skimmed) for text, count in counts.items()}
+
+
+def _phrases_in(line: str) -> list[str]:
+    words = [word for word in _WORD.finditer(line) if word[0] not in _PUNCTUATION]
+    phrases = []
+    for index, first in enumerate(words):
+        phrases += [line[first.start() : last.end()] for last in words[index : index + _LONGEST]]
+    with_any_number = [_DIGITS.sub(NUMBER, phrase) for phrase in phrases if not phrase.isdecimal()]
+    return phrases + with_any_number
+
+
+def _candidates(changes: dict[str, float]) -> list[str]:
+    """Returns phrases that share no word. A longer one says more, so it wins over a part that changed a bit more."""
+    words = {text: _WORD.findall(text.lower()) for text, change in changes.items() if change >= _SMALLEST_CHANGE / 2}
+    chosen: list[str] = []
+    taken: set[str] = set()
+    for text in sorted(words, key=lambda text: (-changes[text] * math.sqrt(len(words[text])), text)):
+        if len(chosen) < _CANDIDATES and taken.isdisjoint(words[text]):
+            chosen.append(text)
+            taken |= set(words[text]) - _PUNCTUATION
+    return chosen
+
+
+def _share_with(phrase: str, answers: list[str]) -> float:
+    """Counts whole words only: "add" is not in "addition"."""
+    start = f"(?<!{_LETTER})" if re.match(_LETTER, phrase[0]) else ""
+    end = f"(?!{_LETTER})" if re.match(_LETTER, phrase[-1]) else ""
+    pieces = phrase.split(NUMBER)
+    whole = re.compile(start + _DIGITS.pattern.join(map(re.escape, pieces)) + end)
+    longest = max(pieces, key=len)  # Looking for this is far quicker than the pattern.
+    return sum(longest in answer and whole.search(answer) is not None for answer in answers) / len(answers)
+
+
+def _least_clear_change(phrase: Phrase, prompts: int) -> float:
+    share = (phrase.before + phrase.after) / 2
+    return max(_SMALLEST_CHANGE, _STANDARD_ERRORS * math.sqrt(2 * share * (1 - share) / prompts))
