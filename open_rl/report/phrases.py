@@ -75,9 +75,15 @@ def _phrases_in(line: str) -> list[str]:
 def _candidates(changes: dict[str, float]) -> list[str]:
     """Returns phrases that share no word. A longer one says more, so it wins over a part that changed a bit more."""
     words = {text: _WORD.findall(text.lower()) for text, change in changes.items() if change >= _SMALLEST_CHANGE / 2}
+
+    def rank(text: str) -> tuple[float, int, int, str]:
+        marks = sum(word in _PUNCTUATION for word in words[text])
+        telling = len(words[text]) - marks - words[text].count(NUMBER)
+        return -changes[text] * math.sqrt(telling), marks, -len(words[text]), text
+
     chosen: list[str] = []
     taken: set[str] = set()
-    for text in sorted(words, key=lambda text: (-changes[text] * math.sqrt(len(words[text])), text)):
+    for text in sorted(words, key=rank):
         if len(chosen) < _CANDIDATES and taken.isdisjoint(words[text]):
             chosen.append(text)
             taken |= set(words[text]) - _PUNCTUATION
