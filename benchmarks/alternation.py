@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 from benchmarks import workloads
 
@@ -20,11 +20,9 @@ def wait_for_turn():
 class _Side:
     """A process that runs only during `take_turn`, and at its end prints a line of JSON."""
 
-    def __init__(self, command, stack):
-        self._errors = stack.enter_context(tempfile.TemporaryFile("w+"))
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
-        self._process = stack.enter_context(subprocess.Popen(command, env=workloads.environment(), text=True, **pipes))
-        stack.callback(self._process.kill)
+    def __init__(self, process, errors):
+        self._process = process
+        self._errors = errors
         self.result = None
         self._run_until_it_waits()
 
@@ -42,10 +40,23 @@ class _Side:
         self.result = json.loads(line)
 
 
+@contextmanager
+def _started(command):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        tempfile.TemporaryFile("w+") as errors,
+        subprocess.Popen(command, env=workloads.environment(), stderr=errors, **pipes) as process,
+    ):
+        try:
+            yield _Side(process, errors)
+        finally:
+            process.kill()
+
+
 def alternate(commands):
     """Returns each command's result. The order of the turns is reversed in each round, which cancels a steady drift."""
     with ExitStack() as stack:
-        sides = [_Side(command, stack) for command in commands]
+        sides = [stack.enter_context(_started(command)) for command in commands]
         order = list(sides)
         while order := [side for side in reversed(order) if side.result is None]:
             for side in order:

@@ -41,8 +41,8 @@ def simulating_fp8():
             with mock.patch.object(fused, "prepack", lambda weight, pack=fused.prepack: pack(rounded_by_row(weight))):
                 super().__init__(layers, dtype)
 
-        def forward(self, x):
-            return super().forward(rounded_by_row(x))
+        def __call__(self, x):
+            return super().__call__(rounded_by_row(x))
 
     def write_rounded(cache, layer, places, k, v):
         write(cache, layer, places, rounded(k), rounded(v))

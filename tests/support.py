@@ -24,7 +24,7 @@ from open_rl.engines.embedded.layouts import DecodeLayout
 from open_rl.model.rows import Row
 from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
-from open_rl.model.weights import hf_name, load_model
+from open_rl.model.weights import hf_name, load_model, named_parameters
 from open_rl.types import Datum
 
 ROOT = Path(__file__).parent.parent
@@ -193,7 +193,7 @@ def row_of(pairs, device):
 
 
 def gradients_of(model):
-    return {hf_name(name, model.hf_config.model_type): value.grad for name, value in model.named_parameters()}
+    return {hf_name(name, model.hf_config.model_type): value.grad for name, value in named_parameters(model).items()}
 
 
 def plain_logprobs(model, prompt, completion, temperature=1.0):

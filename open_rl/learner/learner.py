@@ -25,6 +25,7 @@ from open_rl.learner.micro_batch import Loss, MicroBatch
 from open_rl.learner.optimizer import AdamParams, Optimizer
 from open_rl.learner.packer import CostModel, Packer
 from open_rl.learner.parallelism import average_gradients, reduce_across_replicas
+from open_rl.learner.trunk import find_trunk, micro_batches
 from open_rl.model.interface import TreeModel
 from open_rl.model.kernels.cpu_products import accumulating_in_place
 from open_rl.model.lora import Adapter, applying
@@ -94,9 +95,9 @@ class Learner:
     ) -> list[np.ndarray]:
         """Returns, on the first rank, what `read` gives for each datum's targets. The other ranks get an empty list."""
         on_device: dict[int, Tensor] = {}
+        share = self._own_share(data)
         with applying(self.adapter, self.model):
-            for row in self._own_rows(data):
-                batch = MicroBatch(list(row.values()), self.model)
+            for row, batch in share.with_batches(self.model):
                 on_device.update(zip(row, read(batch).split(batch.lengths), strict=False))  # A filler has no datum.
         self.model.reshard_all()
         return self._on_the_first_rank(on_device)
@@ -108,11 +109,11 @@ class Learner:
         `whole_episodes` keeps each episode's data in one row, however long that gets, for a loss that compares them.
         """
         totals = _Totals()
-        rows = self._own_rows(data, "weights", whole_episodes)
+        share = self._own_share(data, "weights", whole_episodes)
+        rows = share.rows
         reported: dict[int, Tensor] = {}
         with applying(self.adapter, self.model):
-            for number, row in enumerate(rows, 1):
-                batch = MicroBatch(list(row.values()), self.model)
+            for number, (row, batch) in enumerate(share.with_batches(self.model), 1):
                 reduce_across_replicas(self.model, enabled=number == len(rows))
                 with batch.counting_experts():
                     losses = loss(batch)
@@ -171,21 +172,32 @@ class Learner:
         found = {index: values for share in gather(own) for index, values in share.items()}
         return [found[index] for index in range(len(found))]
 
-    def _own_rows(
-        self, data: Sequence[Datum], needed: str | None = None, whole_episodes: bool = False
-    ) -> list[RowData]:
-        def deal() -> list[list[RowData]]:
+    def _own_share(self, data: Sequence[Datum], needed: str | None = None, whole_episodes: bool = False) -> "_Share":
+        def deal() -> list[_Share]:
             for index, datum in enumerate(data):
                 check_datum(datum, index, self.model.vocab_size, needed)
-            return shares_by_rank(data, self.packer, self._ranks_per_row, whole_episodes)
+            by_rank = shares_by_rank(data, self.packer, self._ranks_per_row, whole_episodes)
+            trunk = find_trunk(data, len(by_rank[0]), self.model)
+            return [_Share(rows, trunk) for rows in by_rank]
 
         return scatter(deal)
+
+
+class _Share(NamedTuple):
+    """What a rank computes."""
+
+    rows: list[RowData]
+    trunk: np.ndarray | None
+
+    def with_batches(self, model: TreeModel) -> Iterator[tuple[RowData, MicroBatch]]:
+        batches = micro_batches([list(row.values()) for row in self.rows], model, self.trunk)
+        return zip(self.rows, batches, strict=True)
 
 
 def shares_by_rank(
     data: Sequence[Datum], packer: Packer, ranks_per_row: int = 1, whole_episodes: bool = False
 ) -> list[list[RowData]]:
-    """Returns what each rank is sent."""
+    """Returns each rank's rows."""
     shares = []
     episodes = [datum.episode for datum in data] if whole_episodes else None
     for rows in packer.deal([datum.tokens for datum in data], episodes):

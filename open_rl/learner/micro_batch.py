@@ -10,7 +10,7 @@ from torch import Tensor
 
 from open_rl.devices.device import upload
 from open_rl.model.interface import TreeModel
-from open_rl.model.rows import Row
+from open_rl.model.rows import Row, TrunkUse
 from open_rl.model.split_rows import SplitRow
 from open_rl.types import Datum
 
@@ -23,12 +23,13 @@ class MicroBatch:
     FSDP needs every rank in every pass, so a rank without data gets a filler: one target, whose inputs are all zero.
     """
 
-    def __init__(self, data: list[Datum], model: TreeModel) -> None:
+    def __init__(self, data: list[Datum], model: TreeModel, trunk: TrunkUse | None = None) -> None:
         self.data = data
         self._model = model
         group = model.sequence_group
-        self._row = SplitRow(data or [_FILLER], model.device, group) if group else Row(data or [_FILLER], model.device)
-        self.lengths = [len(datum.targets) for datum in data or [_FILLER]]
+        filled = data or [_FILLER]
+        self._row = SplitRow(filled, model.device, group, trunk) if group else Row(filled, model.device, trunk)
+        self.lengths = [len(datum.targets) for datum in filled]
         self._uploaded: dict[str, Tensor] = {}
 
     @property
@@ -70,6 +71,10 @@ class MicroBatch:
 
     def values(self) -> Tensor:
         return self._row.values(self._model)
+
+    def run_blocks(self) -> None:
+        """Runs the model without its output layer."""
+        self._model(self._row.layout, lambda hidden, output_layer: None)
 
     def weighted_sum(self, values: Tensor, weights: str = "weights") -> Tensor:
         """Returns the sum of `values` times an input. A target of weight 0 adds nothing, even if its value is NaN."""

@@ -33,19 +33,24 @@ class LayoutAttention(Attention):
             return layout.attend(self.layer, q, k, v, self.scale, self.window_size).flatten(1).unsqueeze(0)
 
     def _apply_rope(self, q: Tensor, k: Tensor, _: Any, sin: Tensor, cos: Tensor, *__: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        """Returns the same rotation as OLMo-core's, in half the operations, which decoding feels."""
-        return _rotate(q, sin, cos), _rotate(k, sin, cos)
+        return rotate(q, sin, cos), rotate(k, sin, cos)
 
 
-def _rotate(x: Tensor, sin: Tensor, cos: Tensor) -> Tensor:
+def rotate(x: Tensor, sin: Tensor, cos: Tensor) -> Tensor:
+    """Returns the same rotation as OLMo-core's RoPE, in half the operations."""
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)
 
 
-class PreNormBlock(TransformerBlock):
+class TwoHalves(torch.nn.Module):
+    """A block whose parts before and after attention can be compiled."""
+
+    is_compiled = False
+
+
+class PreNormBlock(TransformerBlock, TwoHalves):
     """Llama's and Qwen's block, with a norm before attention and before the feed-forward."""
 
     attention: LayoutAttention
-    is_compiled = False
 
     def forward(self, x: Tensor, *, layout: Layout, sin: Tensor, cos: Tensor) -> Tensor:  # type: ignore[override]
         if not self.is_compiled:

@@ -1,6 +1,7 @@
 """A training row: data packed as one prefix tree, with the places at which their targets are predicted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,22 +17,50 @@ from open_rl.model.tree import PrefixTree, build_tree
 from open_rl.types import Datum
 
 
-def build_layout(tree: PrefixTree, device: torch.device) -> Layout:
-    return TreeLayout(tree, device) if device.type == "cpu" else FlexLayout(tree, device)
+def build_layout(tree: PrefixTree, device: torch.device, skipped: int = 0) -> Layout:
+    """The tree's first `skipped` tokens are only attended to, so `attend` gets more keys than queries."""
+    return (TreeLayout if device.type == "cpu" else FlexLayout)(tree, device, skipped)
+
+
+class TrunkUse(NamedTuple):
+    """What a row does about the tokens that it shares with the other rows."""
+
+    skipped: int
+    """How many of its first tokens it leaves out."""
+    attended: Callable[[int, str, Tensor], Tensor]
+    """Given the layer, "keys" or "values", and the row's own, returns those of the whole tree."""
+
+
+class _TrunkLayout:
+    """A layout whose keys and values go through a `TrunkUse`."""
+
+    def __init__(self, inner: Layout, trunk: TrunkUse) -> None:
+        self.tokens = inner.tokens
+        self.positions = inner.positions
+        self._inner = inner
+        self._attended = trunk.attended
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        k = self._attended(layer, "keys", k)
+        v = self._attended(layer, "values", v)
+        return self._inner.attend(layer, q, k, v, scale, window)
 
 
 class Row:
     """Its results have an entry for each target, datum after datum."""
 
-    def __init__(self, data: Sequence[Datum], device: torch.device) -> None:
+    def __init__(self, data: Sequence[Datum], device: torch.device, trunk: TrunkUse | None = None) -> None:
         tree = build_tree([datum.tokens for datum in data])
-        self.layout = build_layout(tree, device)
-        self._length = len(tree)
-        self.own_length = len(tree)
+        skipped = trunk.skipped if trunk else 0
+        self.layout = build_layout(tree, device, skipped)
+        if trunk:
+            self.layout = _TrunkLayout(self.layout, trunk)
+        self._length = len(tree) - skipped
+        self.own_length = self._length
         """The tokens of this rank's layout that are no padding."""
         predictors = np.concatenate([path[datum.positions] for path, datum in zip(tree.paths, data, strict=True)])
         targets = np.concatenate([datum.targets for datum in data], dtype=np.int64)
-        predictors, targets = self._own_share(predictors, targets)
+        predictors, targets = self._own_share(predictors - skipped, targets)
         # Data that share a prefix may predict from the same token, which then goes through the vocabulary once.
         distinct, predictor_of_target = np.unique(predictors, return_inverse=True)
         self._predictors = upload(distinct, device)

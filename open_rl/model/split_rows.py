@@ -16,7 +16,7 @@ from torch import Tensor
 
 from open_rl.devices.device import upload
 from open_rl.model.interface import Layout, TreeModel
-from open_rl.model.rows import Row
+from open_rl.model.rows import Row, TrunkUse
 from open_rl.types import Datum
 
 
@@ -53,10 +53,12 @@ class SplitRow(Row):
     The gradient reaches only a rank's own results. The ranks' gradients therefore add up to the row's.
     """
 
-    def __init__(self, data: Sequence[Datum], device: torch.device, group: dist.ProcessGroup) -> None:
+    def __init__(
+        self, data: Sequence[Datum], device: torch.device, group: dist.ProcessGroup, trunk: TrunkUse | None = None
+    ) -> None:
         self._group = group
         self._device = device
-        super().__init__(data, device)
+        super().__init__(data, device, trunk)
 
     def logprobs(self, model: TreeModel, temperature: float | Tensor) -> Tensor:
         return self._of_all_ranks(super().logprobs(model, self._own_temperature(temperature)))

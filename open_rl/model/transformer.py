@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate
 
-from open_rl.model.blocks import PreNormBlock
+from open_rl.model.blocks import TwoHalves
 from open_rl.model.interface import Layout, Readout, TreeModel
 
 
@@ -55,7 +55,7 @@ class TreeTransformer(Transformer, TreeModel):  # type: ignore[misc]
     def compile_blocks(self, enabled: bool) -> None:
         self.is_compiled = enabled
         for block in self.modules():
-            if isinstance(block, PreNormBlock):
+            if isinstance(block, TwoHalves):
                 block.is_compiled = enabled
 
     def forward(self, layout: Layout, readout: Readout) -> Any:  # type: ignore[override]

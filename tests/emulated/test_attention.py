@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from open_rl.engines.embedded.decoder import Decoder, DecodeRequest
+from open_rl.learner import trunk
+from open_rl.learner.learner import Learner
+from open_rl.learner.micro_batch import Losses
 from open_rl.learner.parallelism import Parallelism
 from open_rl.learner.settings import LearnerSettings
 from open_rl.model.compiler import forget_compiled
@@ -13,10 +16,10 @@ from open_rl.model.kernels import paged_attention
 from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
 from open_rl.model.weights import hf_name, load_model, named_parameters
-from open_rl.types import Sampling
+from open_rl.types import Datum, Sampling
 from tests import pretend_graphs, tiny
 from tests.emulated import patches
-from tests.support import load_reference, plain_logprobs, row_of
+from tests.support import assert_same_gradient, gradients_of, load_reference, plain_logprobs, row_of
 
 CPU = torch.device("cpu")
 
@@ -75,6 +78,20 @@ def test_logprobs_and_gradients_match_transformers(tmp_path, launches, family, s
     launches.clear()
     assert_as_transformers(load(folder, **settings), load_reference(folder), BRANCHED)
     assert any("flex_attention_backward" in name or "tem_fused" in name for name in launches)
+
+
+def test_rows_below_a_trunk_match_transformers_on_the_same_graphs(tmp_path, monkeypatch):
+    monkeypatch.setattr(trunk, "_PASS_COST", 0)
+    shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 48, "sliding_window": 150}
+    folder = tiny.save_model(tmp_path, "olmo3", **shape)
+    model, reference = load(folder, compile_model=True, gradient_checkpointing=True), load_reference(folder)
+    pairs = [(PROMPT[:140], words(length, length)) for length in (1, 30, 40)]
+    data = [Datum.of(*pair).with_inputs(weights=0.02) for pair in pairs]
+    before = patches.compiled_graphs()
+    output = Learner(model, 1).forward_backward(data, lambda batch: Losses(batch.logprobs()))
+    assert output.packed_tokens == 139 + 1 + 30 + 40 and patches.compiled_graphs() - before <= 6
+    sum(0.02 * plain_logprobs(reference, *pair).sum() for pair in pairs).backward()
+    assert_same_gradient(gradients_of(model), {name: each.grad for name, each in reference.named_parameters()})
 
 
 def test_every_length_and_window_runs_on_the_same_few_graphs(tmp_path):

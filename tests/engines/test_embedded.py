@@ -9,11 +9,14 @@ import torch
 from open_rl.engines.embedded import layouts
 from open_rl.engines.embedded.decoder import Decoder, DecodeRequest
 from open_rl.engines.embedded.engine import EmbeddedEngine
+from open_rl.engines.embedded.kv_cache import Tile
 from open_rl.engines.embedded.next_token import draw_tokens
+from open_rl.engines.embedded.prompt_blocks import blocks_of
 from open_rl.engines.interface import EpisodeId
 from open_rl.model.kernels import cpu_block_attention, cpu_products
 from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
+from open_rl.model.tree import build_tree
 from open_rl.model.weights import load_model
 from open_rl.processes.halt import Halt
 from open_rl.types import Sampling
@@ -261,3 +264,22 @@ def test_a_round_waits_for_every_live_episode_and_takes_them_in_the_order_of_the
     assert [each.logprob_array.tolist() for each in found] == [
         each.logprob_array.tolist() for each in sample(zip(PROMPTS, range(3), strict=False), STOPPING)
     ]
+
+
+@pytest.mark.parametrize("call_cost", [0, 30])
+def test_prompts_that_are_read_in_many_blocks_give_transformers_logprobs(sample, folder, monkeypatch, call_cost):
+    monkeypatch.setattr(layouts, "_CALL_COST", call_cost)
+    reference = load_reference(folder)
+    for (prompt, _), completion in zip(REQUESTS, sample(REQUESTS, STOPPING), strict=True):
+        expected = plain_logprobs(reference, prompt, completion.tokens, 0.5)
+        assert completion.logprob_array.tolist() == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_a_header_is_read_by_all_queries_and_each_branch_by_its_own():
+    tree = build_tree([[0] * 50 + [branch] * 20 for branch in (1, 2, 3)])
+    anchors = np.array([69, 69, 109])  # No sample is below the second branch.
+    tile = Tile(0, 110, 110)
+    header, first, third = (slice(0, 50), slice(0, 3)), (slice(50, 70), slice(0, 2)), (slice(90, 110), slice(2, 3))
+    assert blocks_of(tile, tree.subtree_end, anchors, call_cost=0) == [header, first, third]
+    assert blocks_of(tile, tree.subtree_end, anchors, call_cost=20) == [(slice(0, 70), slice(0, 3)), third]
+    assert blocks_of(tile, tree.subtree_end, anchors, call_cost=1000) == [(slice(0, 110), slice(0, 3))]

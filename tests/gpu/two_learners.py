@@ -15,6 +15,7 @@ import torch.distributed as dist
 import open_rl
 from open_rl.devices.device import default_device
 from open_rl.engines.vllm.transfer import TransferGroup
+from open_rl.learner import trunk
 from open_rl.processes.network import LOOPBACK, open_store
 from open_rl.processes.ranks import from_first_rank
 from tests.support import Gradients
@@ -52,6 +53,7 @@ def transfer():
 rank = int(os.environ["RANK"])
 os.environ |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "GROUP_RANK": str(rank), "NUM_NODES": "2"}
 os.environ |= {"NCCL_HOSTID": f"node{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+trunk._PASS_COST = trunk._GPU_PASS_COST = 0  # So that even this short header is shared between rows.
 cases = Path(sys.argv[1])
 for case in json.loads(cases.read_text()):
     train(case)

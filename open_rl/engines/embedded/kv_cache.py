@@ -30,6 +30,14 @@ def kv_bytes_per_token(config: PreTrainedConfig, dtype: torch.dtype) -> int:
     return 2 * max(1, len(attention_layers(config))) * config.num_key_value_heads * head_dim(config) * dtype.itemsize
 
 
+def _tile_tokens(prompt_tokens: int, device: torch.device) -> int:
+    """Tiles must leave several pages, since one slow sample holds its whole page."""
+    usual = max(1, min(_TILE_TOKENS, prompt_tokens // 2))
+    if device.type == "cpu":
+        return usual
+    return max(usual, min(_GPU_TILE_TOKENS, prompt_tokens // 8))
+
+
 @dataclass
 class Tile:
     """A stretch of the prompts' tree."""
@@ -52,11 +60,7 @@ class KVCache:
         self.tokens, self.positions, self.subtree_end = (
             upload(array, self.device) for array in (tree.tokens, tree.positions, tree.subtree_end)
         )
-        # Large tiles must still leave several pages, since one slow sample holds its whole page.
-        most = (
-            _TILE_TOKENS if self.device.type == "cpu" else min(_GPU_TILE_TOKENS, max(_TILE_TOKENS, prompt_tokens // 8))
-        )
-        self._tile_size = size = max(1, min(most, prompt_tokens // 2))
+        self._tile_size = size = _tile_tokens(prompt_tokens, self.device)
         self._tiles = [
             Tile(start, min(start + size, len(tree)), int(tree.subtree_end[start : start + size].max()))
             for start in range(0, len(tree), size)
@@ -74,6 +78,7 @@ class KVCache:
         self.slot_tokens = slot_tokens
         self.spare_place = self._first_slot + slots * slot_tokens
         config = model.hf_config
+        self.heads_per_key = config.num_attention_heads // config.num_key_value_heads
         layers = len(attention_layers(config))
         shape = (layers, 2, config.num_key_value_heads, self.spare_place + 1, head_dim(config))
         # Zeros, since attention multiplies hidden values by 0, which would not hide a NaN.

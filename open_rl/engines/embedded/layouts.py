@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from open_rl.devices.device import upload
-from open_rl.engines.embedded.kv_cache import KVCache, Tile
+from open_rl.engines.embedded.kv_cache import KVCache
+from open_rl.engines.embedded.prompt_blocks import Block, blocks_of
 from open_rl.engines.embedded.samples import RunningSample
 from open_rl.model.kernels.cpu_attention import HIDDEN, as_bias, merge_
 from open_rl.model.kernels.cpu_block_attention import attend_block
@@ -16,6 +17,9 @@ from open_rl.model.recurrence import Advance, Inputs
 from open_rl.model.tree import visible
 
 _ALIGNMENT = 8  # The fused kernel reads rows whose length is a multiple of this.
+# Starting a call of attention and merging its result take as long as about so many scores of each head.
+_CALL_COST = 2**13
+_GPU_CALL_COST = 2**22
 
 
 def attend_partially(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
@@ -57,12 +61,10 @@ def _by_layer(states: Tensor) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
     return states[:, 0].unbind(), states[:, 1].unbind()
 
 
-class _Page(NamedTuple):
-    """A tile, as some queries read it."""
+class _Stretch(NamedTuple):
+    """A block, with each layer's keys and values."""
 
-    tile: Tile
-    rows: Tensor | None
-    """The queries that have an ancestor in it, unless all have."""
+    block: Block
     keys: tuple[Tensor, ...]
     values: tuple[Tensor, ...]
 
@@ -72,42 +74,47 @@ class _PromptReader:
 
     def __init__(self, cache: KVCache, anchors: np.ndarray, positions: Tensor) -> None:
         self._cache = cache
-        self._positions = positions
+        self._order: Tensor | None = None
+        """The queries by their anchors, unless they come in that order."""
+        if (np.diff(anchors) < 0).any():
+            order = np.argsort(anchors, kind="stable")
+            self._order = upload(order, cache.device)
+            anchors = anchors[order]
+            positions = positions[self._order]
         self._anchors = upload(anchors, cache.device)
-        self._pages: list[_Page] = []
+        self._positions = positions
+        call_cost = _CALL_COST if cache.device.type == "cpu" else _GPU_CALL_COST
+        self._stretches: list[_Stretch] = []
         for tile in cache.live:
-            rows = np.flatnonzero((tile.start <= anchors) & (anchors < tile.reach))
-            if len(rows):
-                some_rows = None if len(rows) == len(anchors) else upload(rows, cache.device)
-                self._pages.append(_Page(tile, some_rows, *_by_layer(cache.page_of(tile).unsqueeze(2))))
-        self._biases: dict[tuple[int, int | None], Tensor] = {}
+            for block in blocks_of(tile, cache.tree.subtree_end, anchors, call_cost):
+                states = cache.page_of(tile)[
+                    :, :, None, :, block.keys.start - tile.start : block.keys.stop - tile.start
+                ]
+                self._stretches.append(_Stretch(block, *_by_layer(states)))
+        self._biases: dict[int | None, list[Tensor]] = {}
 
-    def merge_into(self, out: Tensor, lse: Tensor, layer: int, q: Tensor, scale: float, window: int | None) -> None:
-        """`out` and `q` are (queries, heads, head_dim), and `lse` is (queries, heads)."""
-        for tile, rows, keys, values in self._pages:
-            queries = _heads_first(q if rows is None else q[rows])
-            bias = self._bias(tile, rows, window, q.dtype)
-            part, part_lse = attend_partially(queries, keys[layer], values[layer], bias, scale)
-            part = part[0].transpose(0, 1)
-            part_lse = part_lse[0].T
-            if rows is None:
-                merge_(out, lse, part, part_lse)
-            else:
-                merged = out[rows]
-                merged_lse = lse[rows]
-                merge_(merged, merged_lse, part, part_lse)
-                out[rows] = merged
-                lse[rows] = merged_lse
+    def merged(self, out: Tensor, lse: Tensor, layer: int, q: Tensor, scale: float, window: int | None) -> Tensor:
+        """Returns `out` with the prompts folded in, and uses it and its log-sum-exp up.
 
-    def _bias(self, tile: Tile, rows: Tensor | None, window: int | None, dtype: torch.dtype) -> Tensor:
-        if (tile.start, window) not in self._biases:
-            cache = self._cache
-            queries = slice(None) if rows is None else rows
-            keys = torch.arange(tile.start, tile.stop, device=cache.device)
-            distance = self._positions[queries][:, None] - cache.positions[keys]
-            mask = visible(self._anchors[queries][:, None], keys, cache.subtree_end[keys], distance, window)
-            self._biases[tile.start, window] = as_bias(mask, dtype)
-        return self._biases[tile.start, window]
+        `out` and `q` are (queries, heads, head_dim), and `lse` is (queries, heads).
+        """
+        if window not in self._biases:
+            self._biases[window] = [self._bias(each.block, window, q.dtype) for each in self._stretches]
+        if self._order is not None:
+            out, lse, q = (tensor.index_select(0, self._order) for tensor in (out, lse, q))
+        by_head = [_heads_first(tensor) for tensor in (out, lse, q)]
+        for (block, keys, values), bias in zip(self._stretches, self._biases[window], strict=True):
+            is_whole = len(bias) == len(q)
+            own_out, own_lse, queries = by_head if is_whole else (tensor[:, :, block.queries] for tensor in by_head)
+            merge_(own_out, own_lse, *attend_partially(queries, keys[layer], values[layer], bias, scale))
+        return out if self._order is None else torch.empty_like(out).index_copy_(0, self._order, out)
+
+    def _bias(self, block: Block, window: int | None, dtype: torch.dtype) -> Tensor:
+        cache = self._cache
+        keys = torch.arange(block.keys.start, block.keys.stop, device=cache.device)
+        distance = self._positions[block.queries, None] - cache.positions[block.keys]
+        mask = visible(self._anchors[block.queries, None], keys, cache.subtree_end[block.keys], distance, window)
+        return as_bias(mask, dtype)
 
 
 class PrefillLayout:
@@ -129,8 +136,7 @@ class PrefillLayout:
         self._cache.write(layer, self._places, k, v)
         out = torch.zeros_like(q)
         lse = torch.full(q.shape[:-1], -torch.inf, device=q.device)
-        self._reader.merge_into(out, lse, layer, q, scale, window)
-        return out
+        return self._reader.merged(out, lse, layer, q, scale, window)
 
 
 class DecodeLayout:
@@ -149,7 +155,10 @@ class DecodeLayout:
         self._distance = own_lengths.view(-1, 1, 1, 1) - torch.arange(longest, device=cache.device)
         self._cache = cache
         self._keys, self._values = _by_layer(cache.slot_states[:, :, : len(running), :, :longest])
-        self._reader = _PromptReader(cache, np.array([sample.leaf for sample in running]), self.positions)
+        # Heads that share keys go in as the queries of one head, so that those keys are read once.
+        group = cache.heads_per_key
+        anchors = np.repeat([sample.leaf for sample in running], group)
+        self._reader = _PromptReader(cache, anchors, self.positions[:, None].expand(-1, group).flatten())
         self._biases: dict[int | None, Tensor] = {}
 
     def recur(self, layer: int, inputs: Inputs, advance: Advance) -> Tensor:
@@ -160,9 +169,9 @@ class DecodeLayout:
             in_window = self._distance < window if window is not None else True
             self._biases[window] = as_bias((self._distance >= 0) & in_window, q.dtype)
         self._cache.write(layer, self._places, k, v)
-        # Heads that share keys go in as the queries of one head, so that those keys are read once.
-        grouped = q.unflatten(1, (k.shape[1], -1))
+        samples, key_heads, head_dim = k.shape
+        grouped = q.view(samples, key_heads, -1, head_dim)
         out, lse = attend_partially(grouped, self._keys[layer], self._values[layer], self._biases[window], scale)
-        out = out.flatten(1, 2)
-        self._reader.merge_into(out, lse.flatten(1, 2), layer, q, scale, window)
-        return out
+        out, lse, queries = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (out, lse, grouped))
+        out = self._reader.merged(out, lse, layer, queries, scale, window)
+        return out.view(samples, -1, key_heads, head_dim).transpose(1, 2).flatten(1, 2)

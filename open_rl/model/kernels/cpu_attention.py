@@ -30,7 +30,7 @@ def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 def merge_(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> None:
     """Folds attention over further keys into `out` (..., head_dim) and its log-sum-exp `lse` (...), in place."""
-    out.lerp_(other_out.to(out.dtype), torch.sigmoid(other_lse - lse).unsqueeze(-1).to(out.dtype))
+    out.lerp_(other_out, (other_lse - lse).sigmoid_().unsqueeze(-1).to(out.dtype))
     torch.logaddexp(lse, other_lse, out=lse)
 
 
@@ -70,8 +70,8 @@ class _BlockAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad, q, k, v, out, lse = (tensor.float() for tensor in (grad, *ctx.saved_tensors))
         grad_q = torch.zeros_like(q)
-        grad_k = torch.empty_like(k)
-        grad_v = torch.empty_like(v)
+        grad_k = torch.zeros_like(k)
+        grad_v = torch.zeros_like(v)
         for block in ctx.blocks:
             queries = (slice(None), slice(None), block.queries)
             keys = (slice(None), slice(None), block.keys)
@@ -85,10 +85,12 @@ class _BlockAttention(torch.autograd.Function):
 class TreeLayout:
     """One training row. It keeps the masks that it builds, for every layer and for the backward pass."""
 
-    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+    def __init__(self, tree: PrefixTree, device: torch.device, skipped: int = 0) -> None:
         self.tree = tree
-        self.tokens = torch.from_numpy(tree.tokens).to(device)
-        self.positions = torch.from_numpy(tree.positions).to(device)
+        self._skipped = skipped
+        self._tree_positions = torch.from_numpy(tree.positions).to(device)
+        self.tokens = torch.from_numpy(tree.tokens[skipped:]).to(device)
+        self.positions = self._tree_positions[skipped:]
         self._subtree_end = torch.from_numpy(tree.subtree_end).to(device)
         self._depth = int(tree.positions.max()) + 1
         self._blocks: dict[int | None, list[_Block]] = {}
@@ -103,7 +105,8 @@ class TreeLayout:
 
     def _attend_blocks(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         if window not in self._blocks:
-            self._blocks[window] = [self._block(keys, window) for keys in self._key_ranges(window)]
+            blocks = (self._block(keys, window) for keys in self._key_ranges(window))
+            self._blocks[window] = [block for block in blocks if block]
         return _BlockAttention.apply(q, k, v, self._blocks[window], scale)
 
     def _key_ranges(self, window: int | None) -> list[slice]:
@@ -118,17 +121,21 @@ class TreeLayout:
                 ranges.append(slice(ranges[-1].stop if ranges else 0, stop))
         return [block for run in ranges for block in _cut(run)]
 
-    def _block(self, keys: slice, window: int | None) -> _Block:
+    def _block(self, keys: slice, window: int | None) -> _Block | None:
+        """Returns None for skipped keys that lie outside every query's window."""
         ends = self.tree.subtree_end[keys]
-        queries = slice(keys.start, int(ends.max()))
-        if window is None and ends.min() == queries.stop:
-            return _Block(keys, queries, None)
+        start, stop = max(keys.start, self._skipped), int(ends.max())
         if window is not None:
-            in_reach = self.tree.positions[queries] < self.tree.positions[keys].max() + window
-            queries = slice(keys.start, keys.start + int(np.flatnonzero(in_reach)[-1]) + 1)
+            in_reach = np.flatnonzero(self.tree.positions[start:stop] < self.tree.positions[keys].max() + window)
+            if not len(in_reach):
+                return None
+            stop = start + int(in_reach[-1]) + 1
+        queries = slice(start - self._skipped, stop - self._skipped)
+        if window is None and ends.min() == stop and start == keys.start:
+            return _Block(keys, queries, None)
         index = torch.arange(len(self.tree))
-        distance = self.positions[queries, None] - self.positions[keys]
-        mask = visible(index[queries, None], index[keys], self._subtree_end[keys], distance, window)
+        distance = self.positions[queries, None] - self._tree_positions[keys]
+        mask = visible(index[start:stop, None], index[keys], self._subtree_end[keys], distance, window)
         return _Block(keys, queries, as_bias(mask, torch.float32))
 
 

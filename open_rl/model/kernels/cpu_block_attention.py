@@ -36,8 +36,7 @@ def block_gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns this block's share of the gradients of `q`, `k` and `v`. `out` and `lse` are those of all blocks."""
     if not _multiplies_out(q, k, bias):
-        fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        return fused(*map(_dense_heads, (grad, q, k, v, out)), lse, 0.0, bias is None, attn_mask=bias, scale=scale)
+        return _fused_gradients(grad, q, k, v, out, lse, bias, scale)
     grad_q, grad_k, grad_v = (tensor.new_empty(tensor.shape) for tensor in (q, k, v))
     by_query = (q * (scale * _LOG2_E), lse * _LOG2_E, grad, (grad * out).sum(-1))
     heads = zip(*(_by_key_head(tensor, k) for tensor in by_query), strict=True)
@@ -48,6 +47,20 @@ def block_gradients(
         grad_k[0, head] = onednn_product(queries.T, grad_scores.T).T / _LOG2_E
         grad_v[0, head] = onednn_product(grad_out.T, weights.T).T
     return grad_q, grad_k, grad_v
+
+
+def _fused_gradients(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bias: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The kernel gives each core whole heads of keys, of which there are few. As a batch, their queries share out better."""
+    key_heads = k.shape[1]
+    grad, q, out, lse = (tensor[0].unflatten(0, (key_heads, -1)).transpose(0, 1) for tensor in (grad, q, out, lse))
+    k, v = (tensor.expand(len(q), -1, -1, -1) for tensor in (k, v))
+    fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    grad_q, grad_k, grad_v = fused(
+        *map(_dense_heads, (grad, q, k, v, out)), lse, 0.0, bias is None, attn_mask=bias, scale=scale
+    )
+    return grad_q.transpose(0, 1).flatten(0, 1)[None], grad_k.sum(0, keepdim=True), grad_v.sum(0, keepdim=True)
 
 
 def _dense_heads(tensor: Tensor) -> Tensor:

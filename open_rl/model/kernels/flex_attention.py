@@ -40,7 +40,7 @@ class _Mask(NamedTuple):
 class FlexLayout:
     """One training row. Filler tokens follow the tree's; each sees only itself, and nothing is read from them."""
 
-    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+    def __init__(self, tree: PrefixTree, device: torch.device, skipped: int = 0) -> None:
         length = max(_SHORTEST_ROW, len(tree) + -len(tree) % _BLOCK)
         filler = (0, length - len(tree))
         self._tree = tree
@@ -48,12 +48,15 @@ class FlexLayout:
         self._positions = np.pad(tree.positions, filler)
         self._subtree_end = np.concatenate([tree.subtree_end, np.arange(len(tree), length) + 1])
         self._masks: dict[int | None, _Mask] = {}
-        self.tokens = upload(np.pad(tree.tokens, filler), device)
-        self.positions = upload(self._positions, device)
+        self._skipped = skipped
+        self.tokens = upload(np.pad(tree.tokens, filler)[skipped:], device)
+        self.positions = upload(self._positions[skipped:], device)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         if window not in self._masks:
             self._masks[window] = self._mask(window)
+        if self._skipped:  # With a query for every key, the one compiled kernel serves these rows too.
+            q = F.pad(q, (0, 0, 0, 0, self._skipped, 0))
         # The kernel needs heads of at least 16, and is tuned for powers of two. Zeros change no product.
         head_dim = q.shape[-1]
         width = max(_NARROWEST_HEAD, 1 << (head_dim - 1).bit_length())
@@ -61,6 +64,8 @@ class FlexLayout:
             q, k, v = (F.pad(tensor, (0, width - head_dim)) for tensor in (q, k, v))
         q, k, v = (vary_length(tensor.contiguous(), 0) for tensor in (q, k, v))
         attended = compiled(_attend)(q, k, v, self._masks[window], scale)
+        if self._skipped:
+            attended = attended[self._skipped :]
         return attended[..., :head_dim] if width > head_dim else attended
 
     def recur(self, layer: int, inputs: Inputs, advance: Advance) -> Tensor:
