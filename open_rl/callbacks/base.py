@@ -6,6 +6,7 @@ from typing import cast
 from olmo_core.distributed.utils import get_rank
 from olmo_core.train.callbacks import Callback
 
+from open_rl.training.loader import RolloutLoader
 from open_rl.training.trainer import RLTrainer
 from open_rl.types import Group
 
@@ -15,8 +16,8 @@ class RunCallback(Callback):
     """A callback with typed access to the run's parts."""
 
     @property
-    def rl(self) -> RLTrainer:
-        """`trainer`, with the type that shows the run's parts."""
+    def rl(self) -> RLTrainer[RolloutLoader]:
+        """`trainer`, with the type that shows the run's parts. In SFT and DPO, the loader is another."""
         return cast(RLTrainer, self.trainer)
 
     @property

@@ -52,7 +52,7 @@ class EvalCallback(EvalSettings, RunCallback):
         if self._evaluated_step == self.step or not len(self.rl.eval_prompts):
             return
         loader = self.rl.data_loader
-        tasks = loader.queue.tasks.values()
+        tasks = loader.tasks
         with self.rl.stopwatch.measure("eval"):
             try:
                 groups = evaluate(loader.sampler, tasks, self.eval_pass_at_k, self.sampling, self.step)

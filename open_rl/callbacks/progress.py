@@ -29,13 +29,8 @@ class ProgressCallback(RunCallback):
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
         assert self._task is not None and self.trainer.max_steps is not None
-        if "val/sequence_lengths" in metrics:
-            parts = [
-                f"step {step}/{self.trainer.max_steps}",
-                f"reward {metrics['scores']:.3f}{_by_role(metrics)}" if "scores" in metrics else "no reward",
-                f"length {metrics['val/sequence_lengths']:.0f}",
-                f"lr {metrics['lr']:.2g}",
-            ]
+        if outcome := _of_samples(metrics) or _of_demonstrations(metrics):
+            parts = [f"step {step}/{self.trainer.max_steps}", *outcome, f"lr {metrics['lr']:.2g}"]
             if "time/total" in metrics:
                 self._recent_seconds.append(metrics["time/total"])
                 seconds = round(fmean(self._recent_seconds) * (self.trainer.max_steps - step))
@@ -43,6 +38,9 @@ class ProgressCallback(RunCallback):
                 parts += [f"{metrics['time/total']:.1f} s/step", f"{left} left"]
             self._task.advance(step - self._task.done, note="  ".join(parts))
             log.info("  ".join(parts), extra={"is_on_screen": self._task.is_live})
+        if "eval/loss" in metrics:
+            accuracy = f"  accuracy {metrics['eval/accuracy']:.3f}" if "eval/accuracy" in metrics else ""
+            log.info("step %d  held-out loss %.4f%s", step, metrics["eval/loss"], accuracy)
         if "eval/scores" in metrics:
             error = f" ± {metrics['eval/scores_stderr']:.3f}" if "eval/scores_stderr" in metrics else ""
             log.info("step %d  eval %.3f%s%s", step, metrics["eval/scores"], error, _by_role(metrics, "eval/"))
@@ -50,6 +48,20 @@ class ProgressCallback(RunCallback):
     def close(self) -> None:
         if self._task:
             self._task.close()
+
+
+def _of_samples(metrics: dict[str, float]) -> list[str]:
+    if "val/sequence_lengths" not in metrics:
+        return []
+    reward = f"reward {metrics['scores']:.3f}{_by_role(metrics)}" if "scores" in metrics else "no reward"
+    return [reward, f"length {metrics['val/sequence_lengths']:.0f}"]
+
+
+def _of_demonstrations(metrics: dict[str, float]) -> list[str]:
+    if "batch/rows" not in metrics:
+        return []
+    accuracy = [f"accuracy {metrics['rewards/accuracy']:.3f}"] if "rewards/accuracy" in metrics else []
+    return [f"loss {metrics['loss/total_avg']:.4f}", *accuracy]
 
 
 def _by_role(metrics: dict[str, float], prefix: str = "") -> str:

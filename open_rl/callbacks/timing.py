@@ -64,7 +64,7 @@ class TimingCallback(RunCallback):
 
     def _measure(self, seconds: dict[str, float]) -> dict[str, float]:
         total = time.perf_counter() - self._last_end
-        tokens = self.rl.data_loader.batch["metrics"]["batch/sampled_tokens"]
+        tokens = self.rl.data_loader.new_tokens
         return {
             "time/total": total,
             **{f"time/{part}": seconds.get(part, 0.0) for part in _PARTS},

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from open_rl.cli.flags import config_from, describe_settings, take_options
 from open_rl.config import PARTS, Config
@@ -19,6 +19,7 @@ from open_rl.settings import Settings, Unused, convert, refuse, setting
 if TYPE_CHECKING:
     from open_rl.environments.plan import EpisodePlan
     from open_rl.rewards.scorer import Scorer
+    from open_rl.run.demonstration_feed import DemonstrationFeed
     from open_rl.run.plan import Plan
     from open_rl.run.task_plan import TaskPlan
 
@@ -67,8 +68,9 @@ def run(arguments: list[str]) -> None:
         if options.settings_only:
             check_settings(config)
             tell_of_left_out(config)
+            samples = config.has_eval or not config.supervised.is_used
             text = _table(
-                {"Settings": "accepted; the model and the data were not read", "Processes": _processes(config)}
+                {"Settings": "accepted; the model and the data were not read", "Processes": _processes(config, samples)}
             )
         else:
             config = with_stored_settings(config).with_defaults(kept_defaults(config))
@@ -97,8 +99,6 @@ def _prove_tests(task: "TaskPlan", scorer: "Scorer") -> None:
 
 def describe(plan: "Plan") -> str:
     config = plan.config
-    rollout = plan.config.rollout
-    passes = plan.steps * rollout.num_unique_prompts_rollout / len(plan.prompts)
     footprint = plan.footprint(plan.source, plan.lora)
     memory = plan.memory()
     by_priority = sorted(plan.callbacks.items(), key=lambda item: -item[1].priority)
@@ -106,16 +106,38 @@ def describe(plan: "Plan") -> str:
         "Model": f"{plan.source.name}: {plan.source.config.model_type}, {footprint.parameters:,} parameters, "
         f"{config.model.model_dtype}",
         **({"LoRA": f"{plan.lora}: {footprint.adapter_parameters:,} parameters"} if plan.lora else {}),
-        **(_mix(plan) if config.run.tasks else _only_task(plan, plan.tasks[0])),
-        "Length": f"{plan.steps} steps = {round(plan.steps * plan.samples_per_step)} episodes, "
-        f"{passes:.2f} passes over the data",
-        "Processes": _processes(config),
+        **(_demonstrations(plan) if config.supervised.is_used else _prompts(plan)),
+        "Processes": _processes(config, samples=bool(plan.tasks)),
         "Memory": f"about {sum(memory.values()) / 2**30:.1f} GiB a learner: "
         + ", ".join(f"{name} {size / 2**30:.1f}" for name, size in memory.items()),
         "Callbacks": ", ".join(f"{name} ({callback.priority})" for name, callback in by_priority),
         "Folder": _folder(config),
     }
     return _table(rows)
+
+
+def _prompts(plan: "Plan") -> dict[str, str]:
+    passes = plan.steps / plan.feed.batches_per_pass
+    episodes = round(plan.steps * plan.samples_per_step)
+    rows = _mix(plan) if plan.config.run.tasks else _only_task(plan, plan.tasks[0])
+    return rows | {"Length": f"{plan.steps} steps = {episodes} episodes, {passes:.2f} passes over the data"}
+
+
+def _demonstrations(plan: "Plan") -> dict[str, str]:
+    feed = cast("DemonstrationFeed", plan.feed)
+    settings = plan.config.supervised
+    objective = settings.objective
+    if settings.has_pairs:
+        reference = (plan.reference_source or plan.source).name
+        objective = f"{settings.dpo_loss_type}, with beta {settings.margin_scale:g} and the reference {reference}"
+    held_out = sum(map(len, feed.held_out.values()))
+    return {
+        "Objective": f"{objective}, at a rate of {plan.config.optimizer.peak_rate:g}",
+        "Data": f"{len(feed.rows)} training rows of up to {feed.rows.longest} tokens; "
+        f"{held_out} for the held-out loss, and {len(plan.eval_prompts)} to sample",
+        "Batch": f"{settings.train_batch_size} rows of data, packed {_rows(plan)}",
+        "Length": f"{plan.steps} steps, {plan.steps / feed.batches_per_pass:.2f} passes over the data",
+    }
 
 
 def _only_task(plan: "Plan", task: "TaskPlan") -> dict[str, str]:
@@ -225,7 +247,7 @@ def _episodes(episodes: "EpisodePlan") -> str:
     return f"tools {', '.join(names)}, called as {settings.tool_parser_type}, in {episodes.header_tokens} prompt tokens"
 
 
-def _processes(config: Config) -> str:
+def _processes(config: Config, samples: bool) -> str:
     learners = config.learner.learners_by_node
     engine = config.engine
     replicas, shards = config.learner.replicas_and_shards
@@ -234,6 +256,8 @@ def _processes(config: Config) -> str:
         text += f" ({replicas} replicas x {shards} shards x {config.learner.tensor_parallel_degree} tensor-parallel)"
     if (stretches := config.learner.sequence_parallel_size) > 1:
         text += f", {stretches} to a row"
+    if not samples:
+        return f"{text}, and no engine"
     if not engine.uses_vllm:
         return f"{text}, with the embedded engine"
     count = engine.vllm_num_engines or len(engine.vllm_server_urls)

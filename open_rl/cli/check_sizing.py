@@ -1,28 +1,37 @@
 """The lines of `open-rl check --gpus` that propose a split of learners and engines, and checkpointing."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from open_rl.engines.vllm.splits import Split
 from open_rl.errors import InputError
 from open_rl.model.families import has_experts
 from open_rl.run.plan import Plan
-from open_rl.run.sizing import STEPS_AHEAD, Assumptions, Estimate, Sizing
+from open_rl.run.sizing import STEPS_AHEAD, Assumptions, Estimate, Sizing, learners_have_room
 
 if TYPE_CHECKING:
     from open_rl.cli.check import CheckOptions
 
+_OF_A_SPLIT = ("training_tflops", "sampling_tb_per_second", "mean_response_length", "signal_share")
 _WORTH_A_CHANGE = 0.95  # Of the step's time. The estimate cannot tell smaller gains.
 
 
 def sizing_rows(plan: Plan, options: "CheckOptions", gpus: int) -> dict[str, str]:
     config = plan.config
+    if config.supervised.is_used:  # There is no split to propose.
+        options.refuse_unused(_OF_A_SPLIT, f"with objective {config.supervised.objective}")
+        return {
+            "Recompute": _checkpointing(
+                lambda checkpoints: learners_have_room(plan, options.gpu_gib * 2**30, checkpoints)
+            )
+        }
     assumed = _assumptions(plan, options)
     sizing = Sizing(plan, assumed)
     rows = {
         "Assumed": f"GPUs of {options.gpu_gib:g} GiB that train at {assumed.flop_per_second / 1e12:g} TFLOP/s and "
         f"read {options.sampling_tb_per_second:g} TB/s; answers of {assumed.mean_length:.0f} tokens; "
         f"{assumed.signal_share:.0%} of groups with differing rewards",
-        "Recompute": _checkpointing(sizing),
+        "Recompute": _checkpointing(sizing.learners_have_room),
     }
     engine = config.engine
     if engine.vllm_server_urls or engine.single_gpu_mode or gpus * len(config.learner.learners_by_node) == 1:
@@ -57,10 +66,11 @@ def _assumptions(plan: Plan, options: "CheckOptions") -> Assumptions:
     )
 
 
-def _checkpointing(sizing: Sizing) -> str:
-    if sizing.learners_have_room(checkpoints=False):
+def _checkpointing(have_room: Callable[[bool], bool]) -> str:
+    """`have_room` is asked whether the learners have room without and with checkpointing."""
+    if have_room(False):
         return "these learners have room without gradient_checkpointing"
-    if sizing.learners_have_room(checkpoints=True):
+    if have_room(True):
         return "these learners need gradient_checkpointing"
     return "these learners lack room even with gradient_checkpointing"
 

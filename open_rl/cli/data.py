@@ -22,8 +22,9 @@ log = logging.getLogger(__name__)
 def describe_options() -> str:
     about = (
         "A config file in place of SOURCE shows its tasks' rows. With a model, rows that are too long are dropped too."
+        "\nWith --objective sft or dpo and a model, it shows which tokens are trained on."
     )
-    return f"{about}\n\n{describe_settings([PARTS['data']])}"
+    return f"{about}\n\n{describe_settings([PARTS['data'], PARTS['supervised']])}"
 
 
 def run(arguments: list[str]) -> None:
@@ -39,7 +40,6 @@ def run(arguments: list[str]) -> None:
         if given := [name for name in for_tokens if name in settings]:
             config.data.refuse_unused(given, "without model_name_or_path")
 
-    from open_rl.data.holdout import leave_to_another_task
     from open_rl.terminal.display import reporting
 
     if config.model.model_name_or_path:
@@ -47,17 +47,29 @@ def run(arguments: list[str]) -> None:
 
     with reporting():
         tell_of_left_out(config)
-        read = [_TaskRows(config, task) for task in config.tasks]
-        for rows in read:
-            for other in read:
-                if other is not rows and rows.task.data.hold_out_eval and other.task.data.hold_out_eval:
-                    leave_to_another_task(rows.parts, rows.use, other.eval_parts, other.use)
-            with naming(rows.task.label):
-                rows.drop_long_ones()
-                rows.warn_of_unverifiable_ones()
+        rows = _demonstrations(config) if config.supervised.is_used else _prompts(config)
+    for row in rows:
+        print(json.dumps(row, default=str))
+
+
+def _demonstrations(config: Config) -> Iterator[dict[str, Any]]:
+    from open_rl.cli.data_demonstrations import rows_to_show
+
+    return rows_to_show(config)
+
+
+def _prompts(config: Config) -> Iterator[dict[str, Any]]:
+    from open_rl.data.holdout import leave_to_another_task
+
+    read = [_TaskRows(config, task) for task in config.tasks]
     for rows in read:
-        for row in rows.as_understood():
-            print(json.dumps(row, default=str))
+        for other in read:
+            if other is not rows and rows.task.data.hold_out_eval and other.task.data.hold_out_eval:
+                leave_to_another_task(rows.parts, rows.use, other.eval_parts, other.use)
+        with naming(rows.task.label):
+            rows.drop_long_ones()
+            rows.warn_of_unverifiable_ones()
+    return (row for rows in read for row in rows.as_understood())
 
 
 def _is_a_config(name: str) -> bool:

@@ -29,7 +29,7 @@ def run(arguments: list[str]) -> None:
 def summary(result: Result, has_verifiers: bool, tasks: Iterable[str] = ()) -> str:
     """Only verifiers say what is right. Without them, this shows rewards."""
     folder = RunFolder(result.output_dir)
-    lines = []
+    lines = _held_out([row for row in read_jsonl(folder.metrics) if row.get("eval/loss") is not None])
     evals = [row for row in read_jsonl(folder.metrics) if "eval/pass_at_1" in row]
     if evals:
         ends = evals[:1] + evals[1:][-1:]
@@ -60,6 +60,15 @@ def summary(result: Result, has_verifiers: bool, tasks: Iterable[str] = ()) -> s
         lines.append(f"The adapter is in {folder.adapter}")
     lines.append(f"The model is in {result.model_dir}" if result.model_dir else f"The run is in {folder.path}")
     return "\n".join(lines)
+
+
+def _held_out(evals: list[dict]) -> list[str]:
+    """Returns the first and the last loss of SFT or DPO."""
+    lines = []
+    for row in evals[:1] + evals[1:][-1:]:
+        accuracy = f", and {row['eval/accuracy']:.1%} of the pairs are ranked right" if "eval/accuracy" in row else ""
+        lines.append(f"  step {row['step']}: {row['eval/loss']:.4f}{accuracy}")
+    return ["Held-out loss", *lines, ""] if lines else []
 
 
 def _reward(value: float | None) -> str:

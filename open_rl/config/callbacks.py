@@ -17,6 +17,7 @@ from open_rl.callbacks.checkpointer import PruningCheckpointer
 from open_rl.callbacks.eval import EvalCallback
 from open_rl.callbacks.gap_guard import GapGuardCallback
 from open_rl.callbacks.health import HealthCallback
+from open_rl.callbacks.held_out import HeldOutCallback
 from open_rl.callbacks.hf_export import HFExportCallback
 from open_rl.callbacks.metrics import MetricsCallback
 from open_rl.callbacks.progress import ProgressCallback
@@ -61,7 +62,7 @@ def built_ins(config: Config) -> dict[str, BuiltIn]:
     traces = config.run.rollouts_save_path and os.path.join(config.run.rollouts_save_path, config.run.name)
     has_result = is_on_beaker and tracking.try_auto_save_to_beaker
     moving = {name: getattr(config.algorithm, name) for name in ("ref_policy_update_freq", "alpha")}
-    return {
+    known = {
         "weight_sync": BuiltIn(WeightSyncCallback, needs=needs_vllm),
         "gap_guard": BuiltIn(GapGuardCallback, needs=needs_vllm),
         "eval": BuiltIn(EvalCallback, dataclasses.asdict(config.eval)),
@@ -87,6 +88,11 @@ def built_ins(config: Config) -> dict[str, BuiltIn]:
         "health": BuiltIn(HealthCallback),
         "timing": BuiltIn(TimingCallback),
     }
+    if config.supervised.is_used:
+        known["eval"].kind = HeldOutCallback  # It gives an engine the weights itself, and only when it samples.
+        for name in ("weight_sync", "gap_guard", "reference", "traces", "health"):
+            known[name].needs = "objective rl"
+    return known
 
 
 def build_callbacks(config: Config) -> dict[str, Callback]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from open_rl.algorithms.settings import AlgorithmSettings, CriticSettings, OptimizerSettings
+from open_rl.algorithms.supervised_settings import SupervisedSettings
 from open_rl.callbacks.settings import (
     CheckpointSettings,
     EvalSettings,
@@ -15,7 +16,8 @@ from open_rl.callbacks.settings import (
     TrackingSettings,
 )
 from open_rl.config.names import PARTS, SETTINGS, RunSettings
-from open_rl.config.presets import PEERS
+from open_rl.config.objectives import unused_without_rl
+from open_rl.config.presets import peer_of
 from open_rl.config.tasks import TASK_SETTINGS, TaskSettings, build_tasks
 from open_rl.config.variables import Variables
 from open_rl.data.settings import DataSettings
@@ -37,6 +39,7 @@ class Config:
     """Every setting, by the part that uses it. Setting names are unique across parts."""
 
     run: RunSettings
+    supervised: SupervisedSettings
     model: ModelSettings
     lora: LoraSettings
     data: DataSettings
@@ -132,8 +135,12 @@ class Config:
 
     def unused(self) -> Iterator[tuple[Unused, str | None]]:
         """Yields each setting that the others leave without effect, and the task's name if that is so in one task."""
+        checked_elsewhere = set(TASK_SETTINGS.values())
+        if self.supervised.is_used:
+            yield from ((each, None) for each in unused_without_rl(self))
+            checked_elsewhere.add("algorithm")
         for name in PARTS:
-            if name not in TASK_SETTINGS.values():
+            if name not in checked_elsewhere:
                 yield from ((each, None) for each in getattr(self, name).unused())
         yield from ((each, None) for each in self._unused_across_parts())
         for task in self.tasks:
@@ -181,7 +188,8 @@ class Config:
         if name not in self.defaults and name not in self.origins and name not in self.of_a_preset:
             raise unused.error()
         config = self._replaced({name: default})
-        if name in self.origins and self.values()[name] != PEERS[str(self.run.like)].preset.get(name):
+        preset = peer_of(self.run.like, self.supervised.objective).preset
+        if name in self.origins and self.values()[name] != preset.get(name):
             config = dataclasses.replace(config, left_out=(*self.left_out, self.origins[name]))
         return config
 

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from open_rl.algorithms.supervised_settings import RL, SupervisedSettings
 from open_rl.config import recipes
 from open_rl.config.config import Config
 from open_rl.config.file import ConfigFile, read_config_file
 from open_rl.config.layers import merge_layers
 from open_rl.config.names import PARTS, SETTINGS, RunSettings
-from open_rl.config.presets import PEERS
+from open_rl.config.objectives import defaults_of
+from open_rl.config.presets import peer_of
 from open_rl.config.translation import Peer, Translation
 from open_rl.config.variables import Variables
 from open_rl.errors import InputError
@@ -30,8 +32,12 @@ def load_config(
     file = read_config_file(path) if path else ConfigFile({})
     overrides = overrides or {}
     variables = Variables()
-    like = RunSettings(**variables.expand({"like": {**file.values, **overrides}.get("like")}, environment)).like
-    peer = PEERS[like] if like else Peer()
+    merged = {**file.values, **overrides}
+    like = RunSettings(**variables.expand({"like": merged.get("like")}, environment)).like
+    objective = SupervisedSettings(
+        **variables.expand({"objective": merged.get("objective", RL)}, environment)
+    ).objective
+    peer = peer_of(like, objective)
 
     given = merge_layers(file, overrides, peer)
     given.values = variables.expand(given.values, environment)
@@ -47,7 +53,7 @@ def load_config(
         # The file's own references have been read by now.
         read = {name: value for name, value in given.values.items() if name not in given.overriding_values}
         _keep_the_runs_choices(file.values | read, given)
-    config = _with_preset(given, peer)
+    config = _with_preset(given, peer, objective)
     config = dataclasses.replace(config, variables=variables, stored=frozenset(stored))
     config.keep_secrets()
 
@@ -81,14 +87,14 @@ def _unused_among(values: dict[str, Any]) -> set[str]:
         return set()
 
 
-def _with_preset(given: Translation, peer: Peer) -> Config:
+def _with_preset(given: Translation, peer: Peer, objective: str) -> Config:
     """A preset's value that the user's own settings leave without effect is dropped, and a peer's flag is listed."""
     values = dict(given.values)
     if convert("learning_rate", values.get("learning_rate"), float | None) is None:
         values.pop("learning_rate", None)
-    # An adapter needs about ten times the rate of the whole model.
-    rate = 1e-5 if convert("use_peft", values.get("use_peft", False), bool) else 1e-6
-    preset = {"learning_rate": rate, **given.preset}
+    preset = defaults_of(objective, convert("use_peft", values.get("use_peft", False), bool)) | given.preset
+    if "warmup_steps" in values:
+        preset.pop("warmup_ratio", None)
     for name in values:
         preset.pop(name, None)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from open_rl.algorithms.settings import AlgorithmSettings, CriticSettings, OptimizerSettings
+from open_rl.algorithms.supervised_settings import SupervisedSettings
 from open_rl.callbacks.settings import (
     CheckpointSettings,
     EvalSettings,
@@ -49,7 +50,10 @@ class RunSettings(Settings):
     )
     total_episodes: int | None = setting(None, "Length of the run in samples, instead of steps.", minimum=1)
     num_train_epochs: float | None = setting(
-        None, "Length of the run in passes over the data, instead. A pass is its whole batches.", above=0, maximum=1e15
+        None,
+        "Length of the run in passes over the data, instead. In RL, a pass is its whole batches.",
+        above=0,
+        maximum=1e15,
     )
     save_traces: bool = setting(False, "Write every sample of every step to traces/.")
     rollouts_save_path: str | None = setting(
@@ -83,6 +87,7 @@ class RunSettings(Settings):
 
 PARTS: dict[str, Any] = {
     "run": RunSettings,
+    "supervised": SupervisedSettings,
     "model": ModelSettings,
     "lora": LoraSettings,
     "data": DataSettings,

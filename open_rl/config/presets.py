@@ -112,5 +112,9 @@ PEERS = {
 }
 
 
+def peer_of(like: str | None, objective: str) -> Peer:
+    return PEERS[like] if like else Peer()
+
+
 def is_a_peers_flag(word: str) -> bool:
     return any(peer.flag_of(word) for peer in PEERS.values())

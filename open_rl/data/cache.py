@@ -39,8 +39,12 @@ def _folder() -> Path:
     return folder
 
 
+def cache_path(name: str) -> Path:
+    return _folder() / name
+
+
 def cached_table(key: str, schema: pa.Schema, rows: Callable[[], Iterable[tuple]]) -> pa.Table:
-    path = _folder() / f"{key}.arrow"
+    path = cache_path(f"{key}.arrow")
     with FileLock(path.with_suffix(".lock")):  # The other ranks wait for the first.
         try:
             return _map(path)

@@ -174,11 +174,17 @@ class PromptEncoder:
         return self.settings.apply_chat_template == "messages" and not example.is_chat
 
     def text_of(
-        self, example: Example, messages: list[Message], variables: dict[str, Any], for_system: str | None = None
+        self,
+        example: Example,
+        messages: list[Message],
+        variables: dict[str, Any],
+        for_system: str | None = None,
+        is_whole: bool = False,
     ) -> str:
         """Returns the prompt for the row's messages, or for those that an episode has made of them.
 
-        `for_system` is added to the system turn, or to the user's first where the template has none.
+        `for_system` is added to the system turn, or to the user's first where the template has none. After a
+        conversation that `is_whole`, no turn is begun.
         """
         if self.takes_as_it_is(example) and self.system_prompt is not None:
             raise InputError(
@@ -190,6 +196,8 @@ class PromptEncoder:
             turns = self._with_instructions(turns, added)
         if self.takes_as_it_is(example) or self.settings.apply_chat_template == "never":
             return "\n\n".join(turn["content"] for turn in turns)
+        if is_whole:
+            return self._render(turns, variables)
         options = {"continue_final_message": True} if self.continues(turns) else {"add_generation_prompt": True}
         return self._render(turns, variables, **options)
 

@@ -64,16 +64,17 @@ def digest_of(*parts: Any) -> int:
 class Examples:
     """One source's rows, and which of them are kept."""
 
+    _UNIT = "prompt"
+
     def __init__(
         self, ingredient: Ingredient, settings: DataSettings, taken: Counter[str] | None = None, is_eval: bool = False
     ) -> None:
         """`taken` counts the rows that other parts have sampled of each source. This part's sample follows theirs."""
-        source = self.source = open_source(ingredient, settings)
+        source, self.key, self.table = self._read(ingredient, settings)
+        self.source = source
         self.name = ingredient.name or source.name
-        self.key = cache_key(source.version, [getattr(settings, name) for name in _READING_SETTINGS])
-        self.table = cached_table(self.key, _SCHEMA, lambda: _read_rows(source, settings))
         if not len(self.table):
-            raise InputError(f"{self.name} has no rows. Give a source that holds prompts.")
+            raise InputError(f"{self.name} has no rows. Give a source that holds {self._UNIT}s.")
         taken = Counter() if taken is None else taken
         start = taken[source.version]
         self.rows = ingredient.select(len(self.table), start)
@@ -90,6 +91,12 @@ class Examples:
         self._given_up = np.zeros(len(self.rows), bool)
         self._stored = self.table["example"]
         self._settings = settings
+
+    def _read(self, ingredient: Ingredient, settings: DataSettings) -> tuple[Source, str, pa.Table]:
+        """Returns the source, and its cached table with that table's key."""
+        source = open_source(ingredient, settings)
+        key = cache_key(source.version, [getattr(settings, name) for name in _READING_SETTINGS])
+        return source, key, cached_table(key, _SCHEMA, lambda: _read_rows(source, settings))
 
     def require(self, needs_answer: NeedsAnswer, needs_prompt: bool = True) -> "Examples":
         """Drops the rows that lack what the run needs of them. An environment or an agent may bring the prompt."""
@@ -145,7 +152,7 @@ class Examples:
         if not len(self.rows):
             raise InputError(f"The amount for {self.name} selects none of its {len(self.table)} rows. Raise it.")
         if not self.kept.any():
-            raise InputError(f"No prompt is left of {self.name}: {', '.join(self._causes)} ({fix}).")
+            raise InputError(f"No {self._UNIT} is left of {self.name}: {', '.join(self._causes)} ({fix}).")
         if count and self.keeps_every_row:
             raise InputError(
                 f"An eval set keeps every row, but {self.name} has {count} {cause}; the first is row {dropped[0] + 1}. "

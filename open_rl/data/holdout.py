@@ -51,7 +51,7 @@ def hold_out(
     if settings.hold_out_eval and parts:
         benchmarks = _benchmarks(parts, eval_parts, (written, written), (given, given))
     _leave(parts, benchmarks, written, written)
-    held = _split_off_share(parts, settings.holdout_share, same_by) if settings.holdout_share else []
+    held = _split_off_share(parts, settings.holdout_share, same_by) if settings.holdout_share and parts else []
     if settings.hold_out_eval and for_training:
         _leave(parts, benchmarks + held, given, given)
     return held

@@ -40,7 +40,9 @@ class Source:
     rows: Callable[[], Iterator[PlacedRow]]
 
 
-def open_source(ingredient: Ingredient, settings: DataSettings) -> Source:
+def open_source(ingredient: Ingredient, settings: DataSettings, more_headers: Iterable[str] = ()) -> Source:
+    """A table's header is found by the columns of prompts, and by `more_headers`."""
+    headers = header_names(settings) | set(map(column_key, more_headers))
     source = ingredient.source
     if isinstance(source, GivenRows):
         if ingredient.split:
@@ -68,10 +70,10 @@ def open_source(ingredient: Ingredient, settings: DataSettings) -> Source:
                 f"{source} is a file, so it has no split {ingredient.split}. Remove that from "
                 f"{ingredient.setting_name}_splits, and use an amount to take a part."
             )
-        return _from_files(source, [path], settings)
+        return _from_files(source, [path], headers)
     if path.is_dir() and not any((path / name).exists() for name in ("state.json", "dataset_dict.json")):
         splits = _files_by_split(path)
-        return _from_files(source, splits[_choose_split(source, splits, ingredient)], settings)
+        return _from_files(source, splits[_choose_split(source, splits, ingredient)], headers)
     return _from_dataset(source, _load(source, ingredient))
 
 
@@ -116,7 +118,7 @@ def _from_rows(name: str, rows: list[dict]) -> Source:
     return Source(name, hashlib.sha256(repr(rows).encode()).hexdigest(), numbered.__iter__)
 
 
-def _from_files(name: str, paths: list[Path], settings: DataSettings) -> Source:
+def _from_files(name: str, paths: list[Path], headers: set[str]) -> Source:
     digest = hashlib.sha256()
     for path in paths:
         try:
@@ -124,7 +126,6 @@ def _from_files(name: str, paths: list[Path], settings: DataSettings) -> Source:
                 digest.update(format_of(path).encode() + hashlib.file_digest(file, "sha256").digest())
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
-    headers = header_names(settings)
     return Source(
         name, digest.hexdigest(), lambda: itertools.chain.from_iterable(read_file(path, headers) for path in paths)
     )

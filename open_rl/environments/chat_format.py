@@ -79,8 +79,8 @@ class ChatFormat:
         if has_tools and not self.parser.is_inline and not self.template_shows_results:
             log.info("The chat template has no tool turns, so results come in user turns, within <tool_response>.")
 
-    def render(self, messages: list[Message], example: Example, schemas: list[Schema]) -> str:
-        """Returns the text after which the model's next turn begins."""
+    def render(self, messages: list[Message], example: Example, schemas: list[Schema], is_whole: bool = False) -> str:
+        """Returns the text after which the model's next turn begins, or if the conversation `is_whole`, just that."""
         variables = dict(example.template_variables)
         if schemas:
             variables.pop("tools", None)
@@ -95,7 +95,7 @@ class ChatFormat:
         own = len(example.messages)
         if any(message["role"] == "tool" for message in messages[own:]):
             messages = self._with_results_shown(messages)
-        return self.encoder.text_of(example, messages, variables, "\n\n".join(for_system) or None)
+        return self.encoder.text_of(example, messages, variables, "\n\n".join(for_system) or None, is_whole)
 
     def read_calls(self, text: str, schemas: list[Schema], is_thinking: bool = False) -> Parsed:
         """Returns a turn's calls, with their arguments in the types that the tools declare."""

@@ -19,6 +19,7 @@ from open_rl.data.messages import Message
 from open_rl.data.sections import ENDINGS, leading_thought, open_thinking
 from open_rl.environments.chat_format import ChatFormat
 from open_rl.environments.schemas import Schema
+from open_rl.errors import InputError
 from open_rl.types import DEFAULT_ROLE, Sampling, as_tokens
 
 TURNS = "open_rl_turns"
@@ -120,6 +121,19 @@ class Transcript:
         if update.inline_result is None and self._pieces[-1].turn is None and len(self._pieces) > kept:
             self._marks.append(_Mark(len(self._pieces), len(self._text), kept_tokens + len(new_tokens)))
         return NextPrompt(kept_tokens, new_tokens, bool(self._opening))
+
+    @property
+    def text(self) -> str:
+        """The latest prompt, as the template wrote it."""
+        return self._text
+
+    def continuation(self, message: Message) -> str | None:
+        """Returns what the template adds to the latest prompt for this message, or None if it writes something else."""
+        try:
+            whole = self.chat.render([*self._served, message], self._example, self._schemas, is_whole=True)
+        except InputError:
+            return None
+        return whole.removeprefix(self._text) if whole.startswith(self._text) else None
 
     def _note(self, update: Update) -> None:
         if update.sampled:

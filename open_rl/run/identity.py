@@ -9,16 +9,14 @@ from typing import Any
 
 from open_rl.config import Config
 from open_rl.config.tasks import TaskSettings
-from open_rl.data.cache import READER
 from open_rl.data.chat import PromptEncoder
-from open_rl.data.prompts import MixedPrompts
-from open_rl.data.settings import DEFAULT_TASK
 from open_rl.errors import InputError
 from open_rl.files import short_digest
 from open_rl.model.fingerprint import files_fingerprint, model_content
 from open_rl.model.lora import AdapterSpec
 from open_rl.model.source import ModelSource
 from open_rl.run.code_fingerprint import code_content
+from open_rl.run.feed import DataFacts
 from open_rl.run.plan import Plan
 from open_rl.secrecy import REFERENCE, scrubbed
 from open_rl.stored import effects
@@ -40,12 +38,12 @@ def request_of(plan: Plan) -> Request:
         settings=config.values_to_store() | {"callbacks": config.variables.as_written("callbacks", callbacks)},
         implied=[name for name in MACHINE_SETTINGS if name in config.unset],
         defaults=dict(config.defaults),
-        reader=READER[:16],
+        reader=plan.feed.reader[:16],
         release=_release(),
     )
 
     def raw_rows(name: str) -> tuple[Iterator[dict[str, Any]], set[str]]:
-        parts = (plan.prompts if name == effects.DATA else plan.eval_prompts).parts
+        parts = (plan.feed.trained if name == effects.DATA else plan.feed.evaluated).parts
         rows = (row for part in parts for _, row in part.source.rows())
         return rows, {remark for part in parts for remark in part.remarks}
 
@@ -125,11 +123,11 @@ def _prompts(plan: Plan) -> dict[str, Content]:
     encoder = plan.encoder
     seed = str(plan.config.run.seed)
     stop_ids = str(list(plan.stop_ids))
-    system_prompts = [task.encoder.system_prompt for task in plan.tasks]
+    system_prompts = plan.feed.system_prompts
     system_prompt = "\0".join(each or "" for each in system_prompts) if set(system_prompts) != {None} else None
     return {
-        effects.DATA: _of_data(plan.prompts),
-        effects.EVAL_DATA: _of_data(plan.eval_prompts),
+        effects.DATA: _of_data(plan.feed.trained),
+        effects.EVAL_DATA: _of_data(plan.feed.evaluated),
         effects.SEED: Content(seed, seed),
         effects.TOKENIZER: Content(_tokenizer_fingerprint(encoder), "the tokenizer"),
         effects.TEMPLATE: Content(_template_fingerprint(encoder), "the template"),
@@ -138,12 +136,9 @@ def _prompts(plan: Plan) -> dict[str, Content]:
     }
 
 
-def _of_data(prompts: MixedPrompts) -> Content:
-    description = f"{len(prompts)} tokenised prompts of {', '.join(prompts.sources) or 'no source'}"
-    if (tasks := [each.task for each in prompts.sets]) not in ([], [DEFAULT_TASK]):
-        description += f" in the tasks {', '.join(tasks)}"
-    raw_rows = short_digest(" ".join(part.raw_digest for part in prompts.parts))
-    return Content(prompts.fingerprint, description, raw_rows)
+def _of_data(data: DataFacts) -> Content:
+    raw_rows = short_digest(" ".join(part.raw_digest for part in data.parts))
+    return Content(data.fingerprint, data.description, raw_rows)
 
 
 def _template_fingerprint(encoder: PromptEncoder) -> str:

@@ -5,6 +5,7 @@ import logging
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+from open_rl.algorithms.supervised_settings import RL
 from open_rl.config import Config
 from open_rl.errors import InputError
 from open_rl.model.fingerprint import check_stored_model
@@ -100,7 +101,8 @@ def _has_siblings(config: Config) -> bool:
 
 def _earlier_defaults(config: Config, record: RunRecord) -> dict[str, Any]:
     """Returns the settings that neither start has given, and whose default has changed between the two."""
-    if record.identity.settings.get("like") != config.run.like:
+    settings = record.identity.settings
+    if (settings.get("like"), settings.get("objective", RL)) != (config.run.like, config.supervised.objective):
         return {}
     stored = record.identity.defaults
     return {name: stored[name] for name, default in config.defaults.items() if stored.get(name, default) != default}

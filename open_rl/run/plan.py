@@ -34,9 +34,12 @@ from open_rl.model.model_files import write_model_files
 from open_rl.model.source import ModelSource, open_model, open_relative
 from open_rl.rewards.scorer import Scorer
 from open_rl.rewards.selection import VerifierChoice
+from open_rl.run.demonstration_feed import plan_demonstrations
+from open_rl.run.feed import Feed
 from open_rl.run.implied_settings import with_lora, with_machine_and_lengths
 from open_rl.run.longer_rows import with_longer_rows
 from open_rl.run.model_limits import check_lora_on_vllm, check_models, check_router_loss
+from open_rl.run.task_feed import TaskFeed
 from open_rl.run.task_plan import TaskPlan, plan_tasks
 from open_rl.stored.folder import RunFolder, check_writable
 from open_rl.terminal.display import Activity
@@ -71,7 +74,9 @@ class Plan:
     config: Config
     """With the settings that were left unset filled in."""
     source: ModelSource
+    feed: Feed
     tasks: list[TaskPlan]
+    """What is sampled. In SFT and DPO, that is at most an eval."""
     callbacks: dict[str, Callback]
     critic_source: ModelSource | None = None
     reference_source: ModelSource | None = None
@@ -106,13 +111,11 @@ class Plan:
 
     @property
     def encoder(self) -> PromptEncoder:
-        """For what all tasks share: the tokenizer and the template."""
-        templated = (task for task in self.tasks if task.settings.data.apply_chat_template != "never")
-        return next(templated, self.tasks[0]).encoder
+        return self.feed.encoder
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
-        return tuple(sorted({token for task in self.tasks for token in task.sampling.stop_ids}))
+        return self.feed.stop_ids
 
     def share_of(self, task: TaskPlan) -> Fraction:
         """Returns its share of the prompts. It is exact, so that a step of one task has a whole number of samples."""
@@ -136,7 +139,7 @@ class Plan:
     @property
     def steps(self) -> int:
         run = self.config.run
-        batches = len(self.prompts) / self.config.rollout.num_unique_prompts_rollout
+        batches = self.feed.batches_per_pass
         if run.total_episodes:
             return max(1, run.total_episodes // self.samples_per_step)
         if run.num_train_epochs:
@@ -209,7 +212,7 @@ class Plan:
     @property
     def longest_row(self) -> int:
         """A sample that is longer than `pack_length` gets a row to itself."""
-        return max([self.row_tokens, *(each.tokens for each in self.demands if each.prompts is each.task.prompts)])
+        return max(self.row_tokens, self.feed.longest)
 
     def footprint(self, source: ModelSource, lora: AdapterSpec | None = None) -> Footprint:
         dtype = getattr(torch, str(self.config.model.model_dtype))
@@ -226,7 +229,7 @@ class Plan:
         if self.critic_source:
             others["critic"] = self.footprint(self.critic_source).state
         training = policy.training(self.longest_row)
-        if self.config.engine.uses_vllm:
+        if self.config.engine.uses_vllm or not self.tasks:
             return training | others
         in_a_step = self._per_step(lambda task: task.prompts.longest) + self.most_tokens_per_step
         tokens = math.ceil(in_a_step / sum(self.config.learner.learners_by_node))
@@ -276,13 +279,13 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
     if source.adapter and not for_training:
         config = config.with_values(use_peft=True)  # Merged into bfloat16, most of it would be rounded away.
     config, source = with_lora(config, source)
-    config, tasks = plan_tasks(config, source, for_training)
+    config, feed, tasks = _read_data(config, source, for_training)
     chooses_rows = config.learner.pack_length is None
-    config = with_machine_and_lengths(config, tasks, on_gpu)
+    config = with_machine_and_lengths(config, feed, on_gpu)
     tell_of_left_out(config)
     warn_of_no_overtaking(config)
 
-    plan = Plan(config, source, tasks, callbacks, on_gpu=on_gpu)
+    plan = Plan(config, source, feed, tasks, callbacks, on_gpu=on_gpu)
     if for_training:
         check_router_loss(config, source)
         plan = _with_other_models(plan)
@@ -296,6 +299,14 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
     if chooses_rows and for_training and not for_a_cluster and (gpu_bytes := gpu_memory()):
         return with_longer_rows(plan, gpu_bytes)
     return plan
+
+
+def _read_data(config: Config, source: ModelSource, for_training: bool) -> tuple[Config, Feed, list[TaskPlan]]:
+    if config.supervised.is_used:
+        config, demonstrations = plan_demonstrations(config, source, for_training)
+        return config, demonstrations, demonstrations.tasks
+    config, tasks = plan_tasks(config, source, for_training)
+    return config, TaskFeed(tasks, config.rollout.num_unique_prompts_rollout), tasks
 
 
 def _code_in_the_trainer(config: Config) -> Iterator[Any]:
@@ -323,7 +334,7 @@ def _with_other_models(plan: Plan) -> Plan:
         if config.critic.critic_warmup_steps >= plan.steps:
             log.warning("critic_warmup_steps covers all %d steps, so the policy is not trained.", plan.steps)
         critic = opened("critic_name_or_path", config.critic.critic_name_or_path)
-    if algorithm.uses_reference:
+    if algorithm.uses_reference or algorithm.ref_model_name_or_path:
         reference = opened("ref_model_name_or_path", algorithm.ref_model_name_or_path)
         if algorithm.ref_policy_update_freq and _shapes(reference) != _shapes(plan.source):
             raise InputError(

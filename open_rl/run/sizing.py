@@ -126,15 +126,19 @@ class Sizing:
         return self._has_room(self._plan, checkpoints)
 
     def _has_room(self, plan: Plan, checkpoints: bool) -> bool:
-        engine = plan.config.engine
-        share = _USABLE_SHARE * (1 - engine.gpu_share if engine.single_gpu_mode else 1)
-        plan = _with_part(plan, "learner", gradient_checkpointing=checkpoints, activation_memory_budget=1.0)
-        return sum(plan.memory().values()) <= share * self._assumed.gpu_bytes
+        return learners_have_room(plan, self._assumed.gpu_bytes, checkpoints)
 
     def _with_split(self, split: Split) -> Plan:
         counts = list(split.learners_by_node)
         plan = _with_part(self._plan, "engine", engine="vllm", vllm_num_engines=split.engines)
         return _with_part(plan, "learner", num_learners_per_node=counts, fsdp_shard_degree=None, fsdp_num_replicas=None)
+
+
+def learners_have_room(plan: Plan, gpu_bytes: float, checkpoints: bool) -> bool:
+    engine = plan.config.engine
+    share = _USABLE_SHARE * (1 - engine.gpu_share if engine.single_gpu_mode else 1)
+    plan = _with_part(plan, "learner", gradient_checkpointing=checkpoints, activation_memory_budget=1.0)
+    return sum(plan.memory().values()) <= share * gpu_bytes
 
 
 def _with_part(plan: Plan, part: str, **values: object) -> Plan:

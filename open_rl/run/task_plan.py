@@ -14,6 +14,7 @@ from open_rl.data.examples import Examples
 from open_rl.data.holdout import hold_out, leave_to_another_task, read_parts
 from open_rl.data.prompts import PromptSet
 from open_rl.data.sameness import RowUse
+from open_rl.data.settings import DEFAULT_TASK
 from open_rl.environments.own_tasks import OwnTasks
 from open_rl.environments.plan import EpisodePlan, plan_episodes
 from open_rl.errors import InputError, naming
@@ -115,13 +116,24 @@ def plan_tasks(config: Config, source: ModelSource, for_training: bool) -> tuple
     return config, [dataclasses.replace(plan, settings=config.task(plan.name)) for plan in plans]
 
 
-def _read(config: Config, name: str, source: ModelSource, for_training: bool) -> tuple[Config, _Rows]:
+def plan_eval_task(config: Config, source: ModelSource, eval_parts: list[Examples]) -> tuple[Config, TaskPlan]:
+    """Plans the task of flat settings with these eval sources, and no training data."""
+    config, rows = _read(config, DEFAULT_TASK, source, False, eval_parts)
+    return config, _tokenised(config, config.task(DEFAULT_TASK), source, rows, None)
+
+
+def _read(
+    config: Config, name: str, source: ModelSource, for_training: bool, given_eval: list[Examples] | None = None
+) -> tuple[Config, _Rows]:
     task = config.task(name)
     data = task.data
     with naming(task.label):
         encoder = PromptEncoder(source.tokenizer, data)
         own_tasks = OwnTasks(task.episodes)
-        parts, eval_parts = read_parts(data, for_training or bool(data.holdout_share), own_tasks.rows)
+        if given_eval:
+            parts, eval_parts = list[Examples](), given_eval
+        else:
+            parts, eval_parts = read_parts(data, for_training or bool(data.holdout_share), own_tasks.rows)
         own_tasks.check(parts + eval_parts)
         traits = check_rows(data, parts + eval_parts, task.episodes.brings_prompts)
         episodes = plan_episodes(task.episodes, traits, sum(len(part.rows) for part in parts + eval_parts), encoder)

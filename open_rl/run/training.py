@@ -10,11 +10,10 @@ from open_rl.config import Config
 from open_rl.devices.device import reusing_memory
 from open_rl.errors import Stopped
 from open_rl.processes.launcher import is_first_rank
-from open_rl.run.engines import build_engine
+from open_rl.run.demonstration_parts import build_supervised
 from open_rl.run.opening import open_run
-from open_rl.run.sampling_parts import build_sampler
 from open_rl.run.startup import starting
-from open_rl.run.training_parts import build_learners, build_trainer
+from open_rl.run.training_parts import build_rl, build_trainer
 from open_rl.stored.effects import Effect
 from open_rl.stored.resume import Start
 from open_rl.terminal.display import Activity
@@ -41,29 +40,26 @@ def fit(config: Config, folder_note: Path) -> None:
         run_log.write_to(folder.log if is_leader else folder.log.with_suffix(f".rank{get_rank()}.log"))
         _name_changes(start)
         seed_all(config.run.seed % 2**32)
-        train_module, estimators = build_learners(plan, halt, start.has_new_reference)
-        if is_leader:
-            plan.write_model_files(folder.model_files)
-        engine = build_engine(plan, train_module.model, train_module.policy.adapter, folder, halt, stack)
-        sampler = build_sampler(plan, engine, scorers, halt, stack)
-        trainer = build_trainer(plan, start.record, folder, train_module, estimators, sampler, stack)
+        build = build_supervised if config.supervised.is_used else build_rl
+        train_module, loader = build(plan, start, scorers, halt, stack)
+        trainer = build_trainer(plan, start.record, folder, train_module, loader, halt)
 
         # Resume.
         if start.checkpoint:
             with Activity("Loading the checkpoint", None):
                 trainer.load_checkpoint(start.checkpoint)
             if start.has_new_reference and plan.reference_source:
-                log.warning("The KL reference is now %s, and not the checkpoint's.", plan.reference_source.name)
+                log.warning("The reference is now %s, and not the checkpoint's.", plan.reference_source.name)
             if start.is_new_stage:
-                trainer.data_loader.queue.begin_stage(start.has_new_data)
+                loader.begin_stage(start.has_new_data)
             log.info("Resuming from %s.", start.checkpoint)
         if is_leader:
             if moved := folder.forget_after(trainer.global_step if start.checkpoint else -1):
                 log.warning("What the last attempt left of steps that are now trained again is in %s.", moved)
             start.write()  # Only now, so that a start that was refused leaves a stored run as it was.
-        if config.engine.uses_vllm and "weight_sync" not in plan.callbacks:
+        if config.engine.uses_vllm and "weight_sync" in config.run.callbacks.keys() - plan.callbacks.keys():
             log.warning("weight_sync is switched off, so the engines keep the weights that they start with.")
-            engine.load_weights(train_module.policy.weights, version=0)
+            trainer.engine.load_weights(train_module.policy.weights, version=0)
 
         # Train.
         halt.has_state_to_save = True

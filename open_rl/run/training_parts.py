@@ -25,15 +25,20 @@ from open_rl.model.lora import Adapter
 from open_rl.model.source import ModelSource
 from open_rl.model.weights import load_model
 from open_rl.processes.halt import Halt
+from open_rl.processes.launcher import is_first_rank
 from open_rl.processes.stopwatch import Stopwatch
+from open_rl.rewards.scorer import Scorer
+from open_rl.run.engines import build_engine
 from open_rl.run.plan import Plan
-from open_rl.run.sampling_parts import build_queue
+from open_rl.run.sampling_parts import build_queue, build_sampler
 from open_rl.stored.checkpoints import RunCheckpointer
 from open_rl.stored.folder import RunFolder
 from open_rl.stored.record import RunRecord
+from open_rl.stored.resume import Start
 from open_rl.tasks.sampler import Sampler
 from open_rl.terminal.display import Activity
 from open_rl.training.loader import RolloutLoader
+from open_rl.training.run_loader import RunLoader
 from open_rl.training.schedulers import build_scheduler
 from open_rl.training.train_module import LearnerTrainModule
 from open_rl.training.trainee import Trainee
@@ -103,18 +108,31 @@ def build_learners(plan: Plan, halt: Halt, has_new_reference: bool) -> tuple[Lea
         regression = ValueRegression(config.critic.value_clip, averaging)
         others["critic"] = Trainee(critic.learner, regression, config.critic.critic_learning_rate)
         first_step += config.critic.critic_warmup_steps
-    train_module = LearnerTrainModule(
-        Trainee(policy, PolicyGradient(config.algorithm, averaging), config.optimizer.peak_rate, first_step),
+    trainee = Trainee(policy, PolicyGradient(config.algorithm, averaging), config.optimizer.peak_rate, first_step)
+    train_module = build_train_module(plan, trainee, halt, reference, others, has_new_reference)
+    return train_module, choose_estimators(config.algorithm, critic, teacher)
+
+
+def build_train_module(
+    plan: Plan,
+    policy: Trainee,
+    halt: Halt,
+    reference: Learner | None = None,
+    others: dict[str, Trainee] | None = None,
+    has_new_reference: bool = False,
+) -> LearnerTrainModule:
+    config = plan.config
+    return LearnerTrainModule(
+        policy,
         config.algorithm,
         config.optimizer,
         build_scheduler(config.optimizer, plan.steps, config.algorithm.updates_in(plan.steps)),
         halt,
         Stopwatch(),
         reference,
-        others,
+        others or {},
         has_new_reference,
     )
-    return train_module, choose_estimators(config.algorithm, critic, teacher)
 
 
 def _denominator(plan: Plan) -> str | float:
@@ -126,21 +144,46 @@ def _denominator(plan: Plan) -> str | float:
     return denominator
 
 
-def build_trainer(
+def start_sampler(
     plan: Plan,
-    record: RunRecord,
-    folder: RunFolder,
     train_module: LearnerTrainModule,
-    estimators: list[Estimator],
-    sampler: Sampler,
+    scorers: dict[str, Scorer],
+    folder: RunFolder,
+    halt: Halt,
     stack: ExitStack,
-) -> RLTrainer:
-    config = plan.config
-    queue = build_queue(plan, train_module.stopwatch)
+) -> Sampler | None:
+    """Writes the model's files, and starts the engine if anything is sampled."""
+    if is_first_rank():
+        plan.write_model_files(folder.model_files)
+    if not plan.tasks:
+        return None
+    engine = build_engine(plan, train_module.model, train_module.policy.adapter, folder, halt, stack)
+    return build_sampler(plan, engine, scorers, halt, stack)
+
+
+def build_rl(
+    plan: Plan, start: Start, scorers: dict[str, Scorer], halt: Halt, stack: ExitStack
+) -> tuple[LearnerTrainModule, RolloutLoader]:
+    train_module, estimators = build_learners(plan, halt, start.has_new_reference)
+    sampler = start_sampler(plan, train_module, scorers, start.folder, halt, stack)
+    assert sampler is not None
     loader = RolloutLoader(
-        queue, sampler, config.algorithm, estimators, train_module.stopwatch, folder.path, train_module.dp_process_group
+        build_queue(plan, train_module.stopwatch),
+        sampler,
+        plan.config.algorithm,
+        estimators,
+        train_module.stopwatch,
+        start.folder.path,
+        train_module.dp_process_group,
     )
     stack.callback(loader.close)
+    return train_module, loader
+
+
+def build_trainer(
+    plan: Plan, record: RunRecord, folder: RunFolder, train_module: LearnerTrainModule, loader: RunLoader, halt: Halt
+) -> RLTrainer:
+    config = plan.config
     checkpoint_dir = folder.checkpoints(config.checkpoint.checkpoint_state_dir)
     adapter = train_module.policy.adapter
     checkpointer = RunCheckpointer(
@@ -163,6 +206,6 @@ def build_trainer(
         eval_prompts=plan.eval_prompts,
         settings=MappingProxyType(config.values_without_credentials()),
         folder=folder,
-        halt=sampler.halt,
+        halt=halt,
         stopwatch=train_module.stopwatch,
     )

@@ -25,6 +25,8 @@ LORA = "use_peft"
 DATA = "dataset_mixer_list"
 EVAL_DATA = "dataset_mixer_eval_list"
 SEED = "seed"
+OBJECTIVE = "objective"
+BATCH_SIZE = "train_batch_size"
 REFERENCE = "ref_model_name_or_path"
 TEMPLATE = "chat_template_name"
 TOKENIZER = "tokenizer_name_or_path"
@@ -43,6 +45,7 @@ READING = (
     *("sft_messages_key", "ground_truths_key", "verifier_key", "prefer_prompt_column", "last_assistant_turn"),
     *("apply_chat_template", "add_bos", "max_prompt_token_length", "holdout_share", "hold_out_eval"),
     *("filter_eval_rows", "template_columns", "show_choices"),
+    *("max_seq_length", "truncate_long_rows", "completion_key", "assistant_only_loss", "min_reward"),
 )
 """The settings that decide which prompts are made of the raw rows."""
 
@@ -96,7 +99,7 @@ OF_SETTINGS = {
     **dict.fromkeys(["engine", "vllm_extra_args"], Effect.NOTED),
     **dict.fromkeys(_MEASURING, Effect.RESULT),
     **dict.fromkeys(_MACHINERY, Effect.REPAIR),
-    "chat_template_kwargs": Effect.FIXED,
+    **dict.fromkeys(["chat_template_kwargs", OBJECTIVE, BATCH_SIZE], Effect.FIXED),
 }
 
 _WATCHING_CALLBACKS = (

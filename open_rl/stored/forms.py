@@ -235,6 +235,11 @@ class QueueForm(TypedDict):
     tasks: dict[str, TaskQueueForm]
 
 
+class DemonstrationsForm(TypedDict):
+    batches: int
+    """How many the loader of SFT or DPO has given, since the start of its stage."""
+
+
 class ControlForm(TypedDict):
     held_lr: float | None
     held_beta: float | None
@@ -246,7 +251,7 @@ class TrainState(TypedDict):
     """What we add to OLMo-core's own entries in train/rank{N}.pt, and in after_step.pkl."""
 
     format_version: int
-    data_loader: QueueForm
+    data_loader: QueueForm | DemonstrationsForm
     train_module: ControlForm
     callbacks: dict[str, Any]
     callback_classes: dict[str, str]

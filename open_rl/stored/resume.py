@@ -61,7 +61,7 @@ class Start:
 
     @property
     def is_new_stage(self) -> bool:
-        return self.has_new_data or self._has(effects.SEED, Effect.FIXED)
+        return any(self._has(name, Effect.FIXED) for name in (effects.DATA, effects.SEED, effects.BATCH_SIZE))
 
     @property
     def has_new_reference(self) -> bool:
@@ -292,6 +292,12 @@ def _named_checkpoint(name: str, request: Request) -> Path:
         raise InputError(f"resume_from_checkpoint: {found} is damaged or not from open_rl ({problem}). Name another.")
     record = owner(found)
     assert record is not None
+    was, now = (each.identity.settings.get(effects.OBJECTIVE, "rl") for each in (record, request))
+    if was != now:
+        raise InputError(
+            f"{found} is from a run of objective {was}, and this one has {now}. To start anew from its weights, give "
+            "it as model_name_or_path, in place of resume_from_checkpoint."
+        )
     changes = request.changes_from(record)
     if of_model := [each for each in changes if each.name in (effects.MODEL, effects.LORA)]:
         raise InputError(

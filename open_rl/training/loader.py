@@ -1,4 +1,4 @@
-"""The Trainer's data loader: each batch is sampled, scored and given advantages when it is asked for.
+"""The Trainer's data loader for RL: each batch is sampled, scored and given advantages when it is asked for.
 
 The first rank holds the batch. The others get its metrics, and its samples only if a callback there reads them.
 """
@@ -7,13 +7,12 @@ import copy
 import dataclasses
 import logging
 from collections import UserDict, UserList
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
-from olmo_core.data import DataLoaderBase
 from olmo_core.distributed.utils import barrier, get_rank, get_world_size
 
 from open_rl.algorithms.batch import Batch, Readings
@@ -31,13 +30,12 @@ from open_rl.tasks.producer import Producer
 from open_rl.tasks.queue import GroupQueue
 from open_rl.tasks.sampler import Sampler
 from open_rl.tasks.steering import accept_new_rewards
+from open_rl.tasks.task import Task
+from open_rl.training.run_loader import PostScore, RunLoader
 from open_rl.training.train_module import needing_memory_to_train
 from open_rl.types import Group, Sample, Sampling
 
 log = logging.getLogger(__name__)
-
-PostScore = Callable[[list[Group]], None]
-"""Runs the callbacks' hook of that name."""
 
 
 class _Summary(NamedTuple):
@@ -92,11 +90,11 @@ class _RemoteGroups(UserList):
         return groups
 
 
-class RolloutLoader(DataLoaderBase):
-    """To the Trainer this is one endless epoch."""
+class RolloutLoader(RunLoader):
+    """The loader of RL."""
 
     batch: Batch
-    """The current step's."""
+    sampler: Sampler
 
     def __init__(
         self,
@@ -118,8 +116,6 @@ class RolloutLoader(DataLoaderBase):
         self.sampler = sampler
         self.settings = queue.settings
         self.estimators = estimators
-        self.is_exhausted = False
-        """Whether there was no prompt left for a batch."""
         self._algorithm = algorithm
         self._stopwatch = stopwatch
         self._as_scored: list[Group] = []
@@ -172,12 +168,18 @@ class RolloutLoader(DataLoaderBase):
         if self._groups_on_demand:
             self._groups_on_demand.close()
 
-    def _iter_batches(self) -> Iterator[dict[str, Any]]:
-        while (batch := self.next_batch()) is not None:
-            yield batch
+    @property
+    def tasks(self) -> Collection[Task]:
+        return self.queue.tasks.values()
+
+    @property
+    def new_tokens(self) -> float:
+        return self.batch["metrics"]["batch/sampled_tokens"]
+
+    def begin_stage(self, has_new_data: bool) -> None:
+        self.queue.begin_stage(has_new_data)
 
     def next_batch(self, post_score: PostScore | None = None) -> Batch | None:
-        """Returns None if the run is halting, or no prompt is left. `post_score` is given on all ranks or on none."""
         if torch.cuda.is_available():
             torch.cuda.set_sync_debug_mode(0)  # The Trainer would have each sampled token warn of its sync.
         try:
@@ -307,16 +309,6 @@ class RolloutLoader(DataLoaderBase):
         if samples:
             self.queue.replay(samples)
         self._resumed = advantages
-
-    @property
-    def total_batches(self) -> None:
-        return None
-
-    def reshuffle(self, epoch: int | None = None, **kwargs: Any) -> None:
-        self._epoch = epoch
-
-    def get_mock_batch(self) -> dict[str, Any]:
-        raise NotImplementedError  # This is how a loader tells the Trainer to skip its dry run.
 
     def global_num_tokens_in_batch(self, batch: dict[str, Any]) -> int:
         return self._tokens

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 from olmo_core.distributed.utils import all_gather_object, broadcast_object, get_rank
@@ -35,19 +35,21 @@ from open_rl.stored.forms import FORMAT_VERSION, TrainState, UnfinishedStep
 from open_rl.terminal.display import Activity
 from open_rl.training.hooks import HookGuard, overrides
 from open_rl.training.late_edits import LateEdits
-from open_rl.training.loader import RolloutLoader
+from open_rl.training.run_loader import RunLoader
 from open_rl.training.states import checked_for_pickling, copy_without_large_tensors
 from open_rl.training.train_module import LearnerTrainModule
 
 log = logging.getLogger(__name__)
 
+Loader = TypeVar("Loader", bound=RunLoader)
+
 
 @dataclass
-class RLTrainer(Trainer):
+class RLTrainer(Trainer, Generic[Loader]):
     """Callbacks reach the run's parts through these fields."""
 
     train_module: LearnerTrainModule
-    data_loader: RolloutLoader
+    data_loader: Loader
     checkpointer: RunCheckpointer
     source: ModelSource = field(kw_only=True)
     """The model that the run started from."""
@@ -302,7 +304,7 @@ class RLTrainer(Trainer):
         pending = {step: {name: value.item() for name, value in row.items()} for step, row in self._metrics.items()}
         ours: TrainState = {
             "format_version": FORMAT_VERSION,
-            "data_loader": self.data_loader.queue.state_dict(),
+            "data_loader": cast(Any, self.data_loader.state_dict()),
             "train_module": self.train_module.control_state(),
             "callbacks": states,
             "callback_classes": {name: type(callback).__name__ for name, callback in self.callbacks.items()},

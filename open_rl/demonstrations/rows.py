@@ -1,0 +1,150 @@
+"""The rows that a mixer takes from one source of demonstrations, understood but not yet tokenised."""
+
+import hashlib
+import json
+import pickle
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+import open_rl
+from open_rl.algorithms.supervised_settings import SupervisedSettings
+from open_rl.data import guesses
+from open_rl.data.cache import READER, cache_key, cached_table
+from open_rl.data.examples import Examples, digest_of
+from open_rl.data.files import MAX_ROW_SIZE, check_depth, too_large
+from open_rl.data.holdout import hold_out
+from open_rl.data.media import has_media, may_have_media, prompt_has_media
+from open_rl.data.mixer import Ingredient, mixers_of
+from open_rl.data.sameness import RowUse
+from open_rl.data.settings import DataSettings
+from open_rl.data.sources import Source, open_source
+from open_rl.demonstrations.forms import Conversation, Reading
+from open_rl.demonstrations.reading import COLUMNS, RowReader
+from open_rl.environments.schemas import required_of
+from open_rl.errors import InputError
+from open_rl.terminal.display import Activity
+
+_PACKAGE = Path(open_rl.__file__).parent
+_RENDERING = ("transcript", "chat_format", "template_form", "parsers", "schemas")
+_CODE = [
+    *sorted(Path(__file__).parent.glob("*.py")),
+    *(_PACKAGE / "environments" / f"{name}.py" for name in _RENDERING),
+]
+CODE_DIGEST = hashlib.sha256(READER.encode() + b"".join(path.read_bytes() for path in _CODE)).hexdigest()
+"""Of all the code that makes tokens of these rows. A change to that code makes the cached tables anew."""
+
+HAS_TOOLS = "has tools or calls"
+NEEDS_NAMED_ARGUMENTS = "has a tool or a call that plain tags cannot express"
+_SCHEMA = pa.schema(
+    {
+        "example": pa.large_binary(),
+        "problem": pa.string(),
+        "traits": pa.string(),
+        "prompt_digest": pa.uint64(),
+        "text_digest": pa.uint64(),
+    }
+)
+_FIXES = {
+    False: "sft reads messages, prompt and completion, or text; name others with sft_messages_key and completion_key",
+    True: "dpo reads chosen and rejected, with or without a prompt",
+}
+
+
+class DemonstrationRows(Examples):
+    """One source's rows, and which of them are kept. They are chosen, counted and held out as prompts are."""
+
+    _UNIT = "demonstration"
+
+    def __init__(
+        self,
+        ingredient: Ingredient,
+        data: DataSettings,
+        settings: SupervisedSettings,
+        taken: Counter[str] | None,
+        is_eval: bool = False,
+    ) -> None:
+        self._supervised = settings
+        super().__init__(ingredient, data, taken, is_eval)
+
+    def _read(self, ingredient: Ingredient, settings: DataSettings) -> tuple[Source, str, pa.Table]:
+        own = self._supervised
+        source = open_source(ingredient, settings, {*COLUMNS, *filter(None, [own.completion_key])})
+        of_data = settings.sft_messages_key, settings.ground_truths_key, settings.prefer_prompt_column
+        of_objective = own.objective, own.completion_key, own.assistant_only_loss, own.min_reward
+        key = cache_key(CODE_DIGEST, source.version, of_data, settings.template_columns, of_objective)
+        return source, key, cached_table(key, _SCHEMA, lambda: _read_rows(source, settings, own))
+
+    def reading(self, row: int) -> Reading:
+        return pickle.loads(self._stored[int(row)].as_py())
+
+    @property
+    def has_answers(self) -> bool:
+        """False for a source of prompts alone, which an eval can only sample."""
+        return bool(pc.equal(self.table["problem"], "").to_numpy()[self.rows].any())
+
+    def drop_unusable(self) -> None:
+        guesses.refuse_media(self.count_traits(), self.name, self._settings, are_played=False)
+        problems = self.table["problem"]
+        for problem in filter(None, pc.unique(problems).to_pylist()):
+            columns = ", ".join(map(str, next(self.source.rows())[1]))
+            fix = f"its columns are {columns:.200}; {_FIXES[self._supervised.has_pairs]}"
+            self.drop(pc.equal(problems, problem).to_numpy()[self.rows], problem, fix)
+
+
+class _ByWhatIsAsked(RowUse):
+    def digests(self, part: Examples, with_columns: bool) -> np.ndarray:
+        return part.column("prompt_digest")
+
+
+def read_sources(data: DataSettings, settings: SupervisedSettings) -> tuple[list[DemonstrationRows], ...]:
+    """Returns the training sources, and the eval's with those of `holdout_share`."""
+    mix, eval_mix = mixers_of(data)
+    taken: Counter[str] | None = Counter() if data.hold_out_eval else None
+    eval_parts = [DemonstrationRows(each, data, settings, taken, is_eval=True) for each in eval_mix]
+    parts = [DemonstrationRows(each, data, settings, taken) for each in mix]
+    for part in parts:
+        part.drop_unusable()
+    for part in eval_parts:
+        if part.has_answers:
+            part.drop_unusable()
+    held = hold_out([*parts], [*eval_parts], data, _ByWhatIsAsked(None)) if parts else []
+    return parts, eval_parts + [part for part in held if isinstance(part, DemonstrationRows)]
+
+
+def _read_rows(source: Source, data: DataSettings, settings: SupervisedSettings) -> Iterator[tuple]:
+    with Activity(f"Reading {source.name}", None) as activity:
+        for number, (place, row) in enumerate(source.rows(), 1):
+            check_depth(row, place)
+            try:
+                json.dumps(row, default=str, ensure_ascii=False).encode()
+            except UnicodeEncodeError:
+                raise InputError(f"{place} holds half of a Unicode character. Mend that row.") from None
+            reading = RowReader(row, place, data, settings).read()
+            if len(stored := pickle.dumps(reading)) > MAX_ROW_SIZE:
+                raise too_large(place)
+            asked = digest_of(reading.asked)
+            yield stored, reading.problem, json.dumps(_traits(row, reading)), asked, asked
+            if number % 1000 == 0:
+                activity.advance(1000)
+
+
+def _traits(row: dict, reading: Reading) -> list[str]:
+    schemas = []
+    calls = []
+    for answer in reading.answers:
+        if isinstance(answer, Conversation):
+            schemas += answer.template_variables.get("tools", [])
+            calls += [call["function"] for turn in answer.messages for call in turn.get("tool_calls") or []]
+    fits_tags = bool(schemas) and all(len(required_of(schema)) <= 1 for schema in schemas)
+    fits_tags = fits_tags and all(len(call["arguments"]) <= 1 for call in calls)
+    traits = {
+        guesses.MEDIA: has_media(row) or may_have_media(row) or any(map(prompt_has_media, row.values())),
+        HAS_TOOLS: schemas or calls,
+        NEEDS_NAMED_ARGUMENTS: (schemas or calls) and not fits_tags,
+    }
+    return [name for name, holds in traits.items() if holds]

@@ -1,0 +1,63 @@
+"""Finds the eval's rows that a reward can score, and makes prompts of them."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from open_rl.data.cells import column_key
+from open_rl.data.columns import read_example
+from open_rl.data.examples import Examples
+from open_rl.data.mixer import Ingredient
+from open_rl.data.row import Row, named
+from open_rl.data.settings import DataSettings
+from open_rl.data.sources import GivenRows
+from open_rl.demonstrations.forms import IS_TRAINED, Conversation, Reading
+from open_rl.demonstrations.reading import PROMPT_KEYS
+from open_rl.demonstrations.rows import DemonstrationRows
+from open_rl.rewards.settings import RewardSettings
+
+_ROWS_TO_LOOK_AT = 100
+
+
+def prompts_to_sample(
+    part: DemonstrationRows, data: DataSettings, rewards: RewardSettings, scores_any_row: bool
+) -> Examples | None:
+    """Returns the source as prompts, or None if its first rows have no verifier, nor the run another reward."""
+    rows = part.rows[part.kept]
+    wanted = set(rows.tolist())
+    raw = ((number, *placed) for number, placed in enumerate(part.source.rows()) if number in wanted)
+    asked = ((number, place, _as_a_prompt(row, part.reading(number), data)) for number, place, row in raw)
+    first = list(itertools.islice(asked, _ROWS_TO_LOOK_AT))
+
+    def can_be_scored(place: str, row: dict[str, Any] | None) -> bool:
+        if row is None or scores_any_row:
+            return row is not None
+        example = read_example(row, place, data)
+        has_verifier = example.verifier or example.usual_verifier or rewards.names_a_verifier
+        has_truth = example.ground_truth is not None or rewards.llm_judge_model
+        return bool(rewards.uses_verifiers and has_verifier and has_truth)
+
+    if not any(can_be_scored(place, row) for _, place, row in first):
+        return None
+    by_number = {number: row for number, _, row in itertools.chain(first, asked)}
+    prompts = [by_number[number] or {} for number in np.sort(rows).tolist()]
+    ingredient = Ingredient(GivenRows(part.name, lambda: prompts), 1.0, None, "test", "dataset_mixer_eval_list")
+    return Examples(ingredient, data, is_eval=True)
+
+
+def _as_a_prompt(row: dict[str, Any], reading: Reading, data: DataSettings) -> dict[str, Any] | None:
+    """Returns the row without the turns after its last question, or None if it is of a form that has no question."""
+    if not reading.answers:
+        return row
+    conversation = reading.answers[0]
+    if not isinstance(conversation, Conversation):
+        return None
+    if not conversation.is_chat and Row(row, "").first("instruction").key is None:
+        return row
+    questions = [place for place, turn in enumerate(conversation.messages) if turn["role"] == "user"]
+    turns = conversation.messages[: questions[-1] + 1] if questions else conversation.prompt
+    messages = [{name: value for name, value in turn.items() if name != IS_TRAINED} for turn in turns]
+    key = next(iter(named(data.sft_messages_key)), "messages")
+    others = {name: value for name, value in row.items() if column_key(name) not in (*PROMPT_KEYS, key)}
+    return {key: messages, **others}

@@ -1,0 +1,70 @@
+"""What the Trainer and the callbacks ask of a loader, whether it samples its batches or reads them."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from olmo_core.data import DataLoaderBase
+
+from open_rl.stored.forms import AdvantagesForm, SamplesForm
+from open_rl.tasks.task import Task
+from open_rl.types import Group
+
+PostScore = Callable[[list[Group]], None]
+"""Runs the callbacks' hook of that name."""
+
+
+class RunLoader(DataLoaderBase):
+    """To the Trainer this is one endless epoch."""
+
+    batch: Any
+    """The current step's."""
+    sampler: Any
+    """None in a run that never samples."""
+    is_exhausted = False
+    """Whether there was no prompt left for a batch."""
+
+    @property
+    @abstractmethod
+    def tasks(self) -> Collection[Task]:
+        """Those that are sampled, in training or in evals."""
+
+    @property
+    @abstractmethod
+    def new_tokens(self) -> float:
+        """The tokens by which the current step's speed is measured."""
+
+    @abstractmethod
+    def next_batch(self, post_score: PostScore | None = None) -> Any:
+        """Returns None if the run is halting, or no prompt is left. `post_score` is given on all ranks or on none."""
+
+    @abstractmethod
+    def begin_stage(self, has_new_data: bool) -> None:
+        """Goes back to the start of the data, after a checkpoint of another run was loaded."""
+
+    # Only a step of several updates can be saved in part.
+
+    def unfinished_samples(self) -> SamplesForm:
+        raise NotImplementedError
+
+    def unfinished_advantages(self) -> AdvantagesForm:
+        raise NotImplementedError
+
+    def load_unfinished_step(self, samples: SamplesForm | None, advantages: AdvantagesForm) -> None:
+        raise NotImplementedError
+
+    # What OLMo-core asks for.
+
+    def _iter_batches(self) -> Iterator[dict[str, Any]]:
+        while (batch := self.next_batch()) is not None:
+            yield batch
+
+    @property
+    def total_batches(self) -> None:
+        return None
+
+    def reshuffle(self, epoch: int | None = None, **kwargs: Any) -> None:
+        self._epoch = epoch
+
+    def get_mock_batch(self) -> dict[str, Any]:
+        raise NotImplementedError  # This is how a loader tells the Trainer to skip its dry run.
