@@ -110,7 +110,7 @@ class AlgorithmSettings(Settings):
         None, "Unset, it is on when beta is above 0. With beta 0, it only logs the KL."
     )
     ref_model_name_or_path: str | None = setting(
-        None, "The KL reference. Unset, it is the model that the run starts from.", is_path=True
+        None, "The KL reference, or DPO's. Unset, it is the model that the run starts from.", is_path=True
     )
     ref_policy_update_freq: int | None = setting(None, "Steps between moves of the reference. Unset, never.", minimum=1)
     alpha: float = setting(0.6, "The policy's share in such a move.", above=0, maximum=1)
@@ -290,10 +290,15 @@ class OptimizerSettings(Settings):
     """Optimizer"""
 
     learning_rate: float | None = setting(
-        None, "AdamW's peak learning rate. Unset, it is 1e-6, or 1e-5 with use_peft.", minimum=0
+        None,
+        "AdamW's peak learning rate. Unset, it is 1e-6 in RL, 2e-5 in SFT and 5e-7 in DPO, and "
+        "ten times that with use_peft.",
+        minimum=0,
     )
     lr_scheduler_type: str = setting(
-        "constant", "After warm-up, cosine falls to min_lr_rate and linear towards 0.", choices=SCHEDULES
+        "constant",
+        "After warm-up, cosine falls to min_lr_rate and linear towards 0. SFT and DPO default to linear.",
+        choices=SCHEDULES,
     )
     lr_scheduler_style: str = setting(
         "olmo_core",
@@ -302,7 +307,9 @@ class OptimizerSettings(Settings):
         choices=("olmo_core", "transformers", "verl"),
     )
     min_lr_rate: float = setting(0.1, "The share of the peak at which cosine ends.", minimum=0, maximum=1)
-    warmup_ratio: float = setting(0.0, "The share of steps over which the rate rises.", minimum=0, maximum=1)
+    warmup_ratio: float = setting(
+        0.0, "The share of steps over which the rate rises. SFT and DPO default to 0.03.", minimum=0, maximum=1
+    )
     warmup_steps: int = setting(
         0, "Their number, instead. With lr_scheduler_style transformers it counts updates.", minimum=0, maximum=1e15
     )

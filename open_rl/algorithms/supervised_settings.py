@@ -21,6 +21,9 @@ class SupervisedSettings(Settings):
     train_batch_size: int = setting(
         32, "Rows in a step, over all learners. The last step of a pass has the rest.", minimum=1, maximum=1_000_000
     )
+    train_batch_tokens: int | None = setting(
+        None, "Instead, a step has as many rows as hold this many tokens on average.", minimum=1, maximum=1e12
+    )
     max_seq_length: int | None = setting(
         None, "Rows of more tokens are dropped and counted. Unset, it is the model's context.", minimum=2
     )
@@ -62,7 +65,9 @@ class SupervisedSettings(Settings):
                 yield Unused(name, reason, "A step of RL has num_unique_prompts_rollout prompts.")
             for name in self.changed("max_seq_length"):
                 yield Unused(name, reason, "Use max_prompt_token_length and response_length.")
-            yield from self.without_effect(["truncate_long_rows"], reason)
+            yield from self.without_effect(["train_batch_tokens", "truncate_long_rows"], reason)
+        if self.train_batch_tokens:
+            yield from self.without_effect(["train_batch_size"], "beside train_batch_tokens")
         if self.objective != SFT:
             yield from self.without_effect(["completion_key", "assistant_only_loss", "min_reward"], reason)
         if self.objective != DPO:

@@ -135,7 +135,7 @@ def _demonstrations(plan: "Plan") -> dict[str, str]:
         "Objective": f"{objective}, at a rate of {plan.config.optimizer.peak_rate:g}",
         "Data": f"{len(feed.rows)} training rows of up to {feed.rows.longest} tokens; "
         f"{held_out} for the held-out loss, and {len(plan.eval_prompts)} to sample",
-        "Batch": f"{settings.train_batch_size} rows of data, packed {_rows(plan)}",
+        "Batch": f"{feed.batch_size} rows of data, packed {_rows(plan)}",
         "Length": f"{plan.steps} steps, {plan.steps / feed.batches_per_pass:.2f} passes over the data",
     }
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from open_rl.config.names import SETTINGS
 from open_rl.config.peers import advice_for_peer
-from open_rl.config.presets import PEERS
+from open_rl.config.presets import PEERS, PEERS_BY_OBJECTIVE
 from open_rl.errors import InputError
 
 ADVICE = {
@@ -55,6 +55,10 @@ def _advice_for(name: str) -> str | None:
     for like, peer in PEERS.items():
         if peer.flag_of(name):
             advice = f"{advice or ''} With `--like {like}`, that trainer's flags and defaults are taken.".lstrip()
+    for objective, peers in PEERS_BY_OBJECTIVE.items():
+        for like, peer in peers.items():
+            if peer.flag_of(name) and not advice:
+                advice = f"With `--like {like} --objective {objective}`, that trainer's flags and defaults are taken."
     return advice
 
 

@@ -24,36 +24,35 @@ cp_strategy logging_steps report_to checkpointing_steps ephemeral_save_interval
 _TRANSLATED = ("deepspeed_stage", "deepspeed_zpg", "hf_entity", "tokenizer_name")
 
 
-class _Fixed(NamedTuple):
+class Fixed(NamedTuple):
     """A flag that changes what is learned, and of which we have one value."""
 
     value: Any
     advice: str
 
 
-_FIXED = {
-    "mask_tool_use": _Fixed(True, "Only sampled tokens are ever trained on."),
-    "only_reward_good_outputs": _Fixed(False, "A reward_fn can read the episode's messages, and give 0 for a failure."),
-    "apply_evolving_rubric_reward": _Fixed(
-        False, "There are no evolving rubrics. llm_judge_criteria gives fixed ones."
-    ),
-    "load_in_8bit": _Fixed(False, "Weights are never quantised."),
-    "load_in_4bit": _Fixed(False, "Weights are never quantised."),
-    "dtype": _Fixed("bfloat16", "Use model_dtype."),
-    "set_weight_decay_on_bias_and_norm": _Fixed(True, "Use decay_bias_and_norm."),
-    "use_fast": _Fixed(True, "transformers chooses the tokenizer's class."),
-    "use_slow_tokenizer": _Fixed(False, "transformers chooses the tokenizer's class."),
-    "get_tokenizer_fn": _Fixed("get_tokenizer_tulu_v2_2", "Use chat_template_name and add_bos."),
-    "dataset_transform_fn": _Fixed(
+FIXED = {
+    "mask_tool_use": Fixed(True, "Only sampled tokens are ever trained on."),
+    "only_reward_good_outputs": Fixed(False, "A reward_fn can read the episode's messages, and give 0 for a failure."),
+    "apply_evolving_rubric_reward": Fixed(False, "There are no evolving rubrics. llm_judge_criteria gives fixed ones."),
+    "load_in_8bit": Fixed(False, "Weights are never quantised."),
+    "load_in_4bit": Fixed(False, "Weights are never quantised."),
+    "dtype": Fixed("bfloat16", "Use model_dtype."),
+    "set_weight_decay_on_bias_and_norm": Fixed(True, "Use decay_bias_and_norm."),
+    "use_fast": Fixed(True, "transformers chooses the tokenizer's class."),
+    "use_slow_tokenizer": Fixed(False, "transformers chooses the tokenizer's class."),
+    "get_tokenizer_fn": Fixed("get_tokenizer_tulu_v2_2", "Use chat_template_name and add_bos."),
+    "dataset_transform_fn": Fixed(
         ["rlvr_tokenize_v1", "rlvr_max_length_filter_v1"], "`open-rl data` shows how rows are read."
     ),
-    "cache_dataset_only": _Fixed(False, "`open-rl check` reads and caches the data."),
+    "cache_dataset_only": Fixed(False, "`open-rl check` reads and caches the data."),
 }
 _FIXED_WITH_LORA = {
-    "lora_dropout": _Fixed(0.0, "Dropout would part the trainer's log-probs from the sampler's."),
-    "lora_modules_to_save": _Fixed([], "LoRA trains adapters alone."),
+    "lora_dropout": Fixed(0.0, "Dropout would part the trainer's log-probs from the sampler's."),
+    "lora_modules_to_save": Fixed([], "LoRA trains adapters alone."),
 }
-FLAGS = frozenset([*_WITHOUT_EFFECT.split(), *_TRANSLATED, *_FIXED])
+SHARED_FLAGS = frozenset([*_WITHOUT_EFFECT.split(), *_TRANSLATED])
+FLAGS = SHARED_FLAGS.union(FIXED)
 _MISSING_TOOLS = {
     "a hosted search service": ("serper_search", "jina_browse", "s2_search", "crawl4ai_browse", "dr_agent_mcp"),
     "a Docker sandbox": ("generic_sandbox",),
@@ -64,8 +63,13 @@ _OWN_TEMPLATE = "olmo123"
 
 def translate(run: Translation) -> None:
     """Turns their flags into our settings. Those that then remain in `run.flags` have no effect."""
+    translate_shared(run, FIXED)
+
+
+def translate_shared(run: Translation, fixed: dict[str, Fixed]) -> None:
+    """For the flags that their scripts of RL, SFT and DPO have in common."""
     values, theirs = run.values, run.flags
-    _refuse_what_we_lack(theirs, values)
+    _refuse_what_we_lack(theirs, values, fixed)
 
     _translate_sharding(theirs, values)
     _translate_addresses(values, run.notes)
@@ -89,12 +93,12 @@ def translate(run: Translation) -> None:
     run.origins = {name: name for name in values}
 
 
-def _refuse_what_we_lack(theirs: dict[str, Any], values: dict[str, Any]) -> None:
+def _refuse_what_we_lack(theirs: dict[str, Any], values: dict[str, Any], always_fixed: dict[str, Fixed]) -> None:
     has_lora = convert("use_peft", values.get("use_peft", False), bool)
     problems = [
         f"{name} {theirs[name]} is not supported. {fixed.advice}"
-        for name, fixed in (_FIXED | _FIXED_WITH_LORA if has_lora else _FIXED).items()
-        if name in theirs
+        for name, fixed in (always_fixed | _FIXED_WITH_LORA if has_lora else always_fixed).items()
+        if theirs.get(name) not in (None, {})
         and convert(name, theirs[name], list[str] if isinstance(fixed.value, list) else type(fixed.value))
         != fixed.value
     ]

@@ -2,8 +2,11 @@
 
 from typing import Any
 
-from open_rl.config import open_instruct, trl
+from open_rl.algorithms.supervised_settings import DPO, RL, SFT
+from open_rl.config import open_instruct, open_instruct_supervised, trl
 from open_rl.config.translation import Peer, Translation
+from open_rl.config.trl import supervised as trl_supervised
+from open_rl.errors import InputError
 
 _BOTH: dict[str, Any] = {
     "prefer_prompt_column": True,
@@ -110,11 +113,22 @@ PEERS = {
     ),
     "verl": Peer(PRESETS["verl"], translate=_fit_verls_preset, gives_way=_GIVING_WAY_IN_BOTH),
 }
+PEERS_BY_OBJECTIVE = {
+    RL: PEERS,
+    SFT: {"open-instruct": open_instruct_supervised.SFT_PEER, "trl": trl_supervised.SFT_PEER},
+    DPO: {"open-instruct": open_instruct_supervised.DPO_PEER, "trl": trl_supervised.DPO_PEER},
+}
 
 
 def peer_of(like: str | None, objective: str) -> Peer:
-    return PEERS[like] if like else Peer()
+    if like is None:
+        return Peer()
+    if like not in PEERS_BY_OBJECTIVE[objective]:
+        raise InputError(
+            f"like {like} is only for objective rl. Remove it, or use {' or '.join(PEERS_BY_OBJECTIVE[objective])}."
+        )
+    return PEERS_BY_OBJECTIVE[objective][like]
 
 
 def is_a_peers_flag(word: str) -> bool:
-    return any(peer.flag_of(word) for peer in PEERS.values())
+    return any(peer.flag_of(word) for peers in PEERS_BY_OBJECTIVE.values() for peer in peers.values())

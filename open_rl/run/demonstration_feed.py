@@ -117,7 +117,10 @@ def plan_demonstrations(config: Config, source: ModelSource, for_training: bool)
     config, tasks = _with_sampled_eval(config, source, eval_parts)
     if not (tasks or for_training):
         raise InputError("No eval row has a verifier, so there is nothing to sample. Training logs the held-out loss.")
-    return config, DemonstrationFeed(rows, held_out, tasks, encoder, settings.train_batch_size)
+    batch_size = settings.train_batch_size
+    if settings.train_batch_tokens and len(rows):
+        batch_size = max(1, round(settings.train_batch_tokens / rows.sizes.mean()))
+    return config, DemonstrationFeed(rows, held_out, tasks, encoder, batch_size)
 
 
 def _distinct_names(parts: list[DemonstrationRows]) -> dict[str, DemonstrationRows]:

@@ -26,7 +26,7 @@ DATA = "dataset_mixer_list"
 EVAL_DATA = "dataset_mixer_eval_list"
 SEED = "seed"
 OBJECTIVE = "objective"
-BATCH_SIZE = "train_batch_size"
+BATCH_SIZES = ("train_batch_size", "train_batch_tokens")
 REFERENCE = "ref_model_name_or_path"
 TEMPLATE = "chat_template_name"
 TOKENIZER = "tokenizer_name_or_path"
@@ -99,7 +99,7 @@ OF_SETTINGS = {
     **dict.fromkeys(["engine", "vllm_extra_args"], Effect.NOTED),
     **dict.fromkeys(_MEASURING, Effect.RESULT),
     **dict.fromkeys(_MACHINERY, Effect.REPAIR),
-    **dict.fromkeys(["chat_template_kwargs", OBJECTIVE, BATCH_SIZE], Effect.FIXED),
+    **dict.fromkeys(["chat_template_kwargs", OBJECTIVE, *BATCH_SIZES], Effect.FIXED),
 }
 
 _WATCHING_CALLBACKS = (

@@ -61,7 +61,7 @@ class Start:
 
     @property
     def is_new_stage(self) -> bool:
-        return any(self._has(name, Effect.FIXED) for name in (effects.DATA, effects.SEED, effects.BATCH_SIZE))
+        return any(self._has(name, Effect.FIXED) for name in (effects.DATA, effects.SEED, *effects.BATCH_SIZES))
 
     @property
     def has_new_reference(self) -> bool:

@@ -93,7 +93,7 @@ def test_calls_in_every_spelling_give_the_same_tokens_also_from_parquet(show, tm
     sharegpt = {"conversations": [{"from": role, "value": text} for role, text in turns], "tools": json.dumps(tools)}
     datasets.Dataset.from_list([usual]).to_parquet(tmp_path / "rows.parquet")
 
-    template = {"chat_template_name": talker.folder_of_templates() / "qwen2_5.jinja"}
+    template = {"chat_template_name": talker.folder_of_templates() / "qwen2_5.jinja", "max_position_embeddings": 2048}
     shown = show([usual, openai, older, sharegpt], **template)[0] + show(tmp_path / "rows.parquet", **template)[0]
     expected = talker.make_tokenizer(talker.published_template("qwen2_5")).apply_chat_template(
         usual["messages"], usual["tools"]
@@ -114,6 +114,7 @@ def test_plain_tags_have_their_results_inline_and_untrained(show):
 
 
 @pytest.mark.parametrize("kind", talker.KINDS)
+@pytest.mark.slow_after_first_case
 def test_a_runs_own_episodes_are_trained_on_token_for_token(fit, show, talker_model, eval_data, kind):
     settings = talker.COMMON | talker.KINDS[kind] | {"per_turn_max_tokens": 12, "dataset_mixer_eval_list": eval_data}
     folder = fit(model_name_or_path=talker_model, eval_pass_at_k=4, **settings).output_dir
@@ -237,6 +238,7 @@ def test_without_a_model_a_tables_rows_are_shown_as_messages(cli, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_tokens_stay_on_disk(train, file_of):
     """Arrow's buffers are counted too, apart from those that map a file."""
     rows = [{"input_ids": [number % 250, number // 250, *range(10, 260)] * 4} for number in range(2000)]

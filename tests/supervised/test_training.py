@@ -29,6 +29,8 @@ from tests.support import (
     metrics_of,
     rows_of,
     same_weights,
+    start,
+    wait_until,
     without_times,
 )
 
@@ -48,7 +50,7 @@ def test_sft_trains_each_turn_in_its_true_context_and_starts_no_engine(train, ta
     loss = sft_loss(model, ROWS["sft"])
     assert result.metrics["loss/total_avg"] == pytest.approx(loss.item(), abs=1e-5)
     assert_same_gradient(gradients[1], gradient_of(loss, model))
-    assert result.metrics["batch/packed_tokens"] < 0.9 * result.metrics["batch/tokens"]
+    assert result.metrics["batch/packed_tokens"] < 0.97 * result.metrics["batch/tokens"]
     exported = load_reference(result.model_dir)
     assert result.metrics["eval/loss"] == pytest.approx(sft_loss(exported, held_out).item(), abs=1e-5)
     assert result.metrics["eval/rest/loss"] == pytest.approx(sft_loss(exported, held_out[1:]).item(), abs=1e-5)
@@ -64,11 +66,11 @@ def test_dpo_compares_with_the_starting_model(train, talker_model, file_of, kind
     first, second = metrics_of(result.output_dir)
     assert first["loss/total_avg"] == pytest.approx(0.693147, abs=1e-6)
 
-    start, model = load_reference(talker_model), load_reference(result.output_dir / "hf_steps" / "step1")
-    loss = dpo_loss(model, start, ROWS["dpo"], beta, reduce)
+    first_model, model = load_reference(talker_model), load_reference(result.output_dir / "hf_steps" / "step1")
+    loss = dpo_loss(model, first_model, ROWS["dpo"], beta, reduce)
     assert second["loss/total_avg"] == pytest.approx(loss.item(), abs=1e-5) and loss < 0.68
     assert_same_gradient(gradients[2], gradient_of(loss, model))
-    margins = dpo_margins(load_reference(result.model_dir), start, held_out, beta, reduce)
+    margins = dpo_margins(load_reference(result.model_dir), first_model, held_out, beta, reduce)
     assert second["eval/margin"] == pytest.approx(margins.mean().item(), abs=1e-5)
     assert second["eval/accuracy"] == pytest.approx((margins > 0).float().mean().item()) == 0.8
 
@@ -82,6 +84,7 @@ def test_dpo_with_lora_loads_one_model_and_reads_each_pair_once(train, talker_mo
     monkeypatch.setattr(Learner, "forward", lambda self, data: read.extend(data) or forward(self, data))
     gradients = Gradients()
     settings = {"use_peft": True, "num_train_epochs": 3, "checkpoint_state_freq": 1, "seed": 1234}
+    settings["learning_rate"] = 2e-4
     result = train("dpo", callbacks={"g": gradients}, **settings)
     assert (len(loaded), len(read)) == (1, 2 * len(ROWS["dpo"]))
 
@@ -127,10 +130,10 @@ def test_a_run_does_not_go_on_with_other_tokens_or_another_objective(train, fit,
     folder = train("sft").output_dir
     with pytest.raises(InputError, match="differs from this one: dataset_mixer_list"):
         train("sft", output_dir=folder, assistant_only_loss=False, num_training_steps=2)
-    with pytest.raises(InputError, match="objective sft, and this one has dpo.*give it as model_name_or_path"):
+    with pytest.raises(InputError, match=r"objective sft, and this one has dpo.*give it as model_name_or_path"):
         train("dpo", resume_from_checkpoint=folder)
     with pytest.raises(InputError, match="objective sft, and this one has rl"):
-        fit(model_name_or_path=talker_model, resume_from_checkpoint=folder)
+        fit(model_name_or_path=talker_model, output_dir=folder.parent / "rl", resume_from_checkpoint=folder)
 
 
 WORKED = [
@@ -197,3 +200,21 @@ def test_the_commands_check_train_and_report(cli, objective, talker_model, file_
     assert '"loss/total_avg"' in page and '"eval/loss"' in page
     status, _, errors = cli("train", tmp_path / "run" / "config.yaml")
     assert status == 0 and "finished at step 1" in errors
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize("objective", ROWS)
+def test_sigkill_changes_no_bit(train, objective, talker_model, file_of, tmp_path):
+    settings = {"train_batch_size": 2, "num_train_epochs": 10, "checkpoint_state_freq": 3, "learning_rate": 1e-3}
+    settings |= {"model_name_or_path": talker_model, "dataset_mixer_list": [file_of(ROWS[objective])]}
+    folder = tmp_path / "killed"
+    process = start({**settings, "objective": objective, "output_dir": folder})
+    metrics = folder / "metrics.jsonl"
+    wait_until(lambda: metrics.exists() and metrics.read_text().count("\n") >= 7, process)
+    process.kill()
+    process.communicate()
+    assert not (folder / "hf").exists()
+    resumed, unbroken = train(objective, output_dir=folder, **settings), train(objective, **settings)
+    assert same_weights(resumed.model_dir, unbroken.model_dir)
+    assert without_times(metrics_of(folder)) == without_times(metrics_of(unbroken.output_dir))

@@ -65,6 +65,7 @@ vllm_group_port vllm_max_model_length vllm_model_impl vllm_server_timeout
 bnb_4bit_quant_storage bnb_4bit_quant_type use_bnb_nested_quant entropy_coef_delta entropy_coef_max entropy_coef_min
 entropy_target vespo_k_neg vespo_k_pos vespo_lambda_neg vespo_lambda_pos
 """
+WITHOUT_EFFECT = _WITHOUT_EFFECT.split()
 
 
 class Fixed(NamedTuple):
@@ -108,4 +109,4 @@ FIXED_WITH_LORA = {
     "lora_task_type": Fixed("CAUSAL_LM", "Remove it."),
 }
 
-FLAGS = frozenset([*RENAMED, *_TRANSLATED.split(), *_WITHOUT_EFFECT.split(), *FIXED, *FIXED_WITH_LORA, "hub_token"])
+FLAGS = frozenset([*RENAMED, *_TRANSLATED.split(), *WITHOUT_EFFECT, *FIXED, *FIXED_WITH_LORA, "hub_token"])

@@ -73,6 +73,21 @@ def translate_batch(run: Translation, samples_before: int | None) -> int:
     return processes * accumulated
 
 
+def rows_of_a_step(run: Translation) -> tuple[int, list[str]]:
+    """For SFT and DPO, returns the rows of one update over all processes, and the flags that have said so."""
+    flags = run.given(*_OF_AN_UPDATE)
+    if run.is_of_a_run and len(run.given(*_OF_AN_UPDATE[:2])) == 1:
+        raise InputError(
+            f"A run's config.yaml holds the batch as train_batch_size, so {flags[0]} alone cannot change it. Set that, "
+            "or give both per_device_train_batch_size and gradient_accumulation_steps."
+        )
+    if flags == ["num_processes"] and "train_batch_size" in run.values:
+        flags = []  # It then only says how many learners there are.
+    with_own_rows = max(1, _processes(run) // max(1, run.setting("sequence_parallel_size", int, 1)))
+    per_process = _count(run, "per_device_train_batch_size", 8) * _count(run, "gradient_accumulation_steps", 1)
+    return with_own_rows * per_process, flags
+
+
 def _give_prompts(run: Translation, samples: int, group: int, flags: list[str]) -> None:
     if samples % group:
         run.problems.append(
@@ -136,7 +151,6 @@ def translate_intervals(run: Translation) -> None:
             run.notes.append(f"{kind}_strategy {strategy} (see {name})")
         elif run.given(f"{kind}_steps"):
             _translate_interval(run, f"{kind}_steps", name)
-    run.preset["eval_pass_at_k"] = run.setting("num_samples_per_prompt_rollout", int, 8)
 
 
 def _translate_interval(run: Translation, flag: str, name: str) -> None:
