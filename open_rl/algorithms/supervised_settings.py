@@ -36,8 +36,8 @@ class SupervisedSettings(Settings):
     )
     min_reward: float | None = setting(
         None,
-        "For sft, rows with a lower reward column are left out. Unset, a run's own samples must be correct, or in "
-        "traces have a reward of 1, and other rows are all kept.",
+        "For sft, rows with a lower reward column are left out. Unset, a run's own samples must be correct, and "
+        "other rows are all kept.",
     )
     dpo_loss_type: str = setting(
         "dpo", "dpo compares the answers' log-probs, and dpo_norm their means over tokens.", choices=tuple(_USUAL_BETA)

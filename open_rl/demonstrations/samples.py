@@ -13,6 +13,7 @@ from open_rl.errors import InputError
 from open_rl.types import as_tokens
 
 _USUAL_MIN_REWARD = 1.0
+"""For a role, and for a line that does not say whether it is correct."""
 
 
 def is_a_stored_sample(cells: Row) -> bool:
