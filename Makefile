@@ -96,6 +96,7 @@ lint: install
 bench: install
 	$(BIN)/python -m benchmarks.against_trl $(DATA) $(ARGS)
 	$(BIN)/python -m benchmarks.limits $(DATA)
+	$(BIN)/python -m benchmarks.supervised
 
 bench-short: install
 	$(BIN)/python -m benchmarks.against_trl $(DATA) --workloads ordinary long --steps 2 --micro_batch 2 $(ARGS)

@@ -85,7 +85,7 @@ def measure_trl(options, objective, rows, micro_batch, **way):
             ends.append(sides.now())
 
     accumulated = options.batch // micro_batch
-    if way.get("packing"):  # A step is to hold about as many rows as without it, at about 110 tokens a problem.
+    if way.get("packing"):  # A step is to hold about as many rows as without it, at about 55 tokens a problem.
         accumulated = max(1, round(options.batch * 55 * (1 + options.most_problems) / 1024))
     config, trainer = (trl.SFTConfig, trl.SFTTrainer) if objective == "sft" else (trl.DPOConfig, trl.DPOTrainer)
     reference_seconds = []

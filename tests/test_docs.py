@@ -39,7 +39,9 @@ def test_the_pages_examples_work(page, cli, tiny_model, tmp_path, monkeypatch):
         if str(config.model.model_name_or_path).startswith("HuggingFaceTB/"):
             vars(config.model).update(model_name_or_path=str(tiny_model()))
             vars(config.run).update(num_training_steps=(config.run.num_training_steps or 0) // 10 + 1)
-            vars(config.rollout).update(response_length=4, num_unique_prompts_rollout=4)
+            vars(config.rollout).update(response_length=4)
+            if not config.supervised.is_used:
+                vars(config.rollout).update(num_unique_prompts_rollout=4)
             vars(config.episodes).update(pool_size=4 if config.episodes.is_used else None)
             for own in config.run.tasks.values():
                 own.update({"response_length": 4} if "response_length" in own else {})

@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-import open_rl
 from open_rl.algorithms.supervised_settings import SupervisedSettings
 from open_rl.data import guesses
 from open_rl.data.cache import READER, cache_key, cached_table
@@ -29,7 +28,7 @@ from open_rl.environments.schemas import required_of
 from open_rl.errors import InputError
 from open_rl.terminal.display import Activity
 
-_PACKAGE = Path(open_rl.__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 _RENDERING = ("transcript", "chat_format", "template_form", "parsers", "schemas")
 _CODE = [
     *sorted(Path(__file__).parent.glob("*.py")),

@@ -18,7 +18,10 @@ _SHORT_PROMPT = 512
 class TaskFeed:
     tasks: list[TaskPlan]
     prompts_per_step: int
-    reader: str = READER
+
+    @property
+    def reader(self) -> str:
+        return READER
 
     @property
     def encoder(self) -> PromptEncoder:

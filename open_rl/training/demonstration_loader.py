@@ -39,9 +39,6 @@ class DemonstrationBatch(dict[str, Any]):
     def to_data(self) -> list[Datum]:
         return list(self["data"])
 
-    def every_episode(self) -> list:
-        return []
-
 
 class DemonstrationLoader(RunLoader):
     """`held_out` has each eval source's batches, by its name. `sampler` and `tasks` are for evals that sample."""

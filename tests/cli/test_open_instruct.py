@@ -79,8 +79,8 @@ def test_like_gives_their_defaults_and_your_settings_win():
 
 
 def test_all_of_their_flags_are_known():
-    assert len(FLAGS) == len(set(FLAGS) - SETTINGS.keys())
-    for name in FLAGS:
+    assert FLAGS & SETTINGS.keys() == {"max_seq_length"}  # Their GRPO never reads it, and their SFT does.
+    for name in FLAGS - SETTINGS.keys():
         with pytest.raises(InputError, match="--like open-instruct"):
             load_config(None, {name: 1})
 

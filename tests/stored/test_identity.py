@@ -404,7 +404,7 @@ def test_a_later_release_that_reads_the_same_rows_otherwise_goes_on_but_other_ro
         return columns.read_example({**row, "question": row["question"] + "?"}, *arguments)
 
     monkeypatch.setattr("open_rl.data.examples.read_example", read_example)
-    for module in ("data.cache", "run.identity"):
+    for module in ("data.cache", "run.task_feed"):
         monkeypatch.setattr(f"open_rl.{module}.READER", "a later one")
     with pytest.raises(InputError, match="dataset_mixer_list was"):
         run(**settings, num_training_steps=3, add_bos=True)

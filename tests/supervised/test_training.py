@@ -196,7 +196,8 @@ def test_the_commands_check_train_and_report(cli, objective, talker_model, file_
     assert status == 0, errors
     loss = metrics_of(tmp_path / "run")[-1]["eval/loss"]
     assert f"Held-out loss\n  step 1: {loss:.4f}" in output and "step 1/1  loss" in errors and "Warning" not in errors
-    assert '"eval/loss"' in (tmp_path / "run" / "report.html").read_text()
+    page = (tmp_path / "run" / "report.html").read_text()
+    assert "loss/total_avg" in page and f"loss is {loss:,.6g}" in page
     status, _, errors = cli("train", tmp_path / "run" / "config.yaml")
     assert status == 0 and "finished at step 1" in errors
 
