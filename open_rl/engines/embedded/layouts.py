@@ -87,10 +87,8 @@ class _PromptReader:
         self._stretches: list[_Stretch] = []
         for tile in cache.live:
             for block in blocks_of(tile, cache.tree.subtree_end, anchors, call_cost):
-                states = cache.page_of(tile)[
-                    :, :, None, :, block.keys.start - tile.start : block.keys.stop - tile.start
-                ]
-                self._stretches.append(_Stretch(block, *_by_layer(states)))
+                in_page = slice(block.keys.start - tile.start, block.keys.stop - tile.start)
+                self._stretches.append(_Stretch(block, *_by_layer(cache.page_of(tile)[:, :, None, :, in_page])))
         self._biases: dict[int | None, list[Tensor]] = {}
 
     def merged(self, out: Tensor, lse: Tensor, layer: int, q: Tensor, scale: float, window: int | None) -> Tensor:

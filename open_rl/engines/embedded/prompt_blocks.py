@@ -1,8 +1,8 @@
 """Plans which queries read which stretches of the cached prompts.
 
 A query's anchor is its deepest token in the prompts' tree, and it sees the keys at or above that. With the queries in
-the order of their anchors, each key is seen by a stretch of them. Neighbouring keys join in one block, which is one call
-of attention, as long as the scores that its mask hides cost less than another call.
+the order of their anchors, each key is seen by a stretch of them. Neighbouring keys join in one block, which is one
+call of attention, as long as the scores that its mask hides cost less than another call.
 """
 
 from typing import NamedTuple

@@ -52,7 +52,7 @@ def block_gradients(
 def _fused_gradients(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bias: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The kernel gives each core whole heads of keys, of which there are few. As a batch, their queries share out better."""
+    """The kernel shares out the few heads of keys among the cores. A batch entry for each query head makes more."""
     key_heads = k.shape[1]
     grad, q, out, lse = (tensor[0].unflatten(0, (key_heads, -1)).transpose(0, 1) for tensor in (grad, q, out, lse))
     k, v = (tensor.expand(len(q), -1, -1, -1) for tensor in (k, v))
