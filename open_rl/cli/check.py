@@ -13,6 +13,7 @@ from open_rl.config.notices import tell_of_left_out
 from open_rl.engines.vllm.placement import engine_places
 from open_rl.errors import InputError, RunError
 from open_rl.files.lookup import reference_to
+from open_rl.processes.imports import importing_many
 from open_rl.secrecy import scrubbed
 from open_rl.settings import Settings, Unused, convert, refuse, setting
 
@@ -57,11 +58,12 @@ def run(arguments: list[str]) -> None:
     refuse(options.unused())
     config = config_from(arguments, os.environ if options.settings_only else None)
 
-    from open_rl.cli.check_sizing import sizing_rows
-    from open_rl.config.dry_check import check_settings
-    from open_rl.run.opening import kept_defaults, with_stored_settings
-    from open_rl.run.plan import make_plan
-    from open_rl.terminal.display import reporting
+    with importing_many():
+        from open_rl.cli.check_sizing import sizing_rows
+        from open_rl.config.dry_check import check_settings
+        from open_rl.run.opening import kept_defaults, with_stored_settings
+        from open_rl.run.plan import make_plan
+        from open_rl.terminal.display import reporting
 
     with reporting():
         gpus = _gpus(config, options.gpus) if options.gpus else _gpus_needed(config)

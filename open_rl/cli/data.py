@@ -130,10 +130,11 @@ class _TaskRows:
     def warn_of_unverifiable_ones(self) -> None:
         if self.use.are_played and self.task.reward.verifies_by_default:
             return
+        from open_rl.rewards.checked_truths import check_truths
+
         try:
             for part in self.parts:
-                for place, example in part.distinct_truths():
-                    self._choice.check(example, place)
+                check_truths(part, self._choice)
         except InputError as error:
             log.warning("Without a reward_fn, training would stop at this: %s", error)
 

@@ -9,6 +9,7 @@ from typing import Any
 from open_rl.cluster.node import Node, find_node, with_job_nodes
 from open_rl.config import Config
 from open_rl.errors import LeaderGone
+from open_rl.processes.imports import importing_many
 from open_rl.processes.launcher import is_first_rank, is_launched
 from open_rl.stored.folder import Result, RunFolder
 
@@ -53,7 +54,9 @@ def _placed(config: Config) -> tuple[Config, Node | None]:
 def _run(function: str, config: Config, node: Node | None, *arguments: Any) -> None:
     """The function goes by its name, since importing it takes seconds, and a wrong setting should not wait for that."""
     if node is None or config.learner.learners_by_node == [1]:
-        pkgutil.resolve_name(function)(config, *arguments)
+        with importing_many():
+            imported = pkgutil.resolve_name(function)
+        imported(config, *arguments)
     else:
         from open_rl.cluster.supervisor import supervise
 

@@ -199,15 +199,18 @@ class Examples:
             counts.update(dict.fromkeys(json.loads(entry["values"]), entry["counts"]))
         return counts
 
-    def distinct_truths(self) -> Iterator[tuple[str, Example]]:
-        """Each distinct pair of verifier and ground truth, with the place of its first row."""
-        rows = np.unique(self.rows[self.kept])
+    def place_of(self, row: int) -> str:
+        return f"{self.name}, row {row + 1}"
+
+    def distinct_truths(self, rows: np.ndarray) -> Iterator[tuple[int, Example]]:
+        """Yields each distinct pair of verifier and ground truth among these rows, with the first row that has it."""
+        rows = np.unique(rows)
         tasks = self.table["task"].take(rows).combine_chunks().dictionary_encode()
         firsts = rows[np.unique(tasks.indices.to_numpy(), return_index=True)[1]]
         for row, task in zip(firsts, tasks.dictionary, strict=True):
             truth, verifier, usual, *others = json.loads(task.as_py())
             example = Example([], truth, verifier, usual, False, {}, truth_for=dict(others))
-            yield f"{self.name}, row {row + 1}", example
+            yield int(row), example
 
 
 def _read_rows(source: Source, settings: DataSettings) -> Iterator[tuple]:

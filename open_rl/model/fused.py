@@ -39,27 +39,37 @@ class FrozenLinear:
             low_rank.added_to(layer.weight) if low_rank and merges else layer.weight
             for layer, low_rank in zip(layers, adapted, strict=True)
         ]
-        self.weight = prepack(_joined(weights, dtype))
+        self.weight = self._prepared(_joined(weights, dtype))
+        self.dtype = dtype
         self.bias = None if layers[0].bias is None else _joined([layer.bias for layer in layers], dtype)
         self.factors = _joined_factors(layers, dtype) if any(adapted) and not merges else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = _as(x, self.weight.dtype)
+        x = _as(x, self.dtype)
         output = self._multiply(x)
         if self.factors is None:
             return output
         a, b = self.factors
         return output + F.linear(F.linear(x, a), b)
 
+    def _prepared(self, weight: Tensor) -> Tensor:
+        return prepack(weight)
+
     def _multiply(self, x: Tensor) -> Tensor:
         return (packed_product if self.weight.is_mkldnn else F.linear)(x, self.weight, self.bias)
 
 
 class FrozenHead(FrozenLinear):
-    """The output layer, whose logits are rounded no more than the trainer's."""
+    """The output layer, whose logits are float32, as the trainer's are."""
+
+    def _prepared(self, weight: Tensor) -> Tensor:
+        return prepack(weight.float()) if weight.is_cpu else weight
 
     def _multiply(self, x: Tensor) -> Tensor:
-        return super()._multiply(x) if x.is_cpu else float32_product(x, self.weight)
+        if not x.is_cpu:
+            return float32_product(x, self.weight)
+        with without_autocast(x.device):
+            return super()._multiply(x.float())
 
 
 def _joined_factors(layers: list[nn.Linear], dtype: torch.dtype) -> tuple[Tensor, Tensor]:

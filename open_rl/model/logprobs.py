@@ -53,10 +53,10 @@ def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
 
 
 def float32_product(rows: Tensor, weight: Tensor) -> Tensor:
-    """`rows @ weight.T`. A GPU adds up in float32 anyway, and rounding a logit of 20 to bfloat16 moves it by 0.06."""
+    """`rows @ weight.T` in float32, since rounding a logit of 20 to bfloat16 moves it by up to 0.06."""
     if rows.is_cuda and rows.dtype != torch.float32:
         return torch.mm(rows, weight.T, out_dtype=torch.float32)
-    return product(rows, weight).contiguous().float()
+    return product(rows.float(), weight.float()).contiguous()  # A CPU has no kernel for `out_dtype`.
 
 
 def _logits(hidden: Tensor, weight: Tensor, narrow: Tensor | None, b: Tensor, words: slice) -> Tensor:

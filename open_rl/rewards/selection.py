@@ -46,7 +46,7 @@ class VerifierChoice:
     """Maps the names in the data to verifiers, and notes which of them the rows use."""
 
     def __init__(self, settings: RewardSettings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._default_label = settings.verifier or (JUDGE if settings.llm_judge_model else None)
         self._default = verifier_name(self._default_label) if self._default_label else None
         self._renamed = {old.lower(): new.lower() for old, new in (pair.split("=") for pair in settings.remap_verifier)}
@@ -57,27 +57,32 @@ class VerifierChoice:
         self.used: set[str] = set()
         """The verifiers of the rows that were checked."""
 
+    @property
+    def uses_noted(self) -> tuple[int, int, int]:
+        """Changes whenever a row is the first to use a verifier, a new name or a judge's criteria."""
+        return len(self.used), len(self._unused_names), len(self._unused_criteria)
+
     def names(self, named: str | list[str] | None, usual: str | None = None) -> list[str]:
         return [verifier_name(label) for label in self._labels(named, usual)]
 
     def _labels(self, named: str | list[str] | None, usual: str | None) -> list[str]:
         # Naming a judge implies `general`, but for rows that bring their own criteria.
-        default = self._settings.verifier if usual == RUBRIC else self._default_label
+        default = self.settings.verifier if usual == RUBRIC else self._default_label
         chosen = named or default or usual or []
         return [self._rename(name.lower()) for name in ([chosen] if isinstance(chosen, str) else chosen)]
 
     def _rename(self, name: str) -> str:
         old = name if name in self._renamed else verifier_name(name)
         self._unused_names.discard(old)
-        if old not in self._renamed and name == "openai/gsm8k" and self._settings.gsm8k_needs_marker:
+        if old not in self._renamed and name == "openai/gsm8k" and self.settings.gsm8k_needs_marker:
             return "strict_gsm8k"
         return self._renamed.get(old, name)
 
     def needs_answer(self, named: str | list[str] | None) -> bool:
-        return self._settings.uses_verifiers and not all(name in WITHOUT_TRUTH for name in self.names(named) or [""])
+        return self.settings.uses_verifiers and not all(name in WITHOUT_TRUTH for name in self.names(named) or [""])
 
     def checks(self, example: Example) -> list[Check]:
-        if not self._settings.uses_verifiers:
+        if not self.settings.uses_verifiers:
             return []
         labels = self._labels(example.verifier, example.usual_verifier)
         names = [verifier_name(label) for label in labels]
@@ -109,17 +114,17 @@ class VerifierChoice:
                         raise ValueError(f"the {name} verifier needs text as the ground truth, but got {answer!r:.80}")
                     if name in TRUTH_CHECKS:
                         TRUTH_CHECKS[name](answer)
-                if name in JUDGED and not self._settings.llm_judge_model:
+                if name in JUDGED and not self.settings.llm_judge_model:
                     raise ValueError("it asks for a judge. Set llm_judge_model and llm_judge_url")
                 if name == JUDGE:
-                    self._unused_criteria.discard(criteria_name(label, self._settings.llm_judge_criteria))
+                    self._unused_criteria.discard(criteria_name(label, self.settings.llm_judge_criteria))
                 self.used.add(name)
         except ValueError as error:
             raise InputError(f"{place}: {str(error).rstrip('.')}.") from None
 
     def unused(self) -> Iterator[Unused]:
         """Yields the settings that no row has a use for. Call it once every row is checked."""
-        settings = self._settings
+        settings = self.settings
         if self._unused_names and self._unused_names != self._renamed.keys():
             raise InputError(
                 f"remap_verifier renames {min(self._unused_names)}, which no row names. Mend or remove it."

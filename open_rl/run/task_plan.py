@@ -20,6 +20,7 @@ from open_rl.environments.plan import EpisodePlan, plan_episodes
 from open_rl.errors import InputError, naming
 from open_rl.model.source import ModelSource
 from open_rl.processes.event_loop import EventLoop
+from open_rl.rewards.checked_truths import check_truths
 from open_rl.rewards.scorer import EpisodeRewards, Scorer
 from open_rl.rewards.selection import VerifierChoice
 from open_rl.rewards.settings import NO_REWARD
@@ -222,8 +223,7 @@ def _tokenised(
 
     verifiers = VerifierChoice(task.reward)
     for part in (*prompts.parts, *eval_prompts.parts):
-        for place, example in part.distinct_truths():
-            verifiers.check(example, place)
+        check_truths(part, verifiers)
     sampling = make_sampling(task.rollout, source.stop_ids, rows.encoder)
     if episodes:
         sampling = episodes.adapt(sampling)

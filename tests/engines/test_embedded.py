@@ -13,7 +13,9 @@ from open_rl.engines.embedded.kv_cache import Tile
 from open_rl.engines.embedded.next_token import draw_tokens
 from open_rl.engines.embedded.prompt_blocks import blocks_of
 from open_rl.engines.interface import EpisodeId
+from open_rl.model.fused import FrozenHead
 from open_rl.model.kernels import cpu_block_attention, cpu_products
+from open_rl.model.logprobs import token_logprobs
 from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
 from open_rl.model.tree import build_tree
@@ -283,3 +285,18 @@ def test_a_header_is_read_by_all_queries_and_each_branch_by_its_own():
     assert blocks_of(tile, tree.subtree_end, anchors, call_cost=0) == [header, first, third]
     assert blocks_of(tile, tree.subtree_end, anchors, call_cost=20) == [(slice(0, 70), slice(0, 3)), third]
     assert blocks_of(tile, tree.subtree_end, anchors, call_cost=1000) == [(slice(0, 110), slice(0, 3))]
+
+
+@pytest.mark.parametrize("vocabulary", [64, 4096], ids=["plain", "prepacked"])
+def test_logits_are_not_rounded_to_bfloat16_by_the_sampler_or_the_trainer(vocabulary):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(32, vocabulary, bias=False).requires_grad_(False)
+    layer.weight.normal_()
+    hidden = 3 * torch.randn(5, 32)
+    exact = hidden.bfloat16().double() @ layer.weight.bfloat16().double().T
+    index = torch.arange(5)
+    with torch.autocast("cpu", torch.bfloat16):
+        sampled = FrozenHead([layer], torch.bfloat16)(hidden)
+        trained, _ = token_logprobs(hidden, layer.weight, index, index, 1.0)
+    torch.testing.assert_close(sampled.double(), exact, atol=1e-4, rtol=0)
+    torch.testing.assert_close(trained.double(), exact.log_softmax(-1)[index, index], atol=1e-4, rtol=0)

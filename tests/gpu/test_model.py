@@ -37,7 +37,7 @@ def test_rows_that_are_trees_give_transformers_logprobs_and_gradients(device, mo
 def test_the_output_layer_matches_float64_over_a_real_vocabulary(device, with_entropy):
     torch.manual_seed(0)
     rows = 32 if device.type == "cpu" else 600  # Either way the vocabulary takes several slices.
-    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    dtype = torch.bfloat16
     hidden, weight = (torch.randn(count, 32).to(device, dtype).requires_grad_() for count in (rows, 151_936))
     index = torch.arange(rows + 8, device=device) % rows
     targets = torch.randint(151_936, index.shape, device=device)

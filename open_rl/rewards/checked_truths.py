@@ -1,0 +1,51 @@
+"""Checks a source's ground truths at the start. A large source is gone through once, and the outcome is cached."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from open_rl.data.cache import cache_key, cached_table
+from open_rl.data.examples import Examples, short_hash
+from open_rl.rewards.selection import VerifierChoice
+from open_rl.rewards.settings import RewardSettings
+
+_MANY_ROWS = 20_000
+_SCHEMA = pa.schema({"row": pa.int64()})
+
+
+def check_truths(part: Examples, choice: VerifierChoice) -> None:
+    """Refuses what the verifiers cannot use, and lets `choice` note the verifiers and settings that the rows use."""
+    settings = choice.settings
+    if not settings.uses_verifiers:
+        return
+    rows = part.rows[part.kept]
+    if len(rows) >= _MANY_ROWS:
+        every_row = rows
+        key = cache_key(part.key, short_hash(rows.tobytes()), _deciding_settings(settings), _code_digest())
+        rows = cached_table(key, _SCHEMA, lambda: _telling_rows(part, every_row, settings))["row"].to_numpy()
+    for row, example in part.distinct_truths(rows):
+        choice.check(example, part.place_of(row))
+
+
+def _telling_rows(part: Examples, rows: np.ndarray, settings: RewardSettings) -> Iterator[tuple[int]]:
+    """Checks all rows, and yields those that are the first to use a verifier or a setting."""
+    choice = VerifierChoice(settings)
+    for row, example in part.distinct_truths(rows):
+        before = choice.uses_noted
+        choice.check(example, part.place_of(row))
+        if choice.uses_noted != before:
+            yield (row,)
+
+
+def _deciding_settings(settings: RewardSettings) -> str:
+    """Functions count by their type, since their text holds an address that differs in each process."""
+    return json.dumps(vars(settings), default=lambda value: type(value).__name__, skipkeys=True)
+
+
+def _code_digest() -> str:
+    paths = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
