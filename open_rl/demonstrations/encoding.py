@@ -37,6 +37,8 @@ class DemonstrationEncoder:
     """Changes whenever the same row could give other tokens."""
 
     def encode(self, demonstration: Demonstration) -> list[Sequence]:
+        if self.chat.encoder.system_prompt is not None and isinstance(demonstration, Sequence | Text):
+            raise InputError("system_prompt_override_file has no place in plain text or tokens. Remove it.")
         match demonstration:
             case Sequence():
                 return [demonstration]

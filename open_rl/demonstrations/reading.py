@@ -51,6 +51,11 @@ class RowReader:
         cells = self._cells
         if is_a_stored_sample(cells):
             return read_stored_sample(cells, self._settings.min_reward)
+        if cells.get("label") is False or cells.get("kto_tag") is False:
+            raise InputError(
+                f"{self._place} is labelled false, which in data for KTO marks an answer as bad, and sft would learn "
+                "it. Remove such rows, or if the label means something else, its column."
+            )
         reading = self._of_tokens() if cells.first("input_ids").key else self._of_text_or_messages()
         if self._settings.min_reward is not None and not reading.problem:
             return reading._replace(problem=too_low(cells.get("reward"), self._settings.min_reward))

@@ -112,6 +112,8 @@ def read_sources(data: DataSettings, settings: SupervisedSettings) -> tuple[list
         if part.has_answers:
             part.drop_unusable()
     held = hold_out([*parts], [*eval_parts], data, _ByWhatIsAsked(None)) if parts else []
+    for each in held:
+        each.keeps_every_row = False  # It is no benchmark, so its long rows go as the training's do.
     return parts, eval_parts + [part for part in held if isinstance(part, DemonstrationRows)]
 
 

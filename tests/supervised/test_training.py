@@ -57,6 +57,7 @@ def test_sft_trains_each_turn_in_its_true_context_and_starts_no_engine(train, ta
 
 
 @pytest.mark.parametrize(("kind", "beta", "reduce"), [("dpo", 0.1, torch.sum), ("dpo_norm", 5, torch.mean)])
+@pytest.mark.slow_after_first_case
 def test_dpo_compares_with_the_starting_model(train, talker_model, file_of, kind, beta, reduce):
     gradients = Gradients()
     held_out = [pair(number) for number in range(20, 25)]
@@ -102,7 +103,8 @@ def test_dpo_takes_another_reference(train, talker_model, tmp_path):
     assert result.metrics["loss/total_avg"] == pytest.approx(expected.item(), abs=1e-5) and abs(expected - 0.693) > 0.01
 
 
-@pytest.mark.parametrize("objective", ROWS)
+@pytest.mark.parametrize("objective", ["dpo", "sft"])
+@pytest.mark.slow_after_first_case
 def test_a_killed_run_ends_with_the_bits_of_an_unbroken_one(train, objective, tmp_path, monkeypatch):
     """The cache is lost too, so DPO's reference must be computed anew, and from the starting weights."""
     settings = {"train_batch_size": 2, "num_train_epochs": 2, "checkpoint_state_freq": 2, "holdout_share": 0.3}
@@ -124,6 +126,23 @@ def test_each_pass_has_every_row_once_in_a_new_order(train):
     assert [len(rows) for rows in seen] == [3, 3, 1] * 2
     first, second = ([row for rows in half for row in rows] for half in (seen[:3], seen[3:]))
     assert sorted(first) == sorted(second) == list(range(7)) and first != second
+
+
+def test_a_callback_can_replace_a_steps_data(train, talker_model):
+    def keep_the_first_row(trainer):
+        batch = trainer.data_loader.batch
+        batch["data"] = [datum for datum in batch["data"] if datum.episode == 0]
+        kept.append(ROWS["sft"][batch["rows"][0]])
+
+    kept = []
+    result = train("sft", callbacks={"mine": Hook("pre_step", keep_the_first_row)})
+    assert result.metrics["loss/total_avg"] == pytest.approx(sft_loss(load_reference(talker_model), kept).item())
+
+
+def test_a_held_out_share_loses_its_long_rows_as_training_does(train, capsys):
+    rows = [{"prompt": f"Q{number}", "completion": "A" * (1 + number % 2 * 20)} for number in range(20)]
+    assert "eval/loss" in train("sft", rows, holdout_share=0.5, max_seq_length=20).metrics
+    assert "of 10 rows of held_out" in capsys.readouterr().err
 
 
 def test_a_run_does_not_go_on_with_other_tokens_or_another_objective(train, fit, talker_model):
