@@ -167,6 +167,7 @@ def test_a_sweep_names_its_runs_by_what_differs(show, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_run_of_one_step_and_one_of_none(show, tmp_path):
     page = show(page_of(write_run(tmp_path / "one", [{"step": 1, "scores": 0.5}], samples={1: [sample("a", 1)]})))
     assert page.text_content("#state").startswith("Finished 1 of 1 step \u00b7 Page written")
@@ -179,6 +180,7 @@ def test_a_run_of_one_step_and_one_of_none(show, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_live_runs_page_that_has_grown_old_says_so(show, tmp_path, monkeypatch):
     write_run(tmp_path, [{"step": 3, "time/total": 10}], planned=20, is_finished=False)
     an_hour_ago = time.time() - 3600

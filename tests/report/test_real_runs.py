@@ -8,10 +8,12 @@ from statistics import fmean, stdev
 
 import pytest
 
+import open_rl
 from open_rl import Stopped
 from tests import tiny
 from tests.critic_reference import PPO
 from tests.report.browser import DRAWN, Browser, scrolls_sideways, texts, tooltip_at, traces
+from tests.supervised.support import ROWS
 from tests.support import REWARDS, Hook, metrics_of, rows_of
 from tests.talker import COMMON, KINDS
 
@@ -207,3 +209,25 @@ def test_an_episode_shows_its_turns_its_ending_and_what_was_trained_on(fit, show
     assert len(endings) == len(lines) and sum("cut off" in ending for ending in endings) == cut_off
     at_the_limit = round(metrics_of(folder)[0]["val/max_steps_rate"] * len(lines))
     assert sum("max_steps" in ending for ending in endings) == at_the_limit > 0
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_run_on_pairs_is_told_by_its_loss(show, talker_model, tmp_path):
+    folder = open_rl.fit(
+        objective="dpo",
+        model_name_or_path=talker_model,
+        dataset_mixer_list=[tiny.write_rows(tmp_path / "train.jsonl", ROWS["dpo"][:4])],
+        dataset_mixer_eval_list=[tiny.write_rows(tmp_path / "eval.jsonl", ROWS["dpo"][4:])],
+        eval_on_step_0=True,
+        train_batch_size=2,
+        learning_rate=1e-2,
+        output_dir=tmp_path / "run",
+    ).output_dir
+    page = show(folder / "report.html")
+    drawn = page.evaluate(DRAWN)
+    assert_curves_are_the_metrics(drawn, folder)
+    assert list(drawn)[:4] == ["eval/loss", "eval/accuracy", "loss/total_avg", "rewards/accuracy"]
+    before, after = re.search(r"the eval's loss went from (\S+) to (\S+)\.$", texts(page, ".sentence")[0]).groups()
+    assert [float(before), float(after)] == pytest.approx([math.log(2), metrics_of(folder)[-1]["eval/loss"]], abs=1e-3)
+    assert "Writing report.html failed" not in (folder / "train.log").read_text()
