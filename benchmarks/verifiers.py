@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 from statistics import fmean
 
-from open_rl.rewards.verifiers import VERIFIERS
+from open_rl.rewards.verifiers import VERIFIERS, verify
 
 # A row's answer takes the place of RIGHT, and the next row's that of WRONG.
 RIGHT_FORMS = (
@@ -69,9 +69,8 @@ def math_forms(path, forms):
 def ifeval(prompts, responses):
     """Strict prompt-level accuracy. The files list the prompts in one order."""
     truths = (repr([{"instruction_id": row["instruction_id_list"], "kwargs": row["kwargs"]}]) for row in _rows(prompts))
-    return fmean(
-        VERIFIERS["ifeval"](row["response"], truth) == 1 for row, truth in zip(_rows(responses), truths, strict=True)
-    )
+    pairs = zip(_rows(responses), truths, strict=True)
+    return fmean(verify("ifeval", row["response"], truth, row["prompt"]) == 1 for row, truth in pairs)
 
 
 if __name__ == "__main__":

@@ -99,6 +99,11 @@ class Example:
         return copy.deepcopy(messages) if self.is_chat else "".join(turn["content"] for turn in messages)
 
     @property
+    def question(self) -> str:
+        """The user's last message."""
+        return next((turn["content"] for turn in reversed(self.messages) if turn["role"] == "user"), "")
+
+    @property
     def row(self) -> dict[str, Any]:
         """All its columns, for an environment or an agent."""
         return {**({self.prompt_column: self.prompt} if self.prompt_column else {}), **with_plain_floats(self.columns)}

@@ -104,7 +104,7 @@ class LoadedRewards:
                     assert self._code is not None
                     return [self._code.score(reward, example, answer.text) for answer in answers]
                 texts = [with_its_opening(answer.text, example.opens_thinking) for answer in answers]
-                return [Outcome.of(verify(reward.verifier, text, reward.truth)) for text in texts]
+                return [Outcome.of(verify(reward.verifier, text, reward.truth, example.question)) for text in texts]
         except BaseException as error:
             suspect = suspect_of(error)
             detail = traceback.format_exc(limit=-4).strip()

@@ -1,5 +1,6 @@
 """Verifiers score a completion against a ground truth, from 0 to 1. They read model output, and never run it."""
 
+import functools
 import json
 import re
 import string
@@ -119,10 +120,14 @@ def string_f1(completion: str, ground_truth: str) -> float:
 
 
 def think_answer_format(completion: str, ground_truth: str = "") -> float:
-    """Thinking that ends with `</think>`, and then nothing but one answer in tags. The prompt may open the thinking."""
+    """Thinking that ends with `</think>`, and then nothing but one answer in tags, which is not blank.
+
+    The prompt may open the thinking.
+    """
     answer = completion.partition("</think>")[2].strip()
     has_tags = answer.startswith("<answer>") and answer.endswith("</answer>")
-    return float(has_tags and completion.count("<answer>") == completion.count("</answer>") == 1)
+    is_one = completion.count("<answer>") == completion.count("</answer>") == 1
+    return float(has_tags and is_one and bool(tagged_answer(answer)))
 
 
 def loose_think_answer_format(completion: str) -> float:
@@ -186,8 +191,9 @@ _DATA_SOURCES = {
 }
 
 
-def verify(name: str, completion: str, truth: str | tuple[str, ...]) -> float:
-    return max(VERIFIERS[name](completion, answer) for answer in (truth if isinstance(truth, tuple) else [truth]))
+def verify(name: str, completion: str, truth: str | tuple[str, ...], question: str = "") -> float:
+    verifier = functools.partial(ifeval.followed_share, question=question) if name == "ifeval" else VERIFIERS[name]
+    return max(verifier(completion, answer) for answer in (truth if isinstance(truth, tuple) else [truth]))
 
 
 def verifier_name(name: str) -> str:

@@ -77,6 +77,7 @@ CASES = [
     ("format", "<think>a</think>\n<answer>b</answer>", "", 1),
     ("format", "a</think><answer>b</answer><answer>c</answer>", "", 0),
     ("format", "<answer>b</answer>", "", 0),
+    ("format", "<think>a</think><answer> </answer>", "", 0),
 ]
 # For each kind of instruction: its arguments, a response that follows it, and one that does not.
 INSTRUCTIONS = {

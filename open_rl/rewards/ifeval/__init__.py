@@ -4,7 +4,7 @@ import ast
 import functools
 import inspect
 import json
-from collections.abc import Callable
+import re
 from typing import Any
 
 from open_rl.data.sections import tagged_answer, without_thinking
@@ -12,11 +12,13 @@ from open_rl.errors import suggest
 from open_rl.rewards.ifeval import func_name, paper, training
 
 CHECKS = paper.CHECKS | training.CHECKS | func_name.CHECKS
+_TEXTS_TO_COPY = {"prompt_to_repeat", "original_prompt"}
+_FEWEST_WORDS_OF_A_COPY = 5  # Fewer may be in any answer.
 _RELATIONS = ("less than", "at least")
 
 
 @functools.lru_cache(4096)
-def instructions(ground_truth: str) -> list[Callable[[str], bool]]:
+def instructions(ground_truth: str) -> list[functools.partial[bool]]:
     """Reads open-instruct's form: a list whose first item holds parallel lists `instruction_id` and `kwargs`.
 
     An older row is one object, with a `func_name` and that check's arguments.
@@ -49,7 +51,7 @@ def _literal(text: str) -> Any:
         return ast.literal_eval(text)
 
 
-def _bind(kind: str, arguments: dict[str, Any]) -> Callable[[str], bool]:
+def _bind(kind: str, arguments: dict[str, Any]) -> functools.partial[bool]:
     if kind not in CHECKS:
         raise ValueError(f"ifeval has no instruction {kind}.{suggest(str(kind), CHECKS)} Filter such rows out")
     parameters = list(inspect.signature(CHECKS[kind]).parameters.values())[1:]
@@ -64,10 +66,24 @@ def _bind(kind: str, arguments: dict[str, Any]) -> Callable[[str], bool]:
     return functools.partial(CHECKS[kind], **arguments)
 
 
-def followed_share(completion: str, ground_truth: str) -> float:
+def followed_share(completion: str, ground_truth: str, question: str = "") -> float:
+    """A question holds the very words and marks that it asks for, so a copy of it must not count as following it."""
     checks = instructions(ground_truth)
     text = without_thinking(completion)
     if text.lstrip().startswith("<answer>") and text.rstrip().endswith("</answer>") and text.count("<answer>") == 1:
         text = tagged_answer(text) or ""
     text = text.strip()
-    return sum(check(text) for check in checks) / len(checks) if text else 0.0
+    asks_for_a_copy = any(_TEXTS_TO_COPY & check.keywords.keys() for check in checks)
+    own = text if asks_for_a_copy else _without_copies(text, question)
+    if not own:
+        return 0.0
+    return sum(check(text) and (own == text or check(own)) for check in checks) / len(checks)
+
+
+def _without_copies(text: str, question: str) -> str:
+    """A copy has the question's words in their order, whatever their case and the marks between them."""
+    words = re.findall(r"[^\W_]+", question)
+    if len(words) < _FEWEST_WORDS_OF_A_COPY:
+        return text
+    rest, copies = re.subn(r"[\W_]+".join(map(re.escape, words)), "", text, flags=re.IGNORECASE)
+    return rest.strip() if not copies or re.search(r"[^\W_]", rest) else ""
