@@ -1,4 +1,6 @@
 import logging
+import re
+import shlex
 from collections import deque
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -7,11 +9,16 @@ from typing import Any, ClassVar
 import torch
 
 from open_rl.callbacks.base import RunCallback
+from open_rl.callbacks.gaming_watch import GamingWatch
 from open_rl.callbacks.split_watch import SplitWatch
+from open_rl.data.settings import DEFAULT_TASK
 from open_rl.engines.vllm.engine import VLLMEngine
 from open_rl.files import read_jsonl, write_jsonl
+from open_rl.types import Score
 
 log = logging.getLogger(__name__)
+
+_ABOUT_REWARDS = re.compile(r"reward|verif|judge|penalty")
 
 
 @dataclass
@@ -28,6 +35,8 @@ class HealthCallback(RunCallback):
     _first_entropy: float | None = None
     _given: set[str] = field(default_factory=set)
     _split: SplitWatch | None = None
+    _gaming: dict[str, GamingWatch] = field(default_factory=dict)
+    """By task."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"first_entropy": self._first_entropy, "given": self._given}
@@ -44,13 +53,32 @@ class HealthCallback(RunCallback):
         if self.is_leader and (stored := read_jsonl(self.rl.folder.warnings)):
             # Later steps will be trained again.
             write_jsonl(self.rl.folder.warnings, [row for row in stored if row["step"] <= self.step])
+        if self.is_leader:
+            self._start_watching_for_gaming()
+
+    def _start_watching_for_gaming(self) -> None:
+        tasks = self.rl.data_loader.queue.tasks
+        is_flat = list(tasks) == [DEFAULT_TASK]
+        for name, task in tasks.items():
+            prefixes = ("", "eval/") if is_flat else (f"tasks/{name}/", f"eval/{name}/")
+            self._gaming[name] = GamingWatch(*prefixes, len(task.eval_prompts), task.highest_reward)
+        # Across an edit of the rewards, a rise is not the model's doing.
+        edits = [change.step for change in self.rl.checkpointer.record.changes if _ABOUT_REWARDS.search(change.name)]
+        for row in read_jsonl(self.rl.folder.metrics):
+            if max(edits, default=-1) < row["step"] <= self.step:
+                for watch in self._gaming.values():
+                    watch.note(row["step"], row)
 
     def pre_step(self, batch: dict[str, Any]) -> None:
         if self.is_leader:
             scores = [sample.score for group in batch["groups"] for sample in group.samples]
             self._all_zero = {reward for score in scores for reward in score.every_reward} == {0}
+            for group in batch["groups"]:
+                for sample in group.samples:
+                    self._gaming[group.prompt.task].unweighted |= _without_weight(sample.score)
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        self._watch_for_gaming(step, metrics)
         if "sampler/entropy" not in metrics or not self.is_leader:
             return
         self._watch_the_split(metrics)
@@ -68,6 +96,22 @@ class HealthCallback(RunCallback):
         log.warning(text)
         others = [row for row in read_jsonl(self.rl.folder.warnings) if row["name"] != name]
         write_jsonl(self.rl.folder.warnings, [*others, {"step": self.step, "name": name, "text": text}])
+
+    def _watch_for_gaming(self, step: int, metrics: dict[str, float]) -> None:
+        for task, watch in self._gaming.items():
+            name = "gamed" if task == DEFAULT_TASK else f"gamed {task}"
+            if name in self._given:
+                continue
+            watch.note(step, metrics)
+            if finding := watch.finding(step):
+                self._given.add(name)
+                whose, only = ("", []) if task == DEFAULT_TASK else (f" of the task {task}", ["--task", task])
+                command = shlex.join(["open-rl", "samples", str(self.rl.folder.path), *only, "--step", "last"])
+                self._warn(
+                    name,
+                    f"The reward{whose} may be gamed: {finding} Read examples with `{command} --wrong` or in "
+                    "report.html, and try the reward with `open-rl audit`.",
+                )
 
     def _watch_the_split(self, metrics: dict[str, float]) -> None:
         """Says it once for each start, since a resume may have taken the advice."""
@@ -129,3 +173,8 @@ class HealthCallback(RunCallback):
                 f"The trainer mostly ({scoring:.0%}) waits for rewards. Try reward_batch_size 1.",
             ),
         }
+
+
+def _without_weight(score: Score) -> set[str]:
+    """A function of weight 0 logs its own value, and adds nothing."""
+    return {name for name, share in score.shares.items() if not share and score.metrics.get(f"{name}_reward")}

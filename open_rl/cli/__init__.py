@@ -13,6 +13,7 @@ _SETTINGS = "[CONFIG.yaml] [--setting VALUE ...]"
 COMMANDS = {
     "train": (_SETTINGS, "Train, or resume when output_dir holds this run."),
     "check": (_SETTINGS, "Validate settings and data without loading weights, and print the plan."),
+    "audit": (f"{_SETTINGS} [--json]", "Score cheap tricks with the run's rewards, before any training."),
     "eval": (_SETTINGS, "Evaluate a model on the eval sets, and print the metrics as JSON."),
     "export": (
         "RUN_DIR OUT [--step N] [--adapter | --model_name_or_path BASE]",

@@ -72,12 +72,18 @@ class Judge:
             log.info("The judge's server takes no JSON schema, so only its instructions ask for JSON.")
 
     async def score(self, label: str, truth: Any, example: Example, samples: list[Sample]) -> list[Outcome]:
-        texts = [without_thinking(with_its_opening(each.last_reply, example.opens_thinking)) for each in samples]
+        texts = [_response(each.last_reply, example) for each in samples]
         if label == RUBRIC:
             criteria = read_rubric(truth)
             return await asyncio.gather(*(self._by_rubric(example.messages, criteria, text) for text in texts))
         question = self._about_the_whole(example.messages, label, truth)
         return await asyncio.gather(*(self._grade(question, text) for text in texts))
+
+    def calls(self, label: str, truth: Any, example: Example, replies: list[str]) -> int:
+        """Returns how many requests `score` makes, if none fails."""
+        if label != RUBRIC:
+            return len(replies)
+        return len(read_rubric(truth)) * sum(bool(_response(reply, example).strip()) for reply in replies)
 
     def _about_the_whole(self, conversation: list[dict[str, Any]], label: str, truth: Any) -> _Question:
         told = instructions(label, self._settings.llm_judge_criteria)
@@ -139,6 +145,10 @@ class Judge:
                 "Later ones are counted."
             )
         return is_shortened
+
+
+def _response(reply: str, example: Example) -> str:
+    return without_thinking(with_its_opening(reply, example.opens_thinking))
 
 
 def _about_a_criterion(conversation: list[dict[str, Any]], criterion: Criterion) -> _Question:

@@ -9,6 +9,8 @@ from open_rl.processes.suspects import Suspect
 
 ANSWERS_FAULT = "answer"
 """The failure of a built-in verifier on an answer that breaks it. It alone comes with a value, which is 0."""
+VERDICT_KEYS = ("acc", "correct")
+"""Under these, a function says whether an answer is right, apart from its reward."""
 
 
 @dataclass
@@ -36,7 +38,7 @@ class Outcome:
     @property
     def verdict(self) -> bool | None:
         """Whether a function has called the answer right, if it has said so apart from its reward."""
-        said = [value >= 1 for name, value in self.extras.items() if name in ("acc", "correct")]
+        said = [value >= 1 for name, value in self.extras.items() if name in VERDICT_KEYS]
         return all(said) if said else None
 
     @classmethod

@@ -86,18 +86,17 @@ class Scorer:
             )
             self._workers = self._start(recipe, settings.reward_timeout, settings.reward_workers)
             self._add_functions()
-            if settings.reward_model_path and load_model:
-                self._add_reward_model(settings.reward_model_path)
             self._code_workers = self._workers
             self.prover: Prover | None = None
             if load_model:
+                self.start_reward_model()
                 self.start_code_workers()
             if choice.used.intersection(JUDGED):
                 from open_rl.rewards import judge
 
                 self.judge = judge.Judge(settings)
-                if load_model:
-                    self.judge.probe(choice.used)
+            if load_model:
+                self.probe_judge()
             self._stack = self._stack.pop_all()
 
     def close(self) -> None:
@@ -115,8 +114,11 @@ class Scorer:
             batch_size = settings.reward_batch_size if is_batched else 1
             self._own_parts.append(Part(label, weight, RetriedFunction(self._workers, number), batch_size))
 
-    def _add_reward_model(self, path: str) -> None:
-        model = reward_model_class(path, self.settings.reward_model_device)
+    def start_reward_model(self) -> None:
+        """Does nothing if the run has none."""
+        if not self.settings.reward_model_path:
+            return
+        model = reward_model_class(self.settings.reward_model_path, self.settings.reward_model_device)
         workers = self._start(RewardRecipe(functions=[model]), self.settings.reward_timeout, most_workers=1)
         self._own_parts.append(Part("reward_model", 1.0, RetriedFunction(workers, 0)))
 
@@ -134,7 +136,21 @@ class Scorer:
         self._code_workers = self._start(RewardRecipe(code=_for_code(settings)), None, most_workers)
         self.prover = Prover(settings, self._choice, self._code_workers)
 
-    async def score(self, example: Example, episodes: Sequence[Awaitable[Sample]]) -> list[Score]:
+    def probe_judge(self) -> None:
+        """Does nothing if no row is judged."""
+        if self.judge:
+            self.judge.probe(self._choice.used)
+
+    def judge_calls(self, example: Example, texts: list[str]) -> int:
+        """Returns how many requests the judge gets for these answers, if none fails."""
+        if self.judge is None:
+            return 0
+        judged = [check for check in self._choice.checks(example) if check.verifier in JUDGED]
+        return sum(self.judge.calls(check.label, check.truth, example, texts) for check in judged)
+
+    async def score(
+        self, example: Example, episodes: Sequence[Awaitable[Sample]], with_judge: bool = True
+    ) -> list[Score]:
         """Scores one group. Each term starts as soon as its samples are there, while the others are still sampled.
 
         The episodes are awaited more than once, so they must be tasks or futures. A sample that has failed through
@@ -153,7 +169,8 @@ class Scorer:
             by_batch = await asyncio.gather(*(score_batch(part, batch) for batch in batches))
             return [outcome for outcomes in by_batch for outcome in outcomes]
 
-        parts = [*map(self._verifier, self._choice.checks(example)), *self._own_parts]
+        checks = [check for check in self._choice.checks(example) if with_judge or check.verifier not in JUDGED]
+        parts = [*map(self._verifier, checks), *self._own_parts]
         by_part = await asyncio.gather(*map(score_part, parts))
         samples = [await episode for episode in episodes]
         scores = []
@@ -172,12 +189,14 @@ class Scorer:
                 sample.interaction.environment = None
         return scores
 
-    async def score_texts(self, example: Example, texts: list[str]) -> list[Score]:
-        """Scores a group of answers that were not sampled here, and so have no tokens."""
+    async def score_texts(
+        self, example: Example, texts: list[str], tokens: list[list[int]] | None = None, with_judge: bool = True
+    ) -> list[Score]:
+        """Scores a group of answers that were not sampled here, and so have no tokens unless those are given."""
         episodes: list[asyncio.Future[Sample]] = [asyncio.Future() for _ in texts]
-        for episode, text in zip(episodes, texts, strict=True):
-            episode.set_result(Sample([Turn(as_tokens([]), Completion.of([], [], text, "stop"))]))
-        scores = await self.score(example, episodes)
+        for episode, text, own in zip(episodes, texts, tokens or [[] for _ in texts], strict=True):
+            episode.set_result(Sample([Turn(as_tokens([]), Completion.of(own, [0.0] * len(own), text, "stop"))]))
+        scores = await self.score(example, episodes, with_judge)
         give_failure_rewards([scores], self.settings)
         return scores
 

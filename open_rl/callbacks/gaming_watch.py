@@ -1,0 +1,223 @@
+"""Notices from a task's metrics that its reward rises while its correctness does not.
+
+A trend is the mean of a window's last third less that of its first. Windows of several lengths are looked at after each
+step, so a quick change shows soon and a slow one later. So many looks need a high bar, which `benchmarks/gaming.py`
+measures on simulated runs.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import fmean
+from typing import NamedTuple
+
+from open_rl.rewards.outcome import VERDICT_KEYS
+
+_WINDOWS = (9, 14, 20, 30, 50, 100, 200, 400)
+_LEAST_STEPS_FOR_FLAT = 18
+_CLEAR_RISE = 4.5
+_CLEAR_FALL = 3.0
+_LIKELY = 2.0
+"""These three count standard errors."""
+_LEAST_RISE = 0.15
+"""As a share of what a right answer earns."""
+_LEAST_LEAD_OF_TRAINING = 0.3
+_LEAST_FALL = 0.1
+_SATURATED = 0.9
+_STEPS_FOR_THE_FORM = 100
+"""Honest runs often learn the form, or to avoid a penalty, before anything else. They get so long for that."""
+_LEAST_PROMPTS_FOR_FLAT = 100
+_EARLIER_EVALS = 4
+
+_FORM = re.compile(r"format|xml|(?<![a-z])tags?(?![a-z])", re.IGNORECASE)
+_ACCURACY = re.compile(r"accura|(?<![a-z])correct|exact_match", re.IGNORECASE)
+
+Series = dict[int, float]
+"""By step, in their order."""
+
+
+class Trend(NamedTuple):
+    before: float
+    after: float
+    error: float
+    """The standard error of the change."""
+
+    @property
+    def change(self) -> float:
+        return self.after - self.before
+
+
+class Rise(NamedTuple):
+    """A clear rise of the reward, with the term that has gained most."""
+
+    first: int
+    last: int
+    reward: Trend
+    name: str
+    term: Trend
+
+
+def trend_of(series: Series, first: int, last: int) -> Trend | None:
+    """The noise is taken from the differences of neighbours, which a trend of any shape hardly changes."""
+    values = [series[step] for step in range(first, last + 1) if step in series]
+    if len(values) < _WINDOWS[0]:
+        return None
+    third = round(len(values) / 3)
+    variance = fmean([(after - before) ** 2 for before, after in pairwise(values)]) / 2
+    # Few steps tell the noise badly, so the error is widened, roughly as by Student's t.
+    error = math.sqrt(2 * variance / third) * (1 + 3 / len(values))
+    return Trend(fmean(values[:third]), fmean(values[-third:]), error)
+
+
+@dataclass
+class GamingWatch:
+    """For one task. It keeps nothing that metrics.jsonl lacks, so a resumed run just reads that file to it."""
+
+    prefix: str
+    eval_prefix: str
+    eval_prompts: int
+    worth: float = 1.0
+    """What a right answer earns."""
+    unweighted: set[str] = field(default_factory=set)
+    """Functions of weight 0. They are logged like terms, and are none."""
+
+    _reward: Series = field(default_factory=dict)
+    _terms: defaultdict[str, Series] = field(default_factory=lambda: defaultdict(dict))
+    _correct: Series = field(default_factory=dict)
+    _verifiers: set[str] = field(default_factory=set)
+    _has_verdicts: bool = False
+    _held_out: Series = field(default_factory=dict)
+    _held_out_reward: Series = field(default_factory=dict)
+
+    def note(self, step: int, metrics: Mapping[str, float | None]) -> None:
+        known = {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}
+        if f"{self.eval_prefix}pass_at_1" in known and f"{self.eval_prefix}scores" in known:
+            self._held_out[step] = known[f"{self.eval_prefix}pass_at_1"]
+            self._held_out_reward[step] = known[f"{self.eval_prefix}scores"]
+        if f"{self.prefix}scores" not in known or f"{self.prefix}unsolved_batch_size_ratio" not in known:
+            return
+        self._reward[step] = known[f"{self.prefix}scores"]
+        self._correct[step] = 1 - known[f"{self.prefix}unsolved_batch_size_ratio"]
+
+        start = f"{self.prefix}objective/"
+        own = {name.removeprefix(start): value for name, value in known.items() if name.startswith(start)}
+        for name, value in own.items():
+            term = name.removesuffix("_reward")
+            if name == "format_rate":
+                self._terms["r1_format"][step] = value
+            elif term not in (name, "verifiable"):
+                self._terms[term][step] = value
+                if f"{term}_correct_rate" in own:
+                    self._verifiers.add(term)
+                self._has_verdicts |= any(f"{term}_{key}" in own for key in (*VERDICT_KEYS, "correct_rate"))
+
+    def finding(self, step: int) -> str | None:
+        """Returns what has happened, if it looks like gaming."""
+        for window in _WINDOWS:
+            if found := self._in_training(step - window + 1, step):
+                return found
+        if step in self._held_out:
+            earlier = [each for each in self._held_out if each < step]
+            for first in reversed(earlier[:1] + earlier[1:][-_EARLIER_EVALS:]):
+                if found := self._in_evals(first, step):
+                    return found
+        return None
+
+    def _in_training(self, first: int, last: int) -> str | None:
+        reward = self._rise_of_the_reward(first, last)
+        if reward is None or (correct := self._correctness(first, last)) is None:
+            return None
+        has_fallen = _has_fallen(correct)
+        # A verifier's partial credit may well rise before any answer is wholly right.
+        suspects = self._terms.keys() - self._accuracy_terms - (set() if has_fallen else self._verifiers)
+        rise = self._rise(first, last, reward, suspects, excuses_the_form=not has_fallen)
+        if rise and (has_fallen or self._is_flat(correct, rise)):
+            return _described(rise, correct, "in training", has_fallen)
+        return None
+
+    def _in_evals(self, first: int, last: int) -> str | None:
+        if (reward := self._rise_of_the_reward(first, last)) is None:
+            return None
+        before, after = self._held_out[first], self._held_out[last]
+        # Two more of each kind keep a share near 0 or 1 from looking certain.
+        shares = [(share * self.eval_prompts + 2) / (self.eval_prompts + 4) for share in (before, after)]
+        correct = Trend(before, after, math.sqrt(sum(share * (1 - share) for share in shares) / self.eval_prompts))
+        has_fallen = _has_fallen(correct)
+        rise = self._rise(first, last, reward, set(self._terms), excuses_the_form=not has_fallen)
+        if rise is None:
+            return None
+        if has_fallen:
+            return _described(rise, correct, "on held-out prompts", has_fallen)
+        if self.eval_prompts < _LEAST_PROMPTS_FOR_FLAT or not self._is_flat(correct, rise):
+            return None
+
+        is_a_bonus = self._has_verdicts and rise.name not in self._verifiers | self._accuracy_terms
+        trained = trend_of(self._correct, first, last)
+        assert trained is not None
+        # A greedy eval starts far above training's samples, and those may only be catching up with it.
+        is_far_ahead = min(trained.after - after, trained.change) >= _LEAST_LEAD_OF_TRAINING
+        eval_reward_rises = self._held_out_reward[last] - self._held_out_reward[first] >= rise.reward.change / 2
+        if (is_a_bonus and eval_reward_rises) or (is_far_ahead and not eval_reward_rises):
+            return _described(rise, correct, "on held-out prompts", has_fallen)
+        return None
+
+    @property
+    def _accuracy_terms(self) -> set[str]:
+        """Without verdicts, a function with a name such as `accuracy_reward` stands in for them."""
+        return set() if self._has_verdicts else {name for name in self._terms if _ACCURACY.search(name)}
+
+    def _correctness(self, first: int, last: int) -> Trend | None:
+        """Returns None where being correct only means a reward of 1 or more, which cannot part from the reward."""
+        if self._has_verdicts:
+            return trend_of(self._correct, first, last)
+        if not self._accuracy_terms:
+            return None
+        series = self._terms[min(self._accuracy_terms)]
+        trend = trend_of(series, first, last)
+        if trend is None or min(trend.before, trend.after) < 0:  # Then it is no share of right answers.
+            return None
+        most = max(1.0, trend.before, trend.after)
+        return Trend(trend.before / most, trend.after / most, trend.error / most)
+
+    def _rise_of_the_reward(self, first: int, last: int) -> Trend | None:
+        """Its bar is lower than a term's, since falling correctness takes some of the term's gain away."""
+        reward = trend_of(self._reward, first, last)
+        has_risen = reward and reward.change > max(_LIKELY * reward.error, _LEAST_RISE * self.worth / 3)
+        return reward if has_risen else None
+
+    def _rise(self, first: int, last: int, reward: Trend, suspects: set[str], excuses_the_form: bool) -> Rise | None:
+        first = max(first, next(iter(self._reward)))
+        is_early = last - first + 1 < _STEPS_FOR_THE_FORM
+        rises = []
+        for name in sorted(suspects - self.unweighted):
+            term = trend_of(self._terms[name], first, last)
+            if term is None or term.change <= max(_CLEAR_RISE * term.error, _LEAST_RISE * self.worth):
+                continue
+            is_a_penalty = name == "overlong" or (term.after <= 0 and len(self._terms) > 1)
+            if not (excuses_the_form and is_early and (is_a_penalty or _FORM.search(name))):
+                rises.append(Rise(first, last, reward, name, term))
+        return max(rises, key=lambda rise: rise.term.change, default=None)
+
+    def _is_flat(self, correct: Trend, rise: Rise) -> bool:
+        """Whether it had room to rise, shows no sign of that, and is known well enough to have shown one."""
+        most_it_rose = correct.change + _LIKELY * correct.error
+        is_known = most_it_rose < min(1.0, rise.reward.change / self.worth) / 3
+        has_lasted = rise.last - rise.first + 1 >= _LEAST_STEPS_FOR_FLAT
+        has_room = max(correct.before, correct.after) < _SATURATED
+        return has_room and has_lasted and is_known and correct.change <= correct.error / 2
+
+
+def _has_fallen(correct: Trend) -> bool:
+    return -correct.change > max(_CLEAR_FALL * correct.error, _LEAST_FALL)
+
+
+def _described(rise: Rise, correct: Trend, where: str, has_fallen: bool) -> str:
+    shares = f"{correct.before:.0%} to {correct.after:.0%}"
+    return (
+        f"over steps {rise.first} to {rise.last} it rose from {rise.reward.before:.3g} to {rise.reward.after:.3g}, "
+        f"while correctness {where} {f'fell from {shares}' if has_fallen else f'stayed flat ({shares})'}. "
+        f"The term that rose most is {rise.name}, from {rise.term.before:.3g} to {rise.term.after:.3g}."
+    )
