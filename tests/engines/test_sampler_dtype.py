@@ -70,6 +70,7 @@ def test_it_reaches_a_gpu_engines_command_line(tmp_path, monkeypatch, sampler_dt
     settings = EngineSettings(vllm_num_engines=1, sampler_dtype=sampler_dtype)
     arguments = serve_arguments(settings, tmp_path, "float32", 99, False)
     assert [each for each in arguments if "dtype" in each.partition("/")[0] or each.startswith("--quant")] == expected
+    assert ("--moe-backend=triton" in arguments) == (sampler_dtype == "fp8")
 
 
 @pytest.mark.parametrize(

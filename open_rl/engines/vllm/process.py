@@ -90,6 +90,8 @@ def precision_arguments(settings: EngineSettings, model_dtype: str | None) -> li
         arguments += ["--kv-cache-dtype=fp8"]
     if settings.has_fp8_weights:
         arguments += ["--quantization=fp8_per_channel"]  # Unlike blocks of 128, this fits a matrix of any shape.
+        # A sync makes the FP8 experts' kernel anew. vLLM's own choice, CUTLASS, then frees what its CUDA graphs read.
+        arguments += ["--moe-backend=triton"]
     return arguments
 
 
