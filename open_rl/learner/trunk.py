@@ -74,7 +74,11 @@ class _TrunkStates:
         return states
 
     def prepend(self, layer: int, kind: str, states: Tensor) -> Tensor:
-        return torch.cat([self._kept[layer, kind].to(states.dtype), states])
+        kept = self._kept[layer, kind]
+        if not states.requires_grad:
+            # Or FSDP would gather a frozen block for this row's backward pass, and not for the other ranks' rows.
+            kept = kept.detach()
+        return torch.cat([kept.to(states.dtype), states])
 
     def pass_gradient_on(self, layer: int, kind: str, states: Tensor) -> Tensor:
         gathered = self._kept[layer, kind].grad

@@ -8,7 +8,11 @@ from open_rl.learner import trunk
 from open_rl.learner.learner import Learner
 from open_rl.learner.micro_batch import Losses
 from open_rl.model.kernels import cpu_attention, cpu_block_attention, cpu_products
+from open_rl.model.settings import ModelSettings
+from open_rl.model.source import open_model
+from open_rl.model.weights import load_model
 from open_rl.types import Datum
+from tests.lora_reference import load_peft, peft_gradients, save_peft_adapter
 from tests.support import assert_same_gradient, both_models, gradients_of, plain_logprobs
 
 HEADER = 40
@@ -70,3 +74,25 @@ def test_the_kept_keys_and_values_are_bounded(tiny_model, monkeypatch):
 
 def test_a_model_with_recurrent_layers_has_the_header_in_each_row(tiny_model):
     assert train_and_compare(*both_models(tiny_model("qwen3_5_text"))) == 4 * (HEADER + BELOW)
+
+
+@pytest.mark.parametrize(
+    ("target", "first_block_is_trained"), [("q_proj", True), ("down_proj", True), ("layers.1.self_attn.v_proj", False)]
+)
+def test_an_adapter_gets_pefts_gradient_through_the_same_blocks_in_every_row(
+    tiny_model, tmp_path, target, first_block_is_trained
+):
+    """FSDP gathers a block again only if a gradient reaches it, so ranks whose rows differed in that would hang."""
+    cpu = torch.device("cpu")
+    source = open_model(ModelSettings(str(save_peft_adapter(tiny_model(), tmp_path, target_modules=[target]))))
+    model = load_model(source, cpu, torch.float32, lambda model: model.checkpoint_blocks(True, 1.0), as_base=True)
+    adapter = source.adapter.load(cpu, is_trained=True)
+    is_reached = []
+    model.block_list()[0].register_forward_hook(lambda block, inputs, output: is_reached.append(output.requires_grad))
+
+    data = [Datum.of(*pair).with_inputs(weights=0.1) for pair in PAIRS]
+    Learner(model, HEADER + BELOW, adapter=adapter).forward_backward(data, lambda batch: Losses(batch.logprobs()))
+    assert is_reached == [False, *[first_block_is_trained] * 4]  # The trunk's own pass, and then the rows.
+    reference = load_peft(tiny_model(), tmp_path)
+    sum(0.1 * plain_logprobs(reference, *pair).sum() for pair in PAIRS).backward()
+    assert_same_gradient({name: each.grad for name, each in adapter.parameters.items()}, peft_gradients(reference))
