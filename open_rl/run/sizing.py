@@ -78,7 +78,8 @@ class Sizing:
         self._forward_flop = 2 * float(np.diff(CostModel.of(model).of_prefixes(np.array([context, context + 1])))[0])
         self._training_flop = (trained_tokens + prompts_trained) * self._forward_flop * self._forward_passes()
         self._weight_bytes = weight_bytes(model, config.engine, config.model.model_dtype)
-        self._sample_bytes = context * plan.kv_bytes_per_token + recurrent_bytes_per_sample(model)
+        self._cache_bytes = context * plan.kv_bytes_per_token
+        self._state_bytes = recurrent_bytes_per_sample(model)
         self._longest_bytes = plan.context * plan.kv_bytes_per_token
 
     def _forward_passes(self) -> float:
@@ -93,10 +94,13 @@ class Sizing:
         assumed = self._assumed
         width = split.engine_width
         room = cache_room(self._plan.config.engine.gpu_share * assumed.gpu_bytes, width, self._weight_bytes)
-        if room < self._longest_bytes:
+        # With more GPUs than key-value heads, several GPUs hold and read each head's cache.
+        copies = max(1, width // self._plan.source.config.num_key_value_heads)
+        if room < copies * self._longest_bytes:
             return None
-        running = max(1, min(self._under_way / split.engines, room / self._sample_bytes, USUAL_SEQUENCES))
-        reading = (self._weight_bytes + running * self._sample_bytes) / assumed.bytes_per_second
+        sample_bytes = copies * self._cache_bytes + self._state_bytes
+        running = max(1, min(self._under_way / split.engines, room / sample_bytes, USUAL_SEQUENCES))
+        reading = (self._weight_bytes + running * sample_bytes) / assumed.bytes_per_second
         multiplying = running * self._forward_flop / assumed.flop_per_second
         token_seconds = max(reading, multiplying) / width * _COST_OF_DOUBLING_AN_ENGINE ** np.log2(width)
         sampling = self._sampled_tokens / (running * split.engines) * token_seconds

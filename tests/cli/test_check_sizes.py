@@ -123,6 +123,14 @@ def test_the_proposed_split_follows_the_work_and_is_kept_once_it_is_taken(check_
     assert taken["Proposed"] == "keep this split" and "need gradient_checkpointing" in taken["Recompute"]
 
 
+def test_an_engine_that_is_wider_than_its_key_value_heads_reads_copies_of_the_cache(check_4b):
+    job = "--gpus 16 --num_nodes 2 --num_learners_per_node 16 --mean_response_length 3800 --async_steps 1"
+    step = check_4b(f"{job} --vllm_num_engines 1 --vllm_tensor_parallel_size 16")["Step"]
+    # Two of the 16 GPUs hold each of the 8 heads. Each doubling of an engine costs 15%.
+    by_hand = 3800 * (8.04e9 + 2 * 128 * 2850 * 144 * 1024) / (16 * 2.8e12) * 1.15**4
+    assert float(step.rpartition(" ")[2]) == pytest.approx(by_hand, rel=0.02)
+
+
 def test_the_proposal_follows_the_stated_rates(check_4b, cli):
     # Where multiplying bounds both sides, 65% of the tokens take three passes, and all take one to sample: 5.3 to 2.7.
     assert check_4b("--gpus 8 --training_tflops 40")["Proposed"].startswith("--num_learners_per_node 5 ")
