@@ -7,11 +7,13 @@ from open_rl.errors import InputError
 
 # vLLM takes the last of two values, so these would silently replace what the run relies on.
 _NEEDED = "Training needs the value that the run gives it. Remove it."
+_NOT_SYNCED = "The weight sync does not cover it. Raise vllm_num_engines or vllm_tensor_parallel_size instead."
 _OURS = {
     **dict.fromkeys(["--host", "--port", "--uds", "--api-key", "--middleware", "--model", "--load-format"], _NEEDED),
     **dict.fromkeys(["--logprobs-mode", "--generation-config", "--override-generation-config"], _NEEDED),
     **dict.fromkeys(["--worker-extension-cls", "--weight-transfer-config", "--scheduler-cls"], _NEEDED),
     **dict.fromkeys(["--tensor-parallel-size", "-tp"], "Set vllm_tensor_parallel_size instead."),
+    **dict.fromkeys(["--data-parallel-size", "-dp", "--pipeline-parallel-size", "-pp"], _NOT_SYNCED),
     "--max-model-len": "It follows from max_prompt_token_length and response_length. Set those instead.",
     "--dtype": "Set sampler_dtype instead.",
 }

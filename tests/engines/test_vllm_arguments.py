@@ -78,6 +78,7 @@ def test_further_arguments_are_read_as_people_write_them(flags, words):
     [
         ("--logprobs_mode raw_logprobs", "cannot hold --logprobs-mode"),
         ("--seed 1 -tp=2", "Set vllm_tensor_parallel_size"),
+        ("-dp 2", "Raise vllm_num_engines"),
         ("max-num-seqs 8", "begins with max-num-seqs"),
         ("--chat-template 'open", "Mend its quotes"),
     ],
