@@ -300,3 +300,20 @@ def test_logits_are_not_rounded_to_bfloat16_by_the_sampler_or_the_trainer(vocabu
         trained, _ = token_logprobs(hidden, layer.weight, index, index, 1.0)
     torch.testing.assert_close(sampled.double(), exact, atol=1e-4, rtol=0)
     torch.testing.assert_close(trained.double(), exact.log_softmax(-1)[index, index], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("cache_tokens", [260, 10_000])
+def test_turns_whose_earlier_ones_differ_in_length_give_transformers_logprobs(sample, folder, cache_tokens):
+    """What only one episode has is copied to its slot: all of it, or as much as there is room for."""
+    reference = load_reference(folder)
+    decoder = Decoder(sample.model, tiny.make_tokenizer(), cache_tokens)
+    prompts = [[*HEADER[:10], *[number] * length] for number, length in enumerate([1, 2, 4, 25], 7)]
+    for turn in range(3):
+        decoder.keep_only(range(4))
+        requests = [DecodeRequest(prompt, turn, 2 + number, number) for number, prompt in enumerate(prompts)]
+        decoder.submit(requests, Sampling(6))
+        for number, request in enumerate(requests):
+            completion = request.result.result(0)
+            expected = plain_logprobs(reference, request.prompt, completion.tokens)
+            assert completion.logprob_array.tolist() == pytest.approx(expected.tolist(), abs=1e-4)
+            prompts[number] = [*request.prompt, *completion.tokens, 5, 6]

@@ -123,8 +123,11 @@ class Decoder:
                 for tile in tiles:
                     if len(indices := cache.add(tile, self._kept)):
                         model(PrefillLayout(cache, indices), lambda hidden, output_layer: None)
-                cache.recurrent.start(len(running), waiting[0].leaf)
-                running.append(waiting.popleft())
+                sample = waiting.popleft()
+                cache.recurrent.start(len(running), sample.leaf)
+                if sample.copied:
+                    cache.copy_to_slot(len(running), sample.path[-sample.copied :])
+                running.append(sample)
             self._decode(plain, running)
             before = len(waiting) + len(running)
             if cancelled := self._cancelled():
@@ -151,7 +154,10 @@ class Decoder:
                 "add learners, or use vllm_num_engines.",
                 slots,
             )
-        cache = KVCache(model, tree, prompt_tokens, slots, max_tokens)
+        # A GPU's kernel reads each sample's tokens wherever they are.
+        spare_tokens = max(0, prompt_tokens - len(tree)) if model.device.type == "cpu" else 0
+        copied = _choose_copies(samples, spare_tokens // slots)
+        cache = KVCache(model, tree, prompt_tokens - slots * copied, slots, copied + max_tokens)
         if self._kept:
             for sample in samples:
                 known = self._kept.slots_of(sample.request.episode, as_tokens(sample.request.prompt)[:-1])
@@ -185,7 +191,7 @@ class Decoder:
             if is_finished or sample.request.ticket in cancelled:
                 last = running.pop()
                 if last is not sample:
-                    cache.move(len(running), slot, len(last.tokens))
+                    cache.move(len(running), slot, last.slot_length)
                     running[slot] = last
 
     def _keep(self, sample: RunningSample, slot: int, cache: KVCache) -> None:
@@ -198,8 +204,8 @@ class Decoder:
             return
         if len(new):
             cache.kept_slots[new] = kept.write(cache.read(cache.prompt_places(new)))
-        # Its slot holds the prompt's last token, and each sampled one but the last, which was never read.
-        own_slots = kept.write(cache.read(cache.slot_start(slot) + np.arange(len(sample.tokens))))
+        # Its own are the prompt's last token, and each sampled one but the last, which was never read.
+        own_slots = kept.write(cache.read(cache.slot_start(slot) + np.arange(sample.copied, sample.slot_length)))
         tokens = np.concatenate([as_tokens(sample.request.prompt), as_tokens(sample.tokens[:-1])])
         kept.remember(sample.request.episode, tokens, np.concatenate([cache.kept_slots[sample.path], own_slots]))
 
@@ -222,3 +228,17 @@ def _divide_cache(
     slots = max(1, min(len(requests), _MAX_RUNNING, int((cache_tokens - longest_prompt) / average_cost)))
     # Where free memory is short of even one sample, it is tried all the same, and may run out of memory.
     return slots, max(longest_prompt, cache_tokens - slots * slot_tokens)
+
+
+def _choose_copies(samples: list[RunningSample], room: int) -> int:
+    """Has each slot start with the end of its prompt that no other sample shares. Returns the longest such copy.
+
+    One call of attention then reads all of those, such as the episodes' earlier turns, and none for another sample.
+    """
+    readers = np.bincount(np.concatenate([sample.path for sample in samples]))
+    unshared = [int((readers[sample.path] == 1).sum()) for sample in samples]
+    # That call reads every slot as far as the longest goes.
+    most = min(room, 2 * sum(unshared) // len(samples))
+    for sample, tokens in zip(samples, unshared, strict=True):
+        sample.copied = min(tokens, most)
+    return max(sample.copied for sample in samples)

@@ -2,7 +2,8 @@
 
 All prompts of a call form one prefix tree, stored once, in tiles of consecutive tokens. A tile is prefilled into a free
 page when the first sample below it starts, and gives the page back when the last one ends. Each running sample has a
-slot for its own tokens. Pages and slots are stretches of one tensor, in which each token's index is called its place:
+slot for its own tokens, which on a CPU may follow a copy of its prompt's end. Pages and slots are stretches of one
+tensor, in which each token's index is called its place:
 
     | page 0 | page 1 | ... | slot 0 | slot 1 | ... | one spare place |
 """
@@ -128,6 +129,11 @@ class KVCache:
     def read(self, places: np.ndarray) -> Tensor:
         """Returns (token, layer, key or value, head, head_dim)."""
         return self.states[:, :, :, upload(places, self.device)].permute(3, 0, 1, 2, 4)
+
+    def copy_to_slot(self, slot: int, indices: np.ndarray) -> None:
+        """Fills the start of a slot with tokens of live tiles, given their indices in the tree."""
+        places = upload(self.prompt_places(indices), self.device)
+        self.slot_states[:, :, slot, :, : len(indices)] = self.states.index_select(3, places)
 
     def move(self, source: int, target: int, length: int) -> None:
         """Moves a sample to another slot."""

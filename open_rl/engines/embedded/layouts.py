@@ -141,7 +141,7 @@ class DecodeLayout:
     """One new token for each running sample."""
 
     def __init__(self, cache: KVCache, running: list[RunningSample]) -> None:
-        lengths = [len(sample.tokens) for sample in running]
+        lengths = [sample.slot_length for sample in running]
         columns = [
             [sample.last_token for sample in running],
             [sample.position for sample in running],
@@ -155,7 +155,7 @@ class DecodeLayout:
         self._keys, self._values = _by_layer(cache.slot_states[:, :, : len(running), :, :longest])
         # Heads that share keys go in as the queries of one head, so that those keys are read once.
         group = cache.heads_per_key
-        anchors = np.repeat([sample.leaf for sample in running], group)
+        anchors = np.repeat([sample.anchor for sample in running], group)
         self._reader = _PromptReader(cache, anchors, self.positions[:, None].expand(-1, group).flatten())
         self._biases: dict[int | None, Tensor] = {}
 

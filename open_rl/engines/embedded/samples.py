@@ -39,10 +39,22 @@ class RunningSample:
     rng: np.random.Generator
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    copied: int = 0
+    """How many of the path's last tokens its slot holds a copy of, before its own."""
 
     @property
     def leaf(self) -> int:
         return int(self.path[-1]) if len(self.path) else -1
+
+    @property
+    def anchor(self) -> int:
+        """The last token of the path that it reads from the prompts' pages."""
+        return int(self.path[-1 - self.copied]) if len(self.path) > self.copied else -1
+
+    @property
+    def slot_length(self) -> int:
+        """The tokens in its slot before the next step."""
+        return self.copied + len(self.tokens)
 
     @property
     def last_token(self) -> int:

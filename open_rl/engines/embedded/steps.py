@@ -115,7 +115,7 @@ class ReplayedStep:
         return graph.replay()
 
     def _list(self, slot: int, sample: RunningSample) -> None:
-        own = self._cache.slot_start(slot) + np.arange(sample.max_tokens)
+        own = self._cache.slot_start(slot) + sample.copied + np.arange(sample.max_tokens)
         places = np.concatenate([self._cache.prompt_places(sample.path), own], dtype=np.int32, casting="same_kind")
         self._places[slot, : len(places)].copy_(torch.from_numpy(places), non_blocking=True)
         self._listed[slot] = sample

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from open_rl.model.kernels.cpu_block_attention import attend_block, block_gradients
+from open_rl.model.kernels.cpu_block_attention import Mask, attend_block, block_gradients
 from open_rl.model.recurrence import Advance, Inputs, scan_row
 from open_rl.model.tree import PrefixTree, visible
 
@@ -38,8 +38,7 @@ def merge_(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> No
 class _Block:
     keys: slice
     queries: slice
-    bias: Tensor | None
-    """None where the keys are one unbranched run, for which the causal mask is the right one."""
+    mask: Mask
 
 
 class _BlockAttention(torch.autograd.Function):
@@ -58,7 +57,7 @@ class _BlockAttention(torch.autograd.Function):
         for block in blocks:
             queries = (0, slice(None), block.queries)
             keys = (slice(None), slice(None), block.keys)
-            part, part_lse = attend_block(q[:, :, block.queries], k[keys], v[keys], block.bias, scale)
+            part, part_lse = attend_block(q[:, :, block.queries], k[keys], v[keys], block.mask, scale)
             merge_(out[queries], lse[queries], part[0], part_lse[0])
         out = out.to(inputs[0].dtype)
         ctx.save_for_backward(*inputs, out, lse)
@@ -76,7 +75,7 @@ class _BlockAttention(torch.autograd.Function):
             queries = (slice(None), slice(None), block.queries)
             keys = (slice(None), slice(None), block.keys)
             part_q, grad_k[keys], grad_v[keys] = block_gradients(
-                grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries], block.bias, ctx.scale
+                grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries], block.mask, ctx.scale
             )
             grad_q[queries].add_(part_q)
         return grad_q, grad_k, grad_v, None, None  # Autograd casts each to its input's type.
@@ -114,12 +113,13 @@ class TreeLayout:
         if window is not None:
             return _cut(slice(0, length))
         ranges: list[slice] = []
-        for stop in [*(np.flatnonzero(np.diff(self.tree.subtree_end)) + 1).tolist(), length]:
+        branches = self._skipped + 1 + np.flatnonzero(np.diff(self.tree.subtree_end[self._skipped :]))
+        for stop in [*branches.tolist(), length]:
             if ranges and stop - ranges[-1].start <= _SMALL_BLOCK:
                 ranges[-1] = slice(ranges[-1].start, stop)
             else:
-                ranges.append(slice(ranges[-1].stop if ranges else 0, stop))
-        return [block for run in ranges for block in _cut(run)]
+                ranges.append(slice(ranges[-1].stop if ranges else self._skipped, stop))
+        return [block for run in [slice(0, self._skipped), *ranges] for block in _cut(run)]
 
     def _block(self, keys: slice, window: int | None) -> _Block | None:
         """Returns None for skipped keys that lie outside every query's window."""
@@ -132,7 +132,9 @@ class TreeLayout:
             stop = start + int(in_reach[-1]) + 1
         queries = slice(start - self._skipped, stop - self._skipped)
         if window is None and ends.min() == stop and start == keys.start:
-            return _Block(keys, queries, None)
+            return _Block(keys, queries, "causal")
+        if window is None and keys.stop <= self._skipped:
+            return _Block(keys, queries, "none")
         index = torch.arange(len(self.tree))
         distance = self.positions[queries, None] - self._tree_positions[keys]
         mask = visible(index[start:stop, None], index[keys], self._subtree_end[keys], distance, window)

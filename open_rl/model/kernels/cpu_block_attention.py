@@ -1,10 +1,11 @@
 """Attention from some queries to one block of keys on a CPU, with the log-sum-exp by which blocks are merged.
 
 Torch's fused kernel always multiplies through MKL. Where oneDNN is the faster, large blocks are multiplied out instead.
-Tensors are (batch, heads, tokens, head_dim). A `bias` of None stands for the causal mask.
+Tensors are (batch, heads, tokens, head_dim).
 """
 
 import math
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,15 +15,18 @@ from open_rl.model.kernels.cpu_products import onednn_is_faster, onednn_product
 _FEW_SCORES = 2**17  # For each head of keys. With fewer, the many calls cost more than they gain.
 _LOG2_E = math.log2(math.e)  # Scores are kept in base 2, since `exp` goes through MKL too, and `exp2` does not.
 
+Mask = Tensor | Literal["causal", "none"]
+"""A tensor is added to the scores. Under the causal mask, the queries after the keys' own tokens see all keys."""
 
-def attend_block(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
-    if not _multiplies_out(q, k, bias):
+
+def attend_block(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor]:
+    if not _multiplies_out(q, k, mask):
         fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        return fused(*map(_dense_heads, (q, k, v)), 0.0, bias is None, attn_mask=bias, scale=scale)
+        return fused(*map(_dense_heads, (q, k, v)), **_fused_options(mask, scale))
     out = q.new_empty(q.shape)
     lse = q.new_empty(q.shape[:-1])
     for head, queries in enumerate(_by_key_head(q * (scale * _LOG2_E), k)):
-        scores = _scores(queries, k[0, head], bias, q.shape[2])
+        scores = _scores(queries, k[0, head], mask, q.shape[2])
         largest = scores.amax(-1, keepdim=True)
         odds = scores.sub_(largest).exp2_()
         total = odds.sum(-1, keepdim=True)
@@ -32,16 +36,16 @@ def attend_block(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: fl
 
 
 def block_gradients(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bias: Tensor | None, scale: float
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns this block's share of the gradients of `q`, `k` and `v`. `out` and `lse` are those of all blocks."""
-    if not _multiplies_out(q, k, bias):
-        return _fused_gradients(grad, q, k, v, out, lse, bias, scale)
+    if not _multiplies_out(q, k, mask):
+        return _fused_gradients(grad, q, k, v, out, lse, mask, scale)
     grad_q, grad_k, grad_v = (tensor.new_empty(tensor.shape) for tensor in (q, k, v))
     by_query = (q * (scale * _LOG2_E), lse * _LOG2_E, grad, (grad * out).sum(-1))
     heads = zip(*(_by_key_head(tensor, k) for tensor in by_query), strict=True)
     for head, (queries, log_total, grad_out, mean_grad) in enumerate(heads):
-        weights = _scores(queries, k[0, head], bias, q.shape[2]).sub_(log_total).exp2_()
+        weights = _scores(queries, k[0, head], mask, q.shape[2]).sub_(log_total).exp2_()
         grad_scores = onednn_product(grad_out, v[0, head]).sub_(mean_grad).mul_(weights)
         _by_key_head(grad_q, k)[head] = onednn_product(grad_scores, k[0, head].T * scale)
         grad_k[0, head] = onednn_product(queries.T, grad_scores.T).T / _LOG2_E
@@ -50,17 +54,21 @@ def block_gradients(
 
 
 def _fused_gradients(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bias: Tensor | None, scale: float
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The kernel shares out the few heads of keys among the cores. A batch entry for each query head makes more."""
     key_heads = k.shape[1]
     grad, q, out, lse = (tensor[0].unflatten(0, (key_heads, -1)).transpose(0, 1) for tensor in (grad, q, out, lse))
     k, v = (tensor.expand(len(q), -1, -1, -1) for tensor in (k, v))
     fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-    grad_q, grad_k, grad_v = fused(
-        *map(_dense_heads, (grad, q, k, v, out)), lse, 0.0, bias is None, attn_mask=bias, scale=scale
-    )
+    grad_q, grad_k, grad_v = fused(*map(_dense_heads, (grad, q, k, v, out)), lse, **_fused_options(mask, scale))
     return grad_q.transpose(0, 1).flatten(0, 1)[None], grad_k.sum(0, keepdim=True), grad_v.sum(0, keepdim=True)
+
+
+def _fused_options(mask: Mask, scale: float) -> dict[str, Any]:
+    if isinstance(mask, str):
+        return {"dropout_p": 0.0, "is_causal": mask == "causal", "scale": scale}
+    return {"dropout_p": 0.0, "is_causal": False, "attn_mask": mask, "scale": scale}
 
 
 def _dense_heads(tensor: Tensor) -> Tensor:
@@ -68,8 +76,8 @@ def _dense_heads(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def _multiplies_out(q: Tensor, k: Tensor, bias: Tensor | None) -> bool:
-    is_one_row = len(q) == 1 and (bias is None or bias.shape == (q.shape[2], k.shape[2]))
+def _multiplies_out(q: Tensor, k: Tensor, mask: Mask) -> bool:
+    is_one_row = len(q) == 1 and (isinstance(mask, str) or mask.shape == (q.shape[2], k.shape[2]))
     scores = q.shape[1] // k.shape[1] * q.shape[2] * k.shape[2]
     return is_one_row and scores >= _FEW_SCORES and onednn_is_faster(q, k)
 
@@ -79,10 +87,10 @@ def _by_key_head(tensor: Tensor, k: Tensor) -> Tensor:
     return tensor.contiguous().view(k.shape[1], tensor.shape[1] // k.shape[1] * tensor.shape[2], -1)
 
 
-def _scores(queries: Tensor, keys: Tensor, bias: Tensor | None, tokens: int) -> Tensor:
+def _scores(queries: Tensor, keys: Tensor, mask: Mask, tokens: int) -> Tensor:
     scores = onednn_product(queries, keys)
-    if bias is None:
-        # The queries after the block's own see all of its keys.
-        bias = torch.full((len(keys), len(keys)), -torch.inf).triu_(1)
-    scores.view(-1, tokens, len(keys))[:, : len(bias)].add_(bias)
+    if mask == "causal":
+        mask = torch.full((len(keys), len(keys)), -torch.inf).triu_(1)
+    if isinstance(mask, Tensor):
+        scores.view(-1, tokens, len(keys))[:, : len(mask)].add_(mask)
     return scores
