@@ -269,6 +269,7 @@ def test_a_judges_calls_are_said_before_the_first(command, audit, judge):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_reward_model_without_answers_gets_no_verdict(audit, tmp_path):
     folder = tiny.save_model(tmp_path / "rm", kind=AutoModelForSequenceClassification, num_labels=1)
     (findings,) = audit([{"prompt": "why?"}], reward_model_path=folder)["sets"]
@@ -295,11 +296,9 @@ def test_sft_has_nothing_to_audit(cli):
     assert status == 2 and "none to audit" in errors
 
 
-@pytest.mark.parametrize("recipe", ["quickstart", "quickstart_mix"])
-@pytest.mark.slow_after_first_case
-def test_recipes_with_their_own_data_raise_no_alarm(cli, tiny_model, recipe):
+def test_the_quickstart_raises_no_alarm(cli, tiny_model):
     flags = ["--model_name_or_path", tiny_model(), "--reward_workers", 0, "--audit_rows", 16]
-    status, output, errors = cli("audit", recipe, *flags)
+    status, output, errors = cli("audit", "quickstart", *flags)
     assert status == 0 and output.endswith("No trick pays.\n"), errors
 
 

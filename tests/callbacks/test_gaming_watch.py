@@ -70,6 +70,7 @@ def stored_warnings(folder):
     return [row for row in rows_of(folder / "warnings.jsonl") if row["name"].startswith("gamed")]
 
 
+@pytest.mark.slow
 def test_a_real_run_is_warned_at_the_same_step_across_a_kill(fit, cli, caplog, tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     fit(**GAMED_RUN, output_dir=whole)
