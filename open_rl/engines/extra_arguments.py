@@ -34,8 +34,10 @@ def extra_words(entries: list[str]) -> list[str]:
         raise InputError(f"vllm_extra_args begins with {words[0]}. Give vLLM's flags, such as --max-num-seqs=256.")
     for word in words:
         flag = word.partition("=")[0].partition(".")[0].replace("_", "-")
-        if flag in _OURS:
-            raise InputError(f"vllm_extra_args cannot hold {flag}. {_OURS[flag]}")
+        for ours, reason in _OURS.items():
+            is_short_for_it = flag.startswith("--") and ours.startswith(flag)  # vLLM's parser takes abbreviations.
+            if flag == ours or is_short_for_it:
+                raise InputError(f"vllm_extra_args cannot hold {ours}. {reason}")
     return words
 
 

@@ -86,3 +86,8 @@ def test_further_arguments_are_read_as_people_write_them(flags, words):
 def test_further_arguments_that_would_break_training_are_refused(entry, message):
     with pytest.raises(InputError, match=message):
         EngineSettings(vllm_num_engines=1, vllm_extra_args=[entry])
+
+
+def test_an_abbreviation_of_a_flag_that_the_run_needs_is_refused_too():
+    with pytest.raises(InputError, match="Set vllm_tensor_parallel_size instead"):
+        extra_words(["--tensor-parallel 2"])

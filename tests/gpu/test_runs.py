@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from open_rl import Stopped
+from open_rl.learner import trunk
 from tests import lora_reference
 from tests.gpu.checks import assert_close_gradient
 from tests.support import Gradients, Hook, load_reference, metrics_of, plain_gradient, traces_of, weights_of
@@ -44,6 +45,25 @@ def test_a_run_trains_stops_and_resumes(model_of, fit, eval_data, tmp_path):
         ]
     before, after = weights_of(folder), weights_of(resumed.model_dir)
     assert all(after[name].isfinite().all() and not torch.equal(before[name], after[name]) for name in before)
+
+
+def test_a_bfloat16_sampler_beside_float32_training_with_a_header_for_all_rows(model_of, fit, tmp_path, monkeypatch):
+    monkeypatch.setattr(trunk, "_PASS_COST", 0)
+    monkeypatch.setattr(trunk, "_GPU_PASS_COST", 0)
+    header = "add the two numbers " * 10
+    (tmp_path / "header.txt").write_text(header)
+    folder, gradients = model_of("qwen3"), Gradients()
+    settings = {"model_dtype": "float32", "sampler_dtype": "bfloat16", "num_training_steps": 1, "pack_length": 1}
+    result = fit(
+        model_name_or_path=folder,
+        system_prompt_override_file=tmp_path / "header.txt",
+        callbacks={"gradients": gradients},
+        **settings,
+    )
+    assert_close_gradient(gradients[1], plain_gradient(load_reference(folder), traces_of(result.output_dir, 1)))
+    (step,) = metrics_of(result.output_dir)
+    assert 1e-5 < step["sampler/logprob_diff_mean"] < 0.02
+    assert step["batch/packed_tokens"] < len(header) + 12 * 30
 
 
 def test_an_adapter_gets_pefts_gradient(model_of, fit, tmp_path):
