@@ -94,8 +94,10 @@ def test_every_stored_form_is_that_of_its_version(unpack, monkeypatch, tmp_path)
     for steps in (1, 2):
         open_rl.fit(**settings | {"output_dir": "lora", "use_peft": True, "num_training_steps": steps, "save_freq": 2})
     save_on_the_server(Path("model").resolve(), Path("server"))
+    Path("texts.jsonl").write_text('{"text": "some words"}\n')
+    open_rl.fit(objective="sft", model_name_or_path="talker", dataset_mixer_list="texts.jsonl", output_dir="sft")
 
-    lines = listing_of("stopped") | listing_of("lora") | listing_of("server")
+    lines = listing_of("stopped") | listing_of("lora") | listing_of("server") | listing_of("sft")
     found = tmp_path / "listing.txt"
     found.write_text("".join(f"{line}\n" for line in sorted(lines)))
     expected = set(LISTING.read_text().splitlines())
