@@ -62,14 +62,17 @@ def measure(folder: RunFolder) -> None:
     browser = Browser()
     browser.start()
     seconds = []
+    text_seconds = []
     for _ in range(OPENINGS):
         page = browser.open(folder.report)
         # The page's clock starts with its loading. After two frames, all charts are on the screen.
         painted = "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
         seconds.append(page.evaluate(f"{painted}.then(() => performance.now() / 1000)"))
+        text_seconds.append(page.evaluate("performance.getEntriesByName('text drawn')[0].startTime / 1000"))
         charts = page.locator(".js-plotly-plot").count()
         assert browser.close_pages() == []
     browser.close()
+    print(f"all text: median {statistics.median(text_seconds):.2f} s")
     print(f"opening, with {charts} charts: median {statistics.median(seconds):.2f} s, at most {max(seconds):.2f} s")
 
 

@@ -21,7 +21,7 @@ _SPANS = 500
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
+    return isinstance(value, (int, float)) and math.isfinite(value)
 
 
 def read_metrics(folder: RunFolder) -> Metrics:

@@ -7,7 +7,7 @@ const hasSeveralRuns = runs.length > 1;
 
 const byId = (id) => document.getElementById(id);
 const cssValue = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
-const whole = (number) => number.toLocaleString("en");
+const whole = new Intl.NumberFormat("en").format;
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 function add(parent, tag, text = "", className = "") {

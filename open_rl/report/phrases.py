@@ -59,17 +59,16 @@ def _skim(answers: list[str]) -> dict[str, float]:
     for answer in skimmed:
         if len(answer) > 2 * _SKIMMED_CHARACTERS:
             answer = f"{answer[:_SKIMMED_CHARACTERS]}\n{answer[-_SKIMMED_CHARACTERS:]}"
-        counts.update({phrase for line in answer.splitlines() for phrase in _phrases_in(line)})
+        lines = {*answer.splitlines(), *_DIGITS.sub(NUMBER, answer).splitlines()}
+        counts.update(set().union(*map(_phrases_in, lines)) - {NUMBER})
     return {text: count / len(skimmed) for text, count in counts.items()}
 
 
-def _phrases_in(line: str) -> list[str]:
+def _phrases_in(line: str) -> set[str]:
     words = [word for word in _WORD.finditer(line) if word[0] not in _PUNCTUATION]
-    phrases = []
-    for index, first in enumerate(words):
-        phrases += [line[first.start() : last.end()] for last in words[index : index + _LONGEST]]
-    with_any_number = [_DIGITS.sub(NUMBER, phrase) for phrase in phrases if not phrase.isdecimal()]
-    return phrases + with_any_number
+    ends = [word.end() for word in words]
+    starts = [word.start() for word in words]
+    return {line[start:end] for index, start in enumerate(starts) for end in ends[index : index + _LONGEST]}
 
 
 def _candidates(changes: dict[str, float]) -> list[str]:

@@ -227,3 +227,4 @@ byId("run").addEventListener("input", () => {
 offerSearch();
 search();
 drawContents();
+performance.mark("text drawn"); // For the benchmark.
