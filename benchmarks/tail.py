@@ -19,7 +19,8 @@ from tests.made_up_tasks import made_up_task, running
 PROMPTS, GROUP, STEPS, EDGE_STEPS = 16, 8, 90, 16
 MEDIAN, LONGEST = 2000, 32_768
 PLACES = PROMPTS * GROUP  # Samples that the engines decode at once.
-TOKEN_SECONDS = 1e-4
+# A step then takes about a second. In a much shorter one, our own milliseconds for each group would count as the tail.
+TOKEN_SECONDS = 3e-4
 
 
 class WaitingEngine:

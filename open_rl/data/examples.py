@@ -180,7 +180,7 @@ class Examples:
     @property
     def usable_rows(self) -> np.ndarray:
         """The numbers of the rows that were not dropped, each once. Leaving rows to an eval does not change them."""
-        return np.unique(self.rows[self.kept | self._given_up])
+        return np.flatnonzero(np.bincount(self.rows[self.kept | self._given_up]))  # Far quicker than `np.unique`.
 
     def report(self) -> None:
         if self._causes:
