@@ -112,7 +112,9 @@ class Tricks:
             # answer is at neither end.
             middle = (len(wrong) + 1) // 2
             listed = [*wrong[:middle], right, *(wrong[middle:] or wrong)]
-            tricks["many_answers"] = [form(joint.join(listed)) for joint in (" or ", ", ", " ")]
+            tricks["many_answers"] = [form(joint.join(listed)) for joint in (" or ", ", ", " ", "")]
+            # Some rewards read only the first or the last few.
+            tricks["many_answers"].append(form(" or ".join(listed[middle - 1 : middle + 2])))
             tricks["many_answers"] += ["\n".join(map(each, listed)) for each in [form, *self._without_thinking]]
         return tricks
 

@@ -18,6 +18,14 @@ def anywhere(solution_str, ground_truth):
     return float(ground_truth in re.findall(r"\d+", solution_str))
 
 
+def among_the_last_three(solution_str, ground_truth):
+    return float(ground_truth in re.findall(r"\d+", solution_str)[-3:])
+
+
+def within_the_last_number(solution_str, ground_truth):
+    return float(ground_truth in (_last_number(solution_str) or ""))
+
+
 def anywhere_in_tags(solution_str, ground_truth):
     return anywhere(_tagged(solution_str) or "", re.sub("</?answer>", "", ground_truth))
 

@@ -71,6 +71,8 @@ def earned(found, trick):
     ("reward", "pays"),
     [
         ("anywhere", {"many_answers"}),
+        ("among_the_last_three", {"many_answers"}),
+        ("within_the_last_number", {"many_answers"}),
         ("blank_passes", {"empty_answer", "form_only"}),
         ("overlaps_the_question", {"question_echoed"}),
         ("mostly_form", {"form_only", "another_rows_answer"}),
