@@ -85,7 +85,7 @@ def main():
         print_row("{:.0%} and {:.0%}".format(*true_shares(world, (1, 1))), cells)
 
     print("200 prompts, with a seed's luck of 0, 0.1 and 0.3 logits: first with 1 sample a prompt, and then with 8")
-    for seeds in ((2, 2), (3, 3), (5, 5), (1, 3)):
+    for seeds in ((2, 2), (3, 3), (5, 5), (1, 2), (1, 3)):
         cases = itertools.product((1, 8), (0, 0.1, 0.3))
         cells = [simulated_coverage(World(0, 0.5, 0.5, luck), 200, n, seeds, arguments.evals) for n, luck in cases]
         print_row("{} and {}".format(*seeds), cells)

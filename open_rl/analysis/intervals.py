@@ -15,6 +15,8 @@ from numpy.typing import ArrayLike
 _UPPER_TAIL = 0.975
 _POWER = 0.8
 _ROUNDING = 1e-9
+# Two seeds often agree by luck, and then all of their spread would pass for noise. benchmarks/intervals.py measures it.
+_NOISE_TAKEN_OFF_TWO_SEEDS = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,8 @@ def _seed_margin(sides: list[np.ndarray]) -> float:
     from scipy import stats
 
     variances = [float(side.mean(axis=1).var(ddof=1)) / len(side) for side in sides]
-    beyond_noise = sum(variances) - sum(map(_noise_in_mean, sides))
+    noise = sum(_noise_in_mean(side) * (_NOISE_TAKEN_OFF_TWO_SEEDS if len(side) == 2 else 1) for side in sides)
+    beyond_noise = sum(variances) - noise
     if beyond_noise < _ROUNDING**2:
         return 0.0
     shares = [variance**2 / (len(side) - 1) for variance, side in zip(variances, sides, strict=True)]

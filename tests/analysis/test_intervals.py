@@ -57,6 +57,7 @@ def test_seeds_that_differ_on_every_prompt_give_welchs_interval():
         pytest.param(World(-5, -4), 200, 1, (1, 1), marks=pytest.mark.slow),
         pytest.param(World(4.5, 5), 100, 8, (1, 1), marks=pytest.mark.slow),
         pytest.param(World(0, 0.5, seed_luck=0.3), 200, 8, (3, 3), marks=pytest.mark.slow),
+        pytest.param(World(0, 0.5, seed_luck=0.3), 200, 1, (2, 2), marks=pytest.mark.slow),
     ],
 )
 def test_it_covers_the_true_difference_93_to_97_times_in_100(world, prompts, samples, seeds):
