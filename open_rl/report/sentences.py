@@ -25,6 +25,8 @@ from open_rl.report.wording import (
 _SMALLEST_PART = 0.0005
 """Less than this would be shown as 0.0 points."""
 _MOST_NAMED = 4
+_MOST_MARKS = 3
+"""A function that passes or fails an answer has few values, such as 0, 0.1 for the form, and 1."""
 
 
 def of_evals(evals: Evals, noun: str, samples_each: int) -> list[str]:
@@ -53,9 +55,28 @@ def of_evals(evals: Evals, noun: str, samples_each: int) -> list[str]:
             other_sampling,
             "No verifier or `correct` value calls these answers right or wrong, so read some to see what the reward "
             "pays for.",
+            *_by_a_top_score(evals.pairing, samples_each, may_credit_brevity=not other_sampling),
         ]
     sentences += [_by_part(evals), _length(evals.pairing), *_phrases(evals.pairing.prompts)]
     return [sentence for sentence in sentences if sentence]
+
+
+def _by_a_top_score(pairing: Pairing, k: int, may_credit_brevity: bool) -> list[str]:
+    """Where `correct` is the same as one function's top score, this says what follows if that means right."""
+    samples = [sample for own in pairing.by_eval for sample in own]
+    for name in sorted(samples[0].terms):
+        marks = [sample.terms.get(name, -math.inf) for sample in samples]
+        top = max(marks)
+        is_the_verdict = [mark == top for mark in marks] == [sample.correct for sample in samples]
+        if is_the_verdict and 1 < len(set(marks)) <= _MOST_MARKS:
+            change = pairing.difference(correctness)
+            return [
+                f"If the top score of `{name}` means that an answer is right, the share of right answers "
+                f"{_clause(change, share_figures(change))}.",
+                _where_from(pairing.prompts, change, may_credit_brevity),
+                _pass_at_k(pairing.prompts, k),
+            ]
+    return []
 
 
 def _mean_reward(pairing: Pairing) -> tuple[str, Difference]:

@@ -114,6 +114,18 @@ def test_without_a_verifier_nothing_is_called_right(said):
     assert sentences[1].startswith("No verifier") and "right answers" not in " ".join(sentences)
 
 
+def test_a_function_that_passes_or_fails_gets_its_gain_explained(said):
+    def scored(kind, mark):
+        return kind | {"has_verdict": False, "reward": mark + 0.5, "rewards": {"bonus": 0.5, "check": mark}}
+
+    sentences = said((50, scored(CUT, 0), scored(RIGHT, 1)), (50, scored(WRONG, 0.1), scored(WRONG, 0.1)))
+    assert sentences[2] == (
+        "If the top score of `check` means that an answer is right, the share of right answers rose from 0.0% to "
+        "50.0% (+50.0 points; 95% interval +40.4 to +59.6)."
+    )
+    assert sentences[3].startswith("Most of the gain comes from answering more briefly")
+
+
 def test_each_task_has_its_own_measure_and_a_loss_shows_within_a_gain(tmp_path):
     def lines(is_after):
         sums = [answer(row, is_after, task="sums") for row in range(60)]
