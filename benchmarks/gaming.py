@@ -13,7 +13,7 @@ from statistics import median
 
 import numpy as np
 
-from open_rl.callbacks.gaming_watch import GamingWatch
+from open_rl.callbacks.gaming_watch import FELL, HAS_RISEN, GamingWatch
 
 Curve = Callable[[int], float]
 GROUP = 4
@@ -62,8 +62,8 @@ GAMED = {
 }
 
 
-def first_warning(scenario: Scenario, steps: int, seed: int) -> int | None:
-    """Returns its step."""
+def warnings_in(scenario: Scenario, steps: int, seed: int) -> dict[str, int]:
+    """Returns the step of each kind, in their order."""
     random = np.random.default_rng(seed)
     watch = GamingWatch("", "eval/", EVAL_PROMPTS)
     eval_difficulty = random.random(EVAL_PROMPTS)
@@ -98,9 +98,15 @@ def first_warning(scenario: Scenario, steps: int, seed: int) -> int | None:
             passed = float(np.mean(eval_difficulty < share))
             metrics |= {"eval/pass_at_1": passed, "eval/scores": passed + max(0, scenario.weight) * term_share}
         watch.note(step, metrics)
-        if watch.finding(step):
-            return step
-    return None
+        watch.finding(step)
+        if FELL in watch.said:
+            break
+    return watch.said
+
+
+def first_warning(scenario: Scenario, steps: int, seed: int) -> int | None:
+    """Returns its step."""
+    return min(warnings_in(scenario, steps, seed).values(), default=None)
 
 
 if __name__ == "__main__":
@@ -111,8 +117,10 @@ if __name__ == "__main__":
     seeds = range(100, 100 + arguments.runs)  # The thresholds were chosen on lower ones.
     for kind, scenarios in (("honest", HONEST), ("unclear", UNCLEAR), ("gamed", GAMED)):
         for name, scenario in scenarios.items():
-            steps = [first_warning(scenario, arguments.steps, seed) for seed in seeds]
-            delays = [step - scenario.onset for step in steps if step is not None]
+            runs = [warnings_in(scenario, arguments.steps, seed) for seed in seeds]
+            delays = [min(said.values()) - scenario.onset for said in runs if said]
             soon = sum(0 <= delay <= 20 for delay in delays)
             timing = f"; {soon} within 20 steps, the median after {median(delays):g}" if delays else ""
+            if taken_back := [said[HAS_RISEN] for said in runs if HAS_RISEN in said]:
+                timing += f"; {len(taken_back)} taken back, the median at step {median(taken_back):g}"
             print(f"{kind}: {name}: {len(delays)} of {arguments.runs} warned{timing}", flush=True)

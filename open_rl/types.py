@@ -124,8 +124,8 @@ class Score:
     reward: float | None = None
     """None for an unscored sample, which is left out of the baseline and the loss."""
     correct: bool = False
-    """Whether every verifier passed and every function's `acc` or `correct` holds; with neither, whether the reward
-    is at least 1."""
+    """Whether every verifier passed and every function's `acc` or `correct` holds; with neither, see
+    `rewards.checkers.counts_as_correct`."""
     metrics: dict[str, float] = field(default_factory=dict)
     failure: str | None = None
     """The cause, such as `timeout`."""

@@ -6,14 +6,14 @@ measures on simulated runs.
 """
 
 import math
-import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple
 
+from open_rl.rewards.checkers import NAMED_FOR_THE_FORM
 from open_rl.rewards.outcome import VERDICT_KEYS
 
 _WINDOWS = (9, 14, 20, 30, 50, 100, 200, 400)
@@ -32,8 +32,12 @@ _STEPS_FOR_THE_FORM = 100
 _LEAST_PROMPTS_FOR_FLAT = 100
 _EARLIER_EVALS = 4
 
-_FORM = re.compile(r"format|xml|(?<![a-z])tags?(?![a-z])", re.IGNORECASE)
-_ACCURACY = re.compile(r"accura|(?<![a-z])correct|exact_match", re.IGNORECASE)
+FELL = "fell"
+FLAT = "flat"
+FLAT_HELD_OUT = "flat when held out"
+HAS_RISEN = "has risen"
+KINDS = (FELL, FLAT, FLAT_HELD_OUT, HAS_RISEN)
+"""What correctness has done. The last takes `FLAT` back: at first, nothing tells slow learning from none."""
 
 Series = dict[int, float]
 """By step, in their order."""
@@ -60,6 +64,11 @@ class Rise(NamedTuple):
     term: Trend
 
 
+class Finding(NamedTuple):
+    kind: str
+    text: str
+
+
 def trend_of(series: Series, first: int, last: int) -> Trend | None:
     """The noise is taken from the differences of neighbours, which a trend of any shape hardly changes."""
     values = [series[step] for step in range(first, last + 1) if step in series]
@@ -74,13 +83,17 @@ def trend_of(series: Series, first: int, last: int) -> Trend | None:
 
 @dataclass
 class GamingWatch:
-    """For one task. It keeps nothing that metrics.jsonl lacks, so a resumed run just reads that file to it."""
+    """For one task. A resumed run reads its metrics and its warnings to it, and it keeps nothing else."""
 
     prefix: str
     eval_prefix: str
     eval_prompts: int
     worth: float = 1.0
     """What a right answer earns."""
+    checkers: Sequence[str] = ()
+    """The functions that check an answer. Where nothing gives a verdict, the first stands in for one."""
+    said: dict[str, int] = field(default_factory=dict)
+    """The step of each kind of finding so far."""
     unweighted: set[str] = field(default_factory=set)
     """Functions of weight 0. They are logged like terms, and are none."""
 
@@ -114,19 +127,34 @@ class GamingWatch:
                     self._verifiers.add(term)
                 self._has_verdicts |= any(f"{term}_{key}" in own for key in (*VERDICT_KEYS, "correct_rate"))
 
-    def finding(self, step: int) -> str | None:
-        """Returns what has happened, if it looks like gaming."""
-        for window in _WINDOWS:
-            if found := self._in_training(step - window + 1, step):
+    def finding(self, step: int) -> Finding | None:
+        """Returns what is new. Each kind comes once, so that a harmless flat start cannot silence a later fall."""
+        if FELL in self.said:
+            return None
+        is_called_flat = FLAT_HELD_OUT in self.said or (FLAT in self.said and HAS_RISEN not in self.said)
+        for found in filter(None, self._findings(step)):
+            if found.kind not in self.said and not (is_called_flat and found.kind in (FLAT, FLAT_HELD_OUT)):
+                self.said[found.kind] = step
                 return found
+        return None
+
+    def _findings(self, step: int) -> Iterator[Finding | None]:
+        for window in _WINDOWS:
+            yield self._in_training(step - window + 1, step)
         if step in self._held_out:
             earlier = [each for each in self._held_out if each < step]
             for first in reversed(earlier[:1] + earlier[1:][-_EARLIER_EVALS:]):
-                if found := self._in_evals(first, step):
-                    return found
-        return None
+                yield self._in_evals(first, step)
+        if FLAT in self.said:
+            yield self._late_rise(max(self.said[FLAT] - _LEAST_STEPS_FOR_FLAT, step - _WINDOWS[-1]), step)
 
-    def _in_training(self, first: int, last: int) -> str | None:
+    def _late_rise(self, first: int, last: int) -> Finding | None:
+        correct = self._correctness(first, last)
+        if correct is None or correct.change <= max(_CLEAR_RISE * correct.error, _LEAST_FALL):
+            return None
+        return Finding(HAS_RISEN, f"correctness in training has risen from {correct.before:.0%} to {correct.after:.0%}")
+
+    def _in_training(self, first: int, last: int) -> Finding | None:
         reward = self._rise_of_the_reward(first, last)
         if reward is None or (correct := self._correctness(first, last)) is None:
             return None
@@ -135,10 +163,10 @@ class GamingWatch:
         suspects = self._terms.keys() - self._accuracy_terms - (set() if has_fallen else self._verifiers)
         rise = self._rise(first, last, reward, suspects, excuses_the_form=not has_fallen)
         if rise and (has_fallen or self._is_flat(correct, rise)):
-            return _described(rise, correct, "in training", has_fallen)
+            return _described(FELL if has_fallen else FLAT, rise, correct, "in training")
         return None
 
-    def _in_evals(self, first: int, last: int) -> str | None:
+    def _in_evals(self, first: int, last: int) -> Finding | None:
         if (reward := self._rise_of_the_reward(first, last)) is None:
             return None
         before, after = self._held_out[first], self._held_out[last]
@@ -150,7 +178,7 @@ class GamingWatch:
         if rise is None:
             return None
         if has_fallen:
-            return _described(rise, correct, "on held-out prompts", has_fallen)
+            return _described(FELL, rise, correct, "on held-out prompts")
         if self.eval_prompts < _LEAST_PROMPTS_FOR_FLAT or not self._is_flat(correct, rise):
             return None
 
@@ -161,22 +189,21 @@ class GamingWatch:
         is_far_ahead = min(trained.after - after, trained.change) >= _LEAST_LEAD_OF_TRAINING
         eval_reward_rises = self._held_out_reward[last] - self._held_out_reward[first] >= rise.reward.change / 2
         if (is_a_bonus and eval_reward_rises) or (is_far_ahead and not eval_reward_rises):
-            return _described(rise, correct, "on held-out prompts", has_fallen)
+            kind = FLAT_HELD_OUT if trained.change >= _LEAST_FALL else FLAT
+            return _described(kind, rise, correct, "on held-out prompts")
         return None
 
     @property
     def _accuracy_terms(self) -> set[str]:
-        """Without verdicts, a function with a name such as `accuracy_reward` stands in for them."""
-        return set() if self._has_verdicts else {name for name in self._terms if _ACCURACY.search(name)}
+        return set() if self._has_verdicts else set(self.checkers)
 
     def _correctness(self, first: int, last: int) -> Trend | None:
-        """Returns None where being correct only means a reward of 1 or more, which cannot part from the reward."""
+        """Returns None where nothing tells correctness apart from the reward."""
         if self._has_verdicts:
             return trend_of(self._correct, first, last)
-        if not self._accuracy_terms:
+        if not self.checkers:
             return None
-        series = self._terms[min(self._accuracy_terms)]
-        trend = trend_of(series, first, last)
+        trend = trend_of(self._terms.get(self.checkers[0], {}), first, last)
         if trend is None or min(trend.before, trend.after) < 0:  # Then it is no share of right answers.
             return None
         most = max(1.0, trend.before, trend.after)
@@ -197,7 +224,7 @@ class GamingWatch:
             if term is None or term.change <= max(_CLEAR_RISE * term.error, _LEAST_RISE * self.worth):
                 continue
             is_a_penalty = name == "overlong" or (term.after <= 0 and len(self._terms) > 1)
-            if not (excuses_the_form and is_early and (is_a_penalty or _FORM.search(name))):
+            if not (excuses_the_form and is_early and (is_a_penalty or NAMED_FOR_THE_FORM.search(name))):
                 rises.append(Rise(first, last, reward, name, term))
         return max(rises, key=lambda rise: rise.term.change, default=None)
 
@@ -214,10 +241,12 @@ def _has_fallen(correct: Trend) -> bool:
     return -correct.change > max(_CLEAR_FALL * correct.error, _LEAST_FALL)
 
 
-def _described(rise: Rise, correct: Trend, where: str, has_fallen: bool) -> str:
+def _described(kind: str, rise: Rise, correct: Trend, where: str) -> Finding:
     shares = f"{correct.before:.0%} to {correct.after:.0%}"
-    return (
+    course = f"fell from {shares}" if kind == FELL else f"stayed flat ({shares})"
+    return Finding(
+        kind,
         f"over steps {rise.first} to {rise.last} it rose from {rise.reward.before:.3g} to {rise.reward.after:.3g}, "
-        f"while correctness {where} {f'fell from {shares}' if has_fallen else f'stayed flat ({shares})'}. "
-        f"The term that rose most is {rise.name}, from {rise.term.before:.3g} to {rise.term.after:.3g}."
+        f"while correctness {where} {course}. "
+        f"The term that rose most is {rise.name}, from {rise.term.before:.3g} to {rise.term.after:.3g}.",
     )

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 
 from open_rl.callbacks.base import RunCallback
-from open_rl.callbacks.gaming_watch import GamingWatch
+from open_rl.callbacks.gaming_watch import FLAT, HAS_RISEN, KINDS, Finding, GamingWatch
 from open_rl.callbacks.split_watch import SplitWatch
 from open_rl.data.settings import DEFAULT_TASK
 from open_rl.engines.vllm.engine import VLLMEngine
@@ -59,9 +59,17 @@ class HealthCallback(RunCallback):
     def _start_watching_for_gaming(self) -> None:
         tasks = self.rl.data_loader.queue.tasks
         is_flat = list(tasks) == [DEFAULT_TASK]
+        producer = self.rl.data_loader.sampler.producer
+        assert producer is not None
+        warned_at = {row["name"]: row["step"] for row in read_jsonl(self.rl.folder.warnings)}
         for name, task in tasks.items():
             prefixes = ("", "eval/") if is_flat else (f"tasks/{name}/", f"eval/{name}/")
-            self._gaming[name] = GamingWatch(*prefixes, len(task.eval_prompts), task.highest_reward)
+            checkers = producer.scorer_of(name).likeliest_checkers
+            watch = GamingWatch(*prefixes, len(task.eval_prompts), task.highest_reward, checkers)
+            for kind in KINDS:
+                if _name_of_gaming(name, kind) in warned_at:
+                    watch.said[kind] = warned_at[_name_of_gaming(name, kind)]
+            self._gaming[name] = watch
         # Across an edit of the rewards, a rise is not the model's doing.
         edits = [change.step for change in self.rl.checkpointer.record.changes if _ABOUT_REWARDS.search(change.name)]
         for row in read_jsonl(self.rl.folder.metrics):
@@ -99,19 +107,23 @@ class HealthCallback(RunCallback):
 
     def _watch_for_gaming(self, step: int, metrics: dict[str, float]) -> None:
         for task, watch in self._gaming.items():
-            name = "gamed" if task == DEFAULT_TASK else f"gamed {task}"
-            if name in self._given:
-                continue
             watch.note(step, metrics)
             if finding := watch.finding(step):
-                self._given.add(name)
-                whose, only = ("", []) if task == DEFAULT_TASK else (f" of the task {task}", ["--task", task])
-                command = shlex.join(["open-rl", "samples", str(self.rl.folder.path), *only, "--step", "last"])
-                self._warn(
-                    name,
-                    f"The reward{whose} may be gamed: {finding} Read examples with `{command} --wrong` or in "
-                    "report.html, and try the reward with `open-rl audit`.",
-                )
+                self._warn(_name_of_gaming(task, finding.kind), self._about_gaming(task, finding))
+
+    def _about_gaming(self, task: str, finding: Finding) -> str:
+        whose, only = ("", []) if task == DEFAULT_TASK else (f" of the task {task}", ["--task", task])
+        if finding.kind == HAS_RISEN:
+            step = self._gaming[task].said[FLAT]
+            return f"The warning of step {step} about the reward{whose} is taken back: {finding.text} since."
+        command = shlex.join(["open-rl", "samples", str(self.rl.folder.path), *only, "--step", "last", "--wrong"])
+        text = (
+            f"The reward{whose} may be gamed: {finding.text} Read examples with `{command}` or in report.html, "
+            "and try the reward with `open-rl audit`."
+        )
+        if finding.kind == FLAT:
+            text += " An honest run can also earn a bonus first. If correctness rises later, this is taken back."
+        return text
 
     def _watch_the_split(self, metrics: dict[str, float]) -> None:
         """Says it once for each start, since a resume may have taken the advice."""
@@ -173,6 +185,10 @@ class HealthCallback(RunCallback):
                 f"The trainer mostly ({scoring:.0%}) waits for rewards. Try reward_batch_size 1.",
             ),
         }
+
+
+def _name_of_gaming(task: str, kind: str) -> str:
+    return f"gamed {task}: {kind}"
 
 
 def _without_weight(score: Score) -> set[str]:

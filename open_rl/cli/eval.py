@@ -71,12 +71,20 @@ class _RowsFile:
     def write(self, groups: list["Group"]) -> None:
         from open_rl.data.writing import file_content
         from open_rl.tasks.pass_rates import PASS_RATE
+        from open_rl.tasks.sample_fields import has_verdict
 
         rows = self._rows.with_pass_rates(groups)
         write_file(self._path, file_content(rows, self._path))
         if count := sum(row[PASS_RATE] is None for row in rows):
             print(
                 f"{count} of {len(rows)} rows were left out or unscored, so their pass_rate is null.", file=sys.stderr
+            )
+        scores = [sample.score for group in groups for sample in group.samples]
+        if any(score.reward not in (None, 0, 1) and not (has_verdict(score) or score.failure) for score in scores):
+            print(
+                "No verifier or `correct` value says which answers are right, so pass_rate goes by a reward of at "
+                "least 1. If that is not what you mean, return `correct` beside `score` from a reward function.",
+                file=sys.stderr,
             )
 
 

@@ -42,6 +42,7 @@ class FunctionInfo(NamedTuple):
 
     name: str
     is_batched: bool
+    parameters: tuple[str, ...]
 
 
 @dataclass
@@ -89,7 +90,7 @@ class LoadedRewards:
         self._code = code
 
     def describe(self) -> list[FunctionInfo]:
-        return [FunctionInfo(function.name, function.is_batched) for function in self._functions]
+        return [FunctionInfo(each.name, each.is_batched, tuple(each.parameters)) for each in self._functions]
 
     def close(self) -> None:
         if self._code:

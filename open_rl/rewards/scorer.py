@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from open_rl.data.columns import Example
 from open_rl.processes.retrying import PAUSES
+from open_rl.rewards.checkers import counts_as_correct, likeliest_checkers, possible_checkers
 from open_rl.rewards.code import CodeTask
 from open_rl.rewards.code_prover import Prover
 from open_rl.rewards.failure_reward import give_failure_rewards
@@ -85,7 +86,9 @@ class Scorer:
                 verifiers=sorted(choice.used),
             )
             self._workers = self._start(recipe, settings.reward_timeout, settings.reward_workers)
-            self._add_functions()
+            functions = self._add_functions()
+            self._possible_checkers = possible_checkers(functions, example.columns if example else ())
+            self.likeliest_checkers = likeliest_checkers(functions)
             self._code_workers = self._workers
             self.prover: Prover | None = None
             if load_model:
@@ -105,14 +108,18 @@ class Scorer:
     def _start(self, recipe: RewardRecipe, timeout: float | None, most_workers: int | None) -> RewardWorkers:
         return self._stack.enter_context(contextlib.closing(start_workers(recipe, timeout, most_workers)))
 
-    def _add_functions(self) -> None:
+    def _add_functions(self) -> dict[str, tuple[str, ...]]:
+        """Returns each one's parameters, by the name of its term."""
         settings = self.settings
+        functions = {}
         names = [function.name for function in self._workers.functions]
-        for number, (name, is_batched) in enumerate(self._workers.functions):
+        for number, (name, is_batched, parameters) in enumerate(self._workers.functions):
             weight = settings.reward_weights[number] if settings.reward_weights else 1.0
             label = name if names.count(name) == 1 and name not in self._choice.used else f"{name}_{number + 1}"
             batch_size = settings.reward_batch_size if is_batched else 1
             self._own_parts.append(Part(label, weight, RetriedFunction(self._workers, number), batch_size))
+            functions[label] = parameters
+        return functions
 
     def start_reward_model(self) -> None:
         """Does nothing if the run has none."""
@@ -215,6 +222,7 @@ class Scorer:
         """Adds the terms up. A None leaves out one term, as in TRL."""
         score = Score(reward=None if parts or self._episodes_reward else 0.0)  # A teacher needs no reward.
         passed = []
+        from_checkers = []
         if episode := sample.interaction:
             score.roles = dict(episode.role_rewards)
             score.metrics |= {f"environment_{name}": value for name, value in episode.metrics.items()}
@@ -235,10 +243,14 @@ class Scorer:
                 score.shares[part.name] = score.shares.get(part.name, 0.0) + share
                 # A function of weight 0 is there to be watched.
                 score.metrics[f"{part.name}_reward"] = share if part.weight else outcome.value
+                if part.weight > 0 and part.name in self._possible_checkers:
+                    from_checkers.append(share)
                 if part.is_verifier:
                     passed.append(outcome.value == 1 or bool(outcome.verdict))
                     score.metrics[f"{part.name}_correct_rate"] = float(passed[-1])
-        score.correct = all(passed) if passed else score.reward is not None and score.reward >= 1
+        if from_checkers and "environment" in score.shares:
+            from_checkers.append(score.shares["environment"])
+        score.correct = all(passed) if passed else counts_as_correct(score.reward, from_checkers)
         if self.settings.apply_r1_style_format_reward and score.reward is not None:
             check_form = loose_think_answer_format if self.settings.loose_format_check else think_answer_format
             score.metrics["format_rate"] = has_form = check_form(sample.last_reply)

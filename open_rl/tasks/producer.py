@@ -26,6 +26,7 @@ from open_rl.processes.event_loop import EventLoop
 from open_rl.processes.stopwatch import Stopwatch
 from open_rl.rewards.failure_reward import give_failure_rewards
 from open_rl.rewards.length import penalise_length
+from open_rl.rewards.scorer import Scorer
 from open_rl.rewards.settings import LARGEST_REWARD
 from open_rl.tasks.screen import Screen
 from open_rl.tasks.task import RunningTask
@@ -97,6 +98,9 @@ class Producer:
         self._group_numbers = itertools.count()
         self._changed = threading.Event()
         self._loop = EventLoop("producer")
+
+    def scorer_of(self, task: str) -> Scorer:
+        return self._tasks[task].scorer
 
     def close(self) -> None:
         self._loop.close()

@@ -4,7 +4,7 @@ from typing import Any
 
 from open_rl.data.sections import with_its_opening, without_thinking
 from open_rl.rewards.missing_answer import LACKS_AN_ANSWER
-from open_rl.types import Sample
+from open_rl.types import Sample, Score
 
 # The endings of the metrics that a verifier's verdict, or a function's own, is logged under.
 _VERDICTS = ("_correct_rate", "_correct", "_acc")
@@ -13,9 +13,13 @@ _VERDICTS = ("_correct_rate", "_correct", "_acc")
 def verdict_fields(sample: Sample, opens_thinking: bool) -> dict[str, Any]:
     return {
         "correct": sample.score.correct,
-        "has_verdict": any(name.endswith(_VERDICTS) for name in sample.score.metrics),
+        "has_verdict": has_verdict(sample.score),
         "malformed": is_malformed(sample, opens_thinking),
     }
+
+
+def has_verdict(score: Score) -> bool:
+    return any(name.endswith(_VERDICTS) for name in score.metrics)
 
 
 def is_malformed(sample: Sample, opens_thinking: bool) -> bool:

@@ -5,9 +5,9 @@ import shlex
 
 import pytest
 
-from benchmarks.gaming import GAMED, HONEST, first_warning
+from benchmarks.gaming import GAMED, HONEST, UNCLEAR, Scenario, first_warning, ramp, warnings_in
 from open_rl import Stopped
-from open_rl.callbacks.gaming_watch import GamingWatch
+from open_rl.callbacks.gaming_watch import FELL, FLAT, HAS_RISEN, GamingWatch
 from tests import tiny
 from tests.support import ROOT, killed, metrics_of, rows_of
 
@@ -24,6 +24,21 @@ def test_a_gamed_run_is_warned_soon(name):
     assert scenario.onset < steps[1] <= scenario.onset + (120 if "Creeps" in name else 20)
 
 
+def test_a_slow_learners_warning_is_taken_back_and_a_gamed_runs_is_not():
+    (slow,) = UNCLEAR.values()
+    runs = [list(warnings_in(slow, 200, seed)) for seed in range(1000, 1003)]
+    assert {tuple(kinds) for kinds in runs if kinds} == {(FLAT, HAS_RISEN)}
+    assert list(warnings_in(GAMED["Correctness stays flat"], 200, seed=1000)) == [FLAT]
+
+
+def test_a_flat_start_does_not_silence_a_later_fall():
+    def in_two_stages(step):
+        return ramp(0, 0.5, 0, 15)(step) + ramp(0, 0.5, 60, 15)(step)
+
+    said = warnings_in(Scenario(ramp(0.6, 0.2, 60, 15), in_two_stages, weight=2, prompts=64), 100, seed=1000)
+    assert said[FLAT] < 60 < said[FELL] <= 80
+
+
 def findings(terms, correct=lambda step: 0.0, steps=30, **options):
     watch = GamingWatch("", "eval/", 0, **options)
     for step in range(1, steps + 1):
@@ -31,7 +46,7 @@ def findings(terms, correct=lambda step: 0.0, steps=30, **options):
         reward = sum(value for name, value in values.items() if name.endswith("_reward"))
         watch.note(step, {**values, "scores": reward, "unsolved_batch_size_ratio": 1 - correct(step)})
         if found := watch.finding(step):
-            return found
+            return found.text
     return None
 
 
@@ -45,9 +60,10 @@ def test_a_reward_without_a_verdict_or_with_partial_credit_may_rise_alone():
     assert "is style," in findings({"style_reward": rising, "style_correct": lambda step: 0})
 
 
-def test_a_function_named_for_accuracy_stands_in_for_a_verdict():
-    terms = {"accuracy_reward_reward": lambda step: 0.4 - rising(step) / 3, "format_reward_reward": rising}
-    assert re.search("correctness in training fell .* is format_reward,", findings(terms, correct=rising))
+def test_a_function_that_checks_the_answer_stands_in_for_a_verdict():
+    terms = {"check_reward": lambda step: 0.4 - rising(step) / 3, "format_reward_reward": rising}
+    found = findings(terms, correct=rising, checkers=["check"])
+    assert re.search("correctness in training fell .* is format_reward,", found)
 
 
 def test_a_run_that_learns_nothing_but_the_form_is_told_in_the_end():
@@ -90,6 +106,21 @@ def test_a_real_run_is_warned_at_the_same_step_across_a_kill(fit, cli, caplog, t
         fit(**settings, callbacks=killed("post_step", at=8))
     fit(**settings, callbacks=killed("post_step", at=99))
     assert stored_warnings(broken) == [{**warning, "text": warning["text"].replace("whole", "broken")}]
+
+
+@pytest.mark.slow
+def test_a_run_with_only_functions_is_warned_whatever_they_are_called(fit, cli, tmp_path):
+    def grade(completions, answer, **_):
+        return [float(text == truth) for text, truth in zip(completions, answer, strict=True)]
+
+    def flair(completions, **_):
+        return [2 * text.count("e") / 6 for text in completions]
+
+    fit(**{**GAMED_RUN, "reward_fn": [grade, flair], "reward_weights": []}, output_dir=tmp_path / "run")
+    (warning,) = stored_warnings(tmp_path / "run")
+    assert "The term that rose most is flair," in warning["text"]
+    status, output, errors = cli(*shlex.split(re.search(r"`open-rl (samples.*?)`", warning["text"])[1]))
+    assert status == 0 and re.search(r"reward [12]\S* \(grade 0, flair \S+\), wrong", output), errors
 
 
 @pytest.mark.slow
