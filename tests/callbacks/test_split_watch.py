@@ -35,6 +35,7 @@ def test_the_advice_follows_both_sides_work(monkeypatch, caplog, training, idle,
     monkeypatch.setattr(HealthCallback, "rl", run)
     monkeypatch.setattr(HealthCallback, "trainer", SimpleNamespace(max_steps=100, global_step=0))
     monkeypatch.setattr(HealthCallback, "_signs", lambda self: {})
+    monkeypatch.setattr(HealthCallback, "_start_watching_for_gaming", lambda self: None)
     health = HealthCallback()
     health.pre_train()
     for step in range(1, 61):

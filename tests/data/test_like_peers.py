@@ -169,8 +169,13 @@ def test_the_page_for_peers_has_every_counterpart_and_none_hides_a_setting_of_ou
     page = (ROOT / "docs" / "trl-and-verl.md").read_text()
     for each in COUNTERPARTS:
         theirs = f"{each.trl} {each.verl}".split()
-        assert each.ours in SETTINGS and not SETTINGS.keys() & theirs
+        assert each.ours in SETTINGS and SETTINGS.keys() & theirs <= {"train_batch_size"}
         assert any(all(f"`{name}`" in line for name in (each.ours, *theirs)) for line in page.splitlines())
+
+
+def test_verls_train_batch_size_is_not_taken_for_that_of_sft():
+    with pytest.raises(InputError, match="num_unique_prompts_rollout"):
+        load_config(None, {"train_batch_size": 256}).check_training()
 
 
 def test_none_of_trls_settings_gets_the_nearest_spelling():

@@ -119,6 +119,7 @@ def test_in_bfloat16_the_base_is_rounded_and_the_adapter_and_the_export_are_not(
     gradients = Gradients()
     callbacks = {"gradients": gradients, "look": Hook("pre_train", look)}
     settings = {"use_peft": True, "model_dtype": "bfloat16", "num_training_steps": 1, "learning_rate": 0}
+    settings["use_rho_correction"] = False  # The expected gradient has no rho, which in bfloat16 is not quite 1.
     result = fit(model_name_or_path=peft_adapter, callbacks=callbacks, **settings)
     model, samples = load_peft(tiny_model(), peft_adapter), traces_of(result.output_dir, 1)
     expected = peft_policy_gradient(model, samples)

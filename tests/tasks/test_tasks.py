@@ -101,8 +101,8 @@ def test_metrics_evals_and_the_report_are_split_by_task_and_by_source(unbroken):
         assert metrics[-1][f"eval/{task}/scores"] == mean_reward([each for each in evals if each["task"] == task])
     assert "eval/long/held_out_odd/scores" in metrics[-1]
     report = report_of(unbroken)
-    assert {"Reward of short", "Reward of long/odd", "Eval: long"} <= set(report["charts"])
-    assert {group["task"] for group in report["runs"][0]["samples"][0]["groups"]} == {"short", "long"}
+    assert {"Training: short", "Training: long/odd", "Eval: long"} <= set(report["charts"])
+    assert {group["task"] for group in report["runs"][0]["groups"]} == {"short", "long"}
 
 
 @pytest.mark.parametrize(("hook", "step"), [("post_step", 2), ("pre_step", 4)])
