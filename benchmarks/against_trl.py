@@ -84,8 +84,8 @@ def measure(options, workload, folder):
 
 
 def compare(options, name):
-    def arguments(only, *flags):
-        return [options.data, "--only", only, "--workloads", name, "--steps", str(options.steps), *flags]
+    def arguments(only, *flags, workload=name):
+        return [options.data, "--only", only, "--workloads", workload, "--steps", str(options.steps), *flags]
 
     print(f"\n{name}:", flush=True)
     if not (micro_batch := options.micro_batch):
@@ -93,8 +93,18 @@ def compare(options, name):
         print("TRL's training of one group:", ", ".join(f"{each:.1f} s in {size}s" for size, each in seconds.items()))
         micro_batch = min(seconds, key=seconds.get)
     flags = ["--takes_turns", "--micro_batch", str(micro_batch)]
-    commands = [[sys.executable, "-m", _MODULE, *arguments(side, *flags)] for side in ("open_rl", "TRL")]
-    report(WORKLOADS[name], *alternation.alternate(commands))
+    each_side = [arguments("open_rl", *flags), arguments("TRL", *flags)]
+    if WORKLOADS[name].dtype != torch.float32:
+        each_side.append(arguments("open_rl", *flags, workload="ordinary"))
+    ours, theirs, *in_float32 = alternation.alternate([[sys.executable, "-m", _MODULE, *own] for own in each_side])
+    report(WORKLOADS[name], ours, theirs)
+    for side in in_float32:
+        print(f"Against its own float32, it is {speed(ours, side)}.", flush=True)
+
+
+def speed(ours, other):
+    speeds = seconds_per_token(other) / seconds_per_token(ours)
+    return f"{np.median(speeds):.2f} times as fast ({speeds.min():.2f} to {speeds.max():.2f} by round)"
 
 
 def seconds_per_token(side):
@@ -110,13 +120,8 @@ def report(workload, ours, theirs):
         figures += [own["flop_rate"] / 1e9, own["byte_rate"] / 1e9]
         steps = " ".join(f"{seconds:.1f}" for seconds in own["steps"])
         print(f"{side:8}" + "".join(f"{figure:10.2f}" for figure in figures) + f"  {steps}")
-    speeds = seconds_per_token(theirs) / seconds_per_token(ours)
     least = machine.least_seconds(ours, workload.answer_tokens * workload.turns, workload.dtype)
-    print(
-        f"open_rl is {np.median(speeds):.2f} times as fast ({speeds.min():.2f} to {speeds.max():.2f} by round), "
-        f"at {least / ours['step']:.0%} of the machine's limit.",
-        flush=True,
-    )
+    print(f"open_rl is {speed(ours, theirs)}, at {least / ours['step']:.0%} of the machine's limit.", flush=True)
 
 
 def main():

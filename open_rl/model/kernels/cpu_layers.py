@@ -11,7 +11,7 @@ from olmo_core.nn.feed_forward import FeedForward
 from olmo_core.nn.layer_norm import RMSNorm
 from torch import Tensor, nn
 
-from open_rl.model.kernels.cpu_products import FastLinear, is_plain_cpu, product, running_gradient, weight_gradient
+from open_rl.model.kernels.cpu_products import FastLinear, is_float32_cpu, is_plain_cpu, product, running_gradient, weight_gradient
 
 
 class _Lookup(torch.autograd.Function):
@@ -33,7 +33,7 @@ class LeanEmbedding(nn.Embedding):
     """An embedding that adds into its gradient in place."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.padding_idx is not None or not is_plain_cpu(self.weight.detach(), self.weight):
+        if self.padding_idx is not None or not is_float32_cpu(self.weight.detach(), self.weight):
             return super().forward(input)
         return _Lookup.apply(input, self.weight)
 
@@ -63,7 +63,7 @@ class LeanNorm(RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        if not is_plain_cpu(x, weight):
+        if not is_float32_cpu(x, weight):
             return super().forward(x)
         return _Norm.apply(x, weight, self.eps)
 

@@ -24,16 +24,20 @@ _PREFERS_ONEDNN = (
 _in_place = ContextVar("in_place", default=False)
 
 
-def is_plain_cpu(rows: Tensor, weight: Tensor) -> bool:
-    """Whether these are whole float32 tensors on a CPU, outside the compiler and autocast."""
+def is_float32_cpu(rows: Tensor, weight: Tensor) -> bool:
+    """Whether these are whole float32 tensors on a CPU, outside the compiler."""
     return (
         not torch.compiler.is_compiling()
         and type(rows) is Tensor
         and type(weight) in (Tensor, nn.Parameter)
         and rows.is_cpu
         and rows.dtype == weight.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
     )
+
+
+def is_plain_cpu(rows: Tensor, weight: Tensor) -> bool:
+    """Whether they are also multiplied in float32, which under autocast they are not."""
+    return is_float32_cpu(rows, weight) and not torch.is_autocast_enabled("cpu")
 
 
 def onednn_is_faster(rows: Tensor, weight: Tensor) -> bool:
