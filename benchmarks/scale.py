@@ -35,7 +35,7 @@ from benchmarks.tail import tail
 from benchmarks.worker_memory import workers
 from benchmarks.workloads import MODEL
 from open_rl.algorithms.averaging import with_weights
-from open_rl.algorithms.estimators import choose_estimators
+from open_rl.algorithms.estimators import choose_estimator
 from open_rl.algorithms.settings import AlgorithmSettings
 from open_rl.callbacks.traces import Trace
 from open_rl.engines.settings import EngineSettings
@@ -142,7 +142,7 @@ def make_loader(producer, samples, folder, async_steps=1, sampling=None):
     task = make_task(settings, 2 * prompts)
     queue = GroupQueue([dataclasses.replace(task, sampling=sampling or task.sampling)], 0, 2, Stopwatch())
     sampler, algorithm = Sampler(producer.engine, Halt(), producer), AlgorithmSettings()
-    return RolloutLoader(queue, sampler, algorithm, choose_estimators(algorithm), Stopwatch(), folder, None)
+    return RolloutLoader(queue, sampler, algorithm, [choose_estimator(algorithm)], Stopwatch(), folder, None)
 
 
 async def begin(producer, groups, sampling):

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,16 @@ OUT_OF_BUDGET = "budget"
 
 DEFAULT_ROLE = "policy"
 """The role of a turn for which none is named."""
+
+
+MASK_END = -1
+"""Ends each token's list of ids in a sampling mask."""
+
+LONGEST_MASK = 256
+"""The most ids that are listed for one token."""
+
+IMPOSSIBLE = -9999.0
+"""The log-prob of a token that could not be drawn. It is finite, as in vLLM's replies."""
 
 
 def as_tokens(tokens: Tokens) -> np.ndarray:
@@ -63,6 +73,36 @@ class Sampling:
     """Tokens that are no part of a sample's text, such as BOS."""
     hidden_ending: str | None = None
     """A stop string that is no part of the text either: the end of the turn, where that is no single token."""
+    replays_mask: bool = False
+    """Whether training takes log-probs among the tokens that `top_k` and `top_p` keep."""
+    likeliest: int = 0
+    """How many of the likeliest tokens the engine reports at each position."""
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.top_p < 1 or self.top_k > 0
+
+    @property
+    def has_mask(self) -> bool:
+        return self.replays_mask and self.is_truncated and self.temperature > 0
+
+
+class Alternatives(NamedTuple):
+    """What else the engine could have drawn, as far as training needs it."""
+
+    sampling_mask: np.ndarray | None = None
+    """For each sampled token, the ids that `top_k` and `top_p` kept, and then `MASK_END`: [8, 3, -1, 9, -1, -1].
+    A list is empty where it would pass `LONGEST_MASK`. It is None if the engine does not report them."""
+    likeliest_ids: np.ndarray | None = None
+    """(sampled, likeliest) int32."""
+    likeliest_logprobs: np.ndarray | None = None
+    """(sampled, likeliest) float32."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Alternatives"]) -> "Alternatives":
+        """Returns those of consecutive stretches of tokens as one. What any stretch lacks is None."""
+        fields = zip(*parts, strict=True)
+        return cls(*(None if any(each is None for each in own) else joined(list(own)) for own in fields))
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +119,7 @@ class Completion:
     """`stop` or `length`."""
     policy_step: int | None = None
     """The step of the weights that began it, where an engine may have begun it later than it was asked."""
+    alternatives: Alternatives = field(default_factory=Alternatives)
 
     @classmethod
     def of(
@@ -313,10 +354,12 @@ class Datum:
     targets: np.ndarray
     """(targets,) what each of those predicts: [8, 9, 0]."""
     inputs: dict[str, np.ndarray] = field(default_factory=dict)
-    """For the loss. Each is (targets,), or () for one value that holds for every target:
+    """For the loss. Each is (targets,) or (targets, k), or () for one value that holds for every target:
     {"sampler_logprobs": [-0.7, -0.1, -0.2], "advantages": 0.5}."""
     episode: int = 0
     """Data with the same number are parts of one episode."""
+    sampling_mask: np.ndarray | None = None
+    """The targets', as in `Alternatives`. It applies only where the inputs have the sampler's `top_p` and `top_k`."""
 
     def __post_init__(self) -> None:
         if self.tokens.ndim != 1 or self.targets.ndim != 1 or not len(self.targets):
@@ -324,7 +367,7 @@ class Datum:
         if self.positions.shape != self.targets.shape:
             raise ValueError(f"A Datum has {len(self.targets)} targets, and {len(self.positions)} positions for them.")
         for name, values in self.inputs.items():
-            if values.shape not in ((), self.targets.shape):
+            if values.shape[:1] not in ((), self.targets.shape):
                 raise ValueError(
                     f"{name} has shape {values.shape}. Give one value for each of the {len(self.targets)} targets."
                 )
@@ -342,5 +385,6 @@ class Datum:
         return dataclasses.replace(self, inputs={**self.inputs, **added})
 
     def per_target(self, name: str) -> np.ndarray:
-        """Returns an input as (targets,), also where it is held as one value."""
-        return np.broadcast_to(self.inputs[name], self.targets.shape)
+        """Returns an input with an entry for each target, also where it is held as one value."""
+        values = self.inputs[name]
+        return values if values.ndim else np.broadcast_to(values, self.targets.shape)

@@ -43,6 +43,10 @@ VERDICT = {"choices": [{"message": {"content": '{"score": 5}'}}]}
 NEEDS = {
     ("critic_", "value_clip", "gamma", "gae_", "whiten_"): {"advantage_estimator": "gae"},
     ("sapo_",): {"loss_fn": "sapo"},
+    ("dppo_",): {"loss_fn": "dppo"},
+    ("muon_",): {"optim": "muon"},
+    ("distillation_", "teacher_weight", "teacher_prompt", "teacher_model"): {"teacher_context_key": "answer"},
+    ("teacher_update",): {"teacher_context_key": "answer", "teacher_model_kind": "ema"},
     ("kl_", "ref_policy_", "alpha"): {"beta": 0.1, "ref_policy_update_freq": 1},
     ("active_sampling_",): {"active_sampling": True},
     ("llm_judge_",): {**JUDGE, "llm_judge_retries": 0},

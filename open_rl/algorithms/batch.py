@@ -63,7 +63,9 @@ class Batch(dict[str, Any]):
             is_cut_off = settings.mask_truncated_completions and sample.finish_reason == "length"
             keeps_its_place = settings.keep_all_samples or (sample.score.reward is not None and not is_cut_off)
             is_trained = keeps_its_place and sample.length > 0 and not group.is_filtered
-            episode = Episode(sample, group.sampling.temperature, is_masked=is_cut_off or not is_trained)
+            episode = Episode(sample, group.sampling.temperature, is_cut_off or not is_trained, group.prompt)
+            if group.sampling.has_mask:
+                episode.inputs |= {"top_p": np.asarray(group.sampling.top_p), "top_k": np.asarray(group.sampling.top_k)}
             episodes.append(episode)
             if is_trained:
                 self["episodes"].append(episode)

@@ -4,6 +4,7 @@ Estimators add to it, callbacks may edit it in `pre_step`, and then it is frozen
 are all made from the frozen record, and nothing flows back into it.
 """
 
+import dataclasses
 import itertools
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from open_rl.algorithms.to_data import to_data
+from open_rl.data.prompts import Prompt
 from open_rl.errors import RunError
 from open_rl.types import Datum, Sample
 
@@ -42,15 +44,21 @@ class Episode:
     """
 
     # With slots, an edit under a wrong name is an error, and not an edit without effect.
-    __slots__ = ("_advantages", "_credit", "_loss_mask", "_sequences", "inputs", "reward", "sample", "temperature")
+    __slots__ = (
+        *("_advantages", "_credit", "_loss_mask", "_sequences"),
+        *("inputs", "prompt", "reward", "sample", "temperature"),
+    )
 
-    def __init__(self, sample: Sample, temperature: float = 1.0, is_masked: bool = False) -> None:
+    def __init__(
+        self, sample: Sample, temperature: float = 1.0, is_masked: bool = False, prompt: Prompt | None = None
+    ) -> None:
         """Its advantage starts at 0. `temperature` is what it was sampled at."""
         self.sample = sample
+        self.prompt = prompt
         self.reward = sample.score.reward or 0.0
         self.temperature = temperature
         self.inputs: dict[str, np.ndarray] = {}
-        """Further values for each sampled token, such as a critic's."""
+        """Further values for each sampled token, such as a critic's, or one value for them all."""
         self._credit = Credit(np.zeros((), np.float32), np.asarray(not is_masked))
         if sample.score.roles:
             self._credit = Credit(
@@ -162,7 +170,7 @@ class Episode:
             inputs = dict(sequence.inputs)
             for name, values in of_the_episode.items():
                 inputs[name] = values[start:end] if values.ndim else values
-            data.append(Datum(sequence.tokens, sequence.positions, sequence.targets, inputs, number))
+            data.append(dataclasses.replace(sequence, inputs=inputs, episode=number))
             start = end
         self._sequences = None  # The batch outlives its data.
         return data

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
-from torch import Tensor
 
 from open_rl.algorithms.batch import Batch, Readings
 from open_rl.algorithms.episode import Episode
 from open_rl.learner.learner import Learner
-from open_rl.learner.micro_batch import MicroBatch
-from open_rl.types import joined
+from open_rl.learner.micro_batch import MicroBatch, Read
+from open_rl.processes.ranks import from_first_rank
+from open_rl.types import Datum, joined
 
 
 class Estimator(Protocol):
@@ -28,8 +28,13 @@ class Estimator(Protocol):
 
 
 def read_episodes(
-    learner: Learner, episodes: list[Episode], read: Callable[[MicroBatch], Tensor] = MicroBatch.logprobs
+    learner: Learner,
+    episodes: list[Episode],
+    read: Read = MicroBatch.logprobs,
+    sequences_of: Callable[[Episode], list[Datum]] = lambda episode: episode.sequences,
 ) -> list[np.ndarray]:
     """Returns what `read` gives for each episode's sampled tokens."""
-    results = iter(learner.forward([datum for episode in episodes for datum in episode.sequences], read))
-    return [joined([next(results) for _ in episode.sequences]) for episode in episodes]
+    by_episode: list[list[Datum]] = []
+    from_first_rank(lambda: by_episode.extend(map(sequences_of, episodes)))  # So that an error reaches every rank.
+    results = iter(learner.forward([datum for sequences in by_episode for datum in sequences], read))
+    return [joined([next(results) for _ in sequences]) for sequences in by_episode]

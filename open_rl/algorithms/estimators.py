@@ -15,17 +15,25 @@ from open_rl.algorithms.episode import Episode
 from open_rl.algorithms.estimator import Estimator
 from open_rl.algorithms.own_estimator import load_estimator
 from open_rl.algorithms.settings import AlgorithmSettings
-from open_rl.algorithms.teacher import Teacher
+from open_rl.algorithms.term_by_term import TermByTerm, TermWeights
+from open_rl.errors import RunError
 
 
-def choose_estimators(
-    settings: AlgorithmSettings, critic: Critic | None = None, teacher: Teacher | None = None
-) -> list[Estimator]:
-    """Returns the run's estimators. `critic` and `teacher` are given where the settings call for them."""
-    built_in = {"grpo": GroupMean(settings), "rloo": LeaveOneOut(), "reinforce_pp": BatchMean(), "gae": critic}
-    of_rewards = load_estimator(settings) or built_in[settings.advantage_estimator]
-    assert of_rewards is not None
-    return [of_rewards, teacher] if teacher else [of_rewards]
+def choose_estimator(
+    settings: AlgorithmSettings, critic: Critic | None = None, weights: TermWeights | None = None
+) -> Estimator:
+    """Returns the run's estimator for its rewards. `critic` is given where the settings call for one."""
+    built_in = {
+        "grpo": GroupMean(settings),
+        "rloo": LeaveOneOut(),
+        "maxrl": OverTheMean(),
+        "gdpo": TermByTerm(settings, weights or {}),
+        "reinforce_pp": BatchMean(),
+        "gae": critic,
+    }
+    chosen = load_estimator(settings) or built_in[settings.advantage_estimator]
+    assert chosen is not None
+    return chosen
 
 
 @dataclass
@@ -54,6 +62,21 @@ class LeaveOneOut(Estimator):
     def add_advantages(self, batch: Batch) -> None:
         for comparison in batch.comparisons():
             comparison.add_advantages(leave_one_out(comparison.rewards))
+
+
+class OverTheMean(Estimator):
+    """MaxRL: each reward minus its group's mean, over that mean. A rare success then counts for more."""
+
+    def add_advantages(self, batch: Batch) -> None:
+        for comparison in batch.comparisons():
+            rewards = comparison.rewards
+            if (rewards < 0).any():
+                raise RunError(
+                    f"maxrl needs rewards of at least 0, but row {comparison.group.prompt.row} has got "
+                    f"{rewards[rewards < 0].min():g}. Shift the reward, or use advantage_estimator grpo."
+                )
+            centered = group_advantages(rewards, "centered")
+            comparison.add_advantages(centered / rewards.nanmean() if centered.any() else centered)
 
 
 class BatchMean(Estimator):

@@ -3,21 +3,13 @@
 A loss names the inputs that it wants as its parameters, and so does a user's own.
 """
 
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from open_rl.algorithms.off_policy import sequence_mean
 from open_rl.algorithms.settings import AlgorithmSettings
-from open_rl.errors import InputError, RunError
-from open_rl.files.lookup import load_object
 
 Losses = tuple[Tensor, Tensor]
-INPUTS = ("logprobs", "old_logprobs", "sampler_logprobs", "ratio", "advantages", "mask", "sequence", "settings")
 
 
 def dapo(ratio: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> Losses:
@@ -53,35 +45,30 @@ def sapo(ratio: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> Loss
     return -advantages * gate, torch.zeros_like(ratio, dtype=torch.bool)
 
 
-def load_loss(name: str) -> "PolicyLoss":
-    function: Any = {"dapo": dapo, "cispo": cispo, "gspo": gspo, "sapo": sapo}.get(name) or load_object(name, "loss_fn")
-    if not callable(function):
-        raise InputError(f"loss_fn {name} is not a function.")
-    parameters = inspect.signature(function).parameters.values()
-    for each in parameters:
-        if each.name not in INPUTS and each.default is each.empty and each.kind is not each.VAR_KEYWORD:
-            raise InputError(f"loss_fn {name} takes {each.name}. Name its parameters from {', '.join(INPUTS)}.")
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
-    named = {each.name for each in parameters}
-    return PolicyLoss(function, [each for each in INPUTS if takes_any or each in named])
+def dppo(
+    logprobs: Tensor, old_logprobs: Tensor, ratio: Tensor, advantages: Tensor, settings: AlgorithmSettings
+) -> Losses:
+    """Bounds how far a token's probability moves. A bound on the ratio is too tight for rare tokens."""
+    new, old = logprobs.detach().exp(), old_logprobs.exp()
+    if settings.dppo_divergence == "tv":
+        is_far = (new - old).abs() > (settings.dppo_threshold or 0.15)
+    else:
+        of_the_rest = (1 - old) * ((1 - old + 1e-8) / (1 - new + 1e-8)).log()
+        is_far = old * (old_logprobs - logprobs.detach()) + of_the_rest > (settings.dppo_threshold or 0.05)
+    is_masked = is_far & (advantages * (new - old) > 0)
+    weights = ratio.detach().clamp(max=settings.dppo_ratio_cap).masked_fill(is_masked, 0)
+    return -advantages * weights * logprobs, is_masked
 
 
-@dataclass
-class PolicyLoss:
-    """A loss, and the inputs that it takes."""
+def reinforce(logprobs: Tensor, advantages: Tensor) -> Losses:
+    """The loss that score centering corrects."""
+    return -advantages * logprobs, torch.zeros_like(logprobs, dtype=torch.bool)
 
-    function: Callable
-    inputs: list[str]
 
-    def __call__(self, available: dict[str, Any]) -> Losses:
-        result = self.function(**{name: available[name] for name in self.inputs})
-        mask = available["mask"]
-        losses, clipped = result if isinstance(result, tuple) else (result, torch.zeros_like(mask))
-        if not isinstance(losses, Tensor) or losses.shape != mask.shape or not losses.requires_grad:
-            raise RunError(
-                "loss_fn must return one loss for each token, with a gradient. Leave the averaging to the trainer."
-            )
-        return losses, clipped
+def teacher_kl(logprobs: Tensor, teachers: Tensor) -> Tensor:
+    """Returns the KL from the teacher's likeliest tokens, renormalised, to the policy. Both are (tokens, k)."""
+    teachers = teachers.log_softmax(dim=-1)
+    return (teachers.exp() * (teachers - logprobs)).sum(dim=-1)
 
 
 def kl_estimate(logprobs: Tensor, reference: Tensor, ratio: Tensor, settings: AlgorithmSettings) -> Tensor:

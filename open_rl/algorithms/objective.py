@@ -9,12 +9,18 @@ OLD_LOGPROBS = "old_logprobs"
 """The policy's, before the step. A step of one update lacks them, since the loss's own log-probs are those."""
 REFERENCE_LOGPROBS = "reference_logprobs"
 
+# These four inputs are (targets, k): the sampler's likeliest tokens, and the teacher's.
+LIKELIEST_IDS = "likeliest_ids"
+LIKELIEST_LOGPROBS = "likeliest_logprobs"
+TEACHER_IDS = "teacher_ids"
+TEACHER_LOGPROBS = "teacher_logprobs"
+
 
 class Objective(Protocol):
     """A loss, with how it is averaged and what it needs."""
 
     needs: frozenset[str] = frozenset()
-    """Those of the two inputs above that the train module must add to the data."""
+    """Those of `OLD_LOGPROBS` and `REFERENCE_LOGPROBS` that the train module must add to the data."""
     needs_whole_episodes: bool = False
     """Whether the loss compares data of one episode, which must then share a row."""
     always_logs: tuple[str, ...] = ()

@@ -1,9 +1,10 @@
-"""Weighs tokens by how much likelier the trainer finds them than the sampler did."""
+"""Corrects for a sampler that differs from the trainer, because it is stale or computes more coarsely."""
 
 import torch
 from torch import Tensor
 
 from open_rl.algorithms.settings import AlgorithmSettings
+from open_rl.types import IMPOSSIBLE
 
 
 def _totals(values: Tensor, mask: Tensor, sequence: Tensor) -> Tensor:
@@ -38,14 +39,51 @@ def rho_weights(
         rho = sequence_mean(log_rho, mask, sequence).exp()
     else:
         rho = log_rho.exp()
-    clamped = rho.clamp(settings.rho_clamp_lower_bound, settings.rho_clamp_upper_bound or None)
-
-    def is_outside(values: Tensor) -> Tensor:
-        return (values < settings.rho_mask_lower_bound) | (values > (settings.rho_mask_upper_bound or torch.inf))
-
+    clamped = _clamped(rho, settings)
     if settings.rho_mask_tv_divergence:
         assert advantages is not None
-        dropped = is_outside(sequence_mean(log_rho.expm1().abs(), mask, sequence)) & (log_rho.sign() * advantages > 0)
+        distance = sequence_mean(log_rho.expm1().abs(), mask, sequence)
+        dropped = _is_outside(distance, settings) & (log_rho.sign() * advantages > 0)
     else:
-        dropped = is_outside(rho)
+        dropped = _is_outside(rho, settings)
     return clamped.masked_fill(dropped, 0), clamped != rho, dropped
+
+
+def _clamped(rho: Tensor, settings: AlgorithmSettings) -> Tensor:
+    return rho.clamp(settings.rho_clamp_lower_bound, settings.rho_clamp_upper_bound or None)
+
+
+def _is_outside(values: Tensor, settings: AlgorithmSettings) -> Tensor:
+    return (values < settings.rho_mask_lower_bound) | (values > (settings.rho_mask_upper_bound or torch.inf))
+
+
+def is_too_far_off_policy(
+    logprobs: Tensor, sampler: Tensor, advantages: Tensor, mask: Tensor, sequence: Tensor, threshold: float
+) -> Tensor:
+    """Whether each token would be pushed down in a sample that the policy has already left behind."""
+    return (advantages < 0) & (sequence_mean(sampler - logprobs.detach(), mask, sequence) > threshold)
+
+
+def expected_score(logprobs: Tensor, samplers: Tensor, settings: AlgorithmSettings) -> Tensor:
+    """Returns, for each position, a term whose gradient is the sampler's mean of (weight x the log-prob's gradient).
+
+    That mean is 0 on policy. Off policy it is not, so even a constant advantage would move the policy, and score
+    centering subtracts it. Both arguments are (positions, k), at the sampler's likeliest tokens. Beyond those, the
+    sampler is taken to be a multiple of the policy.
+    """
+
+    def weight(rho: Tensor) -> Tensor:
+        if not settings.corrects_rho:
+            return torch.ones_like(rho)
+        return _clamped(rho, settings).masked_fill(_is_outside(rho, settings), 0)
+
+    # Under a sampling mask, fewer than k tokens may be possible at all.
+    is_possible = samplers > IMPOSSIBLE
+    with torch.no_grad():
+        q = samplers.exp()
+        p = logprobs.exp() * is_possible
+        head = q * weight((logprobs - samplers).clamp(-10, 10).exp())
+        tail_ratio = (1 - q.sum(-1, keepdim=True)).clamp(min=1e-6) / (1 - p.sum(-1, keepdim=True)).clamp(min=1e-6)
+        # The policy's mean gradient is 0, so the tail's part of it is minus the head's.
+        tail = -tail_ratio * weight(1 / tail_ratio) * p
+    return ((head + tail) * logprobs).sum(-1)

@@ -5,13 +5,12 @@ rows, and Qwen2.5-3B 151,936. A padding row is no token, but the policy can samp
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor
 
 from open_rl.learner.learner import Learner, Output
-from open_rl.learner.micro_batch import Loss, MicroBatch
+from open_rl.learner.micro_batch import Loss, MicroBatch, Read
 from open_rl.types import Datum
 
 NEVER = -30.0
@@ -21,9 +20,7 @@ NEVER = -30.0
 class RelativeLearner(Learner):
     """Reads an id that its model has no row for as the last one that it has, and never predicts such an id."""
 
-    def forward(
-        self, data: Sequence[Datum], read: Callable[[MicroBatch], Tensor] = MicroBatch.logprobs
-    ) -> list[np.ndarray]:
+    def forward(self, data: Sequence[Datum], read: Read = MicroBatch.logprobs) -> list[np.ndarray]:
         results = super().forward(self._within_its_rows(data), read)
         if read is MicroBatch.logprobs:
             for datum, logprobs in zip(data, results, strict=False):  # Only the first rank has results.

@@ -5,9 +5,16 @@ from typing import Any, NamedTuple
 from open_rl.errors import InputError
 from open_rl.settings import Settings, Unused, setting
 
-SCHEDULES = ("constant", "cosine", "linear")
-LOSSES = ("dapo", "cispo", "gspo", "sapo")
+LOSSES = ("dapo", "cispo", "gspo", "sapo", "dppo")
 DENOMINATORS = ("token", "step_token", "sequence", "constant")
+_OF_LOSSES = {
+    "dapo": ("clip_lower", "clip_higher", "delta"),
+    "gspo": ("clip_lower", "clip_higher", "delta"),
+    "cispo": ("clip_higher",),
+    "sapo": ("sapo_temperature_pos", "sapo_temperature_neg"),
+    "dppo": ("dppo_divergence", "dppo_threshold", "dppo_ratio_cap"),
+}
+_RHO_OF_SEQUENCES = ("rho_mask_sequence_level", "rho_mask_tv_divergence", "rho_sequence_product")
 _RHO = (
     "clamp_lower_bound",
     "clamp_upper_bound",
@@ -25,11 +32,15 @@ class EstimatorTraits(NamedTuple):
     has_group_baseline: bool = False
     has_critic: bool = False
     has_no_use_for: tuple[str, ...] = ("advantage_normalization_type", "keep_all_samples")
+    compares_terms: bool = False
+    """Whether it reads each term of the reward, and standardises those."""
 
 
 ESTIMATORS = {
     "grpo": EstimatorTraits(has_group_baseline=True, has_no_use_for=()),
     "rloo": EstimatorTraits(has_group_baseline=True, has_no_use_for=("advantage_normalization_type",)),
+    "maxrl": EstimatorTraits(has_group_baseline=True, has_no_use_for=("advantage_normalization_type",)),
+    "gdpo": EstimatorTraits(True, has_no_use_for=("advantage_normalization_type",), compares_terms=True),
     "reinforce_pp": EstimatorTraits(),
     "gae": EstimatorTraits(has_critic=True),
 }
@@ -79,6 +90,29 @@ class AlgorithmSettings(Settings):
     sapo_temperature_neg: float = setting(
         1.05, "Sharpness of sapo's gate for negative advantages.", above=0, maximum=1e38
     )
+    dppo_divergence: str = setting(
+        "tv",
+        "How dppo measures a token's move. tv: the change of its probability. kl: the KL of it against all the rest.",
+        choices=("tv", "kl"),
+    )
+    dppo_threshold: float | None = setting(
+        None, "A token that has moved further gets no push that way. Unset, 0.15, or 0.05 for kl.", above=0, maximum=100
+    )
+    dppo_ratio_cap: float = setting(20.0, "dppo weighs a token by its ratio, up to this.", minimum=1, maximum=1e38)
+    score_centering: int = setting(
+        0,
+        "Take the sampler's drift out of the gradient, from so many of its likeliest tokens; 0 is off. "
+        "It replaces loss_fn.",
+        minimum=0,
+        maximum=1024,
+    )
+    off_policy_mask_threshold: float | None = setting(
+        None,
+        "A sample of negative advantage is dropped once the sampler's mean log-prob exceeds the policy's by this. "
+        "Unset, none is.",
+        minimum=0,
+        maximum=1e38,
+    )
     loss_denominator: str = setting(
         "token",
         "How tokens' losses are averaged: token (over the update's tokens), step_token (divided by the step's tokens "
@@ -107,7 +141,7 @@ class AlgorithmSettings(Settings):
         None, "A token's value of estimator 2 is capped at this, as in verl. Unset, it is not.", above=0, maximum=1e38
     )
     load_ref_policy: bool | None = setting(
-        None, "Unset, it is on when beta is above 0. With beta 0, it only logs the KL."
+        None, "Unset, it is on when beta is above 0 or loss_fn needs it. Otherwise it only logs the KL."
     )
     ref_model_name_or_path: str | None = setting(
         None, "The KL reference, or DPO's. Unset, it is the model that the run starts from.", is_path=True
@@ -119,10 +153,30 @@ class AlgorithmSettings(Settings):
     )
     teacher_weight: float = setting(
         1.0,
-        "Each token's advantage gains this times the teacher's log-prob minus the sampler's.",
+        "Each token's advantage gains this times the teacher's log-prob minus the sampler's. With distillation_topk, "
+        "it weighs that loss.",
         above=0,
         maximum=1e30,
     )
+    distillation_topk: int = setting(
+        0,
+        "Learn from so many of the teacher's likeliest tokens at each position. 0: from the sampled one alone.",
+        minimum=0,
+        maximum=1024,
+    )
+    teacher_context_key: str | None = setting(
+        None, "A column that only the teacher sees. Without teacher_name_or_path, the model teaches itself."
+    )
+    teacher_prompt_template: str = setting(
+        "{prompt}\n\n{privileged_context}", "The teacher's version of the user's last message, with that column."
+    )
+    teacher_model_kind: str = setting(
+        "base",
+        "Which weights teach the model itself. base: those that it starts from. live: its current ones. "
+        "ema: their moving average.",
+        choices=("base", "live", "ema"),
+    )
+    teacher_update_rate: float = setting(0.05, "The policy's share in each step of that average.", above=0, maximum=1)
     use_vllm_logprobs: bool = setting(False, "Take the ratio against the sampler's log-probs, not the trainer's.")
     use_rho_correction: bool | None = setting(
         None, "Weigh tokens by rho, the trainer's probability over the sampler's. Unset: on, unless use_vllm_logprobs."
@@ -152,6 +206,20 @@ class AlgorithmSettings(Settings):
     @property
     def has_group_baseline(self) -> bool:
         return self._estimator_traits.has_group_baseline
+
+    @property
+    def ignores_equal_groups(self) -> bool:
+        """Whether a group of equal rewards teaches nothing."""
+        traits = self._estimator_traits
+        return traits.has_group_baseline and not (traits.compares_terms or self.has_teacher)
+
+    @property
+    def has_teacher(self) -> bool:
+        return bool(self.teacher_name_or_path or self.teacher_context_key)
+
+    @property
+    def has_own_loss(self) -> bool:
+        return self.loss_fn not in LOSSES
 
     @property
     def has_critic(self) -> bool:
@@ -189,6 +257,18 @@ class AlgorithmSettings(Settings):
         if self.beta and self.load_ref_policy is False:
             raise InputError(f"beta is {self.beta:g}, which needs a reference. Remove load_ref_policy, or set beta 0.")
         self._check_rho()
+        self._check_score_centering()
+        for placeholder in ("{prompt}", "{privileged_context}"):
+            if placeholder not in self.teacher_prompt_template:
+                raise InputError(f"teacher_prompt_template lacks {placeholder}. Add it.")
+
+    def _check_score_centering(self) -> None:
+        if not self.score_centering:
+            return
+        if self.loss_fn != "dapo":
+            raise InputError(f"score_centering is a loss of its own. Remove it, or loss_fn {self.loss_fn}.")
+        for name in self.changed("use_vllm_logprobs", *_RHO_OF_SEQUENCES):
+            raise InputError(f"score_centering weighs each token by its own rho. Remove it, or {name}.")
 
     def _check_rho(self) -> None:
         if self.use_vllm_logprobs and self.use_rho_correction:
@@ -204,30 +284,44 @@ class AlgorithmSettings(Settings):
         yield from self._unused_by_the_estimator()
         if self.num_mini_batches == 1:
             yield from self.without_effect(["shuffle_mini_batches"], "while num_mini_batches is 1")
-        sapo = ["sapo_temperature_pos", "sapo_temperature_neg"]
-        by_loss = {
-            "dapo": sapo,
-            "gspo": sapo,
-            "cispo": ["clip_lower", "delta", *sapo],
-            "sapo": ["clip_lower", "clip_higher", "delta"],
-        }
-        if self.loss_fn in by_loss:
-            yield from self.without_effect(by_loss[self.loss_fn], f"with loss_fn {self.loss_fn}")
-        if not self.teacher_name_or_path:
-            yield from self.without_effect(["teacher_weight"], "without teacher_name_or_path")
-        yield from self._unused_of_the_reference()
+        yield from self._unused_by_the_loss()
+        yield from self._unused_of_the_teacher()
+        # Whether a user's loss asks for the reference is known only once that is imported.
+        if self.uses_reference or not (self.has_own_loss and self.load_ref_policy is None):
+            yield from self.unused_of_the_reference()
         yield from self._unused_of_rho()
 
     def _unused_by_the_estimator(self) -> Iterator[Unused]:
         if names := self._estimator_traits.has_no_use_for:
             estimator = "of your own" if self.has_own_estimator else self.advantage_estimator
             yield from self.without_effect(names, f"with advantage_estimator {estimator}")
-        if self.advantage_normalization_type == "centered":
+        if self.advantage_normalization_type == "centered" and not self._estimator_traits.compares_terms:
             yield from self.without_effect(
                 ["advantage_std_correction", "advantage_std_epsilon"], "while advantage_normalization_type is centered"
             )
 
-    def _unused_of_the_reference(self) -> Iterator[Unused]:
+    def _unused_by_the_loss(self) -> Iterator[Unused]:
+        if self.has_own_loss:  # It may read any of them.
+            return
+        used = () if self.score_centering else _OF_LOSSES[self.loss_fn]
+        unused = sorted({name for names in _OF_LOSSES.values() for name in names}.difference(used))
+        yield from self.without_effect(
+            unused, "with score_centering" if self.score_centering else f"with loss_fn {self.loss_fn}"
+        )
+
+    def _unused_of_the_teacher(self) -> Iterator[Unused]:
+        if not self.has_teacher:
+            reason = "without teacher_name_or_path or teacher_context_key"
+            yield from self.without_effect(["teacher_weight", "distillation_topk"], reason)
+        if not self.teacher_context_key:
+            reason = "without teacher_context_key"
+            yield from self.without_effect(["teacher_prompt_template", "teacher_model_kind"], reason)
+        if self.teacher_name_or_path:
+            yield from self.without_effect(["teacher_model_kind"], "with teacher_name_or_path, which is frozen")
+        if self.teacher_model_kind != "ema":
+            yield from self.without_effect(["teacher_update_rate"], "without teacher_model_kind ema")
+
+    def unused_of_the_reference(self) -> Iterator[Unused]:
         if not self.uses_reference:
             yield from self.without_effect(
                 ["kl_estimator", "ref_model_name_or_path", "ref_policy_update_freq"], "while beta is 0"
@@ -283,62 +377,3 @@ class CriticSettings(Settings):
         0.95, "1 uses the final reward alone, and 0 the next value alone.", minimum=0, maximum=1
     )
     whiten_advantages: bool = setting(True, "Give the batch's advantages a mean of 0 and a variance of 1.")
-
-
-@dataclass(frozen=True)
-class OptimizerSettings(Settings):
-    """Optimizer"""
-
-    learning_rate: float | None = setting(
-        None,
-        "AdamW's peak learning rate. Unset, it is 1e-6 in RL, 2e-5 in SFT and 5e-7 in DPO, and "
-        "ten times that with use_peft.",
-        minimum=0,
-    )
-    lr_scheduler_type: str = setting(
-        "constant",
-        "After warm-up, cosine falls to min_lr_rate and linear towards 0. SFT and DPO default to linear.",
-        choices=SCHEDULES,
-    )
-    lr_scheduler_style: str = setting(
-        "olmo_core",
-        "olmo_core: the rate changes with each step, and is never 0. transformers: it changes with each update, and "
-        "a warm-up starts at 0. verl: like that, but with each step.",
-        choices=("olmo_core", "transformers", "verl"),
-    )
-    min_lr_rate: float = setting(0.1, "The share of the peak at which cosine ends.", minimum=0, maximum=1)
-    warmup_ratio: float = setting(
-        0.0, "The share of steps over which the rate rises. SFT and DPO default to 0.03.", minimum=0, maximum=1
-    )
-    warmup_steps: int = setting(
-        0, "Their number, instead. With lr_scheduler_style transformers it counts updates.", minimum=0, maximum=1e15
-    )
-    weight_decay: float = setting(0.0, "AdamW's weight decay.", minimum=0)
-    decay_bias_and_norm: bool = setting(True, "Off, biases and the norms' weights do not decay.")
-    adam_beta1: float = setting(0.9, "AdamW's decay of the mean gradient.", minimum=0, maximum=0.999999)
-    adam_beta2: float = setting(0.999, "AdamW's decay of the mean squared gradient.", minimum=0, maximum=0.999999)
-    adam_epsilon: float = setting(1e-8, "AdamW adds this to its divisor.", minimum=1e-30, maximum=1)
-    max_grad_norm: float | None = setting(1.0, "Gradients are clipped to this norm; null turns that off.", above=0)
-    max_skipped_updates: int = setting(
-        3, "A non-finite gradient skips its update; this many in a row stop the run.", minimum=1
-    )
-
-    @property
-    def peak_rate(self) -> float:
-        assert self.learning_rate is not None, "load_config fills it in"
-        return self.learning_rate
-
-    @property
-    def rate_follows_updates(self) -> bool:
-        """Whether the schedule counts updates, and not steps."""
-        return self.lr_scheduler_style == "transformers"
-
-    def check(self) -> None:
-        if self.warmup_steps and self.warmup_ratio:
-            raise InputError("warmup_steps and warmup_ratio both set the warm-up. Give one of them.")
-
-    def unused(self) -> Iterator[Unused]:
-        if self.lr_scheduler_type != "cosine":
-            yield from self.without_effect(["min_lr_rate"], f"with lr_scheduler_type {self.lr_scheduler_type}")
-        if not self.weight_decay:
-            yield from self.without_effect(["decay_bias_and_norm"], "while weight_decay is 0")

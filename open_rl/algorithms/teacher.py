@@ -1,4 +1,4 @@
-"""On-policy distillation: a frozen teacher grades each token that the student has sampled."""
+"""On-policy distillation: a teacher grades each token that the student has sampled."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -11,11 +11,12 @@ import torch.distributed as dist
 from open_rl.algorithms.batch import Batch, Readings
 from open_rl.algorithms.episode import Episode
 from open_rl.algorithms.estimator import Estimator, read_episodes
+from open_rl.algorithms.objective import TEACHER_IDS, TEACHER_LOGPROBS
 from open_rl.algorithms.relatives import NEVER, RelativeLearner
 from open_rl.data.chat import PromptEncoder
 from open_rl.data.settings import DataSettings
 from open_rl.learner.learner import Learner
-from open_rl.learner.micro_batch import MicroBatch
+from open_rl.learner.micro_batch import MicroBatch, Read
 from open_rl.model.interface import TreeModel
 from open_rl.model.source import ModelSource
 from open_rl.types import Datum
@@ -29,6 +30,8 @@ class TurnEnds:
     of_either: tuple[int, ...]
     teachers_own: int
     """What the teacher expects to read after an earlier turn."""
+    students_own: int
+    """What the student's template ends a turn with, if that stops it."""
 
     @classmethod
     def of(cls, stop_ids: tuple[int, ...], student: PromptEncoder, teacher: ModelSource) -> "TurnEnds | None":
@@ -42,7 +45,9 @@ class TurnEnds:
         of_student = tuple(token for token in stop_ids if token in ends)
         if not of_student or len(set(ends)) == 1:
             return None
-        return cls(of_student, tuple(sorted(set(ends))), ends[0])
+        students_marker = vocabulary.get(student.end_of_turn or "", -1)
+        students_own = students_marker if students_marker in of_student else of_student[0]
+        return cls(of_student, tuple(sorted(set(ends))), ends[0], students_own)
 
 
 class TeacherLearner(RelativeLearner):
@@ -62,11 +67,9 @@ class TeacherLearner(RelativeLearner):
         self._student = student
         self._ends = ends
 
-    def forward(
-        self, data: Sequence[Datum], read: Callable[[MicroBatch], torch.Tensor] = MicroBatch.logprobs
-    ) -> list[np.ndarray]:
+    def forward(self, data: Sequence[Datum], read: Read = MicroBatch.logprobs) -> list[np.ndarray]:
         if read is not MicroBatch.logprobs:
-            return super().forward(data, read)
+            return super().forward([self._with_teachers_ends(datum) for datum in data], read)
         ends = self._ends
         asked = [self._asking_for(ends.of_either, self._with_teachers_ends(datum)) for datum in data]
         results = []
@@ -116,10 +119,12 @@ class Teacher(Estimator):
     """Adds to each token's advantage how much likelier the teacher finds it than the sampler did."""
 
     learner: Learner
+    sequences_of: Callable[[Episode], list[Datum]]
+    """Returns an episode as the teacher reads it."""
     weight: float
 
     def read(self, episodes: list[Episode]) -> Readings:
-        return {"teacher": read_episodes(self.learner, episodes)}
+        return {"teacher": read_episodes(self.learner, episodes, sequences_of=self.sequences_of)}
 
     def add_advantages(self, batch: Batch) -> None:
         logprobs = batch.readings.get("teacher")  # A resumed step may have begun before the run had a teacher.
@@ -132,3 +137,33 @@ class Teacher(Estimator):
             total += gaps.sum(dtype=torch.float64).item()
         # The student sampled the tokens, so the mean gap is minus its KL to the teacher.
         batch["metrics"]["objective/teacher_kl"] = -total / sum(map(len, logprobs))
+
+
+@dataclass
+class TopTokensTeacher(Estimator):
+    """Gives each episode the teacher's likeliest tokens at every position, which the objective turns into a loss.
+
+    As an advantage they would teach nothing, since they do not depend on the token that was sampled.
+    """
+
+    learner: Learner
+    sequences_of: Callable[[Episode], list[Datum]]
+    count: int
+    students_vocabulary: int
+    ends: TurnEnds | None
+
+    def read(self, episodes: list[Episode]) -> Readings:
+        among = min(self.students_vocabulary, self.learner.model.vocab_size)
+        count = min(self.count, among)
+        found = read_episodes(self.learner, episodes, lambda batch: batch.likeliest(count, among), self.sequences_of)
+        ids = [both[:, :count].astype(np.int32) for both in found]
+        if self.ends:  # The student is to stop where the teacher would, but with its own token.
+            for own in ids:
+                own[np.isin(own, self.ends.of_either)] = self.ends.students_own
+        return {TEACHER_IDS: ids, TEACHER_LOGPROBS: [both[:, count:].copy() for both in found]}
+
+    def add_advantages(self, batch: Batch) -> None:
+        for name in (TEACHER_IDS, TEACHER_LOGPROBS):
+            # A resumed step may have begun before the run had this teacher.
+            for episode, values in zip(batch["episodes"], batch.readings.get(name, []), strict=False):
+                episode.inputs[name] = values

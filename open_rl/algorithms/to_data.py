@@ -4,7 +4,8 @@ import functools
 
 import numpy as np
 
-from open_rl.types import Datum, Turn, joined
+from open_rl.algorithms.objective import LIKELIEST_IDS, LIKELIEST_LOGPROBS
+from open_rl.types import Alternatives, Datum, Turn, joined
 
 
 def to_data(turns: list[Turn], episode: int = 0) -> list[Datum]:
@@ -32,7 +33,11 @@ def _datum(chain: list[Turn], episode: int) -> Datum:
     positions = [indices[len(turn.prompt) - 1 :][: turn.completion.length] for turn in chain]
     targets = [turn.completion.token_array for turn in chain]
     logprobs = [turn.completion.logprob_array for turn in chain]
-    return Datum(tokens, joined(positions), joined(targets), {"sampler_logprobs": joined(logprobs)}, episode)
+    inputs = {"sampler_logprobs": joined(logprobs)}
+    sampling_mask, ids, their_logprobs = Alternatives.joined([turn.completion.alternatives for turn in chain])
+    if ids is not None and their_logprobs is not None:
+        inputs |= {LIKELIEST_IDS: ids, LIKELIEST_LOGPROBS: their_logprobs}
+    return Datum(tokens, joined(positions), joined(targets), inputs, episode, sampling_mask)
 
 
 @functools.cache

@@ -29,46 +29,31 @@ class GapGuardCallback(RunCallback):
 
     _limit: float = math.inf
     _is_on_policy: bool = False
-    _smallest_top_p: float = 1.0
-    _uses_top_k: bool = False
+    _allowance: float = 0.0
 
     def pre_train(self) -> None:
         dtypes = {self.rl.settings["model_dtype"], *self.rl.engine.dtypes}
         usual = max(_USUAL_GAP.get(dtype, _USUAL_GAP["bfloat16"]) for dtype in dtypes)
         self._limit = broadcast_object(self.rl.settings["max_logprob_gap"] or usual)
-        samplings = [task.sampling for task in self.rl.data_loader.queue.tasks.values()]
-        self._uses_top_k = any(sampling.top_k for sampling in samplings)
-        if (top_p := min(sampling.top_p for sampling in samplings)) < 1:
-            log.info(
-                "With vllm_top_p %g, vLLM's log-probs are those of the nucleus, so the importance ratio at unchanged "
-                "weights is the nucleus' mass: between %g and 1.",
-                top_p,
-                top_p,
-            )
-        if self._uses_top_k:
-            log.info(
-                "With top_k, vLLM's log-probs are among those tokens alone, so the importance ratio at unchanged "
-                "weights is their mass. That has no lower bound, so only the probes compare sampler and trainer."
-            )
         self._probe()
 
     def pre_step(self, batch: dict[str, Any]) -> None:
         self._is_on_policy = from_first_rank(
             lambda: all(group.policy_step == self.step - 1 for group in batch["groups"])
         )
-        self._smallest_top_p = from_first_rank(lambda: min(group.sampling.top_p for group in batch["groups"]))
+        self._allowance = from_first_rank(lambda: max(_gap_of_truncation(group.sampling) for group in batch["groups"]))
 
     def pre_first_update(self) -> None:
         """The first gradient is in place, so the trainer's log-probs are known, and no weight has changed yet."""
         module = self.rl.train_module
         is_policy_trained = MEAN_GAP in module.update_metrics
-        if not (is_policy_trained and self._is_on_policy) or self._uses_top_k:
+        if not (is_policy_trained and self._is_on_policy):
             return
         if len(module.progress.updates) == 1:
             gap = module.update_metrics[MEAN_GAP]
         else:
             gap = from_first_rank(lambda: mean_gap(module.progress.data))
-        if not self._check("the samples", gap, self._limit - math.log(self._smallest_top_p)):
+        if not self._check("the samples", gap, self._limit + self._allowance):
             module.discard_update()
 
     def post_step(self) -> None:
@@ -84,7 +69,7 @@ class GapGuardCallback(RunCallback):
             return
         length = min(_PROBE_TOKENS, self._sampling.max_tokens)
         sampling = dataclasses.replace(
-            self._sampling, max_tokens=length, top_p=1.0, top_k=0, stop_ids=(), stop_strings=()
+            self._sampling, max_tokens=length, top_p=1.0, top_k=0, likeliest=0, stop_ids=(), stop_strings=()
         )
         prompt = as_tokens(self.rl.data_loader.prompts[0].tokens)
         module = self.rl.train_module
@@ -109,3 +94,10 @@ class GapGuardCallback(RunCallback):
                 )
             )
         return gap <= limit
+
+
+def _gap_of_truncation(sampling: Sampling) -> float:
+    """Without the mask's replay, vLLM's log-probs exceed the trainer's by minus the log of the mass that was kept."""
+    if sampling.replays_mask:
+        return 0.0
+    return math.inf if sampling.top_k else -math.log(sampling.top_p)

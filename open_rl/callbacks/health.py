@@ -139,7 +139,8 @@ class HealthCallback(RunCallback):
         return mean / (self._mean(per) or 1.0) if per else mean
 
     def _signs(self) -> dict[str, tuple[bool, str]]:
-        all_zero = self._mean("all_zero") == 1 and not self.rl.settings["teacher_name_or_path"]
+        has_teacher = self.rl.settings["teacher_name_or_path"] or self.rl.settings["teacher_context_key"]
+        all_zero = self._mean("all_zero") == 1 and not has_teacher
         filtered = self._mean("batch/filtered_prompts", "batch/sampled_prompts")
         all_unscored = self._mean("val/unscored_rate") == 1
         cut_off = 1 - self._mean("val/stop_rate")

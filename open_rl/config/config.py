@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from open_rl.algorithms.settings import AlgorithmSettings, CriticSettings, OptimizerSettings
+from open_rl.algorithms.optimizer_settings import OptimizerSettings
+from open_rl.algorithms.settings import AlgorithmSettings, CriticSettings
 from open_rl.algorithms.supervised_settings import SupervisedSettings
 from open_rl.callbacks.settings import (
     CheckpointSettings,
@@ -112,6 +113,7 @@ class Config:
         for task in self.trained_tasks:
             with naming(task.label):
                 self._check_group_size(task)
+                self._check_task_suits_algorithm(task)
         if self.algorithm.num_mini_batches > self.fewest_samples_per_step:
             raise InputError(
                 f"num_mini_batches is more than a step's {self.fewest_samples_per_step} samples. Lower it."
@@ -120,7 +122,7 @@ class Config:
             _ = self.learner.replicas_and_shards
 
     def _check_group_size(self, task: TaskSettings) -> None:
-        teacher = self.algorithm.teacher_name_or_path
+        teacher = self.algorithm.has_teacher
         compares_rewards = self.algorithm.has_group_baseline or task.rollout.filters(self.algorithm)
         # Whether a teacher has a reward beside it may depend on the data. This is checked again once that is read.
         is_open = teacher and task.reward.verifies_by_default
@@ -130,6 +132,20 @@ class Config:
                 "num_samples_per_prompt_rollout is 1, so each sample would be its own baseline or be filtered, and "
                 "nothing would be learned. Set it to 2 or more, or use advantage_estimator reinforce_pp or gae."
             )
+
+    def _check_task_suits_algorithm(self, task: TaskSettings) -> None:
+        rollout, reward = task.rollout, task.reward
+        is_truncated = rollout.vllm_top_p < 1 or rollout.top_k > 0
+        if self.algorithm.score_centering and is_truncated and not rollout.replay_sampling_mask:
+            raise InputError("Under vllm_top_p or top_k, score_centering needs replay_sampling_mask. Turn that on.")
+        may_be_negative = {
+            "overlong_buffer_length": reward.overlong_buffer_length > 0,
+            "non_stop_penalty_value": reward.non_stop_penalty_value < 0,
+            "failure_reward": (reward.failure_reward or 0) < 0,
+        }
+        for name, holds in may_be_negative.items():
+            if holds and self.algorithm.advantage_estimator == "maxrl":
+                raise InputError(f"maxrl needs rewards of at least 0, and {name} gives lower ones. Remove that.")
 
     # Settings without effect
 

@@ -1,7 +1,7 @@
 """What can be checked with the settings alone: no model, no data, no network and no secret."""
 
-from open_rl.algorithms.losses import load_loss
 from open_rl.algorithms.own_estimator import load_estimator
+from open_rl.algorithms.policy_loss import load_loss
 from open_rl.config import Config
 from open_rl.config.callbacks import build_callbacks
 from open_rl.config.tasks import TaskSettings
@@ -22,7 +22,7 @@ def check_settings(config: Config) -> None:
     for task in config.tasks:
         with naming(task.label):
             _check_task(task)
-    load_loss(config.algorithm.loss_fn)
+    load_loss(config.algorithm)
     load_estimator(config.algorithm)
     build_callbacks(config)
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from open_rl.algorithms.settings import AlgorithmSettings, CriticSettings, OptimizerSettings
+from open_rl.algorithms.optimizer_settings import OptimizerSettings
+from open_rl.algorithms.settings import AlgorithmSettings, CriticSettings
 from open_rl.algorithms.supervised_settings import SupervisedSettings
 from open_rl.callbacks.settings import (
     CheckpointSettings,

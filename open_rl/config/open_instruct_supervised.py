@@ -45,7 +45,7 @@ _FIXED = {
     **{flag: open_instruct.FIXED[flag] for flag in ("get_tokenizer_fn", "cache_dataset_only")},
     "use_qlora": Fixed(False, "Weights are never quantised."),
     "use_8bit_optimizer": Fixed(False, "The optimizer is torch's AdamW."),
-    "optimizer_type": Fixed("adamw", "The optimizer is torch's AdamW."),
+    "optimizer_type": Fixed("adamw", "Use optim muon, which is torch's Muon and has Nesterov's momentum."),
     "optimizer_kwargs": Fixed("{}", "Use adam_beta1, adam_beta2 and adam_epsilon."),
     "additional_model_arguments": Fixed("{}", "Edit a copy of the model's config.json."),
     "rope_scaling_factor": Fixed("None", "Edit a copy of the model's config.json."),

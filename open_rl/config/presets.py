@@ -19,6 +19,7 @@ _BOTH: dict[str, Any] = {
     "advantage_std_correction": 1,
     "filter_zero_std_samples": False,
     "use_rho_correction": False,
+    "replay_sampling_mask": False,
     "learning_rate": 1e-6,
     "min_lr_rate": 0.0,
 }
@@ -28,6 +29,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "max_prompt_token_length": 256,
         "vllm_num_engines": 1,
         "async_steps": 8,
+        "replay_sampling_mask": False,
         "learning_rate": 2e-5,
         "lr_scheduler_type": "linear",
         "decay_bias_and_norm": False,  # Despite its name, their set_weight_decay_on_bias_and_norm spares them.
@@ -95,15 +97,24 @@ def _fit_verls_preset(translation: Translation) -> None:
 # Whoever bounds rho wants it, and neither peer's default is meant for stale or coarsely rounded samples.
 _ASKING_FOR_RHO = (
     *("rho_clamp_lower_bound", "rho_clamp_upper_bound", "rho_mask_lower_bound", "rho_mask_upper_bound"),
-    *("rho_mask_sequence_level", "rho_sequence_product", "async_steps", "sampler_dtype"),
+    *("rho_mask_sequence_level", "rho_sequence_product", "async_steps", "sampler_dtype", "score_centering"),
 )
-_GIVING_WAY_IN_BOTH = {"use_rho_correction": _ASKING_FOR_RHO, "filter_zero_std_samples": ("active_sampling",)}
+_GIVING_WAY_IN_ALL = {"replay_sampling_mask": ("score_centering",)}
+_GIVING_WAY_IN_BOTH = {
+    **_GIVING_WAY_IN_ALL,
+    "use_rho_correction": _ASKING_FOR_RHO,
+    "filter_zero_std_samples": ("active_sampling",),
+}
 PEERS = {
     "open-instruct": Peer(
         PRESETS["open-instruct"],
         open_instruct.FLAGS,
         open_instruct.translate,
-        gives_way={"total_episodes": ["num_training_steps", "num_train_epochs"], "tool_parser_type": ["agent_fn"]},
+        gives_way={
+            "total_episodes": ["num_training_steps", "num_train_epochs"],
+            "tool_parser_type": ["agent_fn"],
+            **_GIVING_WAY_IN_ALL,
+        },
     ),
     "trl": Peer(
         PRESETS["trl"],

@@ -10,7 +10,8 @@ packs them into rows and sends each rank its own, so the others may pass an empt
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from olmo_core.distributed.utils import all_gather_object, get_rank, get_world_s
 from torch import Tensor
 
 from open_rl.errors import InputError
-from open_rl.learner.micro_batch import Loss, MicroBatch
+from open_rl.learner.micro_batch import Loss, MicroBatch, Read
 from open_rl.learner.optimizer import AdamParams, Optimizer
 from open_rl.learner.packer import CostModel, Packer
 from open_rl.learner.parallelism import average_gradients, reduce_across_replicas
@@ -74,6 +75,7 @@ class Learner:
         row_tokens: int,
         dp_group: dist.ProcessGroup | None = None,
         adapter: Adapter | None = None,
+        optimizer: type[Optimizer] = Optimizer,
     ) -> None:
         """`dp_group` holds the ranks that get different rows. Neighbouring ranks outside it split the same ones."""
         self.model = model
@@ -87,18 +89,18 @@ class Learner:
         self._ranks_per_row = get_world_size() // ranks
         self._averaged_ranks = ranks * (model.sequence_group.size() if model.sequence_group else 1)
         if any(parameter.requires_grad for parameter in self.parameters.values()):
-            self.optimizer = Optimizer(self.parameters)
+            self.optimizer = optimizer(self.parameters)
 
     @torch.no_grad()
-    def forward(
-        self, data: Sequence[Datum], read: Callable[[MicroBatch], Tensor] = MicroBatch.logprobs
-    ) -> list[np.ndarray]:
+    def forward(self, data: Sequence[Datum], read: Read = MicroBatch.logprobs) -> list[np.ndarray]:
         """Returns, on the first rank, what `read` gives for each datum's targets. The other ranks get an empty list."""
         on_device: dict[int, Tensor] = {}
         share = self._own_share(data)
         with applying(self.adapter, self.model):
             for row, batch in share.with_batches(self.model):
-                on_device.update(zip(row, read(batch).split(batch.lengths), strict=False))  # A filler has no datum.
+                found = read(batch)
+                by_datum = found.split(batch.lengths) if isinstance(found, Tensor) else found
+                on_device.update(zip(row, by_datum, strict=False))  # A filler has no datum.
         self.model.reshard_all()
         return self._on_the_first_rank(on_device)
 
@@ -221,23 +223,24 @@ class _Totals:
     """Keeps the micro-batches' numbers on the device, so that the host waits for them once and not in each row."""
 
     def __init__(self) -> None:
-        self._rows: list[Tensor] = []
-        self._sums: list[str] = []
-        self._maxima: list[str] = []
+        self._values: list[Tensor] = []
+        self._names: list[tuple[str, str]] = []
+        """Each value's kind, which is loss, sum or max, and its name."""
         self._packed_tokens = 0
 
     def add(self, loss: Tensor, sums: dict[str, Tensor], maxima: dict[str, Tensor], packed_tokens: int) -> None:
-        self._sums = list(sums)
-        self._maxima = list(maxima)
-        self._rows.append(torch.stack([value.detach().float() for value in (loss, *sums.values(), *maxima.values())]))
+        self._names += [("loss", ""), *(("sum", name) for name in sums), *(("max", name) for name in maxima)]
+        self._values.append(torch.stack([each.detach().float() for each in (loss, *sums.values(), *maxima.values())]))
         self._packed_tokens += packed_tokens
 
     def over_ranks(self, group: dist.ProcessGroup | None) -> Output:
-        if not self._rows:  # Then no rank had any.
+        if not self._values:  # Then no rank had any.
             return Output(0.0, {}, 0)
-        shares = all_gather_object((torch.stack(self._rows).tolist(), self._packed_tokens), group)
-        loss, *columns = np.concatenate([rows for rows, _ in shares]).T
-        named = dict(zip([*self._sums, *self._maxima], columns, strict=True))
-        metrics = {name: float(named[name].sum()) for name in self._sums}
-        metrics |= {name: float(named[name].max()) for name in self._maxima}
-        return Output(float(loss.sum()), metrics, sum(tokens for _, tokens in shares))
+        shares = all_gather_object((self._names, torch.cat(self._values).tolist(), self._packed_tokens), group)
+        by_name = defaultdict(list)
+        for names, values, _ in shares:
+            for name, value in zip(names, values, strict=True):
+                by_name[name].append(value)
+        loss = float(np.sum(by_name.pop(("loss", ""))))
+        metrics = {name: float(np.max(own) if kind == "max" else np.sum(own)) for (kind, name), own in by_name.items()}
+        return Output(loss, metrics, sum(tokens for *_, tokens in shares))

@@ -1,20 +1,36 @@
 """One forward pass' worth of data on the device, as a loss sees it."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from open_rl.devices.device import upload
+from open_rl.learner.sampling_masks import SamplingMasks, is_truncated
 from open_rl.model.interface import TreeModel
 from open_rl.model.rows import Row, TrunkUse
 from open_rl.model.split_rows import SplitRow
+from open_rl.model.truncation import as_sampling_mask, list_kept
 from open_rl.types import Datum
 
 _FILLER = Datum.of([0], [0])
+
+
+class Reading(NamedTuple):
+    """What the model makes of a micro-batch's targets."""
+
+    logprobs: Tensor
+    """Among the tokens that the sampler kept."""
+    entropy: Tensor | None
+    """Over the whole vocabulary."""
+    log_kept_mass: Tensor
+    """The log of the probability of all kept tokens together. It is 0 without a sampling mask."""
+    others: dict[str, Tensor]
+    """The log-probs (targets, k) over the whole vocabulary of further tokens, by the input that holds their ids."""
 
 
 class MicroBatch:
@@ -59,15 +75,40 @@ class MicroBatch:
         of_data = [numbers.setdefault(datum.episode, len(numbers)) for datum in self.data or [_FILLER]]
         return upload(np.repeat(of_data, self.lengths), self._model.device)
 
-    def logprobs(self) -> Tensor:
-        """Runs the model. So do the next two, and a loss calls only one of the three.
+    def read(self, with_entropy: bool = False, others: Sequence[str] = ()) -> Reading:
+        """Runs the model. So does each of the next four, and a loss calls only one of them.
 
-        The logits are divided by the input `temperature`, if the data have it.
+        The logits are divided by the input `temperature`, if the data have it. `others` names inputs that hold ids.
         """
-        return self._row.logprobs(self._model, self._temperature())
+        if others or any(map(is_truncated, self.data)):
+            return self._read_whole_vocabulary(with_entropy, others)
+        if with_entropy:
+            logprobs, entropy = self._row.logprobs_and_entropy(self._model, self._temperature())
+        else:
+            logprobs, entropy = self._row.logprobs(self._model, self._temperature()), None
+        return Reading(logprobs, entropy, torch.zeros_like(logprobs), {})
 
-    def logprobs_and_entropy(self) -> tuple[Tensor, Tensor]:
-        return self._row.logprobs_and_entropy(self._model, self._temperature())
+    def logprobs(self) -> Tensor:
+        return self.read().logprobs
+
+    def likeliest(self, count: int, among: int) -> Tensor:
+        """Returns (targets, 2 x count): the likeliest of the first so many ids, as floats, and then their log-probs."""
+
+        def summary(logprobs: Tensor, indices: np.ndarray) -> Tensor:
+            largest = logprobs[:, :among].topk(count)
+            return torch.cat([largest.indices.float(), largest.values], dim=1)
+
+        return self._row.summarise(self._model, self._temperature(), summary)
+
+    def sampling_masks(self) -> list[Tensor]:
+        """Returns each datum's `sampling_mask`, filled in from this model's logits where the sampler gave none."""
+        masks = SamplingMasks(self.data or [_FILLER])
+
+        def summary(logprobs: Tensor, indices: np.ndarray) -> Tensor:
+            return list_kept(masks.kept(logprobs, indices).float())
+
+        listed = self._row.summarise(self._model, self._temperature(), summary).cpu()
+        return [torch.from_numpy(as_sampling_mask(own.numpy())) for own in listed.split(self.lengths)]
 
     def values(self) -> Tensor:
         return self._row.values(self._model)
@@ -80,6 +121,30 @@ class MicroBatch:
         """Returns the sum of `values` times an input. A target of weight 0 adds nothing, even if its value is NaN."""
         return (torch.where(self[weights] != 0, values, 0) * self[weights]).sum()
 
+    def _read_whole_vocabulary(self, with_entropy: bool, others: Sequence[str]) -> Reading:
+        masks = SamplingMasks(self.data) if any(map(is_truncated, self.data)) else None
+        asked = [np.concatenate([datum.targets for datum in self.data])[:, None]]
+        asked += [np.concatenate([datum.inputs[name] for datum in self.data]) for name in others]
+        ids = np.concatenate(asked, axis=1, dtype=np.int64)
+
+        def summary(logprobs: Tensor, indices: np.ndarray) -> Tensor:
+            log_mass = entropy = logprobs.new_zeros(len(logprobs))
+            if masks:
+                log_mass = torch.where(masks.kept(logprobs, indices), logprobs, -torch.inf).logsumexp(dim=-1)
+            if with_entropy:
+                entropy = -(logprobs.exp() * logprobs).sum(dim=-1)
+            chosen = logprobs.gather(1, upload(ids[indices], logprobs.device))
+            return torch.cat([log_mass[:, None], entropy[:, None], chosen], dim=1)
+
+        numbers = self._row.summarise(self._model, self._temperature(), summary)
+        log_mass, entropy, of_targets, *of_others = numbers.split([1, 1, *(each.shape[1] for each in asked)], dim=1)
+        return Reading(
+            logprobs=(of_targets - log_mass)[:, 0],
+            entropy=entropy[:, 0] if with_entropy else None,
+            log_kept_mass=log_mass[:, 0],
+            others=dict(zip(others, of_others, strict=True)),
+        )
+
     def _temperature(self) -> float | Tensor:
         if "temperature" not in self:
             return 1.0
@@ -89,7 +154,7 @@ class MicroBatch:
 
 @dataclass
 class Losses:
-    """What a loss makes of a micro-batch. It must give the same names, in the same order, for every one."""
+    """What a loss makes of a micro-batch."""
 
     per_target: Tensor
     """The learner multiplies these by the input `weights`, and takes the gradient of the sum."""
@@ -102,3 +167,5 @@ class Losses:
 
 
 Loss = Callable[[MicroBatch], Losses]
+Read = Callable[[MicroBatch], Tensor | list[Tensor]]
+"""Returns something for each target of a micro-batch, or a list with a tensor for each of its data."""

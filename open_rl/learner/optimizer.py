@@ -25,6 +25,7 @@ class AdamParams:
     decay_bias_and_norm: bool = True
     rests_at_zero_rate: bool = True
     """Whether a rate of zero leaves even Adam's moments as they are."""
+    muon_momentum: float = 0.95
 
 
 class Optimizer:
@@ -34,12 +35,15 @@ class Optimizer:
         self._parameters = parameters
         self.adamw = AdamWConfig(lr=0.0, fused=True).build(nn.ParameterList(parameters.values()))
         # torch makes this state on the first step, and its checkpoint helpers take a fake one to get it.
-        for parameter in self._parameters.values():
-            self.adamw.state[parameter] = {
-                "step": torch.zeros((), device=parameter.device),
-                "exp_avg": torch.zeros_like(parameter),
-                "exp_avg_sq": torch.zeros_like(parameter),
-            }
+        for name, parameter in self._parameters.items():
+            self.adamw.state[parameter] = self._new_state(name, parameter)
+
+    def _new_state(self, name: str, parameter: nn.Parameter) -> dict[str, Tensor]:
+        return {
+            "step": torch.zeros((), device=parameter.device),
+            "exp_avg": torch.zeros_like(parameter),
+            "exp_avg_sq": torch.zeros_like(parameter),
+        }
 
     @property
     def lr(self) -> float:
@@ -69,6 +73,9 @@ class Optimizer:
             torch._foreach_mul_([get_local_tensor(gradient) for gradient in self._gradients()], scale.item())
         if not adam.decay_bias_and_norm:
             self._decay_all_but_bias_and_norm(1 - adam.learning_rate * adam.weight_decay)
+        self._update(adam, decay_of_all)
+
+    def _update(self, adam: AdamParams, weight_decay: float) -> None:
         self.adamw.step()
 
     @torch.no_grad()

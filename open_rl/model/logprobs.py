@@ -30,15 +30,23 @@ def token_logprobs(
     Both are float32. Each row of `hidden` is projected once, however many targets name it. `low_rank` is an adapter
     of the weight.
     """
+    factors = logit_factors(hidden / temperature, weight, low_rank)
+    with torch.autocast(hidden.device.type, enabled=False):
+        logprobs, entropy = _SlicedLogprobs.apply(*factors, index, targets, torch.is_grad_enabled(), with_entropy)
+    return logprobs, entropy.index_select(0, index)
+
+
+def logit_factors(
+    hidden: Tensor, weight: Tensor, low_rank: LowRank | None
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Returns `hidden`, `weight`, `narrow` and `b`. The logits are `hidden @ weight.T + narrow @ b.T`."""
     if torch.is_autocast_enabled(hidden.device.type):
         weight = weight.to(torch.get_autocast_dtype(hidden.device.type))
-    scaled = (hidden / temperature).to(weight.dtype)
+    hidden = hidden.to(weight.dtype)
+    if low_rank is None:
+        return hidden, weight, None, None
     with torch.autocast(hidden.device.type, enabled=False):
-        # The adapter's logits are `narrow @ b.T`.
-        narrow = scaled.float() @ low_rank.a.T * low_rank.scale if low_rank else None
-        arguments = index, targets, torch.is_grad_enabled(), with_entropy
-        logprobs, entropy = _SlicedLogprobs.apply(scaled, weight, narrow, low_rank and low_rank.b, *arguments)
-    return logprobs, entropy.index_select(0, index)
+        return hidden, weight, hidden.float() @ low_rank.a.T * low_rank.scale, low_rank.b
 
 
 def peak_logit_bytes(tokens: int, vocab_size: int, device_type: str) -> int:
@@ -59,7 +67,7 @@ def float32_product(rows: Tensor, weight: Tensor) -> Tensor:
     return product(rows.float(), weight.float()).contiguous()  # A CPU has no kernel for `out_dtype`.
 
 
-def _logits(hidden: Tensor, weight: Tensor, narrow: Tensor | None, b: Tensor, words: slice) -> Tensor:
+def logits_of(hidden: Tensor, weight: Tensor, narrow: Tensor | None, b: Tensor, words: slice) -> Tensor:
     logits = float32_product(hidden, weight[words])
     return logits if narrow is None else logits.addmm_(narrow, b[words].T)
 
@@ -139,7 +147,7 @@ class _SlicedLogprobs(torch.autograd.Function):
         ctx.kept = {}
         ctx.set_materialize_grads(False)
         for words in _slices(hidden, weight):
-            logits = _logits(hidden, weight, narrow, b, words)
+            logits = logits_of(hidden, weight, narrow, b, words)
             is_inside, place = _locate(words, position, targets)
             chosen = torch.where(is_inside, logits.view(-1)[place], chosen)
             if logits.is_cuda:
@@ -169,7 +177,7 @@ class _SlicedLogprobs(torch.autograd.Function):
                 odds, shift = ctx.kept.pop(words.start)
                 grad_logits = _gradient_of_odds_(odds, shift, *by_position)
             else:
-                logits = _logits(hidden, weight, narrow, b, words)
+                logits = logits_of(hidden, weight, narrow, b, words)
                 grad_logits = _in_one_kernel(_gradient_of_logits_, logits, *by_position)
             is_inside, place = _locate(words, position, targets)
             grad_logits.view(-1).index_add_(0, place, grad * is_inside)

@@ -14,7 +14,11 @@ from open_rl.model.kernels.flex_attention import FlexLayout
 from open_rl.model.logprobs import token_logprobs
 from open_rl.model.lora import low_rank_of
 from open_rl.model.tree import PrefixTree, build_tree
+from open_rl.model.whole_logits import summarise_logits
 from open_rl.types import Datum
+
+TargetSummary = Callable[[Tensor, np.ndarray], Tensor]
+"""Given the log-probs (targets, vocabulary) at some targets, and those targets' indices, returns (targets, numbers)."""
 
 
 def build_layout(tree: PrefixTree, device: torch.device, skipped: int = 0) -> Layout:
@@ -60,12 +64,12 @@ class Row:
         """The tokens of this rank's layout that are no padding."""
         predictors = np.concatenate([path[datum.positions] for path, datum in zip(tree.paths, data, strict=True)])
         targets = np.concatenate([datum.targets for datum in data], dtype=np.int64)
-        predictors, targets = self._own_share(predictors - skipped, targets)
+        predictors, self._own_targets = self._own_share(predictors - skipped)
         # Data that share a prefix may predict from the same token, which then goes through the vocabulary once.
         distinct, predictor_of_target = np.unique(predictors, return_inverse=True)
         self._predictors = upload(distinct, device)
         self._predictor_of_target = upload(predictor_of_target, device)
-        self._targets = upload(targets, device)
+        self._targets = upload(targets[self._own_targets], device)
 
     def __len__(self) -> int:
         return self._length
@@ -75,6 +79,19 @@ class Row:
 
     def logprobs_and_entropy(self, model: TreeModel, temperature: float | Tensor) -> tuple[Tensor, Tensor]:
         return model(self.layout, lambda hidden, head: self._read(hidden, head, temperature, True))
+
+    def summarise(self, model: TreeModel, temperature: float | Tensor, summary: TargetSummary) -> Tensor:
+        """For what needs the whole vocabulary at once."""
+
+        def of_logits(logits: Tensor, rows: slice) -> Tensor:
+            return summary(logits.log_softmax(dim=-1), self._own_targets[rows])
+
+        def readout(hidden: Tensor, head: nn.Linear) -> Tensor:
+            states = hidden.index_select(0, self._predictors[self._predictor_of_target])
+            states = states / (temperature[:, None] if isinstance(temperature, Tensor) else temperature)
+            return summarise_logits(states, head.weight, low_rank_of(head), of_logits)
+
+        return model(self.layout, readout)
 
     def values(self, critic: TreeModel) -> Tensor:
         """Returns the value of the state before each target."""
@@ -86,8 +103,9 @@ class Row:
 
         return critic(self.layout, readout)
 
-    def _own_share(self, predictors: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return predictors, targets
+    def _own_share(self, predictors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns this rank's predictors, and the indices of their targets."""
+        return predictors, np.arange(len(predictors))
 
     def _read(
         self, hidden: Tensor, head: nn.Linear, temperature: float | Tensor, with_entropy: bool

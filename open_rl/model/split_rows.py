@@ -16,7 +16,7 @@ from torch import Tensor
 
 from open_rl.devices.device import upload
 from open_rl.model.interface import Layout, TreeModel
-from open_rl.model.rows import Row, TrunkUse
+from open_rl.model.rows import Row, TargetSummary, TrunkUse
 from open_rl.types import Datum
 
 
@@ -67,23 +67,26 @@ class SplitRow(Row):
         logprobs, entropy = super().logprobs_and_entropy(model, self._own_temperature(temperature))
         return self._of_all_ranks(logprobs), self._of_all_ranks(entropy)
 
+    def summarise(self, model: TreeModel, temperature: float | Tensor, summary: TargetSummary) -> Tensor:
+        return self._of_all_ranks(super().summarise(model, self._own_temperature(temperature), summary))
+
     def values(self, critic: TreeModel) -> Tensor:
         return self._of_all_ranks(super().values(critic))
 
-    def _own_share(self, predictors: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _own_share(self, predictors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         self.layout = layout = SplitLayout(self.layout, self._group)
         self.own_length = len(range(len(self))[layout.own])
         places = np.flatnonzero((layout.own.start <= predictors) & (predictors < layout.own.stop))
-        self._count = len(targets)
+        self._count = len(predictors)
         # A rank without a target must still run the backward pass, so each has a spare one, placed after the last.
         self._places = upload(np.append(places, self._count), self._device)
-        return np.append(predictors[places] - layout.own.start, 0), np.append(targets[places], 0)
+        return np.append(predictors[places] - layout.own.start, 0), np.append(places, 0)
 
     def _own_temperature(self, temperature: float | Tensor) -> float | Tensor:
         return F.pad(temperature, (0, 1), value=1)[self._places] if isinstance(temperature, Tensor) else temperature
 
     def _of_all_ranks(self, values: Tensor) -> Tensor:
-        own = values.new_zeros(self._count + 1).index_copy(0, self._places, values)[:-1]
+        own = values.new_zeros(self._count + 1, *values.shape[1:]).index_copy(0, self._places, values)[:-1]
         total = own.detach().clone()
         dist.all_reduce(total, group=self._group)
         return own + (total - own.detach())

@@ -68,7 +68,7 @@ _NOT_SHOWN = re.compile(
     r"|val/(total_reward_groups|advantages_(mean|min|max)|sequence_lengths_(un)?solved)"
     r"|time/(total|trainer_waiting_for_data|rewards|training|weight_sync|eval|saving|tools_in_eval)"
     r"|batch/(filtered_prompts(_zero|_solved|_nonzero)?|(no_re)?sampled_prompts|(sampled|trained|packed)_tokens)"
-    r"|loss/(policy|total)_avg|policy/clipfrac_avg|sampler/(logprob_diff_max|top_p)"
+    r"|loss/(policy|teacher|total)_avg|policy/(clipfrac|off_policy_drop)_avg|sampler/(logprob_diff_max|top_p)"
     r"|critic/(lr|grad_norm|(values|returns|clipfrac)_avg)|val/(ratio|rho_(weight|clipfrac|drop_frac))"
     r"|(val|eval|eval/.+)/(sequence_lengths(_min|_max)?|stop_rate|unscored_rate|reward_failures_\w+)"
     r"|(val|eval|eval/.+)/(turns|max_steps_rate|(model|machinery)_failure_rate)"

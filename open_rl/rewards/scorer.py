@@ -102,6 +102,12 @@ class Scorer:
                 self.probe_judge()
             self._stack = self._stack.pop_all()
 
+    @property
+    def weights(self) -> dict[str, float]:
+        """Those of the verifiers and the functions, by the names of their terms."""
+        of_verifiers = dict.fromkeys(self._choice.used, self.settings.verification_reward)
+        return of_verifiers | {part.name: part.weight for part in self._own_parts}
+
     def close(self) -> None:
         self._stack.close()
 

@@ -11,6 +11,7 @@ from open_rl.demonstrations.batches import Batches
 from open_rl.demonstrations.reference import with_reference
 from open_rl.errors import InputError
 from open_rl.learner.learner import Learner
+from open_rl.learner.muon import OPTIMIZERS
 from open_rl.learner.parallelism import Parallelism
 from open_rl.model.compiler import forget_compiled
 from open_rl.model.fingerprint import model_content
@@ -37,7 +38,7 @@ def build_supervised(
     parallelism = Parallelism.build(config.learner)
     forget_compiled()
     model, adapter = build_policy(plan, parallelism)
-    policy = Learner(model, plan.row_tokens, parallelism.dp_group, adapter)
+    policy = Learner(model, plan.row_tokens, parallelism.dp_group, adapter, OPTIMIZERS[config.optimizer.optim])
     trainee = Trainee(policy, build_objective(config.supervised), config.optimizer.peak_rate)
     train_module = build_train_module(plan, trainee, halt)
 

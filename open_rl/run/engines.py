@@ -15,7 +15,7 @@ from open_rl.engines.interface import Engine
 from open_rl.engines.vllm.engine import VLLMEngine
 from open_rl.engines.vllm.lora_engine import AdapterSender, LoraEngine
 from open_rl.engines.vllm.model_arguments import lora_target_arguments, sequence_limit_arguments
-from open_rl.engines.vllm.process import lora_arguments, serve_arguments
+from open_rl.engines.vllm.process import lora_arguments, mask_arguments, serve_arguments
 from open_rl.engines.vllm.server import Requirements
 from open_rl.engines.vllm.start import start_engine
 from open_rl.model.families import recurrent_layers
@@ -27,6 +27,7 @@ from open_rl.model.weights import hf_weights
 from open_rl.processes.halt import Halt
 from open_rl.run.plan import Plan
 from open_rl.stored.folder import RunFolder
+from open_rl.types import Sampling
 
 
 class VLLMNeeds(NamedTuple):
@@ -40,6 +41,8 @@ class VLLMNeeds(NamedTuple):
     adapters_at_once: int = 0
     lora_targets: tuple[str, ...] = ()
     """With none, an adapter may change any linear layer."""
+    samplings: tuple[Sampling, ...] = ()
+    """How the training samples are drawn."""
 
 
 def build_engine(
@@ -67,6 +70,7 @@ def build_engine(
         # Samples of several steps may be running, each with its own version.
         adapters_at_once=config.rollout.most_steps_stale + 2,
         lora_targets=adapter.spec.targets if adapter else (),
+        samplings=tuple(task.sampling for task in plan.tasks if len(task.prompts)),
     )
     engine = start_vllm(config, plan.source, needs, folder, model.device, halt, stack)
     if adapter is None:
@@ -90,7 +94,8 @@ def start_vllm(
     dtype = str(config.model.model_dtype)
     arguments = serve_arguments(config.engine, files, dtype, needs.context, needs.stops_at_text, is_hybrid)
     arguments += sequence_limit_arguments(source.config, config.engine, dtype)
-    required = Requirements(source.config, needs.context, needs.temperature)
+    arguments += mask_arguments(needs.samplings)
+    required = Requirements(source.config, needs.context, needs.temperature, samplings=needs.samplings)
     required.rounds_without_bias = dtype == "float32" and config.engine.compute_dtype(dtype) == "bfloat16"
     if needs.lora_rank:
         arguments += lora_arguments(needs.lora_rank, needs.adapters_at_once)

@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from olmo_core.train.callbacks import Callback
 
-from open_rl.algorithms.losses import load_loss
 from open_rl.algorithms.own_estimator import load_estimator
+from open_rl.algorithms.policy_loss import load_loss
+from open_rl.algorithms.row_columns import RowColumns
+from open_rl.algorithms.teacher_context import TeacherContext
 from open_rl.callbacks.eval import EvalCallback
 from open_rl.config import Config
 from open_rl.config.callbacks import build_callbacks
@@ -81,6 +83,9 @@ class Plan:
     critic_source: ModelSource | None = None
     reference_source: ModelSource | None = None
     teacher_source: ModelSource | None = None
+    """None also where the teacher shares the policy's model."""
+    teacher_context: TeacherContext | None = None
+    columns_of_the_loss: RowColumns | None = None
     on_gpu: bool = False
 
     @property
@@ -272,6 +277,7 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
     refuse_clashing_neighbours(_code_in_the_trainer(config))
     if for_training:
         _check_training(config)
+        config = _with_what_the_loss_needs(config)
     if for_training and not for_a_cluster:
         _check_folders(config)
     callbacks = build_callbacks(config)
@@ -288,7 +294,7 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
     plan = Plan(config, source, feed, tasks, callbacks, on_gpu=on_gpu)
     if for_training:
         check_router_loss(config, source)
-        plan = _with_other_models(plan)
+        plan = _with_columns(_with_other_models(plan))
     if plan.lora and config.engine.uses_vllm:
         lora_arguments(plan.lora.rank, 1)  # Refuses a rank that vLLM cannot serve.
         check_lora_on_vllm(config, source, on_gpu)
@@ -343,7 +349,39 @@ def _with_other_models(plan: Plan) -> Plan:
             )
     if algorithm.teacher_name_or_path:
         teacher = opened("teacher_name_or_path", algorithm.teacher_name_or_path)
+    elif algorithm.has_teacher and algorithm.teacher_model_kind != "live" and not plan.lora:
+        teacher = plan.source
     return dataclasses.replace(plan, critic_source=critic, reference_source=reference, teacher_source=teacher)
+
+
+def _with_columns(plan: Plan) -> Plan:
+    """Checks the columns that the user's loss and the teacher read."""
+    algorithm = plan.config.algorithm
+    tasks = [task for task in plan.tasks if len(task.prompts)]
+    if columns := load_loss(algorithm).columns:
+        plan = dataclasses.replace(plan, columns_of_the_loss=RowColumns.of(columns, [task.prompts for task in tasks]))
+    if not algorithm.teacher_context_key:
+        return plan
+    if any(task.episodes and task.episodes.brings_prompts for task in tasks):
+        raise InputError(
+            "teacher_context_key adds to a row's prompt, but an environment or an agent writes its own. "
+            "Remove it, or use it with plain answers or tools."
+        )
+    context = TeacherContext(
+        algorithm.teacher_context_key,
+        algorithm.teacher_prompt_template,
+        {task.name: task.encoder for task in tasks},
+        (plan.teacher_source or plan.source).config.max_position_embeddings,
+    )
+    room = {task.name: task.header_tokens + task.sampling.max_tokens for task in tasks}
+    context.check([task.prompts for task in tasks], room)
+    return dataclasses.replace(plan, teacher_context=context)
+
+
+def _with_what_the_loss_needs(config: Config) -> Config:
+    if "reference_logprobs" in load_loss(config.algorithm).inputs and not config.algorithm.uses_reference:
+        return config.with_values(load_ref_policy=True)
+    return config.without(config.algorithm.unused_of_the_reference()) if config.algorithm.has_own_loss else config
 
 
 def _shapes(source: ModelSource) -> tuple[str, dict[str, torch.Size]]:
@@ -354,7 +392,6 @@ def _shapes(source: ModelSource) -> tuple[str, dict[str, torch.Size]]:
 def _check_training(config: Config) -> None:
     config.check_training()
     algorithm = config.algorithm
-    load_loss(algorithm.loss_fn)
     load_estimator(algorithm)
     if (
         algorithm.changed("clip_lower", "clip_higher")

@@ -86,7 +86,7 @@ class Sizing:
         """A backward pass costs two, or one through frozen weights. Other models count as the policy's size."""
         plan = self._plan
         epochs = plan.config.algorithm.num_epochs
-        passes = epochs * (2 if plan.lora else 3) + bool(plan.reference_source) + bool(plan.teacher_source)
+        passes = epochs * (2 if plan.lora else 3) + bool(plan.reference_source) + plan.config.algorithm.has_teacher
         return passes + (1 + 3 * epochs if plan.critic_source else 0)
 
     def estimate(self, split: Split, checkpoints: bool) -> Estimate | None:

@@ -160,7 +160,7 @@ def _with_rewards(
     config: Config, name: str, parts: list[Examples], episodes: EpisodePlan | None, for_training: bool
 ) -> Config:
     """Turns verifiers that nobody has asked for off, where an environment or a teacher needs no answers."""
-    has_teacher = bool(config.algorithm.teacher_name_or_path)
+    has_teacher = config.algorithm.has_teacher
     is_rewarded = bool(episodes and episodes.rewards_every_row)
     if config.task(name).reward.verifies_by_default and (is_rewarded or has_teacher):
         verifies = not is_rewarded and any(part.column("has_answer").any() for part in parts)
@@ -225,6 +225,10 @@ def _tokenised(
     for part in (*prompts.parts, *eval_prompts.parts):
         check_truths(part, verifiers)
     sampling = make_sampling(task.rollout, source.stop_ids, rows.encoder)
+    if len(prompts):
+        # What one last token lacks of 1 is known without it, and vLLM lists one more than is needed.
+        likeliest = min(config.algorithm.score_centering, source.config.vocab_size - 1)
+        sampling = dataclasses.replace(sampling, replays_mask=task.rollout.replay_sampling_mask, likeliest=likeliest)
     if episodes:
         sampling = episodes.adapt(sampling)
     return TaskPlan(task, prompts, eval_prompts, verifiers, rows.encoder, sampling, episodes)

@@ -9,14 +9,16 @@ from olmo_core.train import Duration, LoadStrategy
 
 from open_rl.algorithms.averaging import Averaging
 from open_rl.algorithms.critic import Critic, ValueRegression
+from open_rl.algorithms.episode import Episode
 from open_rl.algorithms.estimator import Estimator
-from open_rl.algorithms.estimators import choose_estimators
+from open_rl.algorithms.estimators import choose_estimator
 from open_rl.algorithms.policy_gradient import PolicyGradient
 from open_rl.algorithms.relatives import RelativeLearner
-from open_rl.algorithms.teacher import Teacher, TeacherLearner, TurnEnds
+from open_rl.algorithms.teacher import Teacher, TeacherLearner, TopTokensTeacher, TurnEnds
 from open_rl.devices.device import default_device
 from open_rl.devices.out_of_memory import needing_memory
 from open_rl.learner.learner import Learner
+from open_rl.learner.muon import OPTIMIZERS
 from open_rl.learner.parallelism import Parallelism
 from open_rl.model.adapter_files import write_adapter
 from open_rl.model.compiler import forget_compiled
@@ -38,11 +40,13 @@ from open_rl.stored.resume import Start
 from open_rl.tasks.sampler import Sampler
 from open_rl.terminal.display import Activity
 from open_rl.training.loader import RolloutLoader
+from open_rl.training.model_state import MovingAverage
 from open_rl.training.run_loader import RunLoader
 from open_rl.training.schedulers import build_scheduler
 from open_rl.training.train_module import LearnerTrainModule
 from open_rl.training.trainee import Trainee
 from open_rl.training.trainer import RLTrainer
+from open_rl.types import Datum
 
 _needing_memory = needing_memory(
     "loading the models", "Raise num_learners_per_node and fsdp_shard_degree, or use a smaller model."
@@ -69,35 +73,35 @@ def build_policy(plan: Plan, parallelism: Parallelism) -> tuple[TreeModel, Adapt
 
 
 @_needing_memory
-def build_learners(plan: Plan, halt: Halt, has_new_reference: bool) -> tuple[LearnerTrainModule, list[Estimator]]:
+def build_learners(
+    plan: Plan, halt: Halt, has_new_reference: bool, scorers: dict[str, Scorer]
+) -> tuple[LearnerTrainModule, list[Estimator]]:
     """Builds the policy's Learner, and if the settings call for them a reference's, a critic's and a teacher's.
 
     Returns the parts that drive them.
     """
     config = plan.config
     parallelism = Parallelism.build(config.learner)
+    optimizer = OPTIMIZERS[config.optimizer.optim]
     forget_compiled()
 
     def learner(model: TreeModel, adapter: Adapter | None = None) -> Learner:
-        return Learner(model, plan.row_tokens, parallelism.dp_group, adapter)
+        return Learner(model, plan.row_tokens, parallelism.dp_group, adapter, optimizer)
 
     def relative(model: TreeModel) -> Learner:
-        return RelativeLearner(model, plan.row_tokens, parallelism.dp_group)
+        return RelativeLearner(model, plan.row_tokens, parallelism.dp_group, optimizer=optimizer)
 
     policy = learner(*build_policy(plan, parallelism))
-    reference = critic = teacher = None
+    reference = critic = teacher = average = None
     if plan.base_is_reference:
         start = plan.source.adapter
         reference = learner(policy.model, start.load(policy.model.device) if start else None)
     elif plan.reference_source:
         reference = relative(build_model(plan, parallelism, plan.reference_source).requires_grad_(False))
-    if plan.teacher_source:
-        frozen = build_model(plan, parallelism, plan.teacher_source).requires_grad_(False)
-        ends = TurnEnds.of(plan.stop_ids, plan.encoder, plan.teacher_source)
-        grader = (
-            TeacherLearner(frozen, plan.row_tokens, parallelism.dp_group, policy, ends) if ends else relative(frozen)
-        )
-        teacher = Teacher(grader, config.algorithm.teacher_weight)
+    if config.algorithm.has_teacher:
+        teacher = _build_teacher(plan, parallelism, policy)
+        if config.algorithm.teacher_model_kind == "ema":
+            average = MovingAverage(teacher.learner, config.algorithm.teacher_update_rate)
     if plan.critic_source:
         critic = Critic(relative(build_model(plan, parallelism, plan.critic_source, as_critic=True)), config.critic)
 
@@ -109,8 +113,32 @@ def build_learners(plan: Plan, halt: Halt, has_new_reference: bool) -> tuple[Lea
         others["critic"] = Trainee(critic.learner, regression, config.critic.critic_learning_rate)
         first_step += config.critic.critic_warmup_steps
     trainee = Trainee(policy, PolicyGradient(config.algorithm, averaging), config.optimizer.peak_rate, first_step)
-    train_module = build_train_module(plan, trainee, halt, reference, others, has_new_reference)
-    return train_module, choose_estimators(config.algorithm, critic, teacher)
+    train_module = build_train_module(plan, trainee, halt, reference, others, has_new_reference, average)
+    of_rewards = choose_estimator(config.algorithm, critic, {name: each.weights for name, each in scorers.items()})
+    return train_module, [each for each in (of_rewards, teacher, plan.columns_of_the_loss) if each]
+
+
+def _build_teacher(plan: Plan, parallelism: Parallelism, policy: Learner) -> Teacher | TopTokensTeacher:
+    """The policy must still have its starting weights."""
+    algorithm = plan.config.algorithm
+    rows = plan.row_tokens, parallelism.dp_group
+    ends = None
+    if plan.teacher_source:
+        frozen = build_model(plan, parallelism, plan.teacher_source).requires_grad_(False)
+        if algorithm.teacher_name_or_path:
+            ends = TurnEnds.of(plan.stop_ids, plan.encoder, plan.teacher_source)
+        learner: Learner = TeacherLearner(frozen, *rows, policy, ends) if ends else RelativeLearner(frozen, *rows)
+    elif policy.adapter and algorithm.teacher_model_kind != "live":
+        learner = Learner(policy.model, *rows, policy.adapter.copy_to(policy.model.device))
+    else:
+        learner = policy
+
+    def sequences_of(episode: Episode) -> list[Datum]:
+        return plan.teacher_context.sequences_of(episode) if plan.teacher_context else episode.sequences
+
+    if algorithm.distillation_topk:
+        return TopTokensTeacher(learner, sequences_of, algorithm.distillation_topk, policy.model.vocab_size, ends)
+    return Teacher(learner, sequences_of, algorithm.teacher_weight)
 
 
 def build_train_module(
@@ -120,6 +148,7 @@ def build_train_module(
     reference: Learner | None = None,
     others: dict[str, Trainee] | None = None,
     has_new_reference: bool = False,
+    teacher: MovingAverage | None = None,
 ) -> LearnerTrainModule:
     config = plan.config
     return LearnerTrainModule(
@@ -132,6 +161,7 @@ def build_train_module(
         reference,
         others or {},
         has_new_reference,
+        teacher,
     )
 
 
@@ -164,7 +194,7 @@ def start_sampler(
 def build_rl(
     plan: Plan, start: Start, scorers: dict[str, Scorer], halt: Halt, stack: ExitStack
 ) -> tuple[LearnerTrainModule, RolloutLoader]:
-    train_module, estimators = build_learners(plan, halt, start.has_new_reference)
+    train_module, estimators = build_learners(plan, halt, start.has_new_reference, scorers)
     sampler = start_sampler(plan, train_module, scorers, start.folder, halt, stack)
     assert sampler is not None
     loader = RolloutLoader(

@@ -111,6 +111,8 @@ class SamplingForm(TypedDict):
     stop_strings: tuple[str, ...]
     hidden_ids: frozenset[int]
     hidden_ending: str | None
+    replays_mask: bool
+    likeliest: int
 
 
 class CompletionForm(TypedDict):
@@ -119,6 +121,9 @@ class CompletionForm(TypedDict):
     utf8: bytes
     finish_reason: str
     policy_step: int | None
+    sampling_mask: "ndarray | None"
+    likeliest_ids: "ndarray | None"
+    likeliest_logprobs: "ndarray | None"
 
 
 class TurnForm(TypedDict):
@@ -180,6 +185,7 @@ class DatumForm(TypedDict):
     targets: "ndarray"
     inputs: dict[str, "ndarray"]
     episode: int
+    sampling_mask: "ndarray | None"
 
 
 class ProgressForm(TypedDict):
@@ -200,7 +206,7 @@ class CreditForm(TypedDict):
 
 class AdvantagesForm(TypedDict):
     readings: dict[str, list["ndarray"]]
-    """The critic's `values` and the `teacher`'s log-probs, for each episode that the estimators were given."""
+    """The critic's `values`, and the teacher's log-probs or likeliest tokens, for each episode that they have read."""
     credits: list[CreditForm]
     """Of the samples that are trained on."""
 

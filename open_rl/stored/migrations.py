@@ -64,6 +64,7 @@ _AS_FORMAT_1_DID_IT = {
     "adam_beta1": 0.9,
     "adam_beta2": 0.999,
     "adam_epsilon": 1e-8,
+    "replay_sampling_mask": False,
 }
 """Settings that version 1 left unset or did not have, with the values that do today what it did."""
 _MADE_OTHERWISE_BY_FORMAT_1 = {
@@ -406,6 +407,11 @@ def unfinished_step(state: dict[str, Any], path: Path) -> forms.UnfinishedStep:
     for sample in samples:
         _add_blame(sample)
         _add_roles(sample)
+        for turn in sample["turns"]:
+            turn["completion"] |= dict.fromkeys(["sampling_mask", "likeliest_ids", "likeliest_logprobs"])
+    for group in itertools.chain(*rounds):
+        group["sampling"] |= {"replays_mask": False, "likeliest": 0}
+    progress["data"] = [{**datum, "sampling_mask": None} for datum in progress["data"]]
     return {
         "format_version": FORMAT_VERSION,
         "samples": {"rounds": rounds, "passed_over": {_ONLY_TASK: rounds[-1][-1].get("passed_over", [])}},

@@ -18,12 +18,16 @@ class RolloutSettings(Settings):
     temperature: float = setting(1.0, "Sampling temperature. Every log-prob is of the logits divided by it.", above=0)
     vllm_top_p: float = setting(1.0, "Nucleus sampling, for either engine.", above=0, maximum=1)
     top_k: int = setting(0, "Sample among only so many of the likeliest tokens; 0 or -1 is off.", minimum=-1)
+    replay_sampling_mask: bool = setting(
+        True, "Train on log-probs among the tokens that vllm_top_p and top_k kept. Off, they are among all tokens."
+    )
     stop_strings: list[str] = setting([], "A sample ends with the token that completes one of these.")
     skip_special_tokens: bool = setting(
         False, "Rewards read a sample without any special token. Off, tags such as <think> stay in its text."
     )
     filter_zero_std_samples: bool | None = setting(
-        None, "Leave out groups whose rewards are all equal. Unset, it is on for grpo and rloo without a teacher."
+        None,
+        "Leave out groups whose rewards are all equal. Unset, it is on for grpo, rloo and maxrl without a teacher.",
     )
     active_sampling: bool = setting(False, "Sample further prompts in place of filtered groups.")
     active_sampling_cap: int = setting(8, "A step samples at most this many times its prompts.", minimum=1)
@@ -53,7 +57,7 @@ class RolloutSettings(Settings):
 
     def filters(self, algorithm: AlgorithmSettings) -> bool:
         if self.filter_zero_std_samples is None:
-            return algorithm.has_group_baseline and not algorithm.teacher_name_or_path
+            return algorithm.ignores_equal_groups
         return self.filter_zero_std_samples
 
     def unused(self) -> Iterator[Unused]:

@@ -4,7 +4,7 @@ from collections import Counter
 
 from open_rl.data.prompts import Prompt
 from open_rl.stored.forms import GroupForm, InteractionForm, SampleForm, SamplingForm, ScoreForm, TurnForm
-from open_rl.types import Completion, Group, Interaction, Sample, Sampling, Score, Turn
+from open_rl.types import Alternatives, Completion, Group, Interaction, Sample, Sampling, Score, Turn
 
 
 def group_form(position: int, group: Group) -> GroupForm:
@@ -33,6 +33,8 @@ def _sampling_form(sampling: Sampling) -> SamplingForm:
         "stop_strings": sampling.stop_strings,
         "hidden_ids": sampling.hidden_ids,
         "hidden_ending": sampling.hidden_ending,
+        "replays_mask": sampling.replays_mask,
+        "likeliest": sampling.likeliest,
     }
 
 
@@ -46,6 +48,8 @@ def _sampling_from(form: SamplingForm) -> Sampling:
         stop_strings=form["stop_strings"],
         hidden_ids=form["hidden_ids"],
         hidden_ending=form["hidden_ending"],
+        replays_mask=form["replays_mask"],
+        likeliest=form["likeliest"],
     )
 
 
@@ -75,6 +79,9 @@ def _turn_form(turn: Turn) -> TurnForm:
             "utf8": completion.utf8,
             "finish_reason": completion.finish_reason,
             "policy_step": completion.policy_step,
+            "sampling_mask": completion.alternatives.sampling_mask,
+            "likeliest_ids": completion.alternatives.likeliest_ids,
+            "likeliest_logprobs": completion.alternatives.likeliest_logprobs,
         },
     }
 
@@ -87,6 +94,7 @@ def _turn_from(form: TurnForm) -> Turn:
         utf8=stored["utf8"],
         finish_reason=stored["finish_reason"],
         policy_step=stored["policy_step"],
+        alternatives=Alternatives(stored["sampling_mask"], stored["likeliest_ids"], stored["likeliest_logprobs"]),
     )
     return Turn(form["prompt"], completion)
 

@@ -140,11 +140,12 @@ class RolloutLoader(RunLoader):
         What is not named stays as it is, and None hands it back to the run's setting. Evals are not affected.
         Without a `task`, it holds for all.
         """
-        if changes.get("temperature") not in (None, 1) and not self.sampler.engine.scales_logprobs:
-            raise ValueError(
-                "set_sampling cannot change the temperature, since a vLLM server's log-probs ignore it. "
-                "Start the servers with --logprobs-mode processed_logprobs."
-            )
+        for name in ("temperature", "top_p"):
+            if changes.get(name) not in (None, 1) and not self.sampler.engine.scales_logprobs:
+                raise ValueError(
+                    f"set_sampling cannot change the {name}, since a vLLM server's log-probs ignore it. "
+                    "Start the servers with --logprobs-mode processed_logprobs."
+                )
         self.queue.set_sampling(changes, task)
 
     def set_prompt_weights(self, weights: Mapping[int, float]) -> None:

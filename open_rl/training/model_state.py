@@ -1,7 +1,7 @@
 """The weights and optimizer state of a run's models: what a checkpoint saves of them, and loads back."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from olmo_core.distributed.utils import all_gather_object, get_local_tensor
@@ -12,15 +12,29 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from open_rl.errors import InputError, RunError
 from open_rl.learner.learner import Learner
+from open_rl.learner.muon import MOMENTUM, MuonOptimizer
 from open_rl.learner.optimizer import DIVERGED_WEIGHT
 from open_rl.training.trainee import Trainee
+
+
+class MovingAverage(NamedTuple):
+    """A model that follows the policy."""
+
+    learner: Learner
+    rate: float
+    """The policy's share in each step."""
 
 
 class ModelState(TrainModule):
     """The part of the train module that OLMo-core's checkpointer calls. `LearnerTrainModule` adds the training."""
 
     def __init__(
-        self, policy: Learner, reference: Learner | None, others: dict[str, Trainee], has_new_reference: bool
+        self,
+        policy: Learner,
+        reference: Learner | None,
+        others: dict[str, Trainee],
+        has_new_reference: bool,
+        teacher: MovingAverage | None,
     ) -> None:
         """With `has_new_reference`, the run names another than its checkpoint holds, so that one is not loaded."""
         super().__init__()
@@ -28,16 +42,25 @@ class ModelState(TrainModule):
         self.reference = reference
         self.others = others
         """What is trained beside the policy. Each name is its key in a checkpoint, and the prefix of its metrics."""
+        self._teacher = teacher
         self._has_new_reference = has_new_reference
         self._reference_has_moved = False
 
-    @torch.no_grad()
     def move_reference(self, alpha: float) -> None:
-        """Both models are sharded alike, so each rank moves its own pieces."""
         assert self.reference is not None
         self._reference_has_moved = True
-        for name, value in self.reference.parameters.items():
-            get_local_tensor(value).lerp_(get_local_tensor(self.policy.parameters[name]), alpha)
+        self._move_towards_the_policy(self.reference, alpha)
+
+    def move_teacher(self) -> None:
+        """Does nothing unless the teacher is the policy's moving average."""
+        if self._teacher:
+            self._move_towards_the_policy(*self._teacher)
+
+    @torch.no_grad()
+    def _move_towards_the_policy(self, follower: Learner, share: float) -> None:
+        """Both models are sharded alike, so each rank moves its own pieces."""
+        for name, value in follower.parameters.items():
+            get_local_tensor(value).lerp_(get_local_tensor(self.policy.parameters[name]), share)
 
     def refuse_diverged(self, action: str) -> None:
         """Raises if the state is beyond use, so that it replaces nothing good. Every rank must call this."""
@@ -61,18 +84,30 @@ class ModelState(TrainModule):
             state[name] = other.learner.state_dict(optim is not False)
         if self.reference is not None and self._reference_has_moved:
             state["reference"] = self.reference.state_dict(with_optimizer=False)["model"]
+        if self._teacher:
+            state["teacher"] = self._teacher.learner.state_dict(with_optimizer=False)["model"]
         return state
 
     def state_dict_to_load(self, metadata: Metadata, *, optim: bool | None = None) -> dict[str, Any]:
         saved = {key.partition(".")[0] for key in metadata.state_dict_metadata}
-        for name in (saved - {"model", "optim", "reference"}) ^ self.others.keys():
+        for name in (saved - {"model", "optim", "reference", "teacher"}) ^ self.others.keys():
             raise InputError(
                 f"A run cannot gain or lose its {name}. Undo the change of advantage_estimator, or start anew."
             )
+        had_muon = any(key.endswith(f".{MOMENTUM}") for key in metadata.state_dict_metadata)
+        if optim is not False and had_muon != isinstance(self.policy.optimizer, MuonOptimizer):
+            raise InputError(
+                f"The checkpoint holds the state of {'muon' if had_muon else 'adamw'}. Set optim to that, or start "
+                "anew with the checkpoint as model_name_or_path."
+            )
         self._reference_has_moved = "reference" in saved and not self._has_new_reference
-        return self.state_dict(optim=optim)
+        state = self.state_dict(optim=optim)
+        if "teacher" not in saved:
+            state.pop("teacher", None)  # An average that is new to the run begins at the starting model.
+        return state
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._reference_has_moved = "reference" in state_dict
-        tree_map(Tensor.copy_, self.state_dict(optim="optim" in state_dict), state_dict)
+        live = self.state_dict(optim="optim" in state_dict)
+        tree_map(Tensor.copy_, {name: live[name] for name in state_dict}, state_dict)

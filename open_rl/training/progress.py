@@ -67,11 +67,14 @@ def _datum_form(datum: Datum) -> DatumForm:
         "targets": datum.targets,
         "inputs": datum.inputs,
         "episode": datum.episode,
+        "sampling_mask": datum.sampling_mask,
     }
 
 
 def _datum_from(form: DatumForm) -> Datum:
-    return Datum(form["tokens"], form["positions"], form["targets"], form["inputs"], form["episode"])
+    return Datum(
+        form["tokens"], form["positions"], form["targets"], form["inputs"], form["episode"], form["sampling_mask"]
+    )
 
 
 def plan_updates(episodes: int, settings: AlgorithmSettings, is_last_step: bool) -> list[range]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from olmo_core.optim import ConstantWithWarmup, CosWithWarmup, LinearWithWarmup, Scheduler
 
-from open_rl.algorithms.settings import OptimizerSettings
+from open_rl.algorithms.optimizer_settings import OptimizerSettings
 
 
 def build_scheduler(settings: OptimizerSettings, steps: int, updates: int) -> Scheduler:

@@ -4,6 +4,7 @@ What the data mean is their objectives' business. Its methods are collective. Th
 other ranks' lists of them are empty.
 """
 
+import dataclasses
 import logging
 import math
 from statistics import fmean
@@ -19,16 +20,19 @@ from olmo_core.train.train_module import EvalBatchSpec
 from torch import Tensor
 
 from open_rl.algorithms.objective import OLD_LOGPROBS, REFERENCE_LOGPROBS
-from open_rl.algorithms.settings import AlgorithmSettings, OptimizerSettings
+from open_rl.algorithms.optimizer_settings import OptimizerSettings
+from open_rl.algorithms.settings import AlgorithmSettings
 from open_rl.devices.out_of_memory import needing_memory
 from open_rl.errors import RunError
 from open_rl.learner.learner import Learner
+from open_rl.learner.micro_batch import MicroBatch
 from open_rl.learner.optimizer import AdamParams
+from open_rl.learner.sampling_masks import is_truncated
 from open_rl.processes.halt import Halt, Interrupted
 from open_rl.processes.ranks import from_first_rank
 from open_rl.processes.stopwatch import Stopwatch
 from open_rl.stored.forms import ControlForm, UnfinishedStep
-from open_rl.training.model_state import ModelState
+from open_rl.training.model_state import ModelState, MovingAverage
 from open_rl.training.progress import StepProgress, plan_updates
 from open_rl.training.trainee import Trainee
 from open_rl.types import Datum
@@ -73,9 +77,10 @@ class LearnerTrainModule(ModelState):
         reference: Learner | None,
         others: dict[str, Trainee],
         has_new_reference: bool,
+        teacher: MovingAverage | None = None,
     ) -> None:
         """`updates` says how a step's data are dealt to its updates."""
-        super().__init__(policy.learner, reference, others, has_new_reference)
+        super().__init__(policy.learner, reference, others, has_new_reference, teacher)
         self.objective = policy.objective
         self.model = policy.learner.model
         self.optim = policy.learner.optimizer.adamw
@@ -182,8 +187,19 @@ class LearnerTrainModule(ModelState):
         count, progress.metrics = from_first_rank(take_data)
         is_last_step = self.trainer.global_step == self.trainer.max_steps
         progress.updates = plan_updates(count, self._updates, is_last_step)
+        if len(progress.updates) > 1 or self._needs(REFERENCE_LOGPROBS):
+            self._settle_sampling_masks()
         if len(progress.updates) > 1 and self._needs(OLD_LOGPROBS):
             self._add_logprobs(OLD_LOGPROBS, self.policy)
+
+    def _settle_sampling_masks(self) -> None:
+        """Derives the masks that the engine has not reported, so that all passes of the step use the same ones."""
+        data = self.progress.data
+        lacking = [index for index, datum in enumerate(data) if is_truncated(datum) and datum.sampling_mask is None]
+        if from_first_rank(lambda: bool(lacking)):
+            masks = self.policy.forward([data[index] for index in lacking], MicroBatch.sampling_masks)
+            for index, mask in zip(lacking, masks, strict=True):
+                data[index] = dataclasses.replace(data[index], sampling_mask=mask)
 
     def _add_logprobs(self, name: str, learner: Learner) -> None:
         data = self.progress.data
@@ -226,6 +242,7 @@ class LearnerTrainModule(ModelState):
     def optim_step(self) -> None:
         with self.stopwatch.measure("training"):
             self._update()
+            self.move_teacher()
         by_update = self.progress.by_update
         self.progress = StepProgress()
         self.finished_steps = self.trainer.global_step
@@ -331,4 +348,5 @@ def _adam_params(settings: OptimizerSettings, rate: float) -> AdamParams:
         decay_bias_and_norm=settings.decay_bias_and_norm,
         # The other styles begin a warm-up at 0, and that update's gradient still enters the moments.
         rests_at_zero_rate=settings.lr_scheduler_style == "olmo_core",
+        muon_momentum=settings.muon_momentum,
     )

@@ -37,6 +37,8 @@ from tests.support import (
 seeded = settings(deadline=None, derandomize=True, database=None, max_examples=60, phases=[Phase.generate])
 rewards = st.lists(st.floats(-100, 100) | st.none(), min_size=1, max_size=9)
 pieces = st.lists(st.integers(0, 3), min_size=1, max_size=6)
+RECIPES = ["grpo", "dapo", "dr_grpo", "gspo", "cispo", "ppo", "dppo", "maxrl", "gdpo", "muon"]
+RECIPES += ["score_centering", "off_policy_mask"]
 RHO = [
     {},
     {"use_rho_correction": False},
@@ -286,7 +288,7 @@ def test_solved_prompts_are_not_sampled_again_also_after_a_resume(fit, tmp_path)
     assert fit(**{**settings, "no_resampling_pass_rate": 0.25, "output_dir": tmp_path / "all"}).metrics["step"] == 1
 
 
-@pytest.mark.parametrize("recipe", ["grpo", "dapo", "dr_grpo", "gspo", "cispo", "ppo"])
+@pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.slow_after_first_case
 def test_every_recipe_learns_a_toy_task(fit, tiny_model, recipe):
     batch = {"num_unique_prompts_rollout": 16, "num_samples_per_prompt_rollout": 1} if recipe == "ppo" else {}

@@ -9,7 +9,7 @@ import torch
 
 from open_rl import InputError, RunError
 from open_rl.algorithms.batch import Batch
-from open_rl.algorithms.estimators import choose_estimators
+from open_rl.algorithms.estimators import choose_estimator
 from open_rl.algorithms.settings import AlgorithmSettings
 from open_rl.config import load_config
 from open_rl.config.dry_check import check_settings
@@ -29,8 +29,7 @@ def trained_with(estimator, *groups, **settings):
     """Returns the advantages of each sample that is trained on."""
     settings = AlgorithmSettings(advantage_estimator=estimator, **settings)
     batch = Batch(list(groups), settings, {})
-    for each in choose_estimators(settings):
-        each.add_advantages(batch)
+    choose_estimator(settings).add_advantages(batch)
     batch.freeze()
     return [datum.inputs["advantages"].tolist() for datum in batch.to_data()]
 

@@ -8,7 +8,7 @@ import pytest
 from open_rl import RunError
 from open_rl.algorithms.batch import Batch
 from open_rl.algorithms.critic import Critic
-from open_rl.algorithms.estimators import choose_estimators
+from open_rl.algorithms.estimators import choose_estimator
 from open_rl.algorithms.settings import AlgorithmSettings, CriticSettings
 from open_rl.rewards.failure_reward import give_failure_rewards
 from open_rl.rewards.length import penalise_length
@@ -33,7 +33,7 @@ def group_of(*samples):
 def advantages(*groups, **settings):
     algorithm = AlgorithmSettings(**settings)
     batch = Batch(list(groups), algorithm, {})
-    (estimator,) = choose_estimators(algorithm)
+    estimator = choose_estimator(algorithm)
     estimator.add_advantages(batch)
     return [np.broadcast_to(each.credit.advantages, each.sample.length).tolist() for each in batch.every_episode()]
 

@@ -9,8 +9,10 @@ import torch
 import open_rl
 from tests import talker, tiny
 from tests.critic_reference import PPO, assert_critic_matches, save_critic
+from tests.learner.test_muon import MUON, assert_is_torchs_muon
 from tests.lora_reference import EVERY_LAYER, largest_gap, load_peft, peft_policy_gradient, save_peft_adapter
 from tests.support import (
+    Gradients,
     assert_same_gradient,
     load_reference,
     metrics_of,
@@ -34,6 +36,8 @@ STRATEGIES = {
 # One prompt leaves the second rank nothing to sample, and two samples of one token nothing to train on.
 IDLE = {"num_unique_prompts_rollout": 1, "num_samples_per_prompt_rollout": 2, "response_length": 1}
 TWO_STEPS = {"num_training_steps": 2, "save_freq": 1, "learning_rate": 1e-3, "max_grad_norm": 0.05}
+WHOLE_VOCABULARY = {"vllm_top_p": 0.8, "score_centering": 4, "beta": 0.1, "pack_length": 40}
+WHOLE_VOCABULARY |= {"teacher_context_key": "answer", "teacher_model_kind": "ema", "distillation_topk": 5}
 CASES = {
     "fsdp": ("fsdp", "llama", {"pack_length": 40}),
     "fsdp untied and checkpointed": ("fsdp", "olmo3", {"gradient_checkpointing": True}),
@@ -84,6 +88,13 @@ def runs(base_settings, tiny_model, talker_model, tmp_path_factory):
         "num_mini_batches": 2,
         "loss_denominator": "sequence",
     }
+    for strategy, (settings, _) in STRATEGIES.items():
+        cases[f"muon with {strategy}"] = {**common, **settings, **MUON, "model_name_or_path": tiny_model("olmo2")}
+        cases[f"whole vocabulary with {strategy}"] = {**common, **settings, **WHOLE_VOCABULARY}
+    cases["whole vocabulary with an idle rank"] = {**common, **IDLE, **WHOLE_VOCABULARY}
+    cases["muon with experts"] = {**common, **MUON, "model_name_or_path": tiny_model("qwen3_5_moe_text")}
+    cases["muon for a step"] = {**cases["muon with fsdp"], "num_training_steps": 1}
+    cases["muon resumed"] = dict(cases["muon with fsdp"])
     cases["read on one"] = {**common, "reading_ranks": [1]}
     cases["read and edited on both"] = {**common, "reading_ranks": [0, 1], "num_training_steps": 1}
     cases["steered"] = {**common, "rescoring": True}
@@ -105,6 +116,7 @@ def runs(base_settings, tiny_model, talker_model, tmp_path_factory):
     open_rl.fit(**common, output_dir=root / "from one rank")
     cases = {name: {**settings, "output_dir": root / name} for name, settings in cases.items()}
     cases["steered and resumed"]["output_dir"] = root / "steered for a step"
+    cases["muon resumed"]["output_dir"] = root / "muon for a step"
     cases["taught"]["model_name_or_path"] = root / "steered" / "checkpoints" / "step2"
     (root / "cases.json").write_text(json.dumps(list(cases.values()), default=str))
     run_ranks(2, "tests.cluster.ranks", root / "cases.json")
@@ -327,3 +339,24 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(runs, name, tmp_path):
         s["completion_tokens"] for s in traces_of(tmp_path, 3)
     ]
     torch.testing.assert_close(weights_of(resumed / "hf"), weights_of(unbroken.model_dir), atol=3e-5, rtol=0)
+
+
+@pytest.mark.parametrize("strategy", [*STRATEGIES, "experts"])
+def test_muon_on_shards_is_muon_on_whole_matrices(runs, strategy):
+    settings = runs[f"muon with {strategy}"]
+    gradients = torch.load(settings["output_dir"] / "notes.pt")["gradients"]
+    assert_is_torchs_muon(settings["model_name_or_path"], gradients.values(), settings["output_dir"] / "hf")
+
+
+def test_muon_resumes_exactly_on_two_ranks(runs):
+    assert same_weights(runs["muon resumed"]["output_dir"] / "hf", runs["muon with fsdp"]["output_dir"] / "hf")
+
+
+@pytest.mark.parametrize("strategy", [*STRATEGIES, "an idle rank"])
+def test_masks_centering_and_a_teachers_tokens_give_the_one_process_gradient(runs, fit, strategy):
+    settings = runs[f"whole vocabulary with {strategy}"]
+    alone = Gradients()
+    fit(**TWO_STEPS, **WHOLE_VOCABULARY, **(IDLE if strategy == "an idle rank" else {}), callbacks={"g": alone})
+    gradients = torch.load(settings["output_dir"] / "notes.pt")["gradients"]
+    assert_same_gradient(gradients[1], alone[1])
+    assert_same_gradient(gradients[2], alone[2], 1e-4)  # Adam magnifies the rounding of the first.

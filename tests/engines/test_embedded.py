@@ -240,7 +240,8 @@ def test_a_stop_string_ends_a_sample_with_the_token_that_completes_it(sample):
 )
 def test_tokens_are_drawn_with_the_right_probabilities(temperature, top_p, expected):
     logits = torch.tensor([0.1, 0.5, 0.15, 0.25]).log().expand(2000, 4)
-    tokens, logprobs = draw_tokens(logits, (torch.arange(2000) + 0.5) / 2000, temperature, top_p)
+    drawn = draw_tokens(logits, (torch.arange(2000) + 0.5) / 2000, Sampling(1, temperature, top_p))
+    tokens, logprobs = drawn[:, 0].long(), drawn[:, 1].float()
     counts = Counter(tokens.tolist())
     assert [counts[token] / 2000 for token in range(4)] == pytest.approx(expected, abs=2e-3)
     torch.testing.assert_close(logprobs, torch.log_softmax(logits[0] / temperature, 0)[tokens])

@@ -9,6 +9,7 @@ import torch
 from open_rl import Stopped
 from open_rl.learner import trunk
 from tests import lora_reference
+from tests.algorithms.literal import among, at_the_samples, gradient_of, kept_by, whole_logprobs
 from tests.gpu.checks import assert_close_gradient
 from tests.support import Gradients, Hook, load_reference, metrics_of, plain_gradient, traces_of, weights_of
 
@@ -90,3 +91,32 @@ def test_a_model_learns_beside_a_critic_and_a_reference(model_of, fit):
     assert not torch.cuda.is_available() or torch.cuda.get_sync_debug_mode() == 0
     assert rows[0]["scores"] < 0.4 and rows[-1]["scores"] > 0.8
     assert max(row["sampler/logprob_diff_mean"] for row in rows) < 0.02
+
+
+@pytest.mark.parametrize("engine", ["embedded", "vllm"])
+@pytest.mark.parametrize("rule", [{"vllm_top_p": 0.7}, {"top_k": 5}], ids=str)
+def test_rho_is_one_under_top_p_and_top_k(model_of, fit, eval_data, engine, rule):
+    """With a top-k, vLLM reports its masks. Without one, the trainer derives them."""
+    folder, gradients = model_of("qwen3"), Gradients()
+    settings = {"model_name_or_path": folder, "model_dtype": "float32", "num_training_steps": 1, **rule}
+    settings |= {"dataset_mixer_eval_list": eval_data, "eval_temperature": 0}
+    if engine == "vllm":
+        pytest.importorskip("vllm")
+        settings |= {"vllm_num_engines": 1, "single_gpu_mode": True, "vllm_enforce_eager": True}
+    result = fit(**settings, score_centering=8, callbacks={"gradients": gradients})
+    assert result.metrics["val/rho_weight"] == pytest.approx(1, abs=5e-3)
+    model = load_reference(folder)
+
+    def losses(sample):  # On policy, centering changes nothing.
+        whole = whole_logprobs(model, sample)
+        kept = kept_by(whole, **rule).scatter(1, torch.tensor(sample["completion_tokens"])[:, None], True)
+        return -sample["advantage"] * at_the_samples(among(whole, kept), sample)
+
+    assert_close_gradient(gradients[1], gradient_of(model, traces_of(result.output_dir, 1), losses))
+
+
+def test_muon_learns_from_an_averaged_teachers_likeliest_tokens(model_of, fit):
+    teacher = {"teacher_context_key": "answer", "teacher_model_kind": "ema", "distillation_topk": 8, "reward_fn": []}
+    settings = {"optim": "muon", "learning_rate": 1e-3, "num_training_steps": 10, "apply_verifiable_reward": False}
+    rows = metrics_of(fit(model_name_or_path=model_of("qwen3"), **teacher, **settings).output_dir)
+    assert rows[-1]["objective/teacher_kl"] < 0.9 * rows[0]["objective/teacher_kl"]

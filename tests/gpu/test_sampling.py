@@ -59,7 +59,8 @@ def test_tokens_of_a_real_vocabulary_are_drawn_where_float64_draws_them(device, 
     generator = torch.Generator().manual_seed(0)
     logits = (4 * torch.randn(64, 151_936, generator=generator)).bfloat16()
     uniforms = torch.rand(64, generator=generator)
-    tokens, logprobs = draw_tokens(logits.to(device), uniforms.to(device), temperature, top_p=1.0)
+    drawn = draw_tokens(logits.to(device), uniforms.to(device), Sampling(1, temperature))
+    tokens, logprobs = drawn[:, 0].long(), drawn[:, 1].float()
     exact = (logits.double() / temperature).log_softmax(-1)
     own = exact.gather(1, tokens.cpu()[:, None])[:, 0]
     up_to_it = exact.exp().cumsum(-1).gather(1, tokens.cpu()[:, None])[:, 0]

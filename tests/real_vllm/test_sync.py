@@ -7,6 +7,7 @@ import torch
 from open_rl import InputError, RunError
 from open_rl.engines.vllm import sync
 from tests import tiny
+from tests.algorithms import literal
 from tests.support import (
     Hook,
     as_flags,
@@ -146,13 +147,31 @@ def test_two_servers_share_the_load_and_one_prompt_gets_different_samples(served
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3"], ids=["without a tokenizer", "with one"])
-def test_stop_strings_and_top_p(served, name, caplog):
+def test_stop_strings_and_top_p(served, name):
     samples = traces_of(served(name, stop_strings=list("12345"), vllm_top_p=0.9, num_training_steps=1).output_dir, 1)
     stopped = [sample for sample in samples if set(sample["completion"]) & set("12345")]
-    assert stopped and "between 0.9 and 1" in caplog.text
+    assert stopped
     for sample in stopped:
         assert not set(sample["completion"][:-1]) & set("12345") and sample["finish_reason"] == "stop"
         assert len(sample["logprobs"]) == len(sample["completion_tokens"])
+
+
+@pytest.mark.parametrize("rule", [{}, {"vllm_top_p": 0.7}, {"top_k": 3, "num_epochs": 2}], ids=str)
+def test_rho_is_one_under_a_mask_and_the_likeliest_tokens_are_the_models(served, model, rule):
+    def note(trainer):
+        turns.extend(episode.sample.turns[0] for episode in trainer.data_loader.batch["episodes"])
+
+    turns, reference = [], load_reference(model())
+    result = served(**rule, score_centering=24, num_training_steps=1, callbacks={"note": Hook("pre_step", note)})
+    assert result.metrics["sampler/logprob_diff_max"] < 1e-3 and turns
+    for turn in turns:
+        sample = {"prompt_tokens": turn.prompt.tolist(), "completion_tokens": turn.completion.tokens, "temperature": 1}
+        whole = literal.whole_logprobs(reference, sample).detach()
+        expected = literal.among(whole, literal.kept_by(whole, rule.get("vllm_top_p", 1), rule.get("top_k", 0))).exp()
+        _, ids, logprobs = turn.completion.alternatives
+        reported = torch.tensor(logprobs).exp()
+        torch.testing.assert_close(reported, expected.topk(24).values, atol=1e-4, rtol=0)
+        torch.testing.assert_close(reported, expected.gather(1, torch.tensor(ids).long()), atol=1e-4, rtol=0)
 
 
 def test_more_prompt_tokens_than_one_engine_step_takes(served, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from open_rl import RunError
-from open_rl.algorithms.settings import OptimizerSettings
+from open_rl.algorithms.optimizer_settings import OptimizerSettings
 from tests.support import (
     REWARDS,
     Gradients,

@@ -8,6 +8,7 @@ weight_decay adam_beta1 adam_beta2 adam_epsilon temperature chat_template_kwargs
 sapo_temperature_neg entropy_coef reward_weights mask_truncated_completions use_bias_correction_kl
 gradient_checkpointing vllm_gpu_memory_utilization vllm_tensor_parallel_size use_peft lora_r lora_alpha
 lora_target_modules push_to_hub hub_private_repo wandb_project wandb_entity router_aux_loss_coef
+off_policy_mask_threshold
 """
 SAME_HERE = _SAME_HERE.split()
 """These are settings of ours, with the same meaning."""
@@ -41,6 +42,7 @@ ref_model_sync_steps ref_model_mixup_alpha lr_scheduler_type lr_scheduler_kwargs
 optim use_vllm vllm_mode vllm_server_base_url vllm_server_host vllm_server_port vllm_importance_sampling_correction
 vllm_importance_sampling_mode vllm_importance_sampling_clip_min vllm_importance_sampling_clip_max
 vllm_importance_sampling_cap lora_dropout disable_dropout eval_strategy eval_steps save_strategy save_steps report_to
+multi_objective_aggregation
 """
 
 # None of these can change what is learned. The last two lines belong to features whose switches are refused.
@@ -75,7 +77,6 @@ class Fixed(NamedTuple):
     advice: str
 
 
-_OWN_LOSS = "loss_fn takes your own loss, as file.py:function."
 _SAMPLING = "Sampling has temperature, top_p, top_k and stop_strings. Remove it."
 FIXED = {
     "fp16": Fixed(False, "Use bf16."),
@@ -90,9 +91,7 @@ FIXED = {
     "remove_unused_columns": Fixed(False, "Reward functions get every column. Remove it."),
     "max_prompt_length": Fixed(None, "No prompt is ever cut. max_prompt_token_length drops longer ones."),
     "system_prompt": Fixed(None, "Save it in a file, and give that as system_prompt_override_file."),
-    "multi_objective_aggregation": Fixed("sum_then_normalize", "Rewards are always summed first. Remove it."),
     "top_entropy_quantile": Fixed(1.0, "Every sampled token is trained on. Remove it."),
-    "off_policy_mask_threshold": Fixed(None, _OWN_LOSS),
     "use_adaptive_entropy": Fixed(False, "entropy_coef is constant. Remove it."),
     "neftune_noise_alpha": Fixed(None, "No noise is added to the embeddings. Remove it."),
     "optim_args": Fixed(None, "AdamW has adam_beta1, adam_beta2 and adam_epsilon."),

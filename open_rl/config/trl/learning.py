@@ -22,6 +22,7 @@ _SCHEDULES = {
     "constant": "constant",
     "constant_with_warmup": "constant",
 }
+_OPTIMIZERS = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw": "adamw", "muon": "muon"}
 _RHO_MODES = ("sequence_mask", "sequence_truncate", "token_mask", "token_truncate")
 _ONE_MICRO_BATCH = (
     "TRL averages it within each micro-batch, and there are none here. Give the whole update as "
@@ -49,8 +50,20 @@ def translate_loss(run: Translation, micro_batches: int) -> None:
         if scale not in _SCALES:
             raise InputError(f"scale_rewards must be group, batch or none, but got {scale!r:.80}.")
         run.give("advantage_normalization_type", _SCALES[scale], "scale_rewards")
+    _translate_aggregation(run)
     if run.setting("entropy_coef", float) and not run.is_of_a_run:
         _check_entropy(run, micro_batches)
+
+
+def _translate_aggregation(run: Translation) -> None:
+    flag = "multi_objective_aggregation"
+    order = run.flag(flag, str)
+    if order == "normalize_then_sum":
+        run.give("advantage_estimator", "gdpo", flag)
+    elif order not in (None, "sum_then_normalize"):
+        run.refuse(flag, "Use sum_then_normalize or normalize_then_sum.")
+    elif order and run.setting("advantage_estimator", str) == "gdpo":
+        run.give("advantage_estimator", "grpo", flag)
 
 
 def _translate_loss_fn(run: Translation) -> None:
@@ -146,11 +159,7 @@ def translate_rho(run: Translation) -> None:
     run.give("use_rho_correction", corrects, *flags)
     if not corrects:
         return
-    if run.setting("vllm_top_p", float, 1.0) < 1 or run.setting("top_k", int, 0) > 0:
-        run.problems.append(
-            f"top_p and top_k are not supported with {switch}: TRL then spreads each log-prob over the tokens that "
-            f"could be sampled, which are not known here. Remove them, or set {switch} false."
-        )
+    run.preset["replay_sampling_mask"] = True  # TRL replays it only together with this correction.
     mode = run.flag(mode_flag, str, "sequence_mask")
     if mode not in _RHO_MODES:
         raise InputError(f"{mode_flag} must be one of {', '.join(_RHO_MODES)}, but got {mode!r:.80}.")
@@ -169,12 +178,15 @@ def _has_own_rho(run: Translation) -> bool:
     if run.is_of_a_run:
         return run.setting("use_rho_correction", bool) is not False or not run.given("use_vllm")
     is_off = "use_rho_correction" in run.values and run.setting("use_rho_correction", bool) is False
-    return is_off or any(name.startswith("rho_") for name in run.values) or bool(run.setting("async_steps", int))
+    is_by_token = run.setting("async_steps", int) or run.setting("score_centering", int)
+    return is_off or any(name.startswith("rho_") for name in run.values) or bool(is_by_token)
 
 
 def translate_optimizer(run: Translation) -> None:
-    if run.flag("optim", str, "adamw_torch") not in ("adamw_torch", "adamw_torch_fused"):
-        run.refuse("optim", "The optimizer is torch's AdamW. Remove it.")
+    if (optim := run.flag("optim", str)) in _OPTIMIZERS:
+        run.give("optim", _OPTIMIZERS[optim], "optim")
+    elif optim:
+        run.refuse("optim", f"Use one of {', '.join(_OPTIMIZERS)}.")
     if "max_grad_norm" in run.flags:
         run.values["max_grad_norm"] = run.flag("max_grad_norm", float) or None  # To TRL, 0 is off.
 

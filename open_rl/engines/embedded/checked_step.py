@@ -37,7 +37,8 @@ class CheckedStep:
         self._replayed = self._replayed or ReplayedStep(plain, self._compiles)
         sampling = plain.sampling
         # These choose a graph's kernels.
-        kind = (graph_rows(len(running)), sampling.temperature == 0, sampling.top_p < 1, sampling.top_k > 0)
+        drawing = (sampling.temperature == 0, sampling.top_p < 1, sampling.top_k > 0, sampling.has_mask)
+        kind = (graph_rows(len(running)), sampling.likeliest, *drawing)
         if self._checks[kind] == _CHECKED_STEPS:
             return self._replayed(running, uniforms)
         self._checks[kind] += 1

@@ -1,6 +1,7 @@
 """Decodes a list of requests on one rank. Finished samples leave the batch, and waiting ones join it."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 from collections import deque
@@ -15,6 +16,7 @@ from open_rl.devices.out_of_memory import needing_memory
 from open_rl.engines.embedded.checked_step import CheckedStep
 from open_rl.engines.embedded.kv_cache import KVCache, kv_bytes_per_token
 from open_rl.engines.embedded.layouts import PrefillLayout
+from open_rl.engines.embedded.next_token import read_choices
 from open_rl.engines.embedded.recurrent_cache import recurrent_bytes_per_sample
 from open_rl.engines.embedded.samples import DecodeRequest, RunningSample
 from open_rl.engines.embedded.sampling_copy import sampling_copy
@@ -25,7 +27,7 @@ from open_rl.errors import RunError
 from open_rl.model.interface import TreeModel
 from open_rl.model.lora import Adapter
 from open_rl.model.tree import PrefixTree, build_tree
-from open_rl.types import Sampling, as_tokens
+from open_rl.types import Alternatives, Sampling, as_tokens
 
 log = logging.getLogger(__name__)
 
@@ -166,14 +168,17 @@ class Decoder:
 
     def _decode(self, plain: PlainStep, running: list[RunningSample]) -> None:
         uniforms = np.array([sample.rng.random() for sample in running])
-        choices = self._step(plain, running, uniforms).choices.tolist()
-        for sample, (token, logprob) in zip(running, choices, strict=False):
+        sampling = plain.sampling
+        choices = read_choices(self._step(plain, running, uniforms).choices, sampling)
+        for sample, (token, logprob, alternatives) in zip(running, choices, strict=False):
             if not math.isfinite(logprob):
                 raise RunError(
                     "The model's logits are not finite: it has diverged. Start again with a lower learning_rate."
                 )
-            sample.tokens.append(int(token))
+            sample.tokens.append(token)
             sample.logprobs.append(logprob)
+            if sampling.has_mask or sampling.likeliest:
+                sample.alternatives.append(alternatives)
 
     def _retire(
         self, running: list[RunningSample], cache: KVCache, sampling: Sampling, cancelled: Collection[int]
@@ -187,7 +192,8 @@ class Decoder:
                 self._keep(sample, slot, cache)
                 reason = "stop" if stopped else "length"
                 completion = make_completion(sample.tokens, sample.logprobs, reason, sampling, self.tokenizer)
-                sample.request.result.set_result(completion)
+                alternatives = Alternatives.joined(sample.alternatives)
+                sample.request.result.set_result(dataclasses.replace(completion, alternatives=alternatives))
             if is_finished or sample.request.ticket in cancelled:
                 last = running.pop()
                 if last is not sample:

@@ -1,41 +1,62 @@
 """Draws the next token from logits, given one uniform number per sample."""
 
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
-_LIKELY_NUCLEUS = 256
+from open_rl.model.truncation import as_sampling_mask, kept_probabilities, list_kept
+from open_rl.types import IMPOSSIBLE, Alternatives, Sampling
 
 
-def draw_tokens(
-    logits: Tensor, uniforms: Tensor, temperature: float, top_p: float, top_k: int = 0
-) -> tuple[Tensor, Tensor]:
-    """Returns the tokens and their log-probs. These ignore `top_p` and `top_k`, as the trainer's do.
+class Choice(NamedTuple):
+    """What was drawn for one sample."""
 
-    On a GPU the host waits for nothing here, so a CUDA graph can hold it.
+    token: int
+    logprob: float
+    alternatives: Alternatives
+
+
+def draw_tokens(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
+    """Returns a row for each sample: its token, that token's log-prob, and any alternatives that `sampling` asks for.
+
+    It is one tensor of float64, so that one download fetches it all. On a GPU the host waits for nothing here, so a
+    CUDA graph can hold it.
     """
+    temperature = sampling.temperature
     logits = logits.float()
     logprobs = torch.log_softmax(logits if temperature in (0, 1) else logits / temperature, dim=-1)
+    alternatives: list[Tensor] = []
     if temperature == 0:
         tokens = logprobs.argmax(dim=-1, keepdim=True)
     else:
-        probabilities = logprobs.exp()
-        if 0 < top_k < logits.shape[-1]:
-            probabilities.masked_fill_(logprobs < logprobs.topk(top_k).values[:, -1:], 0)
-            probabilities /= probabilities.sum(dim=-1, keepdim=True)
-        if top_p < 1:
-            probabilities.masked_fill_(probabilities < _smallest_in_nucleus(probabilities, top_p), 0)
+        probabilities = kept_probabilities(logprobs, sampling.top_p, sampling.top_k, may_wait=logits.is_cpu)
+        if sampling.has_mask:
+            alternatives.append(list_kept(probabilities))
+            logprobs = logprobs.masked_fill_(probabilities == 0, -torch.inf).log_softmax(dim=-1)
         cumulative = probabilities.cumsum_(dim=-1)
         total = cumulative[:, -1:]
         # Staying below the total keeps rounding from choosing a token of probability zero.
         target = torch.minimum(uniforms[:, None] * total, torch.nextafter(total, torch.zeros_like(total)))
         tokens = torch.searchsorted(cumulative, target, right=True).clamp_(max=logits.shape[-1] - 1)
-    return tokens.squeeze(1), logprobs.gather(1, tokens).squeeze(1)
+    if sampling.likeliest:
+        likeliest = logprobs.topk(sampling.likeliest)
+        alternatives = [likeliest.indices, likeliest.values.clamp(min=IMPOSSIBLE), *alternatives]
+    return torch.cat([part.double() for part in (tokens, logprobs.gather(1, tokens), *alternatives)], dim=1)
 
 
-def _smallest_in_nucleus(probabilities: Tensor, top_p: float) -> Tensor:
-    # A nucleus is nearly always small, which spares a CPU the sorting of the whole vocabulary.
-    largest = probabilities.topk(min(_LIKELY_NUCLEUS, probabilities.shape[-1])).values if probabilities.is_cpu else None
-    if largest is None or largest.sum(dim=-1).min() < top_p:
-        largest = probabilities.sort(descending=True).values
-    last = (largest.cumsum(dim=-1) < top_p).sum(dim=-1, keepdim=True)
-    return largest.gather(1, last.clamp_(max=largest.shape[-1] - 1))
+def read_choices(drawn: Tensor, sampling: Sampling) -> list[Choice]:
+    """Downloads what `draw_tokens` has returned."""
+    rows = drawn.cpu().numpy()
+    ends = [2, 2 + sampling.likeliest, 2 + 2 * sampling.likeliest]
+    chosen, ids, logprobs, listed = np.split(rows, ends, axis=1)
+    choices = []
+    for row, (token, logprob) in enumerate(chosen.tolist()):
+        alternatives = Alternatives(
+            as_sampling_mask(listed[row]) if sampling.has_mask else None,
+            ids[row : row + 1].astype(np.int32) if sampling.likeliest else None,
+            logprobs[row : row + 1].astype(np.float32) if sampling.likeliest else None,
+        )
+        choices.append(Choice(int(token), logprob, alternatives))
+    return choices

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from open_rl.types import Completion, Tokens
+from open_rl.types import Alternatives, Completion, Tokens
 
 
 @dataclass
@@ -39,6 +39,8 @@ class RunningSample:
     rng: np.random.Generator
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    alternatives: list[Alternatives] = field(default_factory=list)
+    """For each token, if the sampling asks for any."""
     copied: int = 0
     """How many of the path's last tokens its slot holds a copy of, before its own."""
 

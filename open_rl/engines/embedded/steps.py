@@ -30,7 +30,7 @@ class Drawn(NamedTuple):
 
     logits: Tensor
     choices: Tensor
-    """(row, token or its log-prob), in float64, so that one download fetches both."""
+    """As `draw_tokens` returns them."""
 
 
 class PlainStep:
@@ -46,10 +46,8 @@ class PlainStep:
         return self.draw(DecodeLayout(self.cache, running), upload(uniforms, self.cache.device))
 
     def draw(self, layout: "DecodeLayout | _PagedLayout", uniforms: Tensor) -> Drawn:
-        sampling = self.sampling
         logits = self.model(layout, lambda hidden, output_layer: output_layer(hidden))
-        tokens, logprobs = draw_tokens(logits, uniforms.float(), sampling.temperature, sampling.top_p, sampling.top_k)
-        return Drawn(logits, torch.stack([tokens.double(), logprobs.double()], dim=1))
+        return Drawn(logits, draw_tokens(logits, uniforms.float(), self.sampling))
 
 
 class _PagedLayout:

@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -19,6 +20,7 @@ from open_rl.errors import InputError
 from open_rl.files.lookup import child_environment
 from open_rl.processes.child import Child
 from open_rl.processes.network import LOOPBACK
+from open_rl.types import LONGEST_MASK, Sampling
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +59,7 @@ def options(settings: EngineSettings, dtype: str, context: int, detokenize: bool
     """Returns all that `vllm serve` needs to take part in training, whatever model it is given."""
     arguments = [*precision_arguments(settings, dtype), f"--max-model-len={context}"]
     arguments += ["--enable-scale-out", "--generation-config=vllm", "--logprobs-mode=processed_logprobs"]
+    arguments += ["--max-logprobs=-1"]  # Its default of 20 would limit score_centering.
     arguments += [f"--worker-extension-cls={EXTENSION}", f"--weight-transfer-config={json.dumps({'backend': BACKEND})}"]
     arguments += [f"--scheduler-cls={_SCHEDULER}", "--scheduling-policy=priority"]
     arguments += [f"--tensor-parallel-size={settings.vllm_tensor_parallel_size}", "--disable-uvicorn-access-log"]
@@ -93,6 +96,12 @@ def precision_arguments(settings: EngineSettings, model_dtype: str | None) -> li
         # A sync makes the FP8 experts' kernel anew. vLLM's own choice, CUTLASS, then frees what its CUDA graphs read.
         arguments += ["--moe-backend=triton"]
     return arguments
+
+
+def mask_arguments(samplings: Sequence[Sampling]) -> list[str]:
+    """Has vLLM report its sampling masks, which it can only on a GPU, and only if a top-k bounds every one."""
+    are_bounded = all(sampling.has_mask and 0 < sampling.top_k <= LONGEST_MASK for sampling in samplings)
+    return ["--return-sampling-mask"] if samplings and are_bounded and torch.cuda.is_available() else []
 
 
 def lora_arguments(rank: int, at_once: int) -> list[str]:

@@ -57,6 +57,8 @@ class Requirements:
     """The largest that it is sent, if it is sent adapters."""
     rounds_without_bias: bool = False
     """For float32 training beside a sampler that was asked to be coarser."""
+    samplings: tuple[Sampling, ...] = ()
+    """How the training samples are drawn."""
 
 
 class Server:
@@ -92,7 +94,7 @@ class Server:
         self.dtype = ""
         self.workers = 1
         self.has_extension = self.has_tokenizer = self.has_gpu = self.has_priorities = False
-        self.has_fp8_cache = self.has_fp8_weights = False
+        self.has_fp8_cache = self.has_fp8_weights = self.returns_masks = False
 
     @property
     def node(self) -> str:
@@ -156,9 +158,7 @@ class Server:
                 "Raise its --max_model_len, or lower response_length."
             )
         self.context = model["max_model_len"]
-        self.scales_logprobs = model["logprobs_mode"] == "processed_logprobs"
-        if not self.scales_logprobs and (required.temperature != 1 or model["logprobs_mode"] != "raw_logprobs"):
-            raise InputError(f"{self.name} gives {model['logprobs_mode']}, which ignore temperature. {_HOW_TO_SERVE}")
+        self._inspect_logprobs(model, required)
         if (config.get("lora_config") or {}).get("max_lora_rank", 0) < required.lora_rank:
             raise InputError(
                 f"{self.name} cannot serve an adapter of rank {required.lora_rank}. Start it with "
@@ -196,6 +196,26 @@ class Server:
             if refusal.status in (401, 403, 404):
                 raise InputError(f"{refusal}. {_HOW_TO_SERVE} If it has a key, set VLLM_API_KEY.") from None
 
+    def _inspect_logprobs(self, model: dict[str, Any], required: Requirements) -> None:
+        mode = model["logprobs_mode"]
+        self.scales_logprobs = mode == "processed_logprobs"
+        if not self.scales_logprobs and (required.temperature != 1 or mode != "raw_logprobs"):
+            raise InputError(f"{self.name} gives {mode}, which ignore temperature. {_HOW_TO_SERVE}")
+        for sampling in required.samplings:
+            if sampling.has_mask and not self.scales_logprobs:
+                raise InputError(f"{self.name} gives {mode}, which ignore vllm_top_p and top_k. {_HOW_TO_SERVE}")
+            if sampling.likeliest and 0 <= model.get("max_logprobs", -1) <= sampling.likeliest:
+                raise InputError(
+                    f"{self.name} gives {model['max_logprobs']} log-probs for a token, and score_centering needs "
+                    f"{sampling.likeliest + 1}. {_HOW_TO_SERVE}"
+                )
+        self.returns_masks = bool(model.get("return_sampling_mask"))
+        if self.returns_masks and not (required.samplings and all(each.top_k for each in required.samplings)):
+            raise InputError(
+                f"{self.name} returns sampling masks, which without a top_k list the whole vocabulary for each token. "
+                "Set top_k, or start it without --return-sampling-mask."
+            )
+
     def _check_model(self, served: str, wanted: PreTrainedConfig) -> None:
         """Its weights are replaced, so only the architecture has to match. No route tells that, but the name may."""
         try:
@@ -217,12 +237,15 @@ class Server:
         call = GenerateCall(
             self.name, self.url, self.headers, tokens, sampling, seed, self.has_tokenizer, priority, adapter
         )
+        call.returns_masks = self.returns_masks
         return await self._until_given_up(self.reader.generate(call))
 
     async def warm_up(self, seconds: float) -> None:
         """The first request may compile kernels, which would look like a hang."""
-        body = {"token_ids": [0], "sampling_params": {"max_tokens": 2, "seed": 0, "logprobs": 0, "detokenize": False}}
-        await self.call(GENERATE, body, seconds=seconds)
+        parameters = {"max_tokens": 2, "seed": 0, "logprobs": 0, "detokenize": False}
+        if self.returns_masks:
+            parameters["top_k"] = 2
+        await self.call(GENERATE, {"token_ids": [0], "sampling_params": parameters}, seconds=seconds)
 
     async def tokens_computed(self) -> float:
         """Rises while the engine works, which its /health does not show."""

@@ -1,19 +1,20 @@
 """vLLM's route for token ids in and out: what is sent, and how its reply is read. Imports no torch."""
 
 import bisect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 
 from open_rl.engines.interface import make_completion
-from open_rl.types import Completion, Sampling
+from open_rl.types import IMPOSSIBLE, LONGEST_MASK, MASK_END, Alternatives, Completion, Sampling
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 GENERATE = "/inference/v1/generate"
+_EVERY_TOKEN = 2**30
 
 
 class ServerLost(Exception):
@@ -34,6 +35,8 @@ class GenerateCall:
     """Whether the server can look for stop strings itself."""
     priority: int = 0
     adapter: str | None = None
+    returns_masks: bool = False
+    """Whether the server was started with `--return-sampling-mask`."""
 
     def body(self) -> dict[str, Any]:
         sampling = self.sampling
@@ -43,13 +46,19 @@ class GenerateCall:
             "top_p": float(sampling.top_p),
             "top_k": sampling.top_k,
             "seed": self.seed,
-            "logprobs": 0,
+            # vLLM lists the sampled token first, and counts it among these even if it is an unlikely one.
+            "logprobs": sampling.likeliest + 1 if sampling.likeliest else 0,
             "ignore_eos": True,  # The run's stop ids alone decide.
             "stop_token_ids": sampling.stop_ids,
             "detokenize": self.has_tokenizer and bool(sampling.stop_strings),
             "stop": sampling.stop_strings if self.has_tokenizer else [],
             "skip_special_tokens": False,
         }
+        # Such a server refuses a temperature of 0 and a request without a top-k. These sample in the same way.
+        if self.returns_masks and sampling.temperature == 0:
+            parameters |= {"temperature": 1.0, "top_k": 1}
+        elif self.returns_masks and not sampling.top_k:
+            parameters["top_k"] = _EVERY_TOKEN
         body = {"token_ids": self.tokens.tolist(), "sampling_params": parameters, "priority": self.priority}
         return body | {"model": self.adapter} if self.adapter else body
 
@@ -67,6 +76,7 @@ class _Choice(msgspec.Struct):
     token_ids: list[int] | None = None
     logprobs: _Logprobs | None = None
     weight_versions: list[dict[str, Any]] | None = None
+    sampling_mask: list[list[int]] | None = None
 
 
 class _Reply(msgspec.Struct):
@@ -75,9 +85,32 @@ class _Reply(msgspec.Struct):
     choices: list[_Choice]
 
 
+class _Ranked(msgspec.Struct, gc=False):
+    token_id: int
+    logprob: float
+    rank: int | None = None
+
+
+class _TokenWithOthers(_Token):
+    top_logprobs: list[_Ranked]
+
+
+class _LogprobsWithOthers(msgspec.Struct):
+    content: list[_TokenWithOthers]
+
+
+class _FullChoice(_Choice):
+    logprobs: _LogprobsWithOthers | None = None  # type: ignore[assignment]
+
+
+class _FullReply(msgspec.Struct):
+    choices: list[_FullChoice]
+
+
 def read_reply(reply: bytes, sampling: Sampling, tokenizer: "PreTrainedTokenizerBase") -> Completion:
     """Raises `ValueError` for what is no sample."""
-    (choice,) = msgspec.json.decode(reply, type=_Reply).choices
+    kind: Any = _FullReply if sampling.likeliest else _Reply
+    (choice,) = msgspec.json.decode(reply, type=kind).choices
     reason = choice.finish_reason
     if reason not in ("stop", "length"):
         raise ServerLost(f"it ended a sample with {reason}")
@@ -89,7 +122,38 @@ def read_reply(reply: bytes, sampling: Sampling, tokenizer: "PreTrainedTokenizer
         del tokens[end:], logprobs[end:]
         reason = "stop"
     first_version = (choice.weight_versions or [{}])[0].get("version")
-    return make_completion(tokens, logprobs, reason, sampling, tokenizer, step_of_version(first_version))
+    completion = make_completion(tokens, logprobs, reason, sampling, tokenizer, step_of_version(first_version))
+
+    alternatives = Alternatives()
+    if sampling.likeliest:
+        alternatives = _likeliest(choice.logprobs.content[: len(tokens)], sampling.likeliest)
+    if sampling.has_mask and choice.sampling_mask:
+        alternatives = alternatives._replace(sampling_mask=_sampling_mask(choice.sampling_mask, len(tokens)))
+    return replace(completion, alternatives=alternatives)
+
+
+def _likeliest(tokens: list[_TokenWithOthers], count: int) -> Alternatives:
+    ids = np.zeros((len(tokens), count), np.int32)
+    logprobs = np.full((len(tokens), count), IMPOSSIBLE, np.float32)
+    for position, token in enumerate(tokens):
+        for other in token.top_logprobs:
+            if other.rank and other.rank <= count:
+                ids[position, other.rank - 1] = other.token_id
+                logprobs[position, other.rank - 1] = other.logprob
+    if (logprobs[:, 0] == IMPOSSIBLE).any():
+        raise ValueError("it lacks the likeliest tokens that were asked for")
+    return Alternatives(likeliest_ids=ids, likeliest_logprobs=logprobs)
+
+
+def _sampling_mask(kept: list[list[int]], length: int) -> np.ndarray:
+    if len(kept) < length:
+        raise ValueError("its sampling mask leaves out some of its tokens")
+    mask: list[int] = []
+    for ids in kept[:length]:
+        if len(ids) <= LONGEST_MASK:
+            mask += ids
+        mask.append(MASK_END)
+    return np.array(mask, np.int32)
 
 
 def _end_of_stop_string(tokens: list[int], stops: tuple[str, ...], tokenizer: "PreTrainedTokenizerBase") -> int | None:

@@ -11,7 +11,14 @@ from olmo_core.nn.feed_forward import FeedForward
 from olmo_core.nn.layer_norm import RMSNorm
 from torch import Tensor, nn
 
-from open_rl.model.kernels.cpu_products import FastLinear, is_float32_cpu, is_plain_cpu, product, running_gradient, weight_gradient
+from open_rl.model.kernels.cpu_products import (
+    FastLinear,
+    is_float32_cpu,
+    is_plain_cpu,
+    product,
+    running_gradient,
+    weight_gradient,
+)
 
 
 class _Lookup(torch.autograd.Function):
