@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from open_rl.learner.micro_batch import MicroBatch
-from open_rl.model.families import attention_layers, head_dim, recurrent_layers
+from open_rl.model.families import kv_bytes_per_token, recurrent_layers
 from open_rl.model.interface import TreeModel
 from open_rl.model.rows import TrunkUse
 from open_rl.types import Datum, shared_length
@@ -30,8 +30,7 @@ def find_trunk(data: Sequence[Datum], rows_per_rank: int, model: TreeModel) -> n
     config = model.hf_config
     if rows_per_rank < 2 or recurrent_layers(config):
         return None
-    numbers_per_token = 4 * len(attention_layers(config)) * config.num_key_value_heads * head_dim(config)
-    trunk = data[0].tokens[: _MOST_BYTES // (numbers_per_token * torch.float32.itemsize)]
+    trunk = data[0].tokens[: _MOST_BYTES // (2 * kv_bytes_per_token(config, torch.float32))]
     for datum in data:
         # Nothing can be predicted from a token that a row leaves out.
         trunk = trunk[: min(datum.positions.min(), shared_length(trunk, datum.tokens))]

@@ -2,6 +2,7 @@
 
 from typing import Any, cast
 
+import torch
 from transformers import PreTrainedConfig
 
 ON_OLMO_CORE = ("llama", "qwen2", "qwen3", "olmo2", "olmo3", "gemma3_text")
@@ -71,3 +72,8 @@ def rope_parameters(config: PreTrainedConfig, kind: str) -> dict[str, Any]:
     """Returns nothing for a model without RoPE."""
     parameters = cast(dict[str, Any], getattr(config, "rope_parameters", None) or {})
     return parameters.get(kind, parameters)
+
+
+def kv_bytes_per_token(config: PreTrainedConfig, dtype: torch.dtype) -> int:
+    """Returns the size of a token's keys and values in all layers."""
+    return 2 * max(1, len(attention_layers(config))) * config.num_key_value_heads * head_dim(config) * dtype.itemsize

@@ -25,12 +25,12 @@ from open_rl.data.chat import PromptEncoder
 from open_rl.data.mixer import mixers_of
 from open_rl.data.prompts import MixedPrompts, PromptSet
 from open_rl.devices.device import gpu_memory, has_gpu
-from open_rl.engines.embedded.kv_cache import kv_bytes_per_token
 from open_rl.engines.vllm.process import lora_arguments
 from open_rl.errors import InputError, naming
 from open_rl.files.lookup import refuse_clashing_neighbours
 from open_rl.learner.memory import Footprint
 from open_rl.model.architecture import build_transformer
+from open_rl.model.families import kv_bytes_per_token
 from open_rl.model.lora import AdapterSpec
 from open_rl.model.model_files import write_model_files
 from open_rl.model.source import ModelSource, open_model, open_relative

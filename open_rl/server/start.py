@@ -15,11 +15,11 @@ from olmo_core.distributed.utils import get_rank
 from open_rl.config import Config
 from open_rl.devices.device import default_device, default_dtype_name, has_gpu, reusing_memory
 from open_rl.engines.embedded.decoder import Decoder
-from open_rl.engines.embedded.kv_cache import kv_bytes_per_token
 from open_rl.engines.vllm.engine import VLLMEngine
 from open_rl.engines.vllm.lora_engine import AdapterSender
 from open_rl.errors import InputError
 from open_rl.learner.parallelism import Parallelism
+from open_rl.model.families import kv_bytes_per_token
 from open_rl.model.lora import Adapter, AdapterSpec
 from open_rl.model.model_files import write_model_files
 from open_rl.model.names import HEAD

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from open_rl.devices.device import borrowing_free_memory
 from open_rl.devices.out_of_memory import needing_memory
 from open_rl.engines.embedded.checked_step import CheckedStep
-from open_rl.engines.embedded.kv_cache import KVCache, kv_bytes_per_token
+from open_rl.engines.embedded.kv_cache import KVCache
 from open_rl.engines.embedded.layouts import PrefillLayout
 from open_rl.engines.embedded.next_token import read_choices
 from open_rl.engines.embedded.recurrent_cache import recurrent_bytes_per_sample
@@ -24,6 +24,7 @@ from open_rl.engines.embedded.steps import PlainStep
 from open_rl.engines.embedded.turn_cache import TurnCache
 from open_rl.engines.interface import make_completion
 from open_rl.errors import RunError
+from open_rl.model.families import kv_bytes_per_token
 from open_rl.model.interface import TreeModel
 from open_rl.model.lora import Adapter
 from open_rl.model.tree import PrefixTree, build_tree

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
 
 from open_rl.devices.device import upload
 from open_rl.engines.embedded.recurrent_cache import RecurrentCache
@@ -25,10 +24,6 @@ from open_rl.model.tree import PrefixTree
 # A tile is prefilled in one pass. On a GPU, launching a pass takes as long as computing thousands of tokens.
 _TILE_TOKENS = 512
 _GPU_TILE_TOKENS = 4096
-
-
-def kv_bytes_per_token(config: PreTrainedConfig, dtype: torch.dtype) -> int:
-    return 2 * max(1, len(attention_layers(config))) * config.num_key_value_heads * head_dim(config) * dtype.itemsize
 
 
 def _tile_tokens(prompt_tokens: int, device: torch.device) -> int:
