@@ -13,6 +13,7 @@ _OF_THE_TASK = (
     *("max_prompt_token_length", "response_length", "eval_response_length", "per_turn_max_tokens", "max_steps"),
     # A generated task's prompts show how to call a tool, and other prompts do not.
     *("pass_tools_to_chat_template", "tool_parser_type"),
+    "teacher_prompt_template",  # It speaks of the task's answers.
 )
 
 

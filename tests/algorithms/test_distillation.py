@@ -5,6 +5,7 @@ import torch
 from trl.experimental.sdft.loss_utils import compute_sampled_token_self_distillation_loss
 
 from open_rl import InputError, Stopped
+from open_rl.config import load_config
 from tests import talker, tiny
 from tests.algorithms.literal import at_the_samples, gradient_of, second_update, whole_logprobs
 from tests.support import (
@@ -115,3 +116,9 @@ def test_every_turn_of_an_episode_is_graded_with_the_context(fit, talker_model, 
 def test_what_cannot_work_is_refused_at_the_start(fit, taught, settings, message):
     with pytest.raises(InputError, match=message):
         fit(**taught | settings)
+
+
+def test_the_recipes_wording_is_only_for_its_own_task():
+    assert "number" in load_config("self_distillation").algorithm.teacher_prompt_template
+    own = load_config("self_distillation", {"dataset_mixer_list": ["essays.csv"], "teacher_context_key": "outline"})
+    assert own.algorithm.teacher_prompt_template == "{prompt}\n\n{privileged_context}"
