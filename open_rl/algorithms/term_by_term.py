@@ -49,13 +49,7 @@ class TermByTerm(Estimator):
             values = torch.tensor([own.get(name, torch.nan) for own in terms], dtype=torch.float64)
             if weight := weights.get(name, 1.0):  # A score holds each term times its weight.
                 sums += weight * self._standardised(values / weight)
-
-        # Where the whole reward was replaced, the terms that it had before must not put a sample ahead.
-        is_replaced = torch.tensor([bool(each.score.shares.keys() & {"failure", "non_stop"}) for each in samples])
-        is_ordinary = ~is_replaced & ~sums.isnan()
-        if is_ordinary.any():
-            sums[is_replaced] = sums[is_replaced].clamp(max=sums[is_ordinary].min())
-        return sums
+        return _with_overruled_ones_behind(sums, comparison.rewards, [sample.score.shares for sample in samples])
 
     def _standardised(self, values: Tensor) -> Tensor:
         settings = self.settings
@@ -70,3 +64,17 @@ def _terms_of(sample: Sample, role: str | None) -> dict[str, float]:
     if role in sample.score.roles:  # Roles differ in what the environment gives them.
         terms["environment"] = round(reward - sum(value for name, value in terms.items() if name != "environment"), 9)
     return terms
+
+
+def _with_overruled_ones_behind(sums: Tensor, rewards: Tensor, shares: list[dict[str, float]]) -> Tensor:
+    """Returns the sums, with no sample whose reward was taken away ahead of one with at least its reward."""
+    is_unedited = torch.tensor(["post_score" not in own for own in shares])
+    capped = sums.clone()
+    for index, own in enumerate(shares):
+        rivals = rewards >= rewards[index]
+        if not (own.keys() & {"failure", "non_stop"} or own.get("r1_format", 0) < 0):
+            # A callback that changes every reward has added a term, and overruled none.
+            rivals &= is_unedited & (own.get("post_score", 0) < 0)
+        if rivals.any():
+            capped[index] = sums[rivals].min().clamp(max=sums[index])
+    return capped - capped.nanmean()

@@ -104,9 +104,13 @@ class Scorer:
 
     @property
     def weights(self) -> dict[str, float]:
-        """Those of the verifiers and the functions, by the names of their terms."""
-        of_verifiers = dict.fromkeys(self._choice.used, self.settings.verification_reward)
-        return of_verifiers | {part.name: part.weight for part in self._own_parts}
+        """What the settings multiply the reward's terms with, by their names."""
+        settings = self.settings
+        weights = dict.fromkeys(self._choice.used, settings.verification_reward)
+        weights["overlong"] = settings.overlong_penalty_factor
+        if settings.additive_format_reward:
+            weights["r1_format"] = settings.r1_style_format_reward
+        return weights | {part.name: part.weight for part in self._own_parts}
 
     def close(self) -> None:
         self._stack.close()

@@ -57,8 +57,26 @@ def test_gdpo_makes_nothing_of_terms_that_cancel():
     assert advantages("gdpo", [scored(a=1, b=0), scored(a=0, b=0.3), scored()]) == [0, 0, 0]
 
 
-@pytest.mark.parametrize("cause", ["non_stop", "failure"])
+@pytest.mark.parametrize("cause", ["non_stop", "failure", "r1_format", "post_score"])
 def test_under_gdpo_a_replaced_reward_is_never_ahead(cause):
     replaced = scored(right=1, form=1, brief=1, **{cause: -3})
     found = advantages("gdpo", [replaced, scored(right=0, form=0, brief=0), scored(right=0, form=1, brief=0)])
     assert found[0] <= found[1] < found[2]
+
+
+def test_under_gdpo_a_group_that_is_all_cut_off_teaches_nothing():
+    group = [scored(right=1, form=1, non_stop=-2), scored(right=0, form=0, non_stop=0)]
+    assert advantages("gdpo", group) == [0, 0]
+
+
+def test_under_gdpo_what_a_callback_takes_from_every_sample_is_a_term():
+    terms = [(1, -30), (0, -10), (1, -20), (0, -25)]
+    by_callback = advantages("gdpo", [scored(right=right, post_score=cost) for right, cost in terms])
+    assert by_callback == advantages("gdpo", [scored(right=right, cost=cost) for right, cost in terms])
+
+
+def test_gdpo_weighs_the_length_penalty_by_its_factor(fit):
+    settings = {"advantage_estimator": "gdpo", "overlong_buffer_length": 12, "stop_strings": list("123")}
+    runs = [fit(**settings, overlong_penalty_factor=factor, num_training_steps=1) for factor in (0.1, 10)]
+    mild, harsh = ([sample["advantage"] for sample in traces_of(run.output_dir, 1)] for run in runs)
+    assert mild != pytest.approx(harsh, abs=0.01)
