@@ -34,6 +34,10 @@ LONGEST_MASK = 256
 IMPOSSIBLE = -9999.0
 """The log-prob of a token that could not be drawn. It is finite, as in vLLM's replies."""
 
+# These two inputs of a Datum are (targets, k): the sampler's likeliest tokens.
+LIKELIEST_IDS = "likeliest_ids"
+LIKELIEST_LOGPROBS = "likeliest_logprobs"
+
 
 def as_tokens(tokens: Tokens) -> np.ndarray:
     return np.asarray(tokens, np.int32)

@@ -9,9 +9,7 @@ OLD_LOGPROBS = "old_logprobs"
 """The policy's, before the step. A step of one update lacks them, since the loss's own log-probs are those."""
 REFERENCE_LOGPROBS = "reference_logprobs"
 
-# These four inputs are (targets, k): the sampler's likeliest tokens, and the teacher's.
-LIKELIEST_IDS = "likeliest_ids"
-LIKELIEST_LOGPROBS = "likeliest_logprobs"
+# These two inputs are (targets, k): the teacher's likeliest tokens.
 TEACHER_IDS = "teacher_ids"
 TEACHER_LOGPROBS = "teacher_logprobs"
 

@@ -8,21 +8,13 @@ from torch import Tensor
 
 from open_rl.algorithms.averaging import Averaging, shares_of_averages, trained_tokens
 from open_rl.algorithms.losses import kl_estimate, teacher_kl
-from open_rl.algorithms.objective import (
-    LIKELIEST_IDS,
-    LIKELIEST_LOGPROBS,
-    OLD_LOGPROBS,
-    REFERENCE_LOGPROBS,
-    TEACHER_IDS,
-    TEACHER_LOGPROBS,
-    Objective,
-)
+from open_rl.algorithms.objective import OLD_LOGPROBS, REFERENCE_LOGPROBS, TEACHER_IDS, TEACHER_LOGPROBS, Objective
 from open_rl.algorithms.off_policy import expected_score, is_too_far_off_policy, rho_weights
 from open_rl.algorithms.policy_loss import load_loss
 from open_rl.algorithms.row_columns import column_values
 from open_rl.algorithms.settings import AlgorithmSettings
 from open_rl.learner.micro_batch import Losses, MicroBatch, Reading
-from open_rl.types import Datum
+from open_rl.types import LIKELIEST_IDS, LIKELIEST_LOGPROBS, Datum
 
 MEAN_GAP = "sampler/logprob_diff_mean"
 LARGEST_GAP = "sampler/logprob_diff_max"

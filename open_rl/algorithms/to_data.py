@@ -4,8 +4,7 @@ import functools
 
 import numpy as np
 
-from open_rl.algorithms.objective import LIKELIEST_IDS, LIKELIEST_LOGPROBS
-from open_rl.types import Alternatives, Datum, Turn, joined
+from open_rl.types import LIKELIEST_IDS, LIKELIEST_LOGPROBS, Alternatives, Datum, Turn, joined
 
 
 def to_data(turns: list[Turn], episode: int = 0) -> list[Datum]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from open_rl.devices.device import upload
 from open_rl.model.truncation import kept_probabilities
-from open_rl.types import MASK_END, Datum
+from open_rl.types import IMPOSSIBLE, LIKELIEST_IDS, LIKELIEST_LOGPROBS, MASK_END, Datum
 
 
 def is_truncated(datum: Datum) -> bool:
@@ -29,7 +29,7 @@ class SamplingMasks:
         self._stops = np.flatnonzero(self._ids == MASK_END)
         self._starts = np.concatenate([[0], self._stops[:-1] + 1])
         self._rules = np.repeat(np.array(rules, float), [len(datum.targets) for datum in data], axis=0)
-        self._targets = np.concatenate([datum.targets for datum in data], dtype=np.int64)
+        self._surely_kept = np.concatenate([_surely_kept(datum) for datum in data], dtype=np.int64)
 
     @torch.no_grad()
     def kept(self, logprobs: Tensor, indices: np.ndarray) -> Tensor:
@@ -41,11 +41,23 @@ class SamplingMasks:
             rows = upload(np.flatnonzero((sizes == 0) & (self._rules[indices] == (top_p, top_k)).all(axis=1)), device)
             kept[rows] = kept_probabilities(logprobs[rows], top_p, int(top_k), may_wait=True) > 0
 
-        # The target itself was kept, even where other weights or rounding would now leave it out.
+        surely_kept = self._surely_kept[indices]
         listed = [self._ids[self._starts[index] : self._stops[index]] for index in indices]
-        ids = np.concatenate([self._targets[indices], *listed], dtype=np.int64)
+        ids = np.concatenate([surely_kept.ravel(), *listed], dtype=np.int64)
         every_row = np.arange(len(indices))
-        row_of_id = np.concatenate([every_row, np.repeat(every_row, sizes)])
+        row_of_id = np.concatenate([np.repeat(every_row, surely_kept.shape[1]), np.repeat(every_row, sizes)])
         ids = np.minimum(ids, kept.shape[1] - 1)  # A reference may have fewer rows of padding than the policy.
         kept.view(-1).index_fill_(0, upload(row_of_id * kept.shape[1] + ids, device), True)
         return kept
+
+
+def _surely_kept(datum: Datum) -> np.ndarray:
+    """Returns (targets, n): ids that the sampler kept, even where other weights or rounding would now leave them out.
+
+    Without its likeliest tokens among them, the policy's probabilities of those could add up to more than 1.
+    """
+    targets = datum.targets[:, None]
+    if LIKELIEST_IDS not in datum.inputs:
+        return targets
+    is_possible = datum.inputs[LIKELIEST_LOGPROBS] > IMPOSSIBLE
+    return np.concatenate([targets, np.where(is_possible, datum.inputs[LIKELIEST_IDS], targets)], axis=1)

@@ -10,7 +10,7 @@ from open_rl.algorithms.policy_gradient import PolicyGradient
 from open_rl.algorithms.settings import AlgorithmSettings
 from open_rl.config import load_config
 from open_rl.learner.learner import Learner
-from open_rl.types import Datum
+from open_rl.types import IMPOSSIBLE, Datum
 from tests.algorithms.literal import among, at_the_samples, clipped, gradient_of, kept_by, second_update, whole_logprobs
 from tests.support import assert_same_gradient, both_models, gradients_of
 
@@ -134,3 +134,24 @@ def test_a_sample_that_is_too_far_off_policy_is_not_pushed_further_down(fit, tin
 def test_settings_that_do_not_go_together_are_refused(base_settings, settings, message):
     with pytest.raises(InputError, match=message):
         load_config(None, {**base_settings, **settings}).check_training()
+
+
+def test_a_derived_mask_keeps_what_the_sampler_has_reported(tiny_model):
+    """The sampler's three likeliest tokens leave a tail, while the trainer's own rule keeps only two of them."""
+    ours, theirs = both_models(tiny_model())
+    prompt = [5, 6, 7]
+    ranked = theirs(torch.tensor([prompt])).logits[0, -1].topk(4)
+    datum = Datum.of(prompt, [int(ranked.indices[0])]).with_inputs(
+        top_p=1.0,
+        top_k=2,
+        advantages=1.0,
+        mask=True,
+        sampler_logprobs=np.log([0.4]),
+        likeliest_ids=ranked.indices[None].numpy(),
+        likeliest_logprobs=np.array([[*np.log([0.4, 0.3, 0.2]), IMPOSSIBLE]]),
+    )
+    settings = AlgorithmSettings(score_centering=4, use_rho_correction=False)
+    objective, learner = PolicyGradient(settings, Averaging(settings, "token")), Learner(ours, 64)
+    learner.forward_backward(objective.weigh([datum], [datum]), objective)
+    assert learner.gradient_norm() < 100
+    assert learner.forward([datum])[0] == pytest.approx(ranked.values[:3].log_softmax(0)[0].item(), abs=1e-5)
