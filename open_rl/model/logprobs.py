@@ -164,8 +164,10 @@ class _SlicedLogprobs(torch.autograd.Function):
         return chosen - lse[position], entropy
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, narrow, b, position, targets, lse, entropy = ctx.saved_tensors
+        if grad is None:  # The loss uses the entropy alone.
+            grad = lse.new_zeros(len(targets))
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         running = running_gradient(weight)
         grad_weight = torch.zeros_like(weight) if running is None and ctx.needs_input_grad[1] else running

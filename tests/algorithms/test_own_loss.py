@@ -21,6 +21,9 @@ def plain(logprobs, advantages, **others):
     assert "entropy" not in others and "ratio" in others
     return -advantages * logprobs
 
+def confident(entropy):
+    return entropy
+
 def misspelt(logprobs, wieght):
     pass
 
@@ -69,3 +72,14 @@ def test_mistakes_are_named(train):
         train("everything", load_ref_policy=False)
     with pytest.raises(RunError, match="loss/total_avg is a metric of the trainer's"):
         train("clashing")
+
+
+def test_it_may_use_the_entropy_alone(train, tiny_model):
+    gradients, model = Gradients(), load_reference(tiny_model())
+    samples = traces_of(train("confident", callbacks={"g": gradients}).output_dir, 1)
+
+    def entropy(sample):
+        whole = whole_logprobs(model, sample)
+        return -(whole.exp() * whole).sum(-1)
+
+    assert_same_gradient(gradients[1], gradient_of(model, samples, entropy))
