@@ -42,7 +42,7 @@ class VLLMNeeds(NamedTuple):
     lora_targets: tuple[str, ...] = ()
     """With none, an adapter may change any linear layer."""
     samplings: tuple[Sampling, ...] = ()
-    """How the training samples are drawn."""
+    """Each task's. An eval has its task's top-k."""
 
 
 def build_engine(
@@ -70,7 +70,7 @@ def build_engine(
         # Samples of several steps may be running, each with its own version.
         adapters_at_once=config.rollout.most_steps_stale + 2,
         lora_targets=adapter.spec.targets if adapter else (),
-        samplings=tuple(task.sampling for task in plan.tasks if len(task.prompts)),
+        samplings=tuple(task.sampling for task in plan.tasks),
     )
     engine = start_vllm(config, plan.source, needs, folder, model.device, halt, stack)
     if adapter is None:

@@ -14,6 +14,7 @@ from tests.lora_reference import EVERY_LAYER, load_peft, peft_gradients, save_pe
 from tests.support import (
     Gradients,
     Hook,
+    as_flags,
     assert_same_gradient,
     load_reference,
     plain_gradient,
@@ -164,3 +165,13 @@ def test_a_stop_between_updates_keeps_the_masks_and_the_likeliest_tokens(fit, tm
         fit(**settings, output_dir=tmp_path / "stopped", callbacks=stop)
     assert (tmp_path / "stopped" / "checkpoints" / "step1+1").exists()
     assert same_weights(fit(**settings, output_dir=tmp_path / "stopped").model_dir, fit(**settings).model_dir)
+
+
+def test_a_server_that_returns_masks_serves_any_eval_with_a_top_k(fit, cli, server, eval_data):
+    server.returns_masks = True
+    settings = {"model_name_or_path": server.folder, "vllm_server_urls": server.url, "response_length": 4}
+    status, _, errors = cli("eval", *as_flags(settings | {"top_k": 4, "dataset_mixer_eval_list": eval_data}))
+    assert status == 0, errors
+    tasks = {"trained": {"top_k": 4}, "watched": {"dataset_mixer_list": [], "dataset_mixer_eval_list": eval_data}}
+    with pytest.raises(InputError, match="Set top_k"):
+        fit(**settings, tasks=tasks, num_training_steps=1)

@@ -100,8 +100,9 @@ def precision_arguments(settings: EngineSettings, model_dtype: str | None) -> li
 
 def mask_arguments(samplings: Sequence[Sampling]) -> list[str]:
     """Has vLLM report its sampling masks, which it can only on a GPU, and only if a top-k bounds every one."""
-    are_bounded = all(sampling.has_mask and 0 < sampling.top_k <= LONGEST_MASK for sampling in samplings)
-    return ["--return-sampling-mask"] if samplings and are_bounded and torch.cuda.is_available() else []
+    are_needed = any(sampling.has_mask for sampling in samplings)
+    are_bounded = all(0 < sampling.top_k <= LONGEST_MASK for sampling in samplings)
+    return ["--return-sampling-mask"] if are_needed and are_bounded and torch.cuda.is_available() else []
 
 
 def lora_arguments(rank: int, at_once: int) -> list[str]:

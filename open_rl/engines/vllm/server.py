@@ -58,7 +58,7 @@ class Requirements:
     rounds_without_bias: bool = False
     """For float32 training beside a sampler that was asked to be coarser."""
     samplings: tuple[Sampling, ...] = ()
-    """How the training samples are drawn."""
+    """Each task's. An eval has its task's top-k."""
 
 
 class Server:
