@@ -11,6 +11,7 @@ from olmo_core.distributed.utils import get_full_tensor, get_local_tensor
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from open_rl.errors import InputError
 from open_rl.learner.optimizer import AdamParams, Optimizer
 
 MOMENTUM = "momentum"
@@ -19,6 +20,14 @@ _IN_A_BLOCK = re.compile(r"(^|\.)(blocks|layers)\.\d+\.")
 
 class MuonOptimizer(Optimizer):
     """With Nesterov's momentum, and updates about as large as AdamW's, so that one rate suits both."""
+
+    def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
+        super().__init__(parameters)
+        if not any(MOMENTUM in state for state in self.adamw.state.values()):
+            raise InputError(
+                "optim muon has no effect, since no matrix within a block is trained. "
+                "Remove it, or add such layers to lora_target_modules."
+            )
 
     def _new_state(self, name: str, parameter: nn.Parameter) -> dict[str, Tensor]:
         if parameter.ndim > 1 and _IN_A_BLOCK.search(name) and "conv1d" not in name:

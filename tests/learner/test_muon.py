@@ -57,3 +57,8 @@ def test_a_run_cannot_change_its_optimizer(fit):
         fit(optim="muon", output_dir=folder)
     with pytest.raises(InputError, match="optim"):
         fit(optim="muon", resume_from_checkpoint=folder)
+
+
+def test_it_is_refused_where_it_would_update_nothing(fit):
+    with pytest.raises(InputError, match="optim muon has no effect"):
+        fit(optim="muon", use_peft=True, lora_target_modules=["lm_head"])
