@@ -129,6 +129,7 @@ def test_a_sample_that_is_too_far_off_policy_is_not_pushed_further_down(fit, tin
         ({"score_centering": 8, "top_k": 5, "replay_sampling_mask": False}, "needs replay_sampling_mask"),
         ({"dppo_threshold": 0.1}, "dppo_threshold has no effect with loss_fn dapo"),
         ({"loss_fn": "dppo", "clip_lower": 0.1}, "clip_lower has no effect with loss_fn dppo"),
+        ({"loss_fn": "dppo", "dppo_divergence_threshold": 0.1}, "loss_fn dppo has dppo_divergence, dppo_threshold"),
     ],
 )
 def test_settings_that_do_not_go_together_are_refused(base_settings, settings, message):
