@@ -393,11 +393,8 @@ def _check_training(config: Config) -> None:
     config.check_training()
     algorithm = config.algorithm
     load_estimator(algorithm)
-    if (
-        algorithm.changed("clip_lower", "clip_higher")
-        and algorithm.updates_per_step == 1
-        and not algorithm.use_vllm_logprobs
-    ):
+    expects_a_bound = algorithm.changed("clip_lower", "clip_higher") or algorithm.loss_fn == "dppo"
+    if expects_a_bound and algorithm.updates_per_step == 1 and not algorithm.use_vllm_logprobs:
         log.info("With one update a batch the ratio is 1, so nothing is clipped. See num_mini_batches and num_epochs.")
 
 
