@@ -15,7 +15,7 @@ from open_rl.demonstrations.forms import (
     Text,
     sequences_of,
 )
-from open_rl.demonstrations.replay import Replay, end_of_text
+from open_rl.demonstrations.replay import Replay, end_of_text, without_ending
 from open_rl.environments.chat_format import ChatFormat
 from open_rl.environments.schemas import Schema
 from open_rl.errors import InputError
@@ -85,7 +85,8 @@ class DemonstrationEncoder:
         encoder = self.chat.encoder
         ending = (encoder.is_templated(example) and encoder.end_of_turn) or end_of_text(self.chat, self.sampling)
         prompt = encoder.encode([shown_whole(example, encoder, shows_own_tools=True)])[0].tokens
-        return Sequence.of(prompt, self.chat.tokens_within(completion.removesuffix(ending) + ending))
+        completion = without_ending(completion, (ending, *self.chat.endings(self.sampling)))
+        return Sequence.of(prompt, self.chat.tokens_within(completion + ending))
 
     def _of_sample(self, sample: StoredSample) -> list[Sequence]:
         """Its tokens suit this model if they spell its prompt, and that goes on as this template's prompts do."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from open_rl.data.columns import Example
 from open_rl.data.messages import Message
-from open_rl.data.sections import THINK_TAGS, leading_thought
+from open_rl.data.sections import THINK_TAGS, find_thought, leading_thought
 from open_rl.data.tool_text import calls_of
 from open_rl.demonstrations.forms import IS_TRAINED
 from open_rl.demonstrations.turns import THINKING_FIELDS
@@ -100,12 +100,15 @@ class Replay:
     def _with_thinking_in_its_content(self, message: Message) -> Message:
         if message.get("function_calls") and not self._chat.encoder.reads("function_calls"):
             raise InputError("A message has function_calls, which the chat template drops. Give them as tool_calls.")
-        content = message["content"]
-        for ending in self._chat.endings(self._sampling):  # Some data has the end of the turn already.
-            content = content.removesuffix(ending)
+        content = without_ending(message["content"], self._chat.endings(self._sampling))
         thinking = next((str(message[name]) for name in THINKING_FIELDS if message.get(name)), "").strip("\n")
         if thinking and not leading_thought(content):
             content = self._thinking_tags[0] + thinking + self._thinking_tags[1] + content
+        elif self._chat.form.think_tags and not leading_thought(content):
+            # What a model wrote after a prompt that opened its thinking has only the closing tag.
+            thought = find_thought(content)
+            if thought and not thought.before:
+                content = thought.tags.opening + content
         rest = {name: value for name, value in message.items() if name not in (*THINKING_FIELDS, IS_TRAINED)}
         return rest | {"content": self._chat.as_content(content, self._sampling)}
 
@@ -203,3 +206,11 @@ def end_of_text(chat: ChatFormat, sampling: Sampling) -> str:
     if not endings:
         raise InputError("The model has no token that ends an answer. Give its tokenizer an eos_token.")
     return str(eos) if eos in endings else endings[0]
+
+
+def without_ending(text: str, endings: tuple[str, ...]) -> str:
+    """Some data has the end of the turn already, with the line break that a template puts after it."""
+    for ending in endings:
+        if text.rstrip().endswith(ending):
+            text = text.rstrip().removesuffix(ending)
+    return text
