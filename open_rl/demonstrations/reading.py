@@ -13,9 +13,10 @@ from open_rl.data.messages import Message, has_question, parse_prompt
 from open_rl.data.row import Row, named
 from open_rl.data.settings import DataSettings
 from open_rl.data.template_variables import read_functions, read_template_variables
+from open_rl.demonstrations.calls import as_schemas
 from open_rl.demonstrations.forms import IS_TRAINED, Conversation, Reading, Sequence, Text
 from open_rl.demonstrations.samples import is_a_stored_sample, read_stored_sample, too_low
-from open_rl.demonstrations.turns import THINKING_FIELDS, as_schemas, marked_as_trained, read_turns
+from open_rl.demonstrations.turns import THINKING_FIELDS, marked_after_the_greeting, marked_as_trained, read_turns
 from open_rl.errors import InputError
 from open_rl.types import as_tokens
 
@@ -73,7 +74,7 @@ class RowReader:
             return self._answered(self._prompt(is_answered=True)[1], completion)
         has_a_blank_answer = any(key in self._cells for key in completion_keys) and not repeats_it
         if is_whole and not has_a_blank_answer and not self._is_a_question(prompt):
-            conversation = Conversation(marked_as_trained(prompt), self._variables)
+            conversation = Conversation(marked_after_the_greeting(prompt), self._variables)
             conversation.trains_every_token = not self._settings.assistant_only_loss
             return _of_conversation(conversation)
         if isinstance(prompt, str) and self._data.sft_messages_key and not has_a_blank_answer:

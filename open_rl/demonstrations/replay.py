@@ -14,6 +14,7 @@ from open_rl.data.columns import Example
 from open_rl.data.messages import Message
 from open_rl.data.sections import THINK_TAGS, find_thought, leading_thought
 from open_rl.data.tool_text import calls_of
+from open_rl.demonstrations.calls import fits_plain_tags
 from open_rl.demonstrations.forms import IS_TRAINED
 from open_rl.demonstrations.turns import THINKING_FIELDS
 from open_rl.environments.chat_format import ChatFormat
@@ -183,10 +184,10 @@ class Replay:
                 continue
             text = self._with_thinking_in_its_content(message)["content"]
             for call in calls_of(message):
-                if len(call["arguments"]) > 1:
+                if not fits_plain_tags(call, self._schemas):
                     raise InputError(
-                        f"A call of {call['name']} has {len(call['arguments'])} arguments, and tool_parser_type legacy "
-                        "passes one. Choose another, such as vllm_hermes."
+                        f"A call of {call['name']} has {', '.join(call['arguments'])}, and tool_parser_type legacy "
+                        "passes only a tool's first argument. Choose another, such as vllm_hermes."
                     )
                 text += self._chat.parser.write(Call(call["name"], call["arguments"]))
             result = None

@@ -22,6 +22,7 @@ from open_rl.data.mixer import Ingredient, mixers_of
 from open_rl.data.sameness import RowUse
 from open_rl.data.settings import DataSettings
 from open_rl.data.sources import Source, open_source
+from open_rl.demonstrations.calls import fits_plain_tags
 from open_rl.demonstrations.forms import Conversation, Reading
 from open_rl.demonstrations.reading import COLUMNS, RowReader
 from open_rl.environments.schemas import required_of
@@ -142,7 +143,7 @@ def _traits(row: dict, reading: Reading) -> list[str]:
             schemas += answer.template_variables.get("tools", [])
             calls += [call["function"] for turn in answer.messages for call in turn.get("tool_calls") or []]
     fits_tags = bool(schemas) and all(len(required_of(schema)) <= 1 for schema in schemas)
-    fits_tags = fits_tags and all(len(call["arguments"]) <= 1 for call in calls)
+    fits_tags = fits_tags and all(fits_plain_tags(call, schemas) for call in calls)
     traits = {
         guesses.MEDIA: has_media(row) or may_have_media(row) or any(map(prompt_has_media, row.values())),
         HAS_TOOLS: schemas or calls,

@@ -38,3 +38,72 @@ def test_an_answer_that_has_its_end_and_a_line_break_ends_once(assert_read_as):
     prompts = ["Q", "<|im_start|>u\nQ<|im_end|>\n<|im_start|>a\n"]
     rows = [{"prompt": prompt, "completion": "A<|im_end|>\n"} for prompt in prompts]
     assert_read_as(rows, chat(user("Q"), assistant("A")))
+
+
+def test_each_trainers_way_to_leave_a_turn_out(assert_read_as):
+    def row(**mark):
+        return chat(user("Q"), assistant("A", **mark), user("R"), assistant("B", train=True, masked=False, loss=0.0))
+
+    marks = [{"train": False}, {"loss": False}, {"loss_weight": 0.0}, {"Weight": 0}, {"masked": True}]
+    assert_read_as([row(**mark) for mark in marks], row(weight=0))
+
+
+def test_a_greeting_is_context(assert_read_as):
+    rest = user("Q"), assistant("A")
+    assert_read_as([chat(assistant("Hi"), *rest)], chat(assistant("Hi", weight=0), *rest))
+
+
+def test_no_message_is_lost_for_its_role(assert_read_as):
+    def row(first, later):
+        said = [{"role": role, "content": "S"} for role in (first, later)]
+        return chat(said[0], user("Q"), assistant("A"), said[1], assistant("B"))
+
+    rows = [row("developer", "environment"), row("system", "ipython")]
+    assert_read_as(rows, row("system", "tool"), template="qwen2_5")
+
+
+def test_olmo_3s_own_form_of_calls_is_rendered_as_it_is(show):
+    messages = [{"role": "system", "content": "S", "functions": "[]"}, user("Q"), assistant("", function_calls="f()")]
+    messages += [{"role": "environment", "content": "R"}, assistant("A")]
+    template = talker.folder_of_templates() / "olmo3_instruct.jinja"
+    [row], _ = show([chat(*messages)], chat_template_name=template)
+    expected = talker.make_tokenizer(template.read_text()).apply_chat_template(messages)["input_ids"]
+    assert [each["tokens"] for each in row["sequences"]] == [expected]
+
+
+PARAMETERS = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"type": "string"}}, "required": []}
+TOOLS = {"tools": [{"type": "function", "function": {"name": "f", "description": "F.", "parameters": PARAMETERS}}]}
+
+
+def call(number, **arguments):
+    return {"id": f"id{number}", "type": "function", "function": {"name": "f", "arguments": arguments}}
+
+
+def result(number):
+    return {"role": "tool", "tool_call_id": f"id{number}", "content": f"Result {number}"}
+
+
+def test_thinking_and_calls_as_parts_or_in_a_sharegpt_turn(assert_read_as):
+    written = json.dumps(call(1, a="x")["function"])
+    parts = [{"type": "reasoning", "value": "Hm."}, {"type": "tool_call", "value": written}]
+    turns = [("human", "Q"), ("function_call", f"<think>\nHm.\n</think>\n\n{written}")]
+    rows = [
+        chat(user([{"type": "text", "value": "Q"}]), assistant(parts)),
+        chat(user("Q"), assistant([{"type": "thinking", "text": "Hm."}], tool_calls=[call(1, a="x")])),
+        {"conversations": [{"from": role, "value": text} for role, text in turns]},
+    ]
+    plain = chat(user("Q"), assistant("", reasoning_content="Hm.", tool_calls=[call(1, a="x")]))
+    assert_read_as([row | TOOLS for row in rows], plain | TOOLS, template="qwen3")
+
+
+def test_calls_keep_their_own_arguments_and_results(assert_read_as, show):
+    def row(*order):
+        calls = assistant("", tool_calls=[call(1, a="x"), call(2, b="y")])
+        return chat(user("Q"), calls, *map(result, order), assistant("A")) | TOOLS
+
+    through_arrow = datasets.Dataset.from_list([row(1, 2)])[0]
+    assert_read_as([row(2, 1), through_arrow], row(1, 2), template="qwen2_5")
+    # Plain tags would pass y as a.
+    assert '{"b": "y"}' in stretches(show([row(1, 2)])[0][0])[0]
+    meant = chat(user("Q"), assistant("", tool_calls=[call(1, a="x", b=None)])) | TOOLS
+    assert '"b": null' in stretches(show([meant])[0][0])[0]
