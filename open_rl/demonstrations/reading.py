@@ -22,10 +22,15 @@ from open_rl.types import as_tokens
 
 COMPLETION_COLUMNS = ("completion", "response", "output")
 PROMPT_KEYS = (*PROMPT_COLUMNS, "conversation", "instruction")
-COLUMNS = (*PROMPT_KEYS, *COMPLETION_COLUMNS, "text", "chosen", "rejected", "input_ids")
+_CHOSEN = ("chosen", "chosen_messages", "chosen_response", "preferred_output")
+_REJECTED = ("rejected", "rejected_messages", "rejected_response", "non_preferred_output")
+_LAST_PROMPT_KEYS = ("input", "query")
+"""These are a prompt only beside an answer, and where the row has no other."""
+COLUMNS = (*PROMPT_KEYS, *_LAST_PROMPT_KEYS, *COMPLETION_COLUMNS, "text", *_CHOSEN, *_REJECTED, "input_ids")
 
 NO_ANSWER = "with no answer to train on"
 NO_PAIR = "without a chosen and a rejected answer"
+NO_COMMON_START = "whose two texts have no prompt, and no common start"
 _NO_PROMPT = "with no prompt"
 _MASKS = ("completion_mask", "assistant_masks")
 _NOT_A_LABEL = -100
@@ -35,6 +40,9 @@ class RowReader:
     """Reads one row. A cell that holds text stays text, and one that holds messages becomes a list of them."""
 
     def __init__(self, row: dict[str, Any], place: str, data: DataSettings, settings: SupervisedSettings) -> None:
+        request = row.get("input")
+        if isinstance(request, dict) and "messages" in request:  # OpenAI's pairs have their messages and tools there.
+            row = request | row
         self._cells = Row(row, place)
         self._place = place
         self._data = data
@@ -52,7 +60,7 @@ class RowReader:
         cells = self._cells
         if is_a_stored_sample(cells):
             return read_stored_sample(cells, self._settings.min_reward)
-        if cells.get("label") is False or cells.get("kto_tag") is False:
+        if any(str(cells.get(key)).lower() == "false" for key in ("label", "kto_tag")):
             raise InputError(
                 f"{self._place} is labelled false, which in data for KTO marks an answer as bad, and sft would learn "
                 "it. Remove such rows, or if the label means something else, its column."
@@ -89,7 +97,7 @@ class RowReader:
         return messages[-1]["role"] == "user" and read_answer(self._cells, None, None, self._data).text is not None
 
     def _pair(self) -> Reading:
-        chosen, rejected = self._cell("chosen"), self._cell("rejected")
+        chosen, rejected = self._cell(*_CHOSEN), self._cell(*_REJECTED)
         _, prompt = self._prompt(is_answered=True)
         if chosen is None or rejected is None:
             return Reading((), _asked(self._as_messages(prompt)), NO_PAIR)
@@ -101,11 +109,11 @@ class RowReader:
         if isinstance(chosen, str) and prompt is None:
             shared = _shared_words(chosen, rejected)
             texts = tuple(Text(shared, each.removeprefix(shared)) for each in (chosen, rejected))
-            return Reading(texts, shared, "" if shared else _NO_PROMPT)
+            return Reading(texts, shared, "" if shared else NO_COMMON_START)
         if isinstance(chosen, list) and chosen[0]["role"] != "assistant":
             prompt, chosen, rejected = self._split_off_prompt(chosen, rejected)
-        elif isinstance(prompt, list) and isinstance(chosen, list) and prompt[-1:] == chosen:
-            prompt = prompt[:-1]  # `messages` has the chosen answer too.
+        elif isinstance(prompt, list):
+            prompt = _without_its_answer(prompt, chosen)
         first, second = self._answered(prompt, chosen), self._answered(prompt, rejected)
         return Reading(first.answers + second.answers, first.asked, first.problem or second.problem)
 
@@ -138,10 +146,27 @@ class RowReader:
         prefers_prompt = is_answered if self._data.prefer_prompt_column is None else self._data.prefer_prompt_column
         keys = named(self._data.sft_messages_key) or (("prompt", *PROMPT_KEYS) if prefers_prompt else PROMPT_KEYS)
         key = self._cells.first(*keys).key
-        prompt = self._cell(*keys)
-        if key == "instruction" and isinstance(prompt, str) and (more := as_text(self._cells.get("input"))):
-            prompt = f"{prompt}\n\n{more}"  # As in Alpaca.
+        if key is None and is_answered and not self._data.sft_messages_key:
+            last = self._cells.first(*_LAST_PROMPT_KEYS)
+            key = last.key if isinstance(last.value, str) else None
+        prompt = self._cell(key) if key else None
+        if key == "instruction" and isinstance(prompt, str):
+            more = as_text(self._cells.first("input", "context").value)  # As in Alpaca, and in Dolly.
+            prompt = f"{prompt}\n\n{more}" if more else prompt
+        if isinstance(prompt, str) and is_answered and (history := self._history()):
+            prompt = [*history, {"role": "user", "content": prompt}]
         return key, self._with_system(prompt) if isinstance(prompt, list) else prompt
+
+    def _history(self) -> list[Message]:
+        """Returns the turns before a prompt. Alpaca's form has them as pairs of a question and its answer."""
+        history = structured(self._cells.get("history"))
+        turns = []
+        for entry in history if isinstance(history, list) else []:
+            if isinstance(entry, list) and len(entry) == 2:
+                turns += [{"role": "user", "content": entry[0]}, {"role": "assistant", "content": entry[1]}]
+            else:
+                turns.append(entry)
+        return read_turns(turns, self._place, self._variables.get("tools", []))
 
     def _as_messages(self, prompt: str | list[Message] | None) -> list[Message]:
         if isinstance(prompt, str):
@@ -200,6 +225,14 @@ def _of_conversation(conversation: Conversation) -> Reading:
     elif not has_question(conversation.prompt):
         problem = _NO_PROMPT
     return Reading((conversation,), _asked(conversation.messages), problem)
+
+
+def _without_its_answer(messages: list[Message], chosen: str | list[Message]) -> list[Message]:
+    """`messages` may end with the chosen answer too."""
+    if isinstance(chosen, list):
+        return messages[: -len(chosen)] if messages[-len(chosen) :] == chosen else messages
+    last = messages[-1]
+    return messages[:-1] if last["role"] == "assistant" and last["content"].strip() == chosen.strip() else messages
 
 
 def _has_more_than_text(turn: Message) -> bool:

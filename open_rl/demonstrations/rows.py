@@ -24,7 +24,7 @@ from open_rl.data.settings import DataSettings
 from open_rl.data.sources import Source, open_source
 from open_rl.demonstrations.calls import fits_plain_tags
 from open_rl.demonstrations.forms import Conversation, Reading
-from open_rl.demonstrations.reading import COLUMNS, RowReader
+from open_rl.demonstrations.reading import COLUMNS, NO_COMMON_START, RowReader
 from open_rl.environments.schemas import required_of
 from open_rl.errors import InputError
 from open_rl.terminal.display import Activity
@@ -49,6 +49,7 @@ _SCHEMA = pa.schema(
         "text_digest": pa.uint64(),
     }
 )
+_MOST_WITHOUT_A_COMMON_START = 0.1
 _FIXES = {
     False: "sft reads messages, prompt and completion, or text; name others with sft_messages_key and completion_key",
     True: "dpo reads chosen and rejected, with or without a prompt",
@@ -90,6 +91,13 @@ class DemonstrationRows(Examples):
     def drop_unusable(self) -> None:
         guesses.refuse_media(self.count_traits(), self.name, self._settings, are_played=False)
         problems = self.table["problem"]
+        # Two answers often begin alike by chance, and that would be taken for their prompt.
+        share = pc.equal(problems, NO_COMMON_START).to_numpy().mean()
+        if share > _MOST_WITHOUT_A_COMMON_START:
+            raise InputError(
+                f"In {share:.0%} of the rows of {self.name}, chosen and rejected have no common start, so they seem "
+                "to lack their prompt. Name its column with sft_messages_key, or remove those rows."
+            )
         for problem in filter(None, pc.unique(problems).to_pylist()):
             columns = ", ".join(map(str, next(self.source.rows())[1]))
             fix = f"its columns are {columns:.200}; {_FIXES[self._supervised.has_pairs]}"

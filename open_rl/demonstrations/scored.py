@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from open_rl.data.cells import column_key
-from open_rl.data.columns import read_example
+from open_rl.data.columns import PROMPT_COLUMNS, read_example
 from open_rl.data.examples import Examples
 from open_rl.data.mixer import Ingredient
 from open_rl.data.row import Row, named
@@ -53,7 +53,8 @@ def _as_a_prompt(row: dict[str, Any], reading: Reading, data: DataSettings) -> d
     conversation = reading.answers[0]
     if not isinstance(conversation, Conversation):
         return None
-    if not conversation.is_chat and Row(row, "").first("instruction").key is None:
+    read_by_rl = Row(row, "").first(*named(data.sft_messages_key) or PROMPT_COLUMNS).value
+    if not conversation.is_chat and read_by_rl == conversation.messages[0]["content"]:
         return row
     questions = [place for place, turn in enumerate(conversation.messages) if turn["role"] == "user"]
     turns = conversation.messages[: questions[-1] + 1] if questions else conversation.prompt

@@ -107,3 +107,34 @@ def test_calls_keep_their_own_arguments_and_results(assert_read_as, show):
     assert '{"b": "y"}' in stretches(show([row(1, 2)])[0][0])[0]
     meant = chat(user("Q"), assistant("", tool_calls=[call(1, a="x", b=None)])) | TOOLS
     assert '"b": null' in stretches(show([meant])[0][0])[0]
+
+
+def test_no_part_of_a_prompt_is_lost_for_its_column(assert_read_as):
+    plain = chat(user("Q\n\nC"), assistant("A"))
+    assert_read_as([{"instruction": "Q", "context": "C", "response": "A"}, {"input": "Q\n\nC", "output": "A"}], plain)
+    plain = chat(user("Q"), assistant("A", weight=0), user("R"), assistant("B"))
+    assert_read_as([{"instruction": "R", "input": "", "output": "B", "history": [["Q", "A"]]}], plain)
+
+
+def test_further_forms_of_a_pair(assert_read_as):
+    chosen, rejected = assistant("The cat"), assistant("The dog")
+    texts = {"chosen": "The cat", "rejected": "The dog"}
+    rows = [
+        {"input": "Q", **texts},
+        chat(user("Q"), chosen) | texts,
+        {"input": chat(user("Q")), "preferred_output": [chosen], "non_preferred_output": [rejected]},
+        {"chosen_messages": [user("Q"), chosen], "rejected_messages": [user("Q"), rejected]},
+    ]
+    assert_read_as(rows, {"prompt": "Q", **texts}, "dpo")
+
+
+def test_pairs_whose_prompt_is_in_an_unknown_column_are_refused(cli, file_of):
+    rows = [{"post": "Q", "chosen": chosen, "rejected": "The dog"} for chosen in ("The cat", "A cat")]
+    status, _, errors = cli("data", file_of(rows), "--objective", "dpo")
+    assert status and "Name its column with sft_messages_key" in errors
+
+
+def test_a_table_too_is_refused_for_an_answer_that_is_labelled_bad(cli, tmp_path):
+    (tmp_path / "kto.csv").write_text("prompt,completion,label\nQ,A,True\nQ,B,FALSE\n")
+    status, _, errors = cli("data", tmp_path / "kto.csv", "--objective", "sft")
+    assert status and "line 3 is labelled false" in errors
