@@ -32,7 +32,7 @@ NO_ANSWER = "with no answer to train on"
 NO_PAIR = "without a chosen and a rejected answer"
 NO_COMMON_START = "whose two texts have no prompt, and no common start"
 _NO_PROMPT = "with no prompt"
-_MASKS = ("completion_mask", "assistant_masks")
+_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _NOT_A_LABEL = -100
 
 
@@ -196,11 +196,13 @@ class RowReader:
                 raise InputError(
                     f"{self._place}: each label must be its own token or {_NOT_A_LABEL}. Do not shift them."
                 )
-        else:
-            for mask in _MASKS:
-                if self._cells.first(mask).key:
-                    is_trained &= self._numbers(mask, len(tokens)) != 0
-        if tokens.min() < 0:
+        for mask in _MASKS:
+            if self._cells.first(mask).key:
+                is_trained &= self._numbers(mask, len(tokens)) != 0
+        if self._cells.first("attention_mask").key:
+            is_no_padding = self._numbers("attention_mask", len(tokens)) != 0
+            tokens, is_trained = tokens[is_no_padding], is_trained[is_no_padding]
+        if (tokens < 0).any():
             raise InputError(f"{self._place}: input_ids must not be negative.")
         sequence = Sequence(as_tokens(tokens), is_trained)
         places = sequence.target_places

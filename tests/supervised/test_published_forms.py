@@ -138,3 +138,12 @@ def test_a_table_too_is_refused_for_an_answer_that_is_labelled_bad(cli, tmp_path
     (tmp_path / "kto.csv").write_text("prompt,completion,label\nQ,A,True\nQ,B,FALSE\n")
     status, _, errors = cli("data", tmp_path / "kto.csv", "--objective", "sft")
     assert status and "line 3 is labelled false" in errors
+
+
+def test_tokenised_rows_lose_their_padding_and_heed_every_mask(assert_read_as):
+    rows = [
+        {"input_ids": [0, 9, 8, 7, 0], "attention_mask": [0, 1, 1, 1, 0], "labels": [0, 9, -100, 7, 0]},
+        {"input_ids": [9, 8, 7], "loss_mask": [0, 0, 1]},
+        {"input_ids": [9, 8, 7], "labels": [9, 8, 7], "completion_mask": [0, 0, 1]},
+    ]
+    assert_read_as(rows, {"input_ids": [9, 8, 7], "labels": [-100, -100, 7]})
