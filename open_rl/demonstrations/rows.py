@@ -1,11 +1,13 @@
 """The rows that a mixer takes from one source of demonstrations, understood but not yet tokenised."""
 
 import hashlib
+import itertools
 import json
 import pickle
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +16,7 @@ import pyarrow.compute as pc
 from open_rl.algorithms.supervised_settings import SupervisedSettings
 from open_rl.data import guesses
 from open_rl.data.cache import READER, cache_key, cached_table
-from open_rl.data.examples import Examples, digest_of
+from open_rl.data.examples import Examples, digest_of, short_hash
 from open_rl.data.files import MAX_ROW_SIZE, check_depth, too_large
 from open_rl.data.holdout import hold_out
 from open_rl.data.media import has_media, may_have_media, prompt_has_media
@@ -49,6 +51,7 @@ _SCHEMA = pa.schema(
         "text_digest": pa.uint64(),
     }
 )
+_RAW_SCHEMA = pa.schema({"row": pa.large_binary()})
 _MOST_WITHOUT_A_COMMON_START = 0.1
 _FIXES = {
     False: "sft reads messages, prompt and completion, or text; name others with sft_messages_key and completion_key",
@@ -83,6 +86,18 @@ class DemonstrationRows(Examples):
     def reading(self, row: int) -> Reading:
         return pickle.loads(self._stored[int(row)].as_py())
 
+    def raw_rows(self, numbers: np.ndarray) -> Iterator[dict[str, Any]]:
+        """Yields the rows of these distinct, rising numbers as the source has them. Only a first start parses that."""
+
+        def read() -> Iterator[tuple]:
+            wanted = set(numbers.tolist())
+            for number, (_, row) in enumerate(itertools.islice(self.source.rows(), max(wanted, default=0) + 1)):
+                if number in wanted:
+                    yield (pickle.dumps(row),)
+
+        table = cached_table(cache_key(self.key, "raw", short_hash(numbers.tobytes())), _RAW_SCHEMA, read)
+        return (pickle.loads(cell.as_py()) for cell in table["row"])
+
     @property
     def has_answers(self) -> bool:
         """False for a source of prompts alone, which an eval can only sample."""
@@ -99,7 +114,7 @@ class DemonstrationRows(Examples):
                 "to lack their prompt. Name its column with sft_messages_key, or remove those rows."
             )
         for problem in filter(None, pc.unique(problems).to_pylist()):
-            columns = ", ".join(map(str, next(self.source.rows())[1]))
+            columns = ", ".join(map(str, next(self.raw_rows(np.array([0])))))
             fix = f"its columns are {columns:.200}; {_FIXES[self._supervised.has_pairs]}"
             self.drop(pc.equal(problems, problem).to_numpy()[self.rows], problem, fix)
 

@@ -25,9 +25,9 @@ def prompts_to_sample(
 ) -> Examples | None:
     """Returns the source as prompts, or None if its first rows have no verifier, nor the run another reward."""
     rows = part.rows[part.kept]
-    wanted = set(rows.tolist())
-    raw = ((number, *placed) for number, placed in enumerate(part.source.rows()) if number in wanted)
-    asked = ((number, place, _as_a_prompt(row, part.reading(number), data)) for number, place, row in raw)
+    numbers = np.unique(rows)
+    raw = zip(numbers.tolist(), part.raw_rows(numbers), strict=True)
+    asked = ((number, _as_a_prompt(row, part.reading(number), data)) for number, row in raw)
     first = list(itertools.islice(asked, _ROWS_TO_LOOK_AT))
 
     def can_be_scored(place: str, row: dict[str, Any] | None) -> bool:
@@ -38,9 +38,9 @@ def prompts_to_sample(
         has_truth = example.ground_truth is not None or rewards.llm_judge_model
         return bool(rewards.uses_verifiers and has_verifier and has_truth)
 
-    if not any(can_be_scored(place, row) for _, place, row in first):
+    if not any(can_be_scored(part.place_of(number), row) for number, row in first):
         return None
-    by_number = {number: row for number, _, row in itertools.chain(first, asked)}
+    by_number = dict(itertools.chain(first, asked))
     prompts = [by_number[number] or {} for number in np.sort(rows).tolist()]
     ingredient = Ingredient(GivenRows(part.name, lambda: prompts), 1.0, None, "test", "dataset_mixer_eval_list")
     return Examples(ingredient, data, is_eval=True)

@@ -9,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from open_rl.algorithms.supervised_settings import SupervisedSettings
-from open_rl.data.cache import cache_key, cached_table
+from open_rl.data.cache import cache_key
 from open_rl.data.examples import short_hash
 from open_rl.demonstrations.encoding import DemonstrationEncoder
 from open_rl.demonstrations.forms import Sequence
+from open_rl.demonstrations.pieces import cached_in_pieces
 from open_rl.demonstrations.rows import DemonstrationRows
 from open_rl.errors import InputError, naming
 from open_rl.terminal.display import Activity
@@ -107,15 +108,16 @@ def _tokenised(part: DemonstrationRows, encoder: DemonstrationEncoder) -> tuple[
     """Returns a table of the part's usable rows, and the place in it of each of `part.rows`."""
     rows = part.usable_rows
 
-    def encode() -> Iterator[tuple]:
+    def encode(piece: np.ndarray) -> Iterator[tuple]:
         with Activity(f"Tokenising {part.name}", len(rows)) as activity:
-            for row in rows:
+            activity.advance(int(np.searchsorted(rows, piece[0])))
+            for row in piece:
                 with naming(f"{part.name}, row {row + 1}"):
                     yield _entry([encoder.encode(answer) for answer in part.reading(row).answers])
                 activity.advance()
 
-    key = cache_key(part.key, short_hash(rows.tobytes()), encoder.fingerprint)
-    return cached_table(key, _SCHEMA, encode), np.searchsorted(rows, part.rows).clip(max=len(rows) - 1)
+    table = cached_in_pieces(cache_key(part.key, encoder.fingerprint), _SCHEMA, rows, encode)
+    return table, np.searchsorted(rows, part.rows).clip(max=len(rows) - 1)
 
 
 def _entry(answers: Answers) -> tuple:
