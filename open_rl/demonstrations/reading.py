@@ -106,7 +106,8 @@ class RowReader:
         if chosen == rejected:
             return Reading((), _asked(self._as_messages(prompt)), "whose two answers are the same")
 
-        if isinstance(chosen, str) and prompt is None:
+        has_a_prompt_column = any(key in self._cells for key in named(self._data.sft_messages_key) or PROMPT_KEYS)
+        if isinstance(chosen, str) and prompt is None and not has_a_prompt_column:
             shared = _shared_words(chosen, rejected)
             texts = tuple(Text(shared, each.removeprefix(shared)) for each in (chosen, rejected))
             return Reading(texts, shared, "" if shared else NO_COMMON_START)

@@ -147,3 +147,8 @@ def test_tokenised_rows_lose_their_padding_and_heed_every_mask(assert_read_as):
         {"input_ids": [9, 8, 7], "labels": [9, 8, 7], "completion_mask": [0, 0, 1]},
     ]
     assert_read_as(rows, {"input_ids": [9, 8, 7], "labels": [-100, -100, 7]})
+
+
+def test_a_pair_whose_prompt_is_blank_is_dropped_and_counted(show):
+    shown, said = show([{"prompt": prompt, "chosen": "The cat", "rejected": "The dog"} for prompt in ("Q", "")], "dpo")
+    assert len(shown) == 1 and "1 with no prompt" in said
