@@ -25,7 +25,7 @@ from open_rl.data.sameness import RowUse
 from open_rl.data.settings import DataSettings
 from open_rl.data.sources import Source, open_source
 from open_rl.demonstrations.calls import fits_plain_tags
-from open_rl.demonstrations.forms import Conversation, Reading
+from open_rl.demonstrations.forms import IS_TRAINED, Conversation, Reading
 from open_rl.demonstrations.reading import COLUMNS, NO_COMMON_START, RowReader
 from open_rl.environments.schemas import required_of
 from open_rl.errors import InputError
@@ -161,11 +161,17 @@ def _read_rows(source: Source, data: DataSettings, settings: SupervisedSettings)
 def _traits(row: dict, reading: Reading) -> list[str]:
     schemas = []
     calls = []
+    renders_a_call = False
     for answer in reading.answers:
         if isinstance(answer, Conversation):
             schemas += answer.template_variables.get("tools", [])
-            calls += [call["function"] for turn in answer.messages for call in turn.get("tool_calls") or []]
-    fits_tags = bool(schemas) and all(len(required_of(schema)) <= 1 for schema in schemas)
+            for turn in answer.messages:
+                own = [call["function"] for call in turn.get("tool_calls") or []]
+                calls += own
+                is_played = IS_TRAINED in turn and not answer.trains_every_token
+                renders_a_call = renders_a_call or (bool(own) and not is_played)
+    # Only a turn that is played gets plain tags. Any other call would have a second form beside them.
+    fits_tags = bool(schemas) and not renders_a_call and all(len(required_of(schema)) <= 1 for schema in schemas)
     fits_tags = fits_tags and all(fits_plain_tags(call, schemas) for call in calls)
     traits = {
         guesses.MEDIA: has_media(row) or may_have_media(row) or any(map(prompt_has_media, row.values())),

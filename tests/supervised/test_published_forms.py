@@ -152,3 +152,10 @@ def test_tokenised_rows_lose_their_padding_and_heed_every_mask(assert_read_as):
 def test_a_pair_whose_prompt_is_blank_is_dropped_and_counted(show):
     shown, said = show([{"prompt": prompt, "chosen": "The cat", "rejected": "The dog"} for prompt in ("Q", "")], "dpo")
     assert len(shown) == 1 and "1 with no prompt" in said
+
+
+@pytest.mark.parametrize(("mark", "settings"), [({"weight": 0}, {}), ({}, {"assistant_only_loss": False})])
+def test_every_call_has_the_form_that_the_system_turn_teaches(show, mark, settings):
+    turns = [assistant("", tool_calls=[call(1, a="x")], **mark), result(1), assistant("", tool_calls=[call(2, a="y")])]
+    [row], _ = show([chat(user("Q"), *turns) | TOOLS], **settings)
+    assert stretches(row)[0].count("<tool_call>") == 3
