@@ -1,11 +1,11 @@
-"""Makes up for what a row has and the chat template drops: its tools, their calls, and the results."""
+"""Makes up for what a row has and the chat template drops: its tools, their calls, the results, and roles."""
 
 import dataclasses
 import json
 from typing import Any
 
 from open_rl.data.cells import structured
-from open_rl.data.chat import PromptEncoder
+from open_rl.data.chat import PromptEncoder, with_system_prompt
 from open_rl.data.columns import Example
 from open_rl.data.messages import Message
 from open_rl.data.tool_text import (
@@ -19,12 +19,16 @@ from open_rl.data.tool_text import (
 )
 from open_rl.errors import InputError
 
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
+_OTHER_NAMES = {"developer": "system", "function": "tool", "environment": "tool", "ipython": "tool"}
+
 
 def shown_whole(example: Example, encoder: PromptEncoder, shows_own_tools: bool) -> Example:
     """Returns the example itself if the template shows all of it, which is checked on the rendered prompt.
 
     Without `shows_own_tools`, the run's tools take the place of the row's.
     """
+    example = _with_known_roles(example, encoder)
     messages = example.messages
     variables = example.template_variables
     tools = variables.get("tools") if shows_own_tools else None
@@ -64,7 +68,33 @@ def shown_whole(example: Example, encoder: PromptEncoder, shows_own_tools: bool)
     if not lines and messages is example.messages:
         return example
     description = describe_tools("\n".join(lines)) if lines else None
-    return dataclasses.replace(example, messages=messages, own_messages=example.messages, for_system=description)
+    own_messages = example.own_messages or example.messages
+    return dataclasses.replace(example, messages=messages, own_messages=own_messages, for_system=description)
+
+
+def _with_known_roles(example: Example, encoder: PromptEncoder) -> Example:
+    """Many templates leave out a message whose role they do not know, such as OpenAI's `developer`."""
+
+    def rendered(turns: list[Message]) -> str:
+        return _text_or_nothing(example, encoder, turns, example.template_variables)
+
+    messages = example.messages
+    for role in sorted({turn["role"] for turn in messages}.difference(_USUAL_ROLES)):
+        changed = [turn | {"content": turn["content"] + "?"} if turn["role"] == role else turn for turn in messages]
+        if rendered(changed) != rendered(messages):
+            continue
+        if role not in _OTHER_NAMES:
+            raise InputError(
+                f"The chat template does not show a message of the role {role!r:.40}. "
+                f"Name it {', '.join(_USUAL_ROLES)}, or set chat_template_name."
+            )
+        messages = [turn | {"role": _OTHER_NAMES[role]} if turn["role"] == role else turn for turn in messages]
+        if _OTHER_NAMES[role] == "system":  # Some templates take only one.
+            instructions = [turn["content"] for turn in messages if turn["role"] == "system"]
+            messages = with_system_prompt(messages, "\n\n".join(instructions))
+    if messages is example.messages:
+        return example
+    return dataclasses.replace(example, messages=messages, own_messages=example.messages)
 
 
 def _text_or_nothing(example: Example, encoder: PromptEncoder, turns: list[Message], variables: dict[str, Any]) -> str:

@@ -16,6 +16,7 @@ from open_rl.demonstrations.forms import (
     sequences_of,
 )
 from open_rl.demonstrations.replay import Replay, end_of_text, without_ending
+from open_rl.demonstrations.turns import THINKING_FIELDS
 from open_rl.environments.chat_format import ChatFormat
 from open_rl.environments.schemas import Schema
 from open_rl.errors import InputError
@@ -73,6 +74,12 @@ class DemonstrationEncoder:
         schemas = self.schemas or conversation.template_variables.get("tools", [])
         if conversation.trains_every_token:
             unmarked = [{name: value for name, value in turn.items() if name != IS_TRAINED} for turn in messages]
+            for name in THINKING_FIELDS:
+                if any(turn.get(name) for turn in messages) and not encoder.reads(name):
+                    raise InputError(
+                        f"A message has {name}, which the chat template drops when it renders a whole conversation. "
+                        "Write the thinking into the content, or turn assistant_only_loss on."
+                    )
             example = shown_whole(dataclasses.replace(example, messages=unmarked), encoder, shows_own_tools=False)
             text = self.chat.render(example.messages, example, schemas, is_whole=True)
             return [Sequence.of([], self.chat.tokens_of(text, True, example))]

@@ -433,3 +433,21 @@ def test_a_real_guess_is_refused_until_a_setting_decides(plan, cli, rows_file, r
     assert setting in cli("data", data)[2]
     (prompt,) = plan(data, **{setting: value}).prompts
     assert [turn["content"] for turn in prompt.example.messages] == expected
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "phi3", "llama3"])
+def test_a_role_that_the_template_does_not_know_is_shown_or_refused(plan, rows_file, talker_model, template):
+    def prompt_of(role):
+        messages = [{"role": "system", "content": "Be kind."}, {"role": role, "content": "Be brief."}, *ASK]
+        settings = {"chat_template_name": talker.folder_of_templates() / f"{template}.jinja"}
+        prompt = plan(rows_file([{"messages": messages}]), model_name_or_path=talker_model, **settings).prompts[0]
+        assert prompt.example.prompt == messages
+        return talker.make_tokenizer().decode(prompt.tokens)
+
+    text = prompt_of("developer")
+    assert text.index("Be kind.") < text.index("Be brief.") < text.index("3+4")
+    if template == "llama3":  # It writes any role out.
+        assert "narrator" in prompt_of("narrator")
+    else:
+        with pytest.raises(InputError, match="does not show a message of the role 'narrator'"):
+            prompt_of("narrator")

@@ -5,6 +5,7 @@ import json
 import datasets
 import pytest
 
+from open_rl import InputError
 from tests import talker
 from tests.supervised.support import assistant, stretches, user
 
@@ -159,3 +160,9 @@ def test_every_call_has_the_form_that_the_system_turn_teaches(show, mark, settin
     turns = [assistant("", tool_calls=[call(1, a="x")], **mark), result(1), assistant("", tool_calls=[call(2, a="y")])]
     [row], _ = show([chat(user("Q"), *turns) | TOOLS], **settings)
     assert stretches(row)[0].count("<tool_call>") == 3
+
+
+def test_thinking_that_a_whole_rendering_would_lose_is_refused(train):
+    rows = [chat(user("Q"), assistant("A", reasoning_content="Hm."))]
+    with pytest.raises(InputError, match="reasoning_content, which the chat template drops"):
+        train("sft", rows, assistant_only_loss=False)
