@@ -16,7 +16,7 @@ from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
 from open_rl.model.weights import load_model
 from open_rl.run.machine import check_machine
-from open_rl.run.plan import make_plan
+from open_rl.run.planning import make_plan
 from open_rl.types import Sampling
 from tests import tiny
 from tests.support import rows_while_sampling
@@ -140,5 +140,5 @@ def test_a_small_model_gets_longer_rows_where_they_fit(
     config = load_config(None, {**base_settings, "model_name_or_path": folder, "pack_length": given})
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     usual = make_plan(config).row_tokens
-    monkeypatch.setattr("open_rl.run.plan.gpu_memory", lambda: gpu_gib * 2**30)
+    monkeypatch.setattr("open_rl.run.planning.gpu_memory", lambda: gpu_gib * 2**30)
     assert 4096 <= usual < 4200 and make_plan(config).row_tokens == usual * 2**doublings

@@ -62,7 +62,7 @@ def run(arguments: list[str]) -> None:
         from open_rl.cli.check_sizing import sizing_rows
         from open_rl.config.dry_check import check_settings
         from open_rl.run.opening import kept_defaults, with_stored_settings
-        from open_rl.run.plan import make_plan
+        from open_rl.run.planning import make_plan
         from open_rl.terminal.display import reporting
 
     with reporting():

@@ -15,7 +15,8 @@ from open_rl.model.fingerprint import check_stored_model
 from open_rl.model.weights import hf_weights
 from open_rl.processes.halt import Interrupted
 from open_rl.run.engines import build_engine
-from open_rl.run.plan import Plan, make_plan
+from open_rl.run.plan import Plan
+from open_rl.run.planning import make_plan
 from open_rl.run.sampling_parts import build_sampler, build_tasks
 from open_rl.run.startup import starting
 from open_rl.run.training_parts import build_policy

@@ -13,7 +13,8 @@ from open_rl.processes.launcher import is_first_rank
 from open_rl.processes.ranks import from_first_rank
 from open_rl.rewards.scorer import Scorer
 from open_rl.run.identity import remembering_objects, request_of
-from open_rl.run.plan import Plan, make_plan
+from open_rl.run.plan import Plan
+from open_rl.run.planning import make_plan
 from open_rl.stored import siblings
 from open_rl.stored.changes import listed
 from open_rl.stored.checkpoints import owner

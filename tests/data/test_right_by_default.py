@@ -10,7 +10,7 @@ from open_rl.data.chat import PromptEncoder
 from open_rl.data.columns import read_example
 from open_rl.data.settings import DataSettings
 from open_rl.environments.chat_format import ChatFormat
-from open_rl.run.plan import make_plan
+from open_rl.run.planning import make_plan
 from tests import talker, tiny
 from tests.support import as_flags, printed_rows
 

@@ -17,7 +17,7 @@ ATTENTION = ["k_proj", "o_proj", "q_proj", "v_proj"]
 
 
 def test_vllm_wraps_only_the_adapters_layers_and_the_users_arguments_come_last(fit, tiny_model, monkeypatch):
-    monkeypatch.setattr("open_rl.run.plan.check_lora_on_vllm", lambda *_: None)  # It refuses this on a CPU.
+    monkeypatch.setattr("open_rl.run.planning.check_lora_on_vllm", lambda *_: None)  # It refuses this on a CPU.
     settings = {"use_peft": True, "vllm_extra_args": "--max-num-seqs 7"}
     arguments = arguments_for_vllm(fit, monkeypatch, model_name_or_path=tiny_model("qwen3_moe"), **settings)
     *targets, flag, value = arguments[arguments.index("--lora-target-modules") + 1 :]

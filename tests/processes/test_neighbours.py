@@ -14,7 +14,7 @@ from open_rl.errors import InputError
 from open_rl.files import lookup
 from open_rl.files.lookup import load_object
 from open_rl.rewards.loaded import RewardRecipe
-from open_rl.run.plan import make_plan
+from open_rl.run.planning import make_plan
 
 EARLY = 'from helpers import FOLDER\ndef tell():\n "Tells."\n return FOLDER'
 LATE = 'def tell():\n "Tells."\n return read()\ndef read():\n import between\n return between.FOLDER\ndef other(): ...'

@@ -63,7 +63,7 @@ def test_an_adapter_on_a_mixture_of_experts_is_refused_on_a_cpu(fit, tiny_model)
 @each_family
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
 def test_an_adapter_on_a_mixture_of_experts_is_served_over_the_right_experts(fit, tmp_path, monkeypatch, family):
-    monkeypatch.setattr("open_rl.run.plan.check_lora_on_vllm", lambda *arguments: None)
+    monkeypatch.setattr("open_rl.run.planning.check_lora_on_vllm", lambda *arguments: None)
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
     is_hybrid = family == "qwen3_5_moe"
     model = tiny.save_model(tmp_path / "model", family, **WIDE, **(HYBRID if is_hybrid else {}))
