@@ -2,7 +2,8 @@
 
 python -m benchmarks.supervised
 
-A run's time is its steps after the first, and for DPO those steps' share of any reference pass before training.
+Every step has the same rows, so that the sides' own shuffling changes nothing. A row's time is that in a step after the
+first, and for DPO also that in any reference pass before training.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import itertools
 import json
 import random
 import tempfile
+from statistics import median
 from unittest import mock
 
 from benchmarks import sides, workloads
@@ -25,13 +27,13 @@ _TRL_WAYS = {
 def make_rows(options, objective):
     """Returns plain text, so that both sides have the same tokens. A prompt is about as long as each answer."""
     rng = random.Random(workloads.SEED)
-    problems = iter(workloads.made_up_prompts(3 * options.most_problems * options.batch * (1 + options.steps), shots=0))
+    problems = iter(workloads.made_up_prompts(3 * options.most_problems * options.batch, shots=0))
 
     def text(count):
         return "".join(f" {next(problems)}" for _ in range(count))
 
     rows = []
-    for _ in range(options.batch * (1 + options.steps)):
+    for _ in range(options.batch):
         count = rng.randint(1, options.most_problems)
         answers = ["completion"] if objective == "sft" else ["chosen", "rejected"]
         rows.append({name: text(count) for name in ["prompt", *answers]})
@@ -65,6 +67,7 @@ def measure_open_rl(options, objective, rows):
             dataset_mixer_list=datasets.Dataset.from_list(rows),
             apply_chat_template="messages",
             train_batch_size=options.batch,
+            num_train_epochs=1 + options.steps,
         )
     return _seconds_a_row([step["time/total"] for step in steps], sum(reference_seconds), rows)
 
@@ -75,6 +78,8 @@ def measure_trl(options, objective, rows, micro_batch, **way):
     import trl
     from transformers import TrainerCallback
 
+    from open_rl.devices.device import reusing_memory
+
     ends = []
 
     class Clock(TrainerCallback):
@@ -84,9 +89,6 @@ def measure_trl(options, objective, rows, micro_batch, **way):
         def on_step_end(self, *_, **__):
             ends.append(sides.now())
 
-    accumulated = options.batch // micro_batch
-    if way.get("packing"):  # A step is to hold about as many rows as without it, at about 55 tokens a problem.
-        accumulated = max(1, round(options.batch * 55 * (1 + options.most_problems) / 1024))
     config, trainer = (trl.SFTConfig, trl.SFTTrainer) if objective == "sft" else (trl.DPOConfig, trl.DPOTrainer)
     reference_seconds = []
 
@@ -97,12 +99,16 @@ def measure_trl(options, objective, rows, micro_batch, **way):
         return data
 
     precompute = trl.DPOTrainer._precompute_ref_logps
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(trl.DPOTrainer, "_precompute_ref_logps", timed):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(trl.DPOTrainer, "_precompute_ref_logps", timed),
+        reusing_memory(),  # TRL gets our allocator settings too.
+    ):
         settings = config(
             folder,
             per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=accumulated,
-            num_train_epochs=1,
+            gradient_accumulation_steps=options.batch // micro_batch,
+            num_train_epochs=1 + options.steps,
             model_init_kwargs={"dtype": torch.float32},
             bf16=False,
             gradient_checkpointing=False,
@@ -119,8 +125,7 @@ def measure_trl(options, objective, rows, micro_batch, **way):
 
 
 def _seconds_a_row(steps, reference_seconds, rows):
-    """The first step warms up, so it counts as an average one of the others."""
-    training = sum(steps[1:]) / len(steps[1:]) * len(steps)
+    training = median(steps[1:])
     return {"seconds": (training + reference_seconds) / len(rows), "peak": workloads.peak_gib()}
 
 
@@ -147,8 +152,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--objectives", nargs="+", default=list(_TRL_WAYS), choices=_TRL_WAYS)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--steps", type=int, default=3, help="Timed ones, after one that warms up.")
-    parser.add_argument("--batch", type=int, default=16, help="Rows in a step.")
+    parser.add_argument("--steps", type=int, default=1, help="Timed ones, after one that warms up.")
+    parser.add_argument("--batch", type=int, default=8, help="Rows in a step.")
     parser.add_argument("--most_problems", type=int, default=3, help="Word problems in a prompt, and in an answer.")
     parser.add_argument("--only", type=json.loads, help="Measure TRL in this way, or with {} open_rl, and print JSON.")
     options = parser.parse_args()

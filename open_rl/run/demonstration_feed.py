@@ -85,7 +85,7 @@ class DemonstrationFeed:
     def row_length(self, on_gpu: bool) -> int:
         # A few very long ones get rows of their own, and must not make every row need their memory.
         usual = int(np.quantile(self.rows.sizes, 0.9)) if len(self.rows) else 0
-        return max(usual, BUSY_ROW["cuda"] if on_gpu else 2 * BUSY_ROW["cpu"])
+        return max(usual, BUSY_ROW["cuda" if on_gpu else "cpu"])
 
 
 def plan_demonstrations(config: Config, source: ModelSource, for_training: bool) -> tuple[Config, DemonstrationFeed]:
