@@ -6,10 +6,11 @@ import numpy as np
 
 from open_rl.data.cache import READER
 from open_rl.data.chat import PromptEncoder
-from open_rl.data.prompts import MixedPrompts
+from open_rl.data.prompts import MixedPrompts, PromptSet
 from open_rl.data.settings import DEFAULT_TASK
 from open_rl.run.feed import BUSY_ROW, DataFacts
 from open_rl.run.task_plan import TaskPlan
+from open_rl.types import shared_length
 
 _SHORT_PROMPT = 512
 
@@ -72,4 +73,13 @@ def _row_length(task: TaskPlan, on_gpu: bool) -> int:
     usual = int(np.quantile(prompts.lengths, 0.9)) if len(prompts) else 0
     longest_prompt = min(prompts.longest, max(usual, _SHORT_PROMPT)) + task.header_tokens
     # Each row computes its prompt anew. This keeps that to a quarter of the row.
-    return longest_prompt + max(task.sampling.max_tokens, 3 * longest_prompt, BUSY_ROW["cuda" if on_gpu else "cpu"])
+    room = 3 * longest_prompt
+    if not on_gpu:  # There shorter rows cost little. Rows only attend to a header that all share, so it counts half.
+        room -= 3 * (_shared_tokens(prompts) + task.header_tokens) // 2
+    return longest_prompt + max(task.sampling.max_tokens, room, BUSY_ROW["cuda" if on_gpu else "cpu"])
+
+
+def _shared_tokens(prompts: PromptSet) -> int:
+    """Returns the length of the start that evenly spaced prompts have in common."""
+    tried = [prompts[index].token_array for index in range(0, len(prompts), len(prompts) // 16 + 1)]
+    return min((shared_length(tried[0], each) for each in tried[1:]), default=0)

@@ -451,3 +451,11 @@ def test_a_role_that_the_template_does_not_know_is_shown_or_refused(plan, rows_f
     else:
         with pytest.raises(InputError, match="does not show a message of the role 'narrator'"):
             prompt_of("narrator")
+
+
+def test_a_header_that_all_prompts_share_makes_a_cpus_rows_less_long(plan, rows_file):
+    def row_tokens(template):
+        return plan(rows_file([{"question": template.format(n)} for n in range(10)])).row_tokens
+
+    # Either prompt has 403 tokens.
+    assert (row_tokens("{}" + "x" * 400), row_tokens("x" * 400 + "{}")) == (4 * 403, 4 * 403 - 600)
