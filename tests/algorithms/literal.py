@@ -65,3 +65,15 @@ def second_update(fit, folder, **settings):
         gradient=gradients[1],
         metrics=result.metrics,
     )
+
+
+def on_policy_gradient(model, samples, rule_of):
+    """Under the top-p and top-k that `rule_of(sample)` gives. It checks the sampler's log-probs on the way."""
+
+    def losses(sample):
+        whole = whole_logprobs(model, sample)
+        logprobs = at_the_samples(among(whole, kept_by(whole, **rule_of(sample))), sample)
+        torch.testing.assert_close(logprobs, torch.tensor(sample["logprobs"]), atol=1e-4, rtol=0)
+        return -sample["advantage"] * logprobs
+
+    return gradient_of(model, samples, losses)

@@ -141,7 +141,7 @@ def test_a_wrong_result_is_named(estimator, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"advantage_estimator": "grpo2"}, "grpo, rloo, reinforce_pp, gae, or file.py:function"),
+        ({"advantage_estimator": "grpo2"}, "grpo, rloo, maxrl, gdpo, reinforce_pp, gae, or file.py:function"),
         ({"advantage_estimator": ["grpo"]}, "must be one of"),
         ({"advantage_estimator": "nowhere.py:mine"}, "there is no file nowhere.py"),
         ({"advantage_estimator": "math:pi"}, "must be a plain function"),

@@ -9,7 +9,16 @@ import torch
 from open_rl import InputError, Stopped
 from open_rl.model import truncation, whole_logits
 from tests import talker, tiny
-from tests.algorithms.literal import among, at_the_samples, clipped, gradient_of, kept_by, second_update, whole_logprobs
+from tests.algorithms.literal import (
+    among,
+    at_the_samples,
+    clipped,
+    gradient_of,
+    kept_by,
+    on_policy_gradient,
+    second_update,
+    whole_logprobs,
+)
 from tests.lora_reference import EVERY_LAYER, load_peft, peft_gradients, save_peft_adapter
 from tests.support import (
     Gradients,
@@ -29,16 +38,6 @@ RULES = [{"vllm_top_p": 0.6}, {"top_k": 3}, {"vllm_top_p": 0.8, "top_k": 6}]
 def engine_settings(engine, server):
     server.returns_masks = engine == "vLLM with masks"
     return {} if engine == "embedded" else {"vllm_server_urls": server.url}
-
-
-def on_policy_gradient(model, samples, rule_of):
-    def losses(sample):
-        whole = whole_logprobs(model, sample)
-        logprobs = at_the_samples(among(whole, kept_by(whole, **rule_of(sample))), sample)
-        torch.testing.assert_close(logprobs, torch.tensor(sample["logprobs"]), atol=1e-4, rtol=0)
-        return -sample["advantage"] * logprobs
-
-    return gradient_of(model, samples, losses)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import torch
 
 from open_rl import RunError, Stopped
 from open_rl.callbacks.base import RunCallback
+from tests.algorithms.literal import on_policy_gradient
 from tests.critic_reference import PPO
 from tests.stand_in_vllm import StandInVLLM
 from tests.support import (
@@ -147,7 +148,10 @@ def test_set_sampling_changes_the_sampler_and_the_loss_and_not_the_eval(fit, tin
     folder = fit(**settings, callbacks={"a": sampling(1, **changes), "b": release, "gradients": gradients}).output_dir
     for step, temperature in {1: 1, 2: 0.5, 3: 1}.items():
         samples = traces_of(folder, step)
-        assert_same_gradient(gradients[step], plain_gradient(load_reference(tiny_model()), samples, temperature))
+        assert {sample["temperature"] for sample in samples} == {temperature}
+        rule = {"vllm_top_p": 0.9} if temperature == 0.5 else {}
+        expected = on_policy_gradient(load_reference(tiny_model()), samples, lambda _, rule=rule: rule)
+        assert_same_gradient(gradients[step], expected)
         assert {sample["temperature"] for sample in samples} == {temperature}
     as_settings = fit(temperature=0.5, vllm_top_p=0.9, response_length=20, learning_rate=0).output_dir
     assert traces_of(folder, 2) == traces_of(as_settings, 2)
