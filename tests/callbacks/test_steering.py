@@ -149,7 +149,7 @@ def test_set_sampling_changes_the_sampler_and_the_loss_and_not_the_eval(fit, tin
     for step, temperature in {1: 1, 2: 0.5, 3: 1}.items():
         samples = traces_of(folder, step)
         assert {sample["temperature"] for sample in samples} == {temperature}
-        rule = {"vllm_top_p": 0.9} if temperature == 0.5 else {}
+        rule = {"vllm_top_p": 0.9} if step > 1 else {}
         expected = on_policy_gradient(load_reference(tiny_model()), samples, lambda _, rule=rule: rule)
         assert_same_gradient(gradients[step], expected)
         assert {sample["temperature"] for sample in samples} == {temperature}
