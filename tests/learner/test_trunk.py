@@ -30,6 +30,8 @@ def even_short_trunks(monkeypatch):
 
 
 def train_and_compare(model, reference, pairs=PAIRS):
+    model.zero_grad()  # Other tests share these models, and may have left gradients.
+    reference.zero_grad()
     weights = [torch.linspace(-1, 2 + number, len(answer)) / 50 for number, (_, answer) in enumerate(pairs)]
     data = [Datum.of(*pair).with_inputs(weights=own.numpy()) for pair, own in zip(pairs, weights, strict=True)]
     learner = Learner(model, HEADER + BELOW)
