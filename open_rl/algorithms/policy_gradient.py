@@ -92,7 +92,7 @@ class PolicyGradient(Objective):
             "ratio": ratio,
             "advantages": batch["advantages"],
             "mask": batch["mask"].bool(),
-            "sequence": batch.episode_numbers(),
+            "sequence": batch.episode_numbers,
             "settings": self.settings,
         }
         losses, by_token["policy/clipfrac_avg"] = self._policy_loss(available, by_token)
@@ -103,7 +103,7 @@ class PolicyGradient(Objective):
     ) -> Tensor:
         settings = self.settings
         sampler, advantages = batch["sampler_logprobs"], batch["advantages"]
-        mask, sequence = batch["mask"].bool(), batch.episode_numbers()
+        mask, sequence = batch["mask"].bool(), batch.episode_numbers
         if settings.corrects_rho:
             # Other losses hold the ratio to the old policy themselves, and score centering's does not.
             trainer = reading.logprobs.detach() if settings.score_centering else own_old

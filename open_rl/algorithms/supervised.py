@@ -84,7 +84,7 @@ class Preference(SupervisedObjective):
         if not batch.data:  # A filler, whose weight is 0.
             return Losses(logprobs, {logged: logprobs.new_zeros(()) for _, logged in self._LOGGED_AS})
         by_pair = self._by_pair(batch.data, logprobs)
-        pair_of_target = batch.episode_numbers()
+        pair_of_target = batch.episode_numbers
         sums = {logged: batch.weighted_sum(by_pair[name].detach()[pair_of_target]) for name, logged in self._LOGGED_AS}
         return Losses(by_pair["loss"][pair_of_target], sums)
 

@@ -10,6 +10,9 @@ from open_rl.errors import InputError
 Message = dict[str, Any]
 """Text under `role` and `content`, and whatever else the row has for the template, such as `tool_calls`."""
 
+USUAL_ROLES = ("system", "user", "assistant", "tool")
+OTHER_ROLE_NAMES = {"developer": "system", "function": "tool", "environment": "tool", "ipython": "tool"}
+
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _WRITTEN_SHAREGPT = re.compile(r"""\s*\[\s*\{\s*["']from["']\s*:\s*["'](system|human|user)["']""")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}

@@ -7,7 +7,7 @@ from typing import Any
 from open_rl.data.cells import structured
 from open_rl.data.chat import PromptEncoder, with_system_prompt
 from open_rl.data.columns import Example
-from open_rl.data.messages import Message
+from open_rl.data.messages import OTHER_ROLE_NAMES, USUAL_ROLES, Message
 from open_rl.data.tool_text import (
     calls_of,
     describe_tools,
@@ -18,9 +18,6 @@ from open_rl.data.tool_text import (
     with_calls_as_text,
 )
 from open_rl.errors import InputError
-
-_USUAL_ROLES = ("system", "user", "assistant", "tool")
-_OTHER_NAMES = {"developer": "system", "function": "tool", "environment": "tool", "ipython": "tool"}
 
 
 def shown_whole(example: Example, encoder: PromptEncoder, shows_own_tools: bool) -> Example:
@@ -79,17 +76,17 @@ def _with_known_roles(example: Example, encoder: PromptEncoder) -> Example:
         return _text_or_nothing(example, encoder, turns, example.template_variables)
 
     messages = example.messages
-    for role in sorted({turn["role"] for turn in messages}.difference(_USUAL_ROLES)):
+    for role in sorted({turn["role"] for turn in messages}.difference(USUAL_ROLES)):
         changed = [turn | {"content": turn["content"] + "?"} if turn["role"] == role else turn for turn in messages]
         if rendered(changed) != rendered(messages):
             continue
-        if role not in _OTHER_NAMES:
+        if role not in OTHER_ROLE_NAMES:
             raise InputError(
                 f"The chat template does not show a message of the role {role!r:.40}. "
-                f"Name it {', '.join(_USUAL_ROLES)}, or set chat_template_name."
+                f"Name it {', '.join(USUAL_ROLES)}, or set chat_template_name."
             )
-        messages = [turn | {"role": _OTHER_NAMES[role]} if turn["role"] == role else turn for turn in messages]
-        if _OTHER_NAMES[role] == "system":  # Some templates take only one.
+        messages = [turn | {"role": OTHER_ROLE_NAMES[role]} if turn["role"] == role else turn for turn in messages]
+        if OTHER_ROLE_NAMES[role] == "system":  # Some templates take only one.
             instructions = [turn["content"] for turn in messages if turn["role"] == "system"]
             messages = with_system_prompt(messages, "\n\n".join(instructions))
     if messages is example.messages:

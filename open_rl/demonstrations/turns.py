@@ -3,7 +3,7 @@
 from typing import Any
 
 from open_rl.data.cells import column_key, structured
-from open_rl.data.messages import Message, read_messages
+from open_rl.data.messages import OTHER_ROLE_NAMES, USUAL_ROLES, Message, read_messages
 from open_rl.data.sections import leading_thought
 from open_rl.demonstrations.calls import checked_calls, with_results_in_order
 from open_rl.demonstrations.forms import IS_TRAINED
@@ -14,9 +14,9 @@ THINKING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 # Many templates leave out a message whose role they do not know.
 _ROLES = {
     **dict.fromkeys(["gpt", "chatgpt", "bot", "model"], "assistant"),
-    **dict.fromkeys(["function", "function_response", "tool_response", "environment", "ipython"], "tool"),
+    **dict.fromkeys(["function_response", "tool_response"], "tool"),
     "human": "user",
-    "developer": "system",
+    **OTHER_ROLE_NAMES,
 }
 _WEIGHTS = ("weight", "loss_weight")
 _SAYS_NOT_TO_TRAIN = {"train": False, "training": False, "trainable": False, "loss": False, "masked": True}
@@ -29,7 +29,7 @@ def read_turns(cell: Any, place: str, schemas: list[Schema]) -> list[Message]:
     turns = read_messages([_in_the_usual_form(turn, place) for turn in given], place)
     for turn in turns:
         turn["role"] = _ROLES.get(turn["role"], turn["role"])
-        if turn["role"] not in ("system", "user", "assistant", "tool"):
+        if turn["role"] not in USUAL_ROLES:
             raise InputError(
                 f"{place} has a message of the role {turn['role']!r:.40}, and it is not known whether to train on "
                 "that. Name it system, user, assistant or tool."

@@ -1,6 +1,7 @@
 """One forward pass' worth of data on the device, as a loss sees it."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -69,8 +70,9 @@ class MicroBatch:
             self._uploaded[name] = upload(values, self._model.device)
         return self._uploaded[name]
 
+    @functools.cached_property
     def episode_numbers(self) -> Tensor:
-        """Returns each target's episode, numbered from 0 within this micro-batch."""
+        """Each target's episode, numbered from 0 within this micro-batch."""
         numbers: dict[int, int] = {}
         of_data = [numbers.setdefault(datum.episode, len(numbers)) for datum in self.data or [_FILLER]]
         return upload(np.repeat(of_data, self.lengths), self._model.device)
