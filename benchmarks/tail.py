@@ -30,7 +30,7 @@ class WaitingEngine:
         self.places = asyncio.Semaphore(PLACES)
         self.spans = []
 
-    async def sample(self, tokens, sampling, *, seed, episode_id):
+    async def sample(self, tokens, sampling, *, seed, episode_id, pictures):
         spread = 0.8 * np.random.default_rng(tokens).normal() + 0.5 * np.random.default_rng(seed).normal()
         length = int(np.clip(MEDIAN * np.exp(spread), 1, LONGEST))
         async with self.places:

@@ -16,7 +16,7 @@ from open_rl.errors import InputError
 from open_rl.files import check_path
 from open_rl.secrecy import REFERENCE
 
-MAPPINGS = ("chat_template_kwargs", "reward_kwargs", "llm_judge_criteria", "environment_kwargs")
+MAPPINGS = ("chat_template_kwargs", "reward_kwargs", "llm_judge_criteria", "environment_kwargs", "mm_processor_kwargs")
 """Settings that are mappings with values of any type."""
 OBJECTS = ("environment_factory", "agent_fn", "environment_kind")
 """Settings that are unset, or a Python object, or the name of one."""

@@ -1,7 +1,7 @@
 """What flows through a run, in the order in which it is made: Completion, Turn, Sample, Group, Datum.
 
 Tokens are held in arrays, at 4 bytes each, and are never changed. The examples follow one sample: the prompt [5, 6, 7]
-is answered with [8, 9, 0], where 0 ends the answer.
+is answered with [8, 9, 0], where 0 ends the answer. Negative ids stand for a picture, as `pictures/tokens.py` tells.
 """
 
 import dataclasses
@@ -12,6 +12,9 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+
+from open_rl.pictures.picture import NO_PICTURES, Picture, Pictures
+from open_rl.pictures.tokens import continues_a_run, run_starts
 
 if TYPE_CHECKING:
     from open_rl.data.prompts import Prompt
@@ -49,10 +52,13 @@ def joined(arrays: list[np.ndarray]) -> np.ndarray:
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    """Returns the length of the longest common prefix."""
+    """Returns the length of the longest common prefix. It never ends within a picture's run of tokens."""
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
-    return int(differs.argmax()) if differs.any() else length
+    length = int(differs.argmax()) if differs.any() else length
+    if length and first[length - 1] < 0 and (continues_a_run(first, length) or continues_a_run(second, length)):
+        return int(run_starts(first[:length]).max(initial=0))
+    return length
 
 
 def mean_reward(rewards: Iterable[float | None]) -> float | None:
@@ -254,6 +260,8 @@ class Sample:
     """An episode that failed before its first turn has one with no tokens."""
     score: Score = field(default_factory=Score)
     interaction: Interaction | None = None
+    pictures: dict[str, Picture] = field(default_factory=dict)
+    """The row's, and those that arrived during the episode."""
 
     @property
     def completion(self) -> Completion:
@@ -364,6 +372,8 @@ class Datum:
     """Data with the same number are parts of one episode."""
     sampling_mask: np.ndarray | None = None
     """The targets', as in `Alternatives`. It applies only where the inputs have the sampler's `top_p` and `top_k`."""
+    pictures: Pictures = field(default_factory=dict)
+    """Those that its negative tokens stand for."""
 
     def __post_init__(self) -> None:
         if self.tokens.ndim != 1 or self.targets.ndim != 1 or not len(self.targets):
@@ -377,11 +387,12 @@ class Datum:
                 )
 
     @classmethod
-    def of(cls, prompt: Tokens, completion: Tokens, episode: int = 0) -> "Datum":
+    def of(cls, prompt: Tokens, completion: Tokens, episode: int = 0, pictures: Pictures = NO_PICTURES) -> "Datum":
         """Returns the datum in which the completion's tokens are the targets."""
         targets = as_tokens(completion)
         tokens = np.concatenate([as_tokens(prompt), targets[:-1]])
-        return cls(tokens, np.arange(len(prompt) - 1, len(tokens), dtype=np.int32), targets, episode=episode)
+        positions = np.arange(len(prompt) - 1, len(tokens), dtype=np.int32)
+        return cls(tokens, positions, targets, episode=episode, pictures=pictures)
 
     def with_inputs(self, **inputs: Any) -> "Datum":
         """Returns a copy that also has these inputs. It shares its arrays with this one."""
@@ -392,3 +403,7 @@ class Datum:
         """Returns an input with an entry for each target, also where it is held as one value."""
         values = self.inputs[name]
         return values if values.ndim else np.broadcast_to(values, self.targets.shape)
+
+
+def pictures_of(holders: Iterable[Datum | Sample]) -> dict[str, Picture]:
+    return {key: picture for holder in holders for key, picture in holder.pictures.items()}

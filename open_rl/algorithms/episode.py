@@ -107,7 +107,7 @@ class Episode:
     def sequences(self) -> list[Datum]:
         """The turns as a model reads them, with the inputs `sampler_logprobs` and `temperature`."""
         if self._sequences is None:
-            self._sequences = to_data(self.sample.turns)
+            self._sequences = to_data(self.sample.turns, pictures=self.sample.pictures)
             for datum in self._sequences:
                 datum.inputs["temperature"] = np.asarray(self.temperature)
         return self._sequences

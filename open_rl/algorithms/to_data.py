@@ -4,10 +4,11 @@ import functools
 
 import numpy as np
 
+from open_rl.pictures.picture import NO_PICTURES, Pictures
 from open_rl.types import LIKELIEST_IDS, LIKELIEST_LOGPROBS, Alternatives, Datum, Turn, joined
 
 
-def to_data(turns: list[Turn], episode: int = 0) -> list[Datum]:
+def to_data(turns: list[Turn], episode: int = 0, pictures: Pictures = NO_PICTURES) -> list[Datum]:
     """Returns data in which each sampled token is a target exactly once, after the context that it was sampled in.
 
     A turn whose prompt begins with all of the turn before joins that turn's datum, and any other starts a new one:
@@ -22,10 +23,10 @@ def to_data(turns: list[Turn], episode: int = 0) -> list[Datum]:
             chains[-1].append(turn)
         else:
             chains.append([turn])
-    return [_datum(chain, episode) for chain in chains]
+    return [_datum(chain, episode, pictures) for chain in chains]
 
 
-def _datum(chain: list[Turn], episode: int) -> Datum:
+def _datum(chain: list[Turn], episode: int, pictures: Pictures) -> Datum:
     last = chain[-1]
     tokens = np.concatenate([last.prompt, last.completion.token_array[:-1]])
     indices = _indices(len(tokens).bit_length())
@@ -36,7 +37,7 @@ def _datum(chain: list[Turn], episode: int) -> Datum:
     sampling_mask, ids, their_logprobs = Alternatives.joined([turn.completion.alternatives for turn in chain])
     if ids is not None and their_logprobs is not None:
         inputs |= {LIKELIEST_IDS: ids, LIKELIEST_LOGPROBS: their_logprobs}
-    return Datum(tokens, joined(positions), joined(targets), inputs, episode, sampling_mask)
+    return Datum(tokens, joined(positions), joined(targets), inputs, episode, sampling_mask, pictures)
 
 
 @functools.cache

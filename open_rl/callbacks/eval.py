@@ -7,8 +7,9 @@ from open_rl.callbacks.settings import EvalSettings
 from open_rl.files import write_jsonl
 from open_rl.processes.halt import Interrupted
 from open_rl.processes.ranks import from_first_rank
+from open_rl.report.pictures import keep_small_copies
 from open_rl.tasks.evaluation import eval_metrics, eval_rows, evaluate
-from open_rl.types import Sampling
+from open_rl.types import Sampling, pictures_of
 
 
 @dataclass
@@ -61,5 +62,7 @@ class EvalCallback(EvalSettings, RunCallback):
             metrics = from_first_rank(lambda: eval_metrics(groups, len(self.rl.eval_prompts)))
             if self.is_leader:
                 write_jsonl(self.rl.folder.evals / f"step{self.step}.jsonl", eval_rows(groups))
+                samples = (sample for group in groups for sample in group.samples)
+                keep_small_copies(self.rl.folder, pictures_of(samples).values())
         self.record(metrics)
         self._evaluated_step = self.step

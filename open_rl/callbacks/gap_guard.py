@@ -10,7 +10,7 @@ from open_rl.algorithms.policy_gradient import MEAN_GAP, mean_gap
 from open_rl.callbacks.base import RunCallback
 from open_rl.errors import RunError
 from open_rl.processes.ranks import from_first_rank
-from open_rl.types import Datum, Sampling, as_tokens
+from open_rl.types import Datum, Sampling
 
 log = logging.getLogger(__name__)
 
@@ -71,12 +71,13 @@ class GapGuardCallback(RunCallback):
         sampling = dataclasses.replace(
             self._sampling, max_tokens=length, top_p=1.0, top_k=0, likeliest=0, stop_ids=(), stop_strings=()
         )
-        prompt = as_tokens(self.rl.data_loader.prompts[0].tokens)
+        first = self.rl.data_loader.prompts[0]
+        prompt, pictures = first.token_array, first.example.pictures
         module = self.rl.train_module
         with self.rl.stopwatch.measure("weight_sync"):
-            samples = self.rl.engine.probe(prompt, sampling, self.step, self.probe_every)
+            samples = self.rl.engine.probe(prompt, sampling, self.step, self.probe_every, pictures)
             data = [
-                Datum.of(prompt, sample.token_array).with_inputs(temperature=sampling.temperature)
+                Datum.of(prompt, sample.token_array, pictures=pictures).with_inputs(temperature=sampling.temperature)
                 for sample in samples.values()
             ]
             # Only the first rank gets the log-probs, and the others then agree to its halt.

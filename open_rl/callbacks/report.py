@@ -9,10 +9,11 @@ from open_rl.environments.trace import episode_fields
 from open_rl.errors import Stopped
 from open_rl.files import write_jsonl
 from open_rl.report import write_report
+from open_rl.report.pictures import keep_small_copies
 from open_rl.report.samples import few_of_each
 from open_rl.report.state import State
-from open_rl.tasks.sample_fields import verdict_fields
-from open_rl.types import Group
+from open_rl.tasks.sample_fields import picture_fields, verdict_fields
+from open_rl.types import Group, pictures_of
 
 
 @dataclass
@@ -51,6 +52,7 @@ class ReportCallback(Tracker):
         lines = []
         for number, (group, episodes) in enumerate(kept):
             lines += [_line(number, group, episode) for episode in episodes]
+        keep_small_copies(self.rl.folder, pictures_of(each for group, _ in kept for each in group.samples).values())
         write_jsonl(self.rl.folder.samples / f"step{self.step}.jsonl", lines)
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
@@ -88,6 +90,7 @@ def _line(number: int, group: Group, episode: Episode) -> dict[str, Any]:
         "task": group.prompt.task,
         "prompt": "\n\n".join(turn["content"] for turn in example.messages),
         "messages": example.messages,
+        **picture_fields(group.prompt),
         "ground_truth": example.ground_truth,
         "completion": sample.text,
         "length": sample.length,

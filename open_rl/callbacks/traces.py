@@ -1,10 +1,8 @@
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from open_rl.algorithms.batch import Batch
@@ -13,9 +11,10 @@ from open_rl.callbacks.base import RunCallback
 from open_rl.environments.trace import episode_fields
 from open_rl.errors import InputError
 from open_rl.files import write_jsonl
+from open_rl.pictures.tokens import text_with_marks
 from open_rl.processes.writer import BackgroundWrite
 from open_rl.stored.folder import check_writable
-from open_rl.tasks.sample_fields import verdict_fields
+from open_rl.tasks.sample_fields import picture_fields, verdict_fields, with_processors_tokens
 from open_rl.types import Group, Sample
 
 # From here on, writing a trace takes longer than starting a process for it.
@@ -82,10 +81,13 @@ class Trace:
 
     def __init__(self, path: Path, batch: Batch, tokenizer: PreTrainedTokenizerBase) -> None:
         self._path = path
-        # A group's episodes may each have a prompt of their own. Equal ones are decoded once.
-        decode = functools.cache(lambda raw: str(tokenizer.decode(np.frombuffer(raw, np.int32).tolist())))
-        samples = (sample for group in batch["groups"] for sample in group.samples)
-        self._prompts = [decode(sample.turns[0].prompt.tobytes()) for sample in samples]
+        decoded: dict[bytes, str] = {}  # A group's episodes may each have a prompt of their own.
+        self._prompts = []
+        for sample in (sample for group in batch["groups"] for sample in group.samples):
+            prompt = sample.turns[0].prompt
+            if (raw := prompt.tobytes()) not in decoded:
+                decoded[raw] = text_with_marks(prompt, sample.pictures, lambda ids: str(tokenizer.decode(ids)))
+            self._prompts.append(decoded[raw])
         self._batch = batch
         self._ahead: BackgroundWrite | None = None
         self._expected: list[_Line] = []
@@ -118,6 +120,7 @@ class Trace:
 
 def _rows(lines: list[_Line], prompts: list[str]) -> Iterator[dict[str, Any]]:
     for (number, group, sample, credit), prompt in zip(lines, prompts, strict=True):
+        sample = with_processors_tokens(sample, group.prompt)
         advantages, mask = credit
         trained_tokens = credit.trained_tokens(sample.length)
         yield {
@@ -128,6 +131,7 @@ def _rows(lines: list[_Line], prompts: list[str]) -> Iterator[dict[str, Any]]:
             "completion_tokens": sample.token_array,
             "logprobs": sample.logprob_array,
             "prompt": prompt,
+            **picture_fields(group.prompt),
             "completion": sample.text,
             "ground_truth": group.prompt.example.given_truth,
             "reward": sample.score.reward,

@@ -95,7 +95,7 @@ class _TaskRows:
 
                 source = open_model(config.model)
                 self._room = source.config.max_position_embeddings - task.rollout.response_length
-                encoder = PromptEncoder(source.tokenizer, task.data)
+                encoder = PromptEncoder(source.tokenizer, task.data, source.processor)
             self.use = RowUse(
                 encoder,
                 task.episodes.brings_prompts,
@@ -150,6 +150,7 @@ class _TaskRows:
                 yield {
                     **({"task": task.name} if task.label else {}),
                     "messages": with_system_prompt(example.messages, self.use.system_prompt),
+                    **({"images": [each.path for each in example.pictures.values()]} if example.pictures else {}),
                     "ground_truth": example.given_truth if is_for_a_function else truth,
                     "verifier": verifier,
                     **example.template_variables,

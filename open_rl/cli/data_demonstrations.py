@@ -9,6 +9,9 @@ from open_rl.data.chat import read_system_prompt, with_system_prompt
 from open_rl.demonstrations.forms import IS_TRAINED, Conversation, Demonstration, Sequence, StoredSample, Text
 from open_rl.demonstrations.rows import DemonstrationRows, read_sources
 from open_rl.environments.chat_format import ChatFormat
+from open_rl.pictures.picture import Pictures
+from open_rl.pictures.tokens import text_with_marks, with_placeholders
+from open_rl.types import as_tokens
 
 
 def rows_to_show(config: Config) -> Iterator[dict[str, Any]]:
@@ -61,16 +64,21 @@ def _as_tokens(config: Config) -> Iterator[dict[str, Any]]:
     chat = feed.demonstration_encoder.chat
 
     def shown(index: int) -> dict[str, Any]:
-        return _by_side([{"sequences": [_with_text(each, chat) for each in answer]} for answer in feed.rows[index]])
+        pictures = feed.rows.pictures_of(index)
+        answers = feed.rows[index]
+        return _by_side([{"sequences": [_with_text(each, chat, pictures) for each in answer]} for answer in answers])
 
     return map(shown, range(len(feed.rows)))
 
 
-def _with_text(sequence: Sequence, chat: ChatFormat) -> dict[str, Any]:
+def _with_text(sequence: Sequence, chat: ChatFormat, pictures: Pictures) -> dict[str, Any]:
     """`text` has the stretches in order, each under `context` or `trained`."""
     numbers = _numbers(sequence)
     pairs = zip(numbers["tokens"], numbers["loss_mask"], strict=True)
     stretches = []
     for is_trained, members in itertools.groupby(pairs, key=lambda pair: pair[1]):
-        stretches.append({"trained" if is_trained else "context": chat.decode([token for token, _ in members])})
+        text = text_with_marks(as_tokens([token for token, _ in members]), pictures, chat.decode)
+        stretches.append({"trained" if is_trained else "context": text})
+    if processor := chat.encoder.pictures.processor:
+        numbers["tokens"] = with_placeholders(sequence.tokens, processor.placeholder).tolist()
     return {"text": stretches, **numbers}

@@ -1,7 +1,6 @@
 """The quickstarts' questions."""
 
 import random
-from collections.abc import Callable
 from typing import Any
 
 _LIMIT = 50
@@ -44,9 +43,3 @@ def calculator_rows(split: str) -> list[dict[str, Any]]:
         question = {"role": "user", "content": f"Multiply {a} by {b}, then add {c}."}
         rows.append({"messages": [*example, question], "answer": str(a * b + c), "dataset": "gsm8k"})
     return rows
-
-
-SOURCES: dict[str, Callable[[str], list[Any]]] = {
-    "builtin:arithmetic": arithmetic_rows,
-    "builtin:calculator": calculator_rows,
-}

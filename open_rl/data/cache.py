@@ -1,5 +1,6 @@
 """Arrow tables on disk, made once and mapped into memory, so that a million rows are not a million Python objects."""
 
+import contextlib
 import hashlib
 import logging
 import tempfile
@@ -18,7 +19,8 @@ T = TypeVar("T")
 _BATCH_ROWS = 4096
 _BATCH_SIZE = 2**20
 
-READER = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()
+_CODE = [path for name in ("data", "pictures") for path in sorted((Path(__file__).parents[1] / name).glob("*.py"))]
+READER = hashlib.sha256(b"".join(path.read_bytes() for path in _CODE)).hexdigest()
 """A digest of the code that reads rows. A change to that code makes the cached tables anew."""
 
 
@@ -43,13 +45,18 @@ def cache_path(name: str) -> Path:
     return _folder() / name
 
 
-def cached_table(key: str, schema: pa.Schema, rows: Callable[[], Iterable[tuple]]) -> pa.Table:
+def cached_table(
+    key: str,
+    schema: pa.Schema,
+    rows: Callable[[], Iterable[tuple]],
+    is_current: Callable[[pa.Table], bool] = lambda table: True,
+) -> pa.Table:
     path = cache_path(f"{key}.arrow")
     with FileLock(path.with_suffix(".lock")):  # The other ranks wait for the first.
-        try:
-            return _map(path)
-        except (OSError, pa.ArrowInvalid):
-            partial = path.with_suffix(".partial")
+        with contextlib.suppress(OSError, pa.ArrowInvalid):
+            if is_current(table := _map(path)):
+                return table
+        partial = path.with_suffix(".partial")
         try:
             with pa.ipc.new_file(str(partial), schema) as writer:
                 for batch in in_batches(rows(), _row_size):

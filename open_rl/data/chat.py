@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from open_rl.data.columns import Example
 from open_rl.data.messages import Message
+from open_rl.data.picture_prompts import PicturePrompts
 from open_rl.data.sections import OPENINGS, open_thinking
 from open_rl.data.settings import DataSettings
 from open_rl.data.templated import TemplateMarks
 from open_rl.data.templates import TEMPLATES, find_template, read_text
 from open_rl.errors import InputError
+from open_rl.pictures.picture import NO_PICTURES, Pictures
+from open_rl.pictures.processor import PictureProcessor
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -41,9 +44,12 @@ class Encoded(NamedTuple):
 class PromptEncoder:
     """Gives each row the ids that the model is prompted with."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: DataSettings) -> None:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", settings: DataSettings, processor: PictureProcessor | None = None
+    ) -> None:
         self.tokenizer = tokenizer
         self.settings = settings
+        self.pictures = PicturePrompts(processor, settings.ignore_images)
         if name := settings.chat_template_name:
             self.template = find_template(name)
         else:
@@ -117,6 +123,7 @@ class PromptEncoder:
             self.settings.apply_chat_template,
             self.settings.chat_template_kwargs,
             self.tokenizer.chat_template,
+            self.pictures.processor and self.pictures.processor.fingerprint,
         )
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
@@ -126,6 +133,8 @@ class PromptEncoder:
         all_tokens = self.tokenizer(texts, add_special_tokens=False, **options)["input_ids"]
         encoded = []
         for tokens, text, example in zip(all_tokens, texts, examples, strict=True):
+            if example.pictures:
+                tokens = self.pictures.tokenize(text, example.pictures, self._plain_tokens)
             if self.is_templated(example):
                 answer = self._marks.answers_start(text)
                 encoded.append(Encoded(self._with_one_bos(tokens), bool(open_thinking(answer))))
@@ -165,10 +174,13 @@ class PromptEncoder:
     def tokens_of(self, text: str, example: Example) -> list[int]:
         """Returns the tokens of a prompt's text, from its start."""
         if not self.takes_as_it_is(example):
-            return self._with_one_bos(self.tokenizer.encode(text, add_special_tokens=False))
+            return self._with_one_bos(self.pictures.tokenize(text, example.pictures, self._plain_tokens))
         # Such text gets whatever the tokenizer puts around any text, as in TRL.
-        tokens = self.tokenizer.encode(text)
+        tokens = self.pictures.tokenize(text, example.pictures, self.tokenizer.encode)
         return self._with_one_bos(tokens) if self.settings.add_bos else tokens
+
+    def _plain_tokens(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
     def takes_as_it_is(self, example: Example) -> bool:
         return self.settings.apply_chat_template == "messages" and not example.is_chat
@@ -192,14 +204,16 @@ class PromptEncoder:
                 "Remove it, or set apply_chat_template always."
             )
         turns = with_system_prompt(messages, self.system_prompt)
+        if example.pictures:
+            turns = [turn | {"content": self.pictures.admitted(turn["content"], example.pictures)} for turn in turns]
         if added := [text for text in (example.for_system, for_system) if text is not None]:
             turns = self._with_instructions(turns, added)
         if self.takes_as_it_is(example) or self.settings.apply_chat_template == "never":
             return "\n\n".join(turn["content"] for turn in turns)
         if is_whole:
-            return self._render(turns, variables)
+            return self._render(turns, variables, example.pictures)
         options = {"continue_final_message": True} if self.continues(turns) else {"add_generation_prompt": True}
-        return self._render(turns, variables, **options)
+        return self._render(turns, variables, example.pictures, **options)
 
     def _with_instructions(self, turns: list[Message], texts: list[str]) -> list[Message]:
         first = next((place for place, turn in enumerate(turns) if turn["role"] == "user"), None)
@@ -227,28 +241,33 @@ class PromptEncoder:
 
         def shows(content: Any) -> bool:
             try:
-                return _PROBE in self._apply([{"role": "user", "content": content}], {})
+                return _PROBE in self._apply([{"role": "user", "content": content}], self.template, {})
             except InputError:
                 return False
 
         return not shows(_PROBE) and shows([{"type": "text", "text": _PROBE}])
 
-    def _render(self, turns: list[Message], own_variables: dict[str, Any], **options: bool) -> str:
-        if self.wants_parts:
-            turns = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
-        return self._apply(turns, own_variables, **options)
+    def _render(
+        self, turns: list[Message], own_variables: dict[str, Any], pictures: Pictures = NO_PICTURES, **options: bool
+    ) -> str:
+        def apply(turns: list[Message], template: str) -> str:
+            turns = [*map(_with_text_as_a_part, turns)] if self.wants_parts else turns
+            return self._apply(turns, template, own_variables, **options)
 
-    def _apply(self, turns: list[Message], own_variables: dict[str, Any], **options: bool) -> str:
-        variables = {**self.settings.chat_template_kwargs, **own_variables}
-        # A tokenizer may have a second template for prompts with tools.
-        is_its_own = self.tokenizer.chat_template and not self.settings.chat_template_name
+        template = self.template
+        if self.tokenizer.chat_template and not self.settings.chat_template_name:
+            # A tokenizer may have a second template for prompts with tools.
+            tools = {**self.settings.chat_template_kwargs, **own_variables}.get("tools")
+            template = self.tokenizer.get_chat_template(None, tools)
+        return self.pictures.render(turns, pictures, template, apply)
+
+    def _apply(self, turns: list[Message], template: str, own_variables: dict[str, Any], **options: bool) -> str:
         try:
-            template = self.tokenizer.get_chat_template(None, variables.get("tools")) if is_its_own else self.template
             text = self.tokenizer.apply_chat_template(
                 turns,
                 chat_template=_with_fixed_date(template),
                 tokenize=False,
-                **variables,
+                **{**self.settings.chat_template_kwargs, **own_variables},
                 **options,  # type: ignore[arg-type]
             )
         except Exception as error:  # A template can raise whatever its expressions do.
@@ -261,6 +280,11 @@ class PromptEncoder:
         while tokens[:2] == [bos, bos]:
             tokens = tokens[1:]
         return tokens
+
+
+def _with_text_as_a_part(turn: Message) -> Message:
+    is_text = isinstance(turn["content"], str)
+    return {**turn, "content": [{"type": "text", "text": turn["content"]}]} if is_text else turn
 
 
 @functools.cache

@@ -11,13 +11,15 @@ from open_rl.data.cells import as_text, column_key, structured, with_plain_float
 from open_rl.data.choices import Choices, read_choices, with_options
 from open_rl.data.code_columns import is_python, mbpp_prompt
 from open_rl.data.code_layouts import read_code_row
-from open_rl.data.media import has_media, may_have_media, prompt_has_media
+from open_rl.data.media import has_media, may_have_media, prompt_has_media, without_origins
 from open_rl.data.messages import Message, has_question, parse_prompt, read_messages
 from open_rl.data.row import Row, named
+from open_rl.data.row_pictures import RowPictures
 from open_rl.data.sections import OPENINGS, open_thinking
 from open_rl.data.settings import DataSettings
 from open_rl.data.template_variables import read_functions, read_template_variables
 from open_rl.data.tool_columns import ToolChoice, read_tool_choice
+from open_rl.pictures.picture import SLOT, Picture, opened, with_parts, without_marks
 
 PROMPT_COLUMNS = (
     "messages",
@@ -91,22 +93,28 @@ class Example:
     """The texts of A, B and so on, in a multiple-choice row."""
     truth_for: dict[str, Any] = field(default_factory=dict)
     """What `choice` or `rubric` checks in place of `ground_truth`, which then is for the other verifiers."""
+    pictures: dict[str, Picture] = field(default_factory=dict)
+    """Those that its messages have marks for, and those in its columns."""
 
     @property
     def prompt(self) -> str | list[Message]:
         """In the form that the source has it."""
         messages = self.own_messages or self.messages
-        return copy.deepcopy(messages) if self.is_chat else "".join(turn["content"] for turn in messages)
+        if self.is_chat:
+            return [with_parts(turn, self.pictures) for turn in copy.deepcopy(messages)]
+        return without_marks("".join(turn["content"] for turn in messages), self.pictures, SLOT)
 
     @property
     def question(self) -> str:
-        """The user's last message."""
-        return next((turn["content"] for turn in reversed(self.messages) if turn["role"] == "user"), "")
+        """The text of the user's last message."""
+        last = next((turn["content"] for turn in reversed(self.messages) if turn["role"] == "user"), "")
+        return without_marks(last, self.pictures)
 
     @property
     def row(self) -> dict[str, Any]:
         """All its columns, for an environment or an agent."""
-        return {**({self.prompt_column: self.prompt} if self.prompt_column else {}), **with_plain_floats(self.columns)}
+        row = {**({self.prompt_column: self.prompt} if self.prompt_column else {}), **with_plain_floats(self.columns)}
+        return opened(row) if self.pictures else row
 
     @property
     def given_truth(self) -> Any:
@@ -115,6 +123,8 @@ class Example:
 
 
 def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Example:
+    found = RowPictures(row, place, settings.ignore_images)
+    row = found.row
     cells = Row(row, place)
     # These two columns are verl's own, so where no setting decides, such a row is read as verl reads it.
     is_verls = "reward_model" in cells and "data_source" in cells
@@ -142,7 +152,7 @@ def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Exa
     if code and not settings.ground_truths_key:
         answer = RowAnswer(code.tests, code.tests, code.verifier)
 
-    messages = read_messages(prompt, place)
+    messages = found.placed(read_messages(prompt, place))
     ends_with_assistant = bool(messages) and messages[-1]["role"] == "assistant"
     is_transcript = prompt_key not in ("prompt", nemo_gym.PROMPT) and not settings.sft_messages_key
     if ends_with_assistant and (is_transcript or last_turn in (None, "drop")):
@@ -155,6 +165,7 @@ def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Exa
 
     columns = {str(name).strip(): value for name, value in row.items() if column_key(name) != prompt_key}
     example = Example(messages, as_text(answer.text), verifier, answer.usual_verifier, is_chat, columns)
+    example.pictures = found.pictures
     if code:
         example.starter_code = code.starter_code
     elif is_humaneval(cells) and is_python(cells.get("prompt")):
@@ -173,7 +184,8 @@ def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Exa
     if settings.raw_reward_arguments is not False:
         example.raw_truth = with_plain_floats(answer.raw)
     if settings.raw_reward_arguments:
-        example.raw = RawCells(with_plain_floats(prompt), verifier if settings.verifier_key else None)
+        given_prompt = example.prompt if example.pictures else with_plain_floats(prompt)
+        example.raw = RawCells(given_prompt, verifier if settings.verifier_key else None)
     elif "extra_info" in columns:
         columns["extra_info"] = structured(columns["extra_info"])
     if settings.raw_reward_arguments is not False:
@@ -190,15 +202,17 @@ def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Exa
     has_two_prompts = (
         prompt_key == "messages" and settings.prefer_prompt_column is None and not settings.sft_messages_key
     )
-    is_media = has_media(row) or prompt_has_media(prompt)
+    unread = without_origins(row) if example.pictures else row
+    is_media = has_media(unread) or prompt_has_media(prompt)
     traits = {
         "mbpp": is_mbpp,
-        guesses.TWO_PROMPTS: has_two_prompts and _asks_something_else(cells, messages, place),
+        guesses.TWO_PROMPTS: has_two_prompts and _asks_something_else(cells, messages, found),
         guesses.LAST_ASSISTANT_TURN: ends_with_assistant and prompt_key == "prompt" and last_turn is None,
         guesses.VERL_GSM8K: is_verls and str(verifier).lower() == "openai/gsm8k",
         guesses.GRADED_LAYOUT: is_nemos or bool(rubric) or "expected_answer" in cells,
+        guesses.PICTURES: bool(example.pictures),
         guesses.MEDIA: is_media,
-        guesses.MEDIA_OR_CONTAINER: not is_media and may_have_media(row),
+        guesses.MEDIA_OR_CONTAINER: not is_media and may_have_media(unread),
         guesses.TOTAL: _is_a_total(prompt, example.ground_truth),
         guesses.FUNCTIONS: bool(functions),
         guesses.IGNORED_COLUMNS: bool(variables) and not example.template_variables,
@@ -229,14 +243,15 @@ def _add_rubric(example: Example, rubric: Any) -> None:
         example.usual_verifier = "rubric"
 
 
-def _asks_something_else(cells: Row, messages: list[Message], place: str) -> bool:
+def _asks_something_else(cells: Row, messages: list[Message], found: RowPictures) -> bool:
     """Whether the row's `prompt` differs from its `messages`. open-instruct's is only for people to read."""
     if not cells.first("prompt").key or ("dataset" in cells and "ground_truth" in cells):
         return False
-    prompt = parse_prompt(cells.get("prompt"), place)
+    prompt = parse_prompt(cells.get("prompt"), cells.place)
     turns = [(turn["role"], turn["content"].strip()) for turn in messages]
     if isinstance(prompt, list | dict):
-        return turns != [(turn["role"], turn["content"].strip()) for turn in read_messages(prompt, place)]
+        others = found.placed(read_messages(prompt, cells.place))
+        return turns != [(turn["role"], turn["content"].strip()) for turn in others]
     # Text often repeats just the question, without the instructions around it.
     return not any(str(prompt).strip() in content for role, content in turns if role == "user")
 

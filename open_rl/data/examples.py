@@ -21,6 +21,7 @@ from open_rl.data.columns import PROMPT_COLUMNS, Example, read_example
 from open_rl.data.files import MAX_ROW_SIZE, MAX_TEXT_SIZE, check_depth, too_large
 from open_rl.data.messages import has_question
 from open_rl.data.mixer import Ingredient
+from open_rl.data.row_pictures import FILES, are_files_unchanged, digest_of_pictures, files_cell
 from open_rl.data.settings import DataSettings
 from open_rl.data.sources import Source, open_source
 from open_rl.errors import InputError
@@ -33,7 +34,7 @@ NeedsAnswer = Callable[[str | list[str] | None], bool]
 
 _READING_SETTINGS = (
     *("sft_messages_key", "ground_truths_key", "verifier_key", "prefer_prompt_column", "last_assistant_turn"),
-    *("raw_reward_arguments", "template_columns", "show_choices"),
+    *("raw_reward_arguments", "template_columns", "show_choices", "ignore_images"),
 )
 _SCHEMA = pa.schema(
     {
@@ -49,6 +50,7 @@ _SCHEMA = pa.schema(
         "row_digest": pa.uint64(),  # Of all that an environment or an agent gets.
         "columns_digest": pa.uint64(),  # Of all but the prompt.
         "choice_digest": pa.uint64(),  # Of its choice of tools and environments.
+        FILES: pa.large_string(),
     }
 )
 
@@ -70,17 +72,20 @@ class Examples:
         self, ingredient: Ingredient, settings: DataSettings, taken: Counter[str] | None = None, is_eval: bool = False
     ) -> None:
         """`taken` counts the rows that other parts have sampled of each source. This part's sample follows theirs."""
-        source, self.key, self.table = self._read(ingredient, settings)
+        source, key, self.table = self._read(ingredient, settings)
+        of_pictures = digest_of_pictures(self.table)
+        self.key = key + of_pictures
         self.source = source
         self.name = ingredient.name or source.name
         if not len(self.table):
             raise InputError(f"{self.name} has no rows. Give a source that holds {self._UNIT}s.")
         taken = Counter() if taken is None else taken
-        start = taken[source.version]
+        version = source.version + of_pictures
+        start = taken[version]
         self.rows = ingredient.select(len(self.table), start)
         """Row numbers in the source, repeats and dropped rows included."""
-        taken[source.version] += len(self.rows) % len(self.table)
-        self.raw_digest = f"{source.version}:{len(self.rows)}"
+        taken[version] += len(self.rows) % len(self.table)
+        self.raw_digest = f"{version}:{len(self.rows)}"
         """Of what is taken from the source, before any of it is understood."""
         self.kept = np.ones(len(self.rows), bool)
         self.keeps_every_row = is_eval and not settings.filter_eval_rows
@@ -95,8 +100,12 @@ class Examples:
     def _read(self, ingredient: Ingredient, settings: DataSettings) -> tuple[Source, str, pa.Table]:
         """Returns the source, and its cached table with that table's key."""
         source = open_source(ingredient, settings)
-        key = cache_key(source.version, [getattr(settings, name) for name in _READING_SETTINGS])
-        return source, key, cached_table(key, _SCHEMA, lambda: _read_rows(source, settings))
+        key = cache_key(source.version, source.folders, [getattr(settings, name) for name in _READING_SETTINGS])
+        return source, key, cached_table(key, _SCHEMA, lambda: _read_rows(source, settings), are_files_unchanged)
+
+    @property
+    def has_pictures(self) -> bool:
+        return self.table[FILES].null_count < len(self.table)
 
     def require(self, needs_answer: NeedsAnswer, needs_prompt: bool = True) -> "Examples":
         """Drops the rows that lack what the run needs of them. An environment or an agent may bring the prompt."""
@@ -241,6 +250,7 @@ def _read_rows(source: Source, settings: DataSettings) -> Iterator[tuple]:
                 *_digests(example, content),
                 digest_of(example.columns),
                 digest_of(example.tool_choice),
+                files_cell(example.pictures),
             )
             if number % 1000 == 0:
                 task.advance(1000)

@@ -32,15 +32,29 @@ _HEADER_WITHIN = 30
 _FENCE = "```"
 
 
+class FileRow(dict):
+    """A row that knows its file, since the paths of its pictures start from there."""
+
+    path: Path
+
+
 def format_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def read_file(path: Path, header_names: Collection[str]) -> Iterator[PlacedRow]:
     """A table's header is the line that has the most of `header_names`."""
+    for place, cells in _read_rows(path, header_names):
+        row = FileRow(cells)
+        row.path = path
+        yield place, row
+
+
+def _read_rows(path: Path, header_names: Collection[str]) -> Iterator[PlacedRow]:
     try:
         if format_of(path) == ".parquet":
-            yield from arrow_rows(str(path), pq.ParquetFile(path).iter_batches(1024))
+            file = pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False)  # Else a row group is read whole.
+            yield from arrow_rows(str(path), file.iter_batches(rows_at_once(file.schema_arrow)))
         elif format_of(path) in (".csv", ".tsv"):
             yield from _read_table(path, header_names)
         elif format_of(path) in FORMATS:
@@ -49,6 +63,16 @@ def read_file(path: Path, header_names: Collection[str]) -> Iterator[PlacedRow]:
             raise InputError(f"Cannot tell the format of {path}. Its name must end in one of {', '.join(FORMATS)}.")
     except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
         raise InputError(f"Cannot read {path} ({first_line(error)}). Write the file again.") from None
+
+
+def rows_at_once(schema: pa.Schema) -> int:
+    """Rows that hold files, such as pictures, are taken a few at a time."""
+
+    def holds_files(kind: pa.DataType) -> bool:
+        is_binary = pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+        return is_binary or any(holds_files(kind.field(index).type) for index in range(kind.num_fields))
+
+    return 8 if any(map(holds_files, schema.types)) else 1024
 
 
 def arrow_rows(name: str, batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[PlacedRow]:

@@ -5,6 +5,7 @@ from collections import Counter
 from open_rl.data.settings import DataSettings
 from open_rl.errors import InputError
 
+PICTURES = "pictures"
 MEDIA = "media"
 MEDIA_OR_CONTAINER = "media or a container"
 TOTAL = "a table's total"
@@ -39,6 +40,7 @@ def refuse_media(traits: Counter[str], name: str, settings: DataSettings, are_pl
     count = traits[MEDIA] + (0 if are_played else traits[MEDIA_OR_CONTAINER])
     if count and not settings.ignore_images:
         raise InputError(
-            f"{count} rows of {name} have an image, a video or audio, which the model would not get: only text is "
-            "read. Leave those rows out. If their text is enough, set ignore_images."
+            f"{count} rows of {name} have an image, a video or audio, which the model would not get. Pictures are "
+            "read from the columns image and images, as files or bytes, and from a message's parts. Put them there, "
+            "or leave those rows out. If their text is enough, set ignore_images."
         )

@@ -1,20 +1,31 @@
-"""Notices images, videos and audio in a row. Only text is read, so such a row must not pass in silence."""
+"""Notices what a row has beside its text and its pictures: videos, audio, and pictures that would not be read."""
 
 import functools
 import re
 from typing import Any
 
 from open_rl.data.cells import column_key, is_blank, structured
+from open_rl.pictures.picture import Picture
 
 _KINDS = "(image|img|picture|photo|video|audio)s?"
 _NAMES_MEDIA = re.compile(rf"{_KINDS}(_?\d+|_(path|url|file|bytes|base64|data)s?)?")
 _MENTIONS_MEDIA = re.compile(rf"(?<![a-z]){_KINDS}(?![a-z])")
 _MEDIA_FILE = re.compile(
-    r"^data:(image|video|audio)/|\.(png|jpe?g|gif|webp|bmp|tiff?|svg|mp4|avi|mov|mkv|webm|wav|mp3|flac|ogg|m4a)(\?|$)",
+    r"^data:(image|video|audio)/|\.(png|jpe?g|gif|webp|avif|heic|bmp|tiff?|svg|mp4|avi|mov|mkv|webm|wav|mp3|flac|ogg|m4a)(\?|$)",
     re.IGNORECASE,
 )
+_TELLS_A_PICTURES_ORIGIN = re.compile(r"(original_|source_)?(image|img)s?_(path|url|file|filename|name|id|source)s?")
 _CONTAINER_IMAGE = re.compile(r"\w[\w.-]*(:\d+)?(/[\w.-]+)*(:\w[\w.-]*|@sha256:\w+)")
 _LONGEST_NAME = 255
+
+
+def names_a_media_file(text: str) -> bool:
+    return bool(_MEDIA_FILE.search(text.strip()))
+
+
+def without_origins(row: dict[str, Any]) -> dict[str, Any]:
+    """For a row whose pictures have been read. A column such as `image_url` then only says where they came from."""
+    return {name: cell for name, cell in row.items() if not _TELLS_A_PICTURES_ORIGIN.fullmatch(column_key(name))}
 
 
 def is_media_part(part: Any) -> bool:
@@ -37,7 +48,7 @@ def has_media(fields: dict[str, Any]) -> bool:
     """Whether a field is named for media, and holds a media file's bytes, path or address."""
     for name, value in fields.items():
         for item in _items(value) if _mentions_media(name) else ():
-            if isinstance(item, bytes) or (isinstance(item, str) and _MEDIA_FILE.search(item)):
+            if isinstance(item, bytes) or (isinstance(item, str) and names_a_media_file(item)):
                 return True
             is_a_name = isinstance(item, str) and len(item) <= _LONGEST_NAME and "://" not in item
             if _NAMES_MEDIA.fullmatch(column_key(name)) and not is_a_name:
@@ -60,8 +71,8 @@ def _mentions_media(name: Any) -> bool:
 
 
 def _items(value: Any) -> list[Any]:
-    """Returns all that is not blank within lists and mappings."""
+    """Returns all within lists and mappings that is not blank, and has not been read as a picture."""
     value = structured(value)
     if isinstance(value, dict | list):
         return [item for each in (value.values() if isinstance(value, dict) else value) for item in _items(each)]
-    return [] if is_blank(value) else [value]
+    return [] if is_blank(value) or isinstance(value, Picture) else [value]

@@ -17,10 +17,12 @@ from open_rl.data.columns import Example
 from open_rl.data.examples import Examples, short_hash
 from open_rl.data.settings import DEFAULT_TASK
 from open_rl.data.unshown import shown_whole
+from open_rl.errors import naming
 from open_rl.terminal.display import Activity
 
 log = logging.getLogger(__name__)
 
+_PICTURE_SIZE = 4096  # In characters that give about as many tokens.
 _SCHEMA = pa.schema(
     {
         "tokens": pa.large_list(pa.int32()),
@@ -45,6 +47,8 @@ class Prompt:
     tokens: list[int]
     example: Example
     task: str = DEFAULT_TASK
+    placeholder: int | None = None
+    """The id that the model's processor has for each of a picture's tokens."""
 
     @functools.cached_property
     def token_array(self) -> np.ndarray:
@@ -67,6 +71,7 @@ class PromptSet:
         """`room` is the most tokens that the model's context leaves for a prompt."""
         self.task = task
         self.parts = parts
+        self._placeholder = encoder.pictures.processor.placeholder if encoder.pictures.processor else None
         self.sources = [part.name for part in self.parts]
         self.sources = [
             name if self.sources.count(name) == 1 else f"{name}_{n + 1}" for n, name in enumerate(self.sources)
@@ -131,7 +136,7 @@ class PromptSet:
         example = pickle.loads(rewritten) if rewritten else self.parts[part][row]
         example.opens_thinking = self._tables[part]["opens_thinking"][place].as_py()
         tokens = self._tables[part]["tokens"][place].as_py()
-        return Prompt(position, self.sources[part], tokens, example, self.task)
+        return Prompt(position, self.sources[part], tokens, example, self.task, self._placeholder)
 
     def __iter__(self) -> Iterator[Prompt]:
         return (self[index] for index in range(len(self)))
@@ -195,7 +200,7 @@ def tokenised(part: Examples, encoder: PromptEncoder, shows_own_tools: bool) -> 
     header = len(encoder.system_prompt or "")
 
     def size_of(example: Example) -> int:
-        return header + sum(len(turn["content"]) for turn in example.messages)
+        return header + sum(len(turn["content"]) for turn in example.messages) + _PICTURE_SIZE * len(example.pictures)
 
     def entry(example: Example, tokens: list[int], opens_thinking: bool) -> tuple:
         given = tokens
@@ -207,9 +212,16 @@ def tokenised(part: Examples, encoder: PromptEncoder, shows_own_tools: bool) -> 
         largest = max(tokens, default=0)
         return tokens, len(tokens), largest, *digests, opens_thinking, encoder.is_templated(example), rewritten
 
+    def checked(row: int) -> Example:
+        example = part[row]
+        if example.pictures:
+            with naming(part.place_of(row)):
+                encoder.pictures.check(example.messages, example.pictures)
+        return example
+
     def encode() -> Iterator[tuple]:
         with Activity(f"Tokenising {part.name}", len(rows)) as task:
-            for batch in in_batches((part[row] for row in rows), size_of):
+            for batch in in_batches(map(checked, rows), size_of):
                 shown = [shown_whole(example, encoder, shows_own_tools) for example in batch]
                 for example, encoded in zip(shown, encoder.encode(shown), strict=True):
                     yield entry(example, *encoded)

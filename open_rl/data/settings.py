@@ -84,9 +84,7 @@ class DataSettings(Settings):
         "Unset, reward functions get the ground truth as the data has it. False makes it text. True also passes the "
         "prompt as it is, and exactly TRL's arguments.",
     )
-    ignore_images: bool = setting(
-        False, "Train on rows that have images, videos or audio, without those. Else they are refused."
-    )
+    ignore_images: bool = setting(False, "Leave out all pictures, videos and audio, and train on the text beside them.")
     system_prompt_override_file: str | None = setting(
         None, "A text file that becomes every prompt's system turn.", is_path=True
     )

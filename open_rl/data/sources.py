@@ -12,17 +12,23 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from open_rl.data import arithmetic, gym
+from open_rl.data import arithmetic, gym, shapes
 from open_rl.data.answers import ANSWER_COLUMNS, VERIFIER_COLUMNS
 from open_rl.data.cells import column_key
 from open_rl.data.columns import PROMPT_COLUMNS
-from open_rl.data.files import FORMATS, PlacedRow, arrow_rows, format_of, read_file
+from open_rl.data.files import FORMATS, PlacedRow, arrow_rows, format_of, read_file, rows_at_once
 from open_rl.data.mixer import Ingredient
 from open_rl.data.settings import DataSettings
 from open_rl.errors import InputError, first_line
 from open_rl.files import check_path
 from open_rl.files.lookup import refuse_placeholder
 from open_rl.terminal.display import Activity
+
+_BUILT_IN: dict[str, Callable[[str], list[Any]]] = {
+    "builtin:arithmetic": arithmetic.arithmetic_rows,
+    "builtin:calculator": arithmetic.calculator_rows,
+    "builtin:shapes": shapes.shapes_rows,
+}
 
 
 class GivenRows(NamedTuple):
@@ -38,6 +44,8 @@ class Source:
     version: str
     """Changes whenever the rows do."""
     rows: Callable[[], Iterator[PlacedRow]]
+    folders: tuple[Path, ...] = ()
+    """Where its paths start from. The same rows in another folder may have other pictures."""
 
 
 def open_source(ingredient: Ingredient, settings: DataSettings, more_headers: Iterable[str] = ()) -> Source:
@@ -58,9 +66,9 @@ def open_source(ingredient: Ingredient, settings: DataSettings, more_headers: It
             f"but got a {type(source).__name__}."
         )
     refuse_placeholder(source, "A data source")
-    if source in arithmetic.SOURCES or source.startswith(gym.PREFIX):
+    if source in _BUILT_IN or source.startswith(gym.PREFIX):
         split = _choose_split(source, ("train", "test"), ingredient)
-        rows = arithmetic.SOURCES[source](split) if source in arithmetic.SOURCES else gym.gym_rows(source, split)
+        rows = _BUILT_IN[source](split) if source in _BUILT_IN else gym.gym_rows(source, split)
         return _from_rows(source, rows)
     check_path(source, f"A source of {ingredient.setting_name}")
     path = Path(source).expanduser()
@@ -126,9 +134,11 @@ def _from_files(name: str, paths: list[Path], headers: set[str]) -> Source:
                 digest.update(format_of(path).encode() + hashlib.file_digest(file, "sha256").digest())
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
-    return Source(
-        name, digest.hexdigest(), lambda: itertools.chain.from_iterable(read_file(path, headers) for path in paths)
-    )
+
+    def rows() -> Iterator[PlacedRow]:
+        return itertools.chain.from_iterable(read_file(path, headers) for path in paths)
+
+    return Source(name, digest.hexdigest(), rows, tuple(path.parent.absolute() for path in paths))
 
 
 def header_names(settings: DataSettings) -> set[str]:
@@ -143,9 +153,10 @@ def _from_dataset(name: str, dataset: datasets.Dataset) -> Source:
     table = dataset.with_format("arrow")
     # Its own `_fingerprint` is of how it was made, which two sets with different rows can share.
     digest = hashlib.sha256()
-    for batch in table.iter(1024):
+    count = rows_at_once(dataset.data.schema)
+    for batch in table.iter(count):
         digest.update(_arrow_bytes(batch))
-    return Source(name, digest.hexdigest(), lambda: arrow_rows(name, table.iter(1024)))
+    return Source(name, digest.hexdigest(), lambda: arrow_rows(name, table.iter(count)), (Path.cwd(),))
 
 
 def _arrow_bytes(table: pa.Table) -> pa.Buffer:

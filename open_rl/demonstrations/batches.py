@@ -35,11 +35,12 @@ class Batches:
         data = []
         for episode, index in enumerate(self.indices(number)):
             answers = self.rows[index]
+            pictures = self.rows.pictures_of(index)
             for side, sequences in enumerate(answers):
                 inputs: dict[str, float] = {IS_REJECTED: bool(side)} if len(answers) > 1 else {}
                 if self.reference is not None:
                     inputs[REFERENCE_TOTAL] = self.reference[index, side]
-                data += [sequence.to_datum(episode).with_inputs(**inputs) for sequence in sequences]
+                data += [sequence.to_datum(episode, pictures).with_inputs(**inputs) for sequence in sequences]
         return data
 
 

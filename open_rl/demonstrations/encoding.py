@@ -20,7 +20,7 @@ from open_rl.demonstrations.turns import THINKING_FIELDS
 from open_rl.environments.chat_format import ChatFormat
 from open_rl.environments.schemas import Schema
 from open_rl.errors import InputError
-from open_rl.types import Sampling
+from open_rl.types import Sampling, as_tokens
 
 _PROBE = "Question 12345"
 
@@ -68,6 +68,9 @@ class DemonstrationEncoder:
         messages = conversation.messages
         prompt = conversation.prompt
         example = Example(prompt, None, None, None, conversation.is_chat, {}, conversation.template_variables)
+        example.pictures = conversation.pictures
+        if example.pictures:
+            encoder.pictures.check(messages, example.pictures)
         if not conversation.is_chat and (encoder.is_plain or encoder.is_final(example)):
             return [self._continuing_text(example, messages[-1]["content"])]
 
@@ -82,7 +85,8 @@ class DemonstrationEncoder:
                     )
             example = shown_whole(dataclasses.replace(example, messages=unmarked), encoder, shows_own_tools=False)
             text = self.chat.render(example.messages, example, schemas, is_whole=True)
-            return [Sequence.of([], self.chat.tokens_of(text, True, example))]
+            tokens = as_tokens(self.chat.tokens_of(text, True, example))
+            return [Sequence(tokens, is_trained=tokens >= 0)]  # Nothing predicts a picture.
         replay = Replay(self.chat, self.sampling, shown_whole(example, encoder, shows_own_tools=False), schemas)
         replay.play(messages[len(prompt) :])
         return sequences_of(replay.turns)

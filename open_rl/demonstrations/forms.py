@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from open_rl.data.messages import Message
+from open_rl.pictures.picture import NO_PICTURES, Picture, Pictures
 from open_rl.types import Datum, Tokens, as_tokens
 
 IS_TRAINED = "open_rl_trained"
@@ -22,6 +23,7 @@ class Conversation:
     is_chat: bool = True
     """False where the row has a prompt and its completion as plain text."""
     trains_every_token: bool = False
+    pictures: dict[str, Picture] = field(default_factory=dict)
 
     @property
     def prompt(self) -> list[Message]:
@@ -61,9 +63,9 @@ class Sequence(NamedTuple):
         """The first token is never one, since nothing predicts it."""
         return 1 + np.flatnonzero(self.is_trained[1:]).astype(np.int32)
 
-    def to_datum(self, episode: int) -> Datum:
+    def to_datum(self, episode: int, pictures: Pictures = NO_PICTURES) -> Datum:
         places = self.target_places
-        return Datum(self.tokens[: places[-1]], places - 1, self.tokens[places], episode=episode)
+        return Datum(self.tokens[: places[-1]], places - 1, self.tokens[places], episode=episode, pictures=pictures)
 
 
 def sequences_of(turns: list[tuple[np.ndarray, np.ndarray]]) -> list[Sequence]:
@@ -102,3 +104,8 @@ class Reading(NamedTuple):
     """What rows that must not be on both sides of a held-out split have in common."""
     problem: str = ""
     """Why it cannot be trained on, in words that follow a count of rows."""
+
+    @property
+    def pictures(self) -> dict[str, Picture]:
+        conversations = (answer for answer in self.answers if isinstance(answer, Conversation))
+        return {key: picture for each in conversations for key, picture in each.pictures.items()}

@@ -11,6 +11,7 @@ from open_rl.data.cells import as_text, structured
 from open_rl.data.columns import PROMPT_COLUMNS
 from open_rl.data.messages import Message, has_question, parse_prompt
 from open_rl.data.row import Row, named
+from open_rl.data.row_pictures import RowPictures
 from open_rl.data.settings import DataSettings
 from open_rl.data.template_variables import read_functions, read_template_variables
 from open_rl.demonstrations.calls import as_schemas
@@ -18,6 +19,7 @@ from open_rl.demonstrations.forms import IS_TRAINED, Conversation, Reading, Sequ
 from open_rl.demonstrations.samples import is_a_stored_sample, read_stored_sample, too_low
 from open_rl.demonstrations.turns import THINKING_FIELDS, marked_after_the_greeting, marked_as_trained, read_turns
 from open_rl.errors import InputError
+from open_rl.pictures.picture import pictures_in
 from open_rl.types import as_tokens
 
 COMPLETION_COLUMNS = ("completion", "response", "output")
@@ -40,6 +42,8 @@ class RowReader:
     """Reads one row. A cell that holds text stays text, and one that holds messages becomes a list of them."""
 
     def __init__(self, row: dict[str, Any], place: str, data: DataSettings, settings: SupervisedSettings) -> None:
+        self._found = RowPictures(row, place, data.ignore_images)
+        row = self.row = self._found.row
         request = row.get("input")
         if isinstance(request, dict) and "messages" in request:  # OpenAI's pairs have their messages and tools there.
             row = request | row
@@ -54,12 +58,31 @@ class RowReader:
             self._variables["tools"] = as_schemas(self._variables["tools"])
 
     def read(self) -> Reading:
-        return self._pair() if self._settings.has_pairs else self._demonstration()
+        reading = self._pair() if self._settings.has_pairs else self._demonstration()
+        if self._found.pictures and not all(isinstance(answer, Conversation) for answer in reading.answers):
+            raise InputError(
+                f"{self._place} has a picture beside plain text or tokens, in which it has no place. "
+                "Give the row as messages, or as a prompt and its completion."
+            )
+        return reading
+
+    def _of_conversation(self, conversation: Conversation) -> Reading:
+        conversation.messages = self._found.placed(conversation.messages)
+        conversation.pictures = self._found.pictures
+        trained = [turn for turn in conversation.messages if turn.get(IS_TRAINED)]
+        if any(pictures_in(turn["content"], conversation.pictures) for turn in trained):
+            raise InputError(f"{self._place} has a picture in an answer, and a model writes only text. Remove it.")
+        problem = ""
+        if not any(turn["content"].strip() or _has_more_than_text(turn) for turn in trained):
+            problem = NO_ANSWER
+        elif not has_question(conversation.prompt):
+            problem = _NO_PROMPT
+        return Reading((conversation,), _asked(conversation.messages), problem)
 
     def _demonstration(self) -> Reading:
         cells = self._cells
         if is_a_stored_sample(cells):
-            return read_stored_sample(cells, self._settings.min_reward)
+            return read_stored_sample(cells, self._settings.min_reward, self._found.pictures)
         if any(str(cells.get(key)).lower() == "false" for key in ("label", "kto_tag")):
             raise InputError(
                 f"{self._place} is labelled false, which in data for KTO marks an answer as bad, and sft would learn "
@@ -84,7 +107,7 @@ class RowReader:
         if is_whole and not has_a_blank_answer and not self._is_a_question(prompt):
             conversation = Conversation(marked_after_the_greeting(prompt), self._variables)
             conversation.trains_every_token = not self._settings.assistant_only_loss
-            return _of_conversation(conversation)
+            return self._of_conversation(conversation)
         if isinstance(prompt, str) and self._data.sft_messages_key and not has_a_blank_answer:
             return Reading((Text("", prompt),), prompt)
         text = self._cells.first("text").value
@@ -140,7 +163,7 @@ class RowReader:
             if turns and turns[0]["role"] != "assistant":  # It is the whole conversation.
                 before = []
         is_chat = not (isinstance(prompt, str) and isinstance(answer, str) and len(before) == 1)
-        return _of_conversation(Conversation([*before, *marked_as_trained(turns)], self._variables, is_chat))
+        return self._of_conversation(Conversation([*before, *marked_as_trained(turns)], self._variables, is_chat))
 
     def _prompt(self, is_answered: bool) -> tuple[str | None, Any]:
         """With the answer in a column of its own, `prompt` wins over `messages`, which may hold both."""
@@ -218,16 +241,6 @@ class RowReader:
         if not is_a_list or length not in (None, len(cell)):
             raise InputError(f"{self._place}: {key} must be a list of whole numbers, with one for each token.")
         return np.array(cell, np.int64)
-
-
-def _of_conversation(conversation: Conversation) -> Reading:
-    trained = [turn for turn in conversation.messages if turn.get(IS_TRAINED)]
-    problem = ""
-    if not any(turn["content"].strip() or _has_more_than_text(turn) for turn in trained):
-        problem = NO_ANSWER
-    elif not has_question(conversation.prompt):
-        problem = _NO_PROMPT
-    return Reading((conversation,), _asked(conversation.messages), problem)
 
 
 def _without_its_answer(messages: list[Message], chosen: str | list[Message]) -> list[Message]:

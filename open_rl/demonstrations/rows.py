@@ -19,8 +19,9 @@ from open_rl.data.cache import READER, cache_key, cached_table
 from open_rl.data.examples import Examples, digest_of, short_hash
 from open_rl.data.files import MAX_ROW_SIZE, check_depth, too_large
 from open_rl.data.holdout import hold_out
-from open_rl.data.media import has_media, may_have_media, prompt_has_media
+from open_rl.data.media import has_media, may_have_media, prompt_has_media, without_origins
 from open_rl.data.mixer import Ingredient, mixers_of
+from open_rl.data.row_pictures import FILES, are_files_unchanged, files_cell
 from open_rl.data.sameness import RowUse
 from open_rl.data.settings import DataSettings
 from open_rl.data.sources import Source, open_source
@@ -49,6 +50,7 @@ _SCHEMA = pa.schema(
         "traits": pa.string(),
         "prompt_digest": pa.uint64(),
         "text_digest": pa.uint64(),
+        FILES: pa.large_string(),
     }
 )
 _RAW_SCHEMA = pa.schema({"row": pa.large_binary()})
@@ -80,8 +82,9 @@ class DemonstrationRows(Examples):
         source = open_source(ingredient, settings, {*COLUMNS, *filter(None, [own.completion_key])})
         of_data = settings.sft_messages_key, settings.ground_truths_key, settings.prefer_prompt_column
         of_objective = own.objective, own.completion_key, own.assistant_only_loss, own.min_reward
-        key = cache_key(CODE_DIGEST, source.version, of_data, settings.template_columns, of_objective)
-        return source, key, cached_table(key, _SCHEMA, lambda: _read_rows(source, settings, own))
+        of_columns = settings.template_columns, settings.ignore_images
+        key = cache_key(CODE_DIGEST, source.version, source.folders, of_data, of_columns, of_objective)
+        return source, key, cached_table(key, _SCHEMA, lambda: _read_rows(source, settings, own), are_files_unchanged)
 
     def reading(self, row: int) -> Reading:
         return pickle.loads(self._stored[int(row)].as_py())
@@ -149,11 +152,13 @@ def _read_rows(source: Source, data: DataSettings, settings: SupervisedSettings)
                 json.dumps(row, default=str, ensure_ascii=False).encode()
             except UnicodeEncodeError:
                 raise InputError(f"{place} holds half of a Unicode character. Mend that row.") from None
-            reading = RowReader(row, place, data, settings).read()
+            reader = RowReader(row, place, data, settings)
+            reading = reader.read()
             if len(stored := pickle.dumps(reading)) > MAX_ROW_SIZE:
                 raise too_large(place)
             asked = digest_of(reading.asked)
-            yield stored, reading.problem, json.dumps(_traits(row, reading)), asked, asked
+            traits = json.dumps(_traits(reader.row, reading))
+            yield stored, reading.problem, traits, asked, asked, files_cell(reading.pictures)
             if number % 1000 == 0:
                 activity.advance(1000)
 
@@ -173,7 +178,9 @@ def _traits(row: dict, reading: Reading) -> list[str]:
     # Only a turn that is played gets plain tags. Any other call would have a second form beside them.
     fits_tags = bool(schemas) and not renders_a_call and all(len(required_of(schema)) <= 1 for schema in schemas)
     fits_tags = fits_tags and all(fits_plain_tags(call, schemas) for call in calls)
+    row = without_origins(row) if reading.pictures else row
     traits = {
+        guesses.PICTURES: reading.pictures,
         guesses.MEDIA: has_media(row) or may_have_media(row) or any(map(prompt_has_media, row.values())),
         HAS_TOOLS: schemas or calls,
         NEEDS_NAMED_ARGUMENTS: (schemas or calls) and not fits_tags,

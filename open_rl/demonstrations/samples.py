@@ -10,6 +10,7 @@ from open_rl.data.sections import ENDINGS, OPENINGS, with_its_opening
 from open_rl.demonstrations.forms import IS_TRAINED, Conversation, Reading, StoredSample, sequences_of
 from open_rl.demonstrations.turns import read_turns
 from open_rl.errors import InputError
+from open_rl.pictures.picture import MARK, Picture
 from open_rl.types import as_tokens
 
 _USUAL_MIN_REWARD = 1.0
@@ -28,16 +29,16 @@ def too_low(reward: Any, min_reward: float) -> str:
         return "with no reward"
 
 
-def read_stored_sample(cells: Row, min_reward: float | None) -> Reading:
+def read_stored_sample(cells: Row, min_reward: float | None, pictures: dict[str, Picture]) -> Reading:
     try:
-        return _read(cells, min_reward)
+        return _read(cells, min_reward, pictures)
     except (KeyError, TypeError, ValueError, IndexError, OverflowError) as error:
         raise InputError(
             f"{cells.place} has a sample's columns, but not their form ({error!r:.80}). Remove prompt_tokens."
         ) from None
 
 
-def _read(cells: Row, min_reward: float | None) -> Reading:
+def _read(cells: Row, min_reward: float | None, pictures: dict[str, Picture]) -> Reading:
     messages = read_turns(cells.get("messages"), cells.place, []) if cells.get("messages") else []
     prompt_text = messages[-1]["content"].strip() if messages else cells.get("prompt")
     asked = [turn["content"].strip() for turn in messages if turn["role"] in ("system", "user")] or prompt_text
@@ -58,6 +59,12 @@ def _read(cells: Row, min_reward: float | None) -> Reading:
         return Reading((), asked, problem or "that have no tokens")
 
     as_messages = _as_conversation(cells, messages) if messages and not roles else None
+    seen = MARK.findall(str([prompt_text, messages, cells.get("opening"), cells.get("conversation")]))
+    if seen:  # The stored tokens do not say which picture they stand for, so the messages are rendered anew.
+        if as_messages is None or not pictures.keys() >= set(seen):
+            return Reading((), asked, "whose pictures cannot be placed (only evals name them, and none of a tool's)")
+        as_messages.pictures = pictures
+        return Reading((as_messages,), asked)
     sample = StoredSample(sequences_of(turns), as_tokens(cells.get("prompt_tokens")), str(prompt_text), as_messages)
     return Reading((sample,), asked)
 

@@ -1,6 +1,7 @@
 """Finds the eval's rows that a reward can score, and makes prompts of them."""
 
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,13 @@ from open_rl.data.columns import PROMPT_COLUMNS, read_example
 from open_rl.data.examples import Examples
 from open_rl.data.mixer import Ingredient
 from open_rl.data.row import Row, named
+from open_rl.data.row_pictures import PICTURE_COLUMNS, with_absolute_paths
 from open_rl.data.settings import DataSettings
 from open_rl.data.sources import GivenRows
 from open_rl.demonstrations.forms import IS_TRAINED, Conversation, Reading
 from open_rl.demonstrations.reading import PROMPT_KEYS
 from open_rl.demonstrations.rows import DemonstrationRows
+from open_rl.pictures.picture import pictures_in
 from open_rl.rewards.settings import RewardSettings
 
 _ROWS_TO_LOOK_AT = 100
@@ -26,7 +29,9 @@ def prompts_to_sample(
     """Returns the source as prompts, or None if its first rows have no verifier, nor the run another reward."""
     rows = part.rows[part.kept]
     numbers = np.unique(rows)
-    raw = zip(numbers.tolist(), part.raw_rows(numbers), strict=True)
+    raw: Iterable[tuple[int, dict[str, Any]]] = zip(numbers.tolist(), part.raw_rows(numbers), strict=True)
+    if not data.ignore_images:  # The prompts are rows of no file.
+        raw = ((number, with_absolute_paths(row, part.place_of(number))) for number, row in raw)
     asked = ((number, _as_a_prompt(row, part.reading(number), data)) for number, row in raw)
     first = list(itertools.islice(asked, _ROWS_TO_LOOK_AT))
 
@@ -61,4 +66,8 @@ def _as_a_prompt(row: dict[str, Any], reading: Reading, data: DataSettings) -> d
     messages = [{name: value for name, value in turn.items() if name != IS_TRAINED} for turn in turns]
     key = next(iter(named(data.sft_messages_key)), "messages")
     others = {name: value for name, value in row.items() if column_key(name) not in (*PROMPT_KEYS, key)}
+    if conversation.pictures:
+        others = {name: value for name, value in others.items() if column_key(name) not in PICTURE_COLUMNS}
+        text = "".join(turn["content"] for turn in messages)
+        others["images"] = pictures_in(text, conversation.pictures)
     return {key: messages, **others}

@@ -16,6 +16,7 @@ from open_rl.demonstrations.forms import Sequence
 from open_rl.demonstrations.pieces import cached_in_pieces
 from open_rl.demonstrations.rows import DemonstrationRows
 from open_rl.errors import InputError, naming
+from open_rl.pictures.picture import NO_PICTURES, Pictures
 from open_rl.terminal.display import Activity
 from open_rl.types import shared_length
 
@@ -49,7 +50,7 @@ class DemonstrationSet:
         self.longest = self.largest_token = 0
         self._limit = settings.max_seq_length or context
         self._tables: list[pa.Table] = []
-        entries = [np.empty((0, 2), np.int64)]
+        entries = [np.empty((0, 3), np.int64)]
         sizes = [np.empty(0, np.int64)]
         contents = hashlib.sha256()
         for number, part in enumerate(parts):
@@ -59,7 +60,7 @@ class DemonstrationSet:
             part.report()
             kept = places[part.kept]
             self._tables.append(table)
-            entries.append(np.stack([np.full(len(kept), number), kept], axis=1))
+            entries.append(np.stack([np.full(len(kept), number), kept, part.rows[part.kept]], axis=1))
             lengths = np.minimum(longest[part.kept], self._limit)
             answers = len(table["lengths"][0])
             sizes.append(np.minimum(table["packed"].to_numpy()[kept], answers * self._limit))
@@ -87,8 +88,13 @@ class DemonstrationSet:
     def __len__(self) -> int:
         return len(self._entries)
 
+    def pictures_of(self, index: int) -> Pictures:
+        number, _, row = self._entries[index].tolist()
+        part = self.parts[number]
+        return part.reading(row).pictures if part.has_pictures else NO_PICTURES
+
     def __getitem__(self, index: int) -> Answers:
-        number, place = self._entries[index].tolist()
+        number, place, _ = self._entries[index].tolist()
         table = self._tables[number]
         tokens = np.frombuffer(table["tokens"][place].as_py(), np.int32)
         is_trained = np.frombuffer(table["is_trained"][place].as_py(), bool)

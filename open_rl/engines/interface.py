@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
+from open_rl.pictures.picture import NO_PICTURES, Pictures
 from open_rl.types import Completion, Sampling
 
 if TYPE_CHECKING:
@@ -39,7 +40,15 @@ class Engine(Protocol):
     def context(self) -> int:
         """The most tokens that a prompt and its sample may have, as far as this rank knows."""
 
-    async def sample(self, tokens: np.ndarray, sampling: Sampling, *, seed: int, episode_id: EpisodeId) -> Completion:
+    async def sample(
+        self,
+        tokens: np.ndarray,
+        sampling: Sampling,
+        *,
+        seed: int,
+        episode_id: EpisodeId,
+        pictures: Pictures = NO_PICTURES,
+    ) -> Completion:
         """Continues the tokens. It may not return before `run_on_learners` is called."""
 
     def needs_learners(self, live_episodes: int) -> bool:
@@ -57,7 +66,9 @@ class Engine(Protocol):
     def drain(self) -> None:
         """Waits for the samples that are under way."""
 
-    def probe(self, tokens: np.ndarray, sampling: Sampling, version: int, every: int) -> dict[str, Completion]:
+    def probe(
+        self, tokens: np.ndarray, sampling: Sampling, version: int, every: int, pictures: Pictures = NO_PICTURES
+    ) -> dict[str, Completion]:
         """Returns, by name, a fresh sample from each copy of the weights that is due for a check."""
 
 

@@ -201,12 +201,17 @@ class ChatFormat:
         return self._endings[key]
 
     def decode(self, tokens: Tokens) -> str:
-        return str(self.encoder.tokenizer.decode(as_tokens(tokens).tolist()))
+        """Leaves pictures out."""
+        return str(self.encoder.tokenizer.decode([token for token in as_tokens(tokens).tolist() if token >= 0]))
 
     def tokens_of(self, text: str, is_start: bool, example: Example) -> list[int]:
         first, *others = text.split(_SEAM)
-        tokens = self.encoder.tokens_of(first, example) if is_start else self.tokens_within(first)
-        return tokens + [token for piece in others for token in self.tokens_within(piece)]
+
+        def within(piece: str) -> list[int]:
+            return self.encoder.pictures.tokenize(piece, example.pictures, self.tokens_within)
+
+        tokens = self.encoder.tokens_of(first, example) if is_start else within(first)
+        return tokens + [token for piece in others for token in within(piece)]
 
     def tokens_within(self, text: str) -> list[int]:
         """Some tokenizers put a space before a text's start, so it is encoded as what follows a control token."""

@@ -74,7 +74,8 @@ class _GoodEpisode(NamedTuple):
         async def draw(tokens: np.ndarray, sampling: Sampling, seed: int) -> Completion:
             return next(remaining)
 
-        return Policy(draw, self.sampling, self.seed, group_seed=self.group_seed)
+        pictures = dict(self.prompt.example.pictures)
+        return Policy(draw, self.sampling, self.seed, group_seed=self.group_seed, pictures=pictures)
 
 
 class Conversation:

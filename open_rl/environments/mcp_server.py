@@ -13,6 +13,7 @@ from typing import Any
 from open_rl.environments.results import ToolResult
 from open_rl.environments.schemas import Schema
 from open_rl.errors import InputError, first_line
+from open_rl.pictures.picture import without_marks
 from open_rl.processes.suspects import Suspect
 from open_rl.secrecy import scrubbed
 from open_rl.settings import Settings, setting
@@ -229,9 +230,10 @@ class MCPServer:
             return result
         except Exception as error:
             return _gone(connection, error, Suspect.EITHER)
-        text = "\n".join(getattr(block, "text", f"[{block.type}]") for block in reply.content)
+        result = ToolResult.of_blocks([block.model_dump() for block in reply.content])
         if not reply.is_error:
-            return ToolResult(text)
+            return result
+        text = without_marks(result.text, result.pictures)
         result = ToolResult.failed("exception", text)
         result.is_over_arguments = "validation error" in text.lower()  # As the official servers word it.
         return result

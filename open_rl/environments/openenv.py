@@ -14,6 +14,7 @@ from open_rl.environments.openenv_text import Action, instruction_for, read_acti
 from open_rl.environments.results import ToolResult, as_reward
 from open_rl.environments.settings import TASK_INDEX
 from open_rl.errors import InputError, first_line
+from open_rl.pictures.picture import without_marks
 from open_rl.processes.event_loop import EventLoop
 from open_rl.processes.suspects import Suspect
 from open_rl.secrecy import scrubbed
@@ -234,7 +235,7 @@ def _result_of_call(observation: dict[str, Any]) -> ToolResult:
     value = observation["result"]
     if not (isinstance(value, dict) and isinstance(value.get("content"), list)):
         return ToolResult(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
-    texts = [part["text"] for part in value["content"] if part["type"] == "text"]
+    result = ToolResult.of_blocks(value["content"])
     if value.get("is_error") or value.get("isError"):
-        return ToolResult.failed("exception", "\n".join(texts))
-    return ToolResult("\n".join(texts), has_images=any(part["type"] == "image" for part in value["content"]))
+        return ToolResult.failed("exception", without_marks(result.text, result.pictures))
+    return result

@@ -7,4 +7,4 @@ from open_rl.types import Sample
 
 class PlainAnswer:
     async def play(self, prompt: Prompt, policy: Policy) -> Sample:
-        return Sample([await policy.answer_once(prompt.token_array)])
+        return Sample([await policy.answer_once(prompt.token_array)], pictures=policy.pictures)

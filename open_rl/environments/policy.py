@@ -16,6 +16,7 @@ import numpy as np
 
 from open_rl.data.messages import Message
 from open_rl.data.sections import OPENINGS
+from open_rl.environments.arguments import checked_messages, checked_role, checked_stops, checked_tokens
 from open_rl.environments.forcing import FREE, Forced, ForcedReply
 from open_rl.environments.history import History
 from open_rl.environments.parsers import Parsed
@@ -24,6 +25,8 @@ from open_rl.environments.results import EpisodeFailed, EpisodeResult, encodable
 from open_rl.environments.schemas import Schema
 from open_rl.environments.turn_log import TurnLog
 from open_rl.errors import RunError
+from open_rl.pictures.picture import Picture
+from open_rl.pictures.reader import PictureReader
 from open_rl.types import DEFAULT_ROLE, Completion, Interaction, Sample, Sampling, Tokens, Turn, as_tokens, mean_reward
 
 Draw = Callable[[np.ndarray, Sampling, int], Awaitable[Completion]]
@@ -71,11 +74,14 @@ class Policy:
         prompter: Prompter | None = None,
         is_replay: bool = False,
         group_seed: int = 0,
+        pictures: dict[str, Picture] | None = None,
     ) -> None:
         self.sampling = sampling
         self.seed = seed
         self.group_seed = group_seed
         """The same for all episodes of a group, and below 2**31. A random task is drawn with it."""
+        self.pictures = {} if pictures is None else pictures
+        """The episode's. Whoever brings a mark into a message adds its picture here, where `draw` finds it too."""
         self.is_replay = is_replay
         """Whether the episode has begun again, after a failure that may not have been its own."""
         self.mistaken_calls: set[int] = set()
@@ -105,7 +111,9 @@ class Policy:
 
     def for_conversation(self, budget: Budget, prompter: Prompter, is_replay: bool = False) -> "Policy":
         """Returns a policy for the same episode that can also answer messages."""
-        policy = Policy(self._draw, self.sampling, self.seed, budget, prompter, is_replay, self.group_seed)
+        policy = Policy(
+            self._draw, self.sampling, self.seed, budget, prompter, is_replay, self.group_seed, self.pictures
+        )
         policy.mistaken_calls = self.mistaken_calls
         return policy
 
@@ -119,7 +127,7 @@ class Policy:
                 drawn[key] = await self._draw(tokens, sampling, seed)
             return drawn[key]
 
-        return Policy(draw, self.sampling, self.seed, group_seed=self.group_seed)
+        return Policy(draw, self.sampling, self.seed, group_seed=self.group_seed, pictures=self.pictures)
 
     @property
     def prompter(self) -> Prompter:
@@ -151,12 +159,12 @@ class Policy:
         Where a reply comes back among the messages, it keeps the tokens that were sampled for it.
         """
         await self._let_others_run()
-        given = _checked_messages(messages)
+        given = checked_messages(messages, PictureReader(self.pictures))
         async with self._own_turn():
             if self._history is None:
                 self._history = History(self.prompter.chat, self.prompter.example.messages)
-            read = self._history.as_sampled(given, _checked_role(role))
-            reply = await self._answer(read, copy.deepcopy(list(tools)), max_tokens, _checked_stops(stop), role=role)
+            read = self._history.as_sampled(given, checked_role(role))
+            reply = await self._answer(read, copy.deepcopy(list(tools)), max_tokens, checked_stops(stop), role=role)
             if reply is None:
                 self._count_refusal()
                 return None
@@ -171,9 +179,10 @@ class Policy:
         """Returns what the model writes after these tokens. Returns None once a budget is spent."""
         await self._let_others_run()
         # A model may have more ids than its tokenizer, and sample one of those.
-        prompt = _checked_tokens(tokens, max(self.prompter.chat.vocabulary_size, self.turns.largest_token + 1))
+        vocabulary = max(self.prompter.chat.vocabulary_size, self.turns.largest_token + 1)
+        prompt = checked_tokens(tokens, vocabulary, self.pictures, self.prompter.chat.encoder.pictures.processor)
         async with self._own_turn():
-            completion = await self._sample(prompt, max_tokens, _checked_stops(stop), _checked_role(role), role)
+            completion = await self._sample(prompt, max_tokens, checked_stops(stop), checked_role(role), role)
             if completion is None:
                 self._count_refusal()
                 return None
@@ -199,7 +208,7 @@ class Policy:
         self.record.role_rewards = result.roles
         self.record.metrics = result.metrics
         turns = self.turns.turns() or [Turn(as_tokens([]), Completion.of([], [], "", "stop"))]
-        return Sample(turns, interaction=self.record)
+        return Sample(turns, interaction=self.record, pictures=self.pictures)
 
     # What follows is for the built-in environments.
 
@@ -289,7 +298,7 @@ class Policy:
         role: str = DEFAULT_ROLE,
         forced: Forced = FREE,
     ) -> ParsedTurn | None:
-        prompt, is_thinking = await self.prompter.prompt_for(messages, schemas, inline_result, role)
+        prompt, is_thinking = await self.prompter.prompt_for(messages, schemas, inline_result, role, self.pictures)
         sample = functools.partial(self._sample, role=role, thread=self.prompter.thread)
         self._prompts_made += 1
         prompts_made, turns_before = self._prompts_made, len(self.turns)
@@ -303,7 +312,7 @@ class Policy:
         if prompts_made != self._prompts_made:
             # A turn joins the transcript's latest prompt, and that is now of a turn that has overlapped with this one.
             self._prompts_made += 1
-            await self.prompter.prompt_for(messages, schemas, inline_result, role)
+            await self.prompter.prompt_for(messages, schemas, inline_result, role, self.pictures)
         text = completion.text
         parsed = Parsed(text, [])
         if schemas and reads_calls:
@@ -389,35 +398,3 @@ def _as_in_trl(text: str, parsed: Parsed) -> Message:
             function = {"name": call.name, "arguments": call.arguments}
             message.setdefault("tool_calls", []).append({"type": "function", "function": function})
     return message
-
-
-def _checked_messages(messages: Any) -> list[Message]:
-    if not (isinstance(messages, list | tuple) and messages):
-        raise TypeError(f"reply takes a list of at least one message, but got {messages!r:.80}")
-    for message in messages:
-        if not (isinstance(message, dict) and "role" in message and isinstance(message.get("content"), str)):
-            raise TypeError(f"a message is a dict with a role and with text as its content, but got {message!r:.80}")
-    return list(messages)
-
-
-def _checked_tokens(tokens: Any, vocabulary: int) -> np.ndarray:
-    """Returns a copy, since the caller may go on to change its own."""
-    array = np.asarray(tokens)
-    if array.ndim != 1 or array.dtype.kind not in "iu" or not len(array):
-        raise TypeError(f"complete takes a list of at least one token id, but got {tokens!r:.80}")
-    if array.min() < 0 or array.max() >= vocabulary:
-        raise ValueError(f"token ids go from 0 to {vocabulary - 1}, but these go from {array.min()} to {array.max()}")
-    return array.astype(np.int32)
-
-
-def _checked_role(role: Any) -> str:
-    if not (isinstance(role, str) and role):
-        raise TypeError(f"role takes a name, but got {role!r:.80}")
-    return role
-
-
-def _checked_stops(stop: Any) -> tuple[str, ...]:
-    stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
-    if not all(isinstance(each, str) and each for each in stops):
-        raise TypeError(f"stop takes a text or a list of texts, but got {stop!r:.80}")
-    return stops

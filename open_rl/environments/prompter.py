@@ -7,6 +7,7 @@ from open_rl.data.messages import Message
 from open_rl.environments.renderers import Renderers
 from open_rl.environments.schemas import Schema
 from open_rl.environments.transcript import TURNS, Transcript, Update
+from open_rl.pictures.picture import NO_PICTURES, Pictures
 from open_rl.types import DEFAULT_ROLE, Completion, Sampling, as_tokens
 
 
@@ -21,6 +22,7 @@ class Prompter:
         self._number = renderers.add(Transcript(self.chat, _for_rendering(example), sampling))
         self._messages: list[Message] = []
         self._schemas: list[Schema] = []
+        self._known_pictures: set[str] = set()
         self.thread = DEFAULT_ROLE
         """The conversation of the latest prompt. It is named after the role that began it."""
         self._contexts: dict[str, np.ndarray] = {}
@@ -29,13 +31,20 @@ class Prompter:
         self._unreported: tuple[str, np.ndarray] | None = None
 
     async def prompt_for(
-        self, messages: list[Message], schemas: list[Schema], inline_result: str | None = None, role: str = DEFAULT_ROLE
+        self,
+        messages: list[Message],
+        schemas: list[Schema],
+        inline_result: str | None = None,
+        role: str = DEFAULT_ROLE,
+        pictures: Pictures = NO_PICTURES,
     ) -> tuple[np.ndarray, bool]:
         """Returns the tokens after which the model answers, and whether they end within its thinking."""
         kept = _count_same(self._messages, messages)
         new_schemas = None if schemas == self._schemas else schemas
         self.thread = self._thread_of(messages) or role
-        update = Update(self._unreported, kept, messages[kept:], new_schemas, inline_result, self.thread)
+        arrived = {key: each.without_content() for key, each in pictures.items() if key not in self._known_pictures}
+        self._known_pictures.update(arrived)
+        update = Update(self._unreported, kept, messages[kept:], new_schemas, inline_result, self.thread, arrived)
         self._messages[kept:] = messages[kept:]
         self._schemas = schemas
         self._unreported = None

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple
 
+from open_rl.pictures.picture import BadPicture, Picture, split_at_marks, without_marks
+from open_rl.pictures.reader import PictureReader, are_parts, is_an_image
 from open_rl.processes.suspects import Suspect
 
 
@@ -31,8 +33,8 @@ class ToolResult:
     is_cut: bool = False
     suspect: Suspect | None = None
     """Whom the failure points at. The model is told only of its own."""
-    has_images: bool = False
-    """Whether some have been left out of the text."""
+    pictures: dict[str, Picture] = field(default_factory=dict)
+    """Those that the text has marks for."""
     retry_after: float = 0.0
     is_over_arguments: bool = False
     """Whether the error is of a kind that wrong arguments cause, as a `ValueError` is."""
@@ -49,19 +51,37 @@ class ToolResult:
     def of_tool(cls, value: Any) -> "ToolResult":
         """Reads a `Step`, verl's (text, reward, metrics), or any other value as its text."""
         if isinstance(value, Step):
-            return cls(str(value.observation), as_reward(value.reward), bool(value.done))
+            return cls.of_observation(value.observation, as_reward(value.reward), bool(value.done))
         match value:
             case tuple([str(text), Real() | None as reward, dict()]):
                 return cls(text, as_reward(reward))
         return cls.of_observation(value)
 
     @classmethod
-    def of_observation(cls, value: Any) -> "ToolResult":
-        """Reads TRL's list of parts, such as [{"type": "text", "text": "Hi"}], or any other value as its text."""
-        if not (isinstance(value, list) and value and all(map(_is_part_of_a_message, value))):
-            return cls(str(value))
-        texts = [str(part["text"]) for part in value if part["type"] == "text"]
-        return cls("\n".join(texts), has_images=len(texts) < len(value))
+    def of_observation(cls, value: Any, reward: float | None = None, done: bool = False) -> "ToolResult":
+        """Reads an image, TRL's list of parts, such as [{"type": "text", "text": "Hi"}], or any other value as text."""
+        parts = [value] if is_an_image(value) else value
+        if not are_parts(parts):
+            return cls(str(value), reward, done)
+        reader = PictureReader()
+        try:
+            return cls(reader.text_of(parts, between_texts="\n"), reward, done, pictures=reader.found)
+        except BadPicture as error:
+            raise ValueError(f"the returned picture {error}") from None
+
+    @classmethod
+    def of_blocks(cls, blocks: list[dict[str, Any]]) -> "ToolResult":
+        """Reads the content of an MCP result. Of audio or a resource, the model is told only that it is there."""
+        parts = []
+        for block in blocks:
+            if block["type"] == "image":
+                parts.append({"type": "image", "data": block["data"]})
+            else:
+                parts.append({"type": "text", "text": block.get("text", f"[{block['type']}]")})
+        try:
+            return cls.of_observation(parts or "")
+        except ValueError as error:
+            return cls.failed("service", str(error), Suspect.EITHER)
 
     @classmethod
     def of_step(cls, value: Any) -> "ToolResult":
@@ -69,14 +89,18 @@ class ToolResult:
         if not isinstance(value, tuple | list) or len(value) not in (3, 5):
             raise TypeError(f"step must return (observation, reward, done), or Gymnasium's five, but got {value!r:.80}")
         observation, reward, *endings = value[:4]
-        return cls("" if observation is None else str(observation), as_reward(reward), any(endings))
+        return cls.of_observation("" if observation is None else observation, as_reward(reward), any(endings))
 
     def cut_to(self, length: int) -> "ToolResult":
         """Returns it with at most so many characters and a note of the rest, in a form that a tokenizer takes."""
-        text = self.text
-        if len(text) > length and not self.is_cut:
-            text = f"{text[:length]}\n[{len(text) - length} characters cut]"
-        return dataclasses.replace(self, text=encodable(text), is_cut=self.is_cut or len(self.text) > length)
+        excess = len(without_marks(self.text, self.pictures)) - length
+        if excess <= 0 or self.is_cut:
+            return dataclasses.replace(self, text=encodable(self.text))
+        text = ""
+        for piece in split_at_marks(self.text, self.pictures):  # Every picture stays.
+            text += piece[:length] if isinstance(piece, str) else piece.mark
+            length = max(0, length - len(piece)) if isinstance(piece, str) else length
+        return dataclasses.replace(self, text=encodable(f"{text}\n[{excess} characters cut]"), is_cut=True)
 
 
 @dataclass(frozen=True)
@@ -133,12 +157,6 @@ class EpisodeFailed(Exception):
         self.retry_after = retry_after
         self.call = call
         """The number, from 1, of the call that has raised this, if the environment could have gone on after it."""
-
-
-def _is_part_of_a_message(value: Any) -> bool:
-    return (
-        isinstance(value, dict) and value.get("type") in ("text", "image") and value.keys() == {"type", value["type"]}
-    )
 
 
 def as_reward(value: Any) -> float | None:

@@ -91,6 +91,12 @@ class EpisodeSettings(Settings):
         return bool(self.tools or self.environment_factory or self.has_own_loop)
 
     @property
+    def runs_users_code(self) -> bool:
+        """Whether there is more than the built-in tools and games, which return only text."""
+        has_own_tools = any(tool not in ("python", *FUNCTIONS, *GAMES) for tool in self.tools)
+        return bool(has_own_tools or self.environment_factory or self.has_own_loop)
+
+    @property
     def library(self) -> str | None:
         """`OPENENV` or `VERIFIERS`, if the environment is one of theirs."""
         factory = self.environment_factory

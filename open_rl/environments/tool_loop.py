@@ -17,7 +17,7 @@ from open_rl.environments.schemas import fits, name_of
 from open_rl.environments.settings import GAMES, OPENENV
 from open_rl.environments.toolbox import Toolbox
 from open_rl.environments.transcript import TURNS
-from open_rl.errors import InputError
+from open_rl.pictures.picture import opened, with_parts
 from open_rl.processes.pool import LentWorker
 from open_rl.processes.suspects import Suspect
 from open_rl.secrecy import scrubbed
@@ -116,17 +116,12 @@ class _ToolEpisode:
             configs = self._choice.environments
             row |= configs.get(name) or next(iter(configs.values()), {})
         by_name = {"prompt": example.prompt, "messages": example.messages, "ground_truth": example.given_truth}
+        if example.pictures:
+            by_name = opened(by_name | {"messages": [with_parts(turn, example.pictures) for turn in example.messages]})
         # A baseline across different tasks would be noise, so the whole group draws the same.
         opening = await self._ask("reset", name, row, by_name, self._policy.group_seed, place)
-        self._refuse_images(opening)
+        self._policy.pictures.update(opening.pictures)
         return opening.text
-
-    def _refuse_images(self, result: ToolResult) -> None:
-        if result.has_images and not self._chat.encoder.settings.ignore_images:
-            raise InputError(
-                "A tool or an environment has returned an image, and the model is given only text. "
-                "If the text beside it is enough, set ignore_images."
-            )
 
     async def _converse(self, messages: list[Message]) -> None:
         chat = self._chat
@@ -205,7 +200,7 @@ class _ToolEpisode:
 
     def _note(self, result: ToolResult, message: Message) -> Message:
         """Counts a step, and returns its message."""
-        self._refuse_images(result)
+        self._policy.pictures.update(result.pictures)
         self._steps_left -= 1
         self._is_done |= result.done
         self._record.counts["results_cut"] += result.is_cut

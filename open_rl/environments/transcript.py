@@ -9,6 +9,7 @@ the template has rewritten the history, as Qwen3's does by dropping old thinking
 """
 
 import bisect
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from open_rl.data.sections import ENDINGS, leading_thought, open_thinking
 from open_rl.environments.chat_format import ChatFormat
 from open_rl.environments.schemas import Schema
 from open_rl.errors import InputError
+from open_rl.pictures.picture import NO_PICTURES, Pictures
 from open_rl.types import DEFAULT_ROLE, Sampling, as_tokens
 
 TURNS = "open_rl_turns"
@@ -39,6 +41,7 @@ class Update(NamedTuple):
     """Text that follows that turn within the model's own message. Nothing is rendered then."""
     thread: str
     """Which of the episode's conversations goes on. Roles that do not share one each have their own."""
+    new_pictures: Pictures = NO_PICTURES
 
 
 class NextPrompt(NamedTuple):
@@ -148,6 +151,9 @@ class Transcript:
             self._other_threads[self._thread] = self._text, self._pieces, self._marks
             self._text, self._pieces, self._marks = self._other_threads.pop(update.thread, ("", [], [_START]))
             self._thread = update.thread
+        if update.new_pictures:
+            pictures = {**self._example.pictures, **update.new_pictures}
+            self._example = dataclasses.replace(self._example, pictures=pictures)
         if update.schemas is not None:
             self._schemas = update.schemas
         del self._messages[update.kept_messages :]

@@ -31,9 +31,9 @@ from open_rl.model.interface import TreeModel
 from open_rl.model.kernels.cpu_products import accumulating_in_place
 from open_rl.model.lora import Adapter, applying
 from open_rl.model.names import named_parameters
-from open_rl.model.weights import hf_weights
+from open_rl.model.weights import hf_tensors, hf_weights
 from open_rl.processes.ranks import gather, scatter
-from open_rl.types import Datum
+from open_rl.types import Datum, pictures_of
 
 RowData = dict[int, Datum]
 """The data of one row, by their index in the call."""
@@ -80,7 +80,9 @@ class Learner:
         """`dp_group` holds the ranks that get different rows. Neighbouring ranks outside it split the same ones."""
         self.model = model
         self.adapter = adapter
-        self.parameters = adapter.parameters if adapter else named_parameters(model)
+        self._tower = model.vision if model.vision and model.vision.trained else None
+        self._held_whole = adapter.parameters if adapter else self._tower.trained if self._tower else {}
+        self.parameters = ({} if adapter else named_parameters(model)) | self._held_whole
         """What is trained and saved."""
         self.dp_group = dp_group
         ranks = get_world_size(dp_group)
@@ -122,14 +124,16 @@ class Learner:
                 weighted = batch.weighted_sum(losses.per_target)
                 with accumulating_in_place():
                     (weighted * self._averaged_ranks).backward()  # Gradients are averaged over the ranks.
+                if self._tower:
+                    self._tower.backward(pictures_of(datum for later in rows[number:] for datum in later.values()))
                 totals.add(weighted, losses.sums, losses.maxima, batch.packed_tokens)
                 if losses.reported is not None:
                     reported.update(zip(row, losses.reported.detach().split(batch.lengths), strict=False))
         output = totals.over_ranks(self.dp_group)
         if self.model.expert_load:
             output.metrics |= self.model.expert_load.take_metrics()
-        if rows and self.adapter:
-            average_gradients(list(self.parameters.values()))
+        if rows and self._held_whole:
+            average_gradients(list(self._held_whole.values()))
         if rows and losses.reported is not None:
             output.reported = self._on_the_first_rank(reported)
         return output
@@ -144,6 +148,8 @@ class Learner:
         is_finite = math.isfinite(gradient_norm)
         if is_finite:
             self.optimizer.step(adam, gradient_norm)
+        if self._tower:
+            self._tower.note_an_update()
         self.zero_grads()
         return StepResult(gradient_norm, is_skipped=not is_finite)
 
@@ -156,7 +162,7 @@ class Learner:
         An adapter is merged into them.
         """
         if self.adapter is None:
-            return hf_weights(self.model, dtype)
+            return hf_tensors(self.parameters.items(), self.model.hf_config.model_type, dtype)
         merged = self.adapter.merge_into(hf_weights(self.model), self.model.hf_config)
         return ((name, weight.to(dtype)) for name, weight in merged)
 
@@ -179,6 +185,9 @@ class Learner:
             for index, datum in enumerate(data):
                 check_datum(datum, index, self.model.vocab_size, needed)
             by_rank = shares_by_rank(data, self.packer, self._ranks_per_row, whole_episodes)
+            if self._tower:
+                # A picture's activations are kept until its last row, so its rows must follow one another.
+                by_rank = [sorted(rows, key=_place_in_the_order) for rows in by_rank]
             trunk = find_trunk(data, len(by_rank[0]), self.model)
             return [_Share(rows, trunk) for rows in by_rank]
 
@@ -194,6 +203,11 @@ class _Share(NamedTuple):
     def with_batches(self, model: TreeModel) -> Iterator[tuple[RowData, MicroBatch]]:
         batches = micro_batches([list(row.values()) for row in self.rows], model, self.trunk)
         return zip(self.rows, batches, strict=True)
+
+
+def _place_in_the_order(row: RowData) -> bytes:
+    """The packer has cut the rows from the data in dictionary order. This puts them back in that."""
+    return min((datum.tokens.astype(">u4").tobytes() for datum in row.values()), default=b"")
 
 
 def shares_by_rank(
@@ -213,6 +227,8 @@ def check_datum(datum: Datum, index: int, vocab_size: int, needed: str | None) -
     limits = {"tokens": vocab_size, "targets": vocab_size, "positions": len(datum.tokens)}
     for name, limit in limits.items():
         values = getattr(datum, name)
+        if name == "tokens" and datum.pictures:
+            values = values.clip(min=0)
         if values.dtype.kind not in "iu" or not len(values) or values.min() < 0 or values.max() >= limit:
             raise InputError(f"The {name} of datum {index} must be integers from 0 to {limit - 1}.")
     if needed and needed not in datum.inputs:

@@ -45,7 +45,10 @@ class MicroBatch:
         self._model = model
         group = model.sequence_group
         filled = data or [_FILLER]
-        self._row = SplitRow(filled, model.device, group, trunk) if group else Row(filled, model.device, trunk)
+        if group:
+            self._row: Row = SplitRow(filled, model.device, group, trunk, model.vision)
+        else:
+            self._row = Row(filled, model.device, trunk, model.vision)
         self.lengths = [len(datum.targets) for datum in filled]
         self._uploaded: dict[str, Tensor] = {}
 
@@ -117,7 +120,7 @@ class MicroBatch:
 
     def run_blocks(self) -> None:
         """Runs the model without its output layer."""
-        self._model(self._row.layout, lambda hidden, output_layer: None)
+        self._row.run(self._model, lambda hidden, output_layer: None)
 
     def weighted_sum(self, values: Tensor, weights: str = "weights") -> Tensor:
         """Returns the sum of `values` times an input. A target of weight 0 adds nothing, even if its value is NaN."""

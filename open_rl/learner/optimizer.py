@@ -8,6 +8,7 @@ import torch
 from olmo_core.distributed.utils import get_full_tensor, get_local_tensor
 from olmo_core.optim import AdamWConfig
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 # No working model has such a weight, and from about here float32 overflows within a block.
 DIVERGED_WEIGHT = 1e6
@@ -33,7 +34,14 @@ class Optimizer:
 
     def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
         self._parameters = parameters
-        self.adamw = AdamWConfig(lr=0.0, fused=True).build(nn.ParameterList(parameters.values()))
+        # One call of the fused kernel takes sharded tensors or whole ones, such as a vision tower's, but not both.
+        by_kind = defaultdict(list)
+        for parameter in parameters.values():
+            by_kind[isinstance(parameter, DTensor)].append(parameter)
+        first, *others = by_kind.values()
+        self.adamw = AdamWConfig(lr=0.0, fused=True).build(nn.ParameterList(first))
+        for group in others:
+            self.adamw.add_param_group({"params": group})
         # torch makes this state on the first step, and its checkpoint helpers take a fake one to get it.
         for name, parameter in self._parameters.items():
             self.adamw.state[parameter] = self._new_state(name, parameter)

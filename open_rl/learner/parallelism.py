@@ -88,7 +88,10 @@ def reduce_across_replicas(model: nn.Module | None, enabled: bool) -> None:
 
 
 def average_gradients(parameters: list[nn.Parameter]) -> None:
-    """Does for an adapter, which every rank holds whole, what FSDP does for a model."""
+    """Does for an adapter or a vision tower, which every rank holds whole, what FSDP does for a model."""
+    for parameter in parameters:
+        if parameter.grad is None:  # This rank's rows had no picture.
+            parameter.grad = torch.zeros_like(parameter)
     if get_world_size() == 1:
         return
     gradients = [cast(torch.Tensor, parameter.grad) for parameter in parameters]

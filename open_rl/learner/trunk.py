@@ -31,6 +31,8 @@ def find_trunk(data: Sequence[Datum], rows_per_rank: int, model: TreeModel) -> n
     if rows_per_rank < 2 or recurrent_layers(config):
         return None
     trunk = data[0].tokens[: _MOST_BYTES // (2 * kv_bytes_per_token(config, torch.float32))]
+    if len(in_pictures := np.flatnonzero(trunk < 0)):  # The first pass has no tower, and gives that no gradient.
+        trunk = trunk[: in_pictures[0]]
     for datum in data:
         # Nothing can be predicted from a token that a row leaves out.
         trunk = trunk[: min(datum.positions.min(), shared_length(trunk, datum.tokens))]

@@ -17,7 +17,7 @@ from open_rl.files import read_json
 from open_rl.model.architecture import build_transformer
 from open_rl.model.lora import Adapter, AdapterSpec, choose_targets
 from open_rl.model.names import EMBEDDINGS
-from open_rl.model.stored_form import MULTIMODAL_PREFIX, is_untrained, text_name
+from open_rl.model.stored_form import is_beside_the_text, text_name
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -36,7 +36,7 @@ _PLAIN_VALUES: dict[str, list] = {"bias": ["none"], "init_lora_weights": [True, 
 _FOR_MULTIMODAL = {
     "task_type": None,
     "auto_mapping": {"base_model_class": "AutoModelForImageTextToText", "parent_library": "transformers"},
-    "exclude_modules": ".*(visual|vision_tower).*",
+    "exclude_modules": ".*(visual|vision_tower|vision_model|connector).*",
 }
 
 
@@ -46,11 +46,12 @@ class BaseName:
 
     name_or_path: str
     revision: str | None = None
-    is_multimodal: bool = False
+    text_prefix: str | None = None
+    """For a multimodal model."""
 
     def own_name(self, name: str) -> str:
         """Returns what the base calls a layer of its text part."""
-        return re.sub(r"^model\.", MULTIMODAL_PREFIX, name) if self.is_multimodal else name
+        return re.sub(r"^model\.", self.text_prefix, name) if self.text_prefix else name
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ def write_adapter(adapter: Adapter, base: BaseName, folder: Path) -> None:
         "lora_dropout": 0.0,
         "target_modules": [base.own_name(target) for target in spec.targets],
         "bias": "none",
-        **(_FOR_MULTIMODAL if base.is_multimodal else {}),
+        **(_FOR_MULTIMODAL if base.text_prefix else {}),
     }
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     tensors = {_PREFIX + base.own_name(name): value.detach().cpu() for name, value in adapter.parameters.items()}
@@ -141,7 +142,7 @@ def _factors(folder: Path) -> dict[str, Tensor]:
     """Returns the matrices A and B of the text part."""
     factors = {}
     for name, tensor in _read_tensors(folder).items():
-        if is_untrained(name):
+        if is_beside_the_text(name):
             # PEFT gives a vision tower's layers of the same names an adapter too. Training on text leaves its B zero.
             if ".lora_A." not in name and (".lora_B." not in name or tensor.any()):
                 raise InputError(

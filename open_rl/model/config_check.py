@@ -25,6 +25,13 @@ _OTHER_KNOWN_FIELDS = {
     *("model_type", "torch_dtype", "auto_map", "cache_implementation", "gradient_checkpointing", "is_llama_config"),
     *("transformers.js_config", "unsloth_fixed", "unsloth_version", "pretraining_tp", "partial_rotary_factor"),
 }
+# SmolVLM's config has these from the code that trained it. transformers reads none of them.
+_LEFT_IN_SMOLVLM = ("perceiver_config", "pixel_shuffle_factor", "use_resampler", "neftune_noise_alpha")
+# Earlier versions of transformers wrote these defaults into the config of each part of a model.
+_OF_GENERATION = (
+    *("max_length", "length_penalty", "num_beams", "num_beam_groups", "num_return_sequences", "repetition_penalty"),
+    *("temperature", "top_k", "top_p", "typical_p"),
+)
 _CLASSIFIER_FIELDS = ("num_labels", "classifier_dropout", "token_classification_bias")
 _NEEDED_FIELDS = ("hidden_size", "num_key_value_heads", "num_hidden_layers", "max_position_embeddings")
 
@@ -73,6 +80,7 @@ def check_config(
 def _check_for_olmo_core(config: PreTrainedConfig, raw_config: dict[str, Any], name: str, ignored: set[str]) -> None:
     """transformers' own modules read a config for themselves. For OLMo-core's we do, so we must know every field."""
     known = {field.name for field in dataclasses.fields(config)} | _OTHER_KNOWN_FIELDS | ignored
+    known |= {*_LEFT_IN_SMOLVLM, *_OF_GENERATION}
     for field, value in raw_config.items():
         if value and field not in known and not field.startswith("_"):
             raise _refusal(name, field, value, f"If it changes nothing in the model, set ignore_config_fields {field}.")

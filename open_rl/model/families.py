@@ -16,8 +16,13 @@ WRAPPED = (
     "smollm3",
 )
 """These run as transformers' own modules."""
-TEXT_PARTS = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
-"""Of multimodal models. Only the text part is loaded and trained."""
+TEXT_PARTS = {
+    "gemma3": "gemma3_text",
+    "idefics3": "llama",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
+"""Of multimodal models. The text part runs as that family, and `vision.py` has the rest."""
 TESTED = (*ON_OLMO_CORE, *WRAPPED, *TEXT_PARTS)
 
 RECURRENT = "linear_attention"

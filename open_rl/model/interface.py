@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,9 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig
 
 from open_rl.model.experts import ExpertLoad
+
+if TYPE_CHECKING:
+    from open_rl.model.vision import VisionTower
 
 Readout = Callable[[Tensor, nn.Linear], Any]
 """Turns the final hidden states (tokens, d_model) and the output layer into what the caller needs."""
@@ -25,6 +28,25 @@ class Layout(Protocol):
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         """Tensors are (tokens, heads, head_dim). `layer` counts the attention layers alone."""
+
+
+class PictureInputs:
+    """What pictures change in a layout's row. It is no tuple or dataclass, since FSDP would rebuild those."""
+
+    def __init__(
+        self, places: Tensor | None = None, embeddings: Tensor | None = None, rotary_positions: Tensor | None = None
+    ) -> None:
+        self.places = places
+        self.embeddings = embeddings
+        """(places, d_model)"""
+        self.rotary_positions = rotary_positions
+        """(3, tokens), in place of the layout's positions, for a family with M-RoPE."""
+
+    def put_into(self, of_tokens: Tensor) -> Tensor:
+        """Takes and returns the row's embeddings, (1, tokens, d_model)."""
+        if self.places is None or self.embeddings is None:
+            return of_tokens
+        return of_tokens.index_copy(1, self.places, self.embeddings[None].to(of_tokens.dtype))
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
@@ -46,13 +68,14 @@ class TreeModel(nn.Module):
     sequence_group: dist.ProcessGroup | None = None
     """The ranks that split each training row."""
     expert_load: ExpertLoad | None = None
+    vision: "VisionTower | None" = None
     _device: torch.device | None = None
 
     @property
     def device(self) -> torch.device:
         return self._device or torch.device("meta")
 
-    def forward(self, layout: Layout, readout: Readout) -> Any:
+    def forward(self, layout: Layout, readout: Readout, pictures: PictureInputs | None = None) -> Any:
         raise NotImplementedError
 
     def block_list(self) -> list[nn.Module]:

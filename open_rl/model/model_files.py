@@ -12,9 +12,10 @@ from typing import Any
 from tokenizers import Tokenizer, processors
 
 from open_rl.files import copy_folder, replacing_folder, write_failure
-from open_rl.model.source import PROCESSOR_FILES, TOKENIZER_FILES, ModelSource, with_text_fields
-from open_rl.model.stored_form import FORM_FILE, UNTRAINED_FILE, write_form
+from open_rl.model.source import PROCESSOR_FILES, PROCESSOR_TEMPLATE, TOKENIZER_FILES, ModelSource, with_text_fields
+from open_rl.model.stored_form import FORM_FILE, UNTRAINED_FILE, keep_trained_tower, write_form
 from open_rl.model.weights import open_files
+from open_rl.pictures.processor import PictureProcessor
 
 _MORE_TEMPLATES = "additional_chat_templates"
 
@@ -42,7 +43,7 @@ def write_model_files(
 
 
 def files_for_vllm(source: ModelSource, model_files: Path) -> Path:
-    """Returns the folder to serve. For a multimodal model it writes one of the text part alone, beside the other."""
+    """Returns the folder to serve in a run without pictures. For a multimodal model it writes one of the text part."""
     if not source.is_multimodal:
         return model_files
     folder = model_files.with_name("text_model_files")
@@ -53,11 +54,30 @@ def files_for_vllm(source: ModelSource, model_files: Path) -> Path:
 
 
 def _keep_what_is_not_trained(source: ModelSource, folder: Path) -> None:
-    for name in (*(PROCESSOR_FILES if source.is_multimodal else ()), FORM_FILE, UNTRAINED_FILE):
+    for name in (FORM_FILE, UNTRAINED_FILE):
         if (source.folder / name).is_file():
             shutil.copyfile(source.folder / name, folder / name)
+    if source.processor:
+        _copy_processor(source.processor, folder)
     if not source.checkpoint:
         write_form(open_files(source), folder)
+    elif source.processor:
+        keep_trained_tower(open_files(source), folder)
+
+
+def _copy_processor(processor: PictureProcessor, folder: Path) -> None:
+    """With `mm_processor_kwargs`, so that an export sees pictures as training did."""
+    for name in PROCESSOR_FILES:
+        if (processor.folder / name).is_file():
+            shutil.copyfile(processor.folder / name, folder / name)
+    if not processor.options:
+        return
+    whole = _read(folder / "processor_config.json")
+    if "image_processor" in whole:
+        whole["image_processor"] |= processor.options
+        _write(folder / "processor_config.json", whole)
+    if alone := _read(folder / "preprocessor_config.json"):
+        _write(folder / "preprocessor_config.json", alone | processor.options)
 
 
 def _write_config(source: ModelSource, folder: Path) -> None:
@@ -100,6 +120,7 @@ def _copy_tokenizer(source: ModelSource, folder: Path) -> None:
 def _set_template(folder: Path, template: str) -> None:
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     shutil.rmtree(folder / _MORE_TEMPLATES, ignore_errors=True)
+    (folder / PROCESSOR_TEMPLATE).unlink(missing_ok=True)
     settings = _read(folder / "tokenizer_config.json")
     if "chat_template" in settings:
         _write(folder / "tokenizer_config.json", {**settings, "chat_template": template})

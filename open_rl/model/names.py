@@ -6,6 +6,7 @@ OLMo-core's converters need the whole state at once and have no names for Qwen2'
 from torch import nn
 
 from open_rl.model.interface import TreeModel
+from open_rl.model.stored_form import VISION
 
 EMBEDDINGS = "model.embed_tokens.weight"
 HEAD = "lm_head"
@@ -67,4 +68,4 @@ def hf_name(name: str, family: str) -> str:
 
 def norm_offset(name: str, family: str) -> float:
     """Gemma stores a norm's gain minus one."""
-    return 1.0 if family == "gemma3_text" and name.endswith("norm.weight") else 0.0
+    return 1.0 if family == "gemma3_text" and name.endswith("norm.weight") and not name.startswith(VISION) else 0.0

@@ -1,21 +1,23 @@
 """A training row: data packed as one prefix tree, with the places at which their targets are predicted."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from open_rl.devices.device import upload
-from open_rl.model.interface import Layout, TreeModel
+from open_rl.model.interface import Layout, Readout, TreeModel
 from open_rl.model.kernels.cpu_attention import TreeLayout
 from open_rl.model.kernels.flex_attention import FlexLayout
 from open_rl.model.logprobs import token_logprobs
 from open_rl.model.lora import low_rank_of
 from open_rl.model.tree import PrefixTree, build_tree
+from open_rl.model.tree_pictures import TreePictures
+from open_rl.model.vision import VisionTower
 from open_rl.model.whole_logits import summarise_logits
-from open_rl.types import Datum
+from open_rl.types import Datum, pictures_of
 
 TargetSummary = Callable[[Tensor, np.ndarray], Tensor]
 """Given the log-probs (targets, vocabulary) at some targets, and those targets' indices, returns (targets, numbers)."""
@@ -53,13 +55,22 @@ class _TrunkLayout:
 class Row:
     """Its results have an entry for each target, datum after datum."""
 
-    def __init__(self, data: Sequence[Datum], device: torch.device, trunk: TrunkUse | None = None) -> None:
+    def __init__(
+        self,
+        data: Sequence[Datum],
+        device: torch.device,
+        trunk: TrunkUse | None = None,
+        tower: VisionTower | None = None,
+    ) -> None:
         tree = build_tree([datum.tokens for datum in data])
+        self._pictures = TreePictures.of(tree, pictures_of(data), tower)
         skipped = trunk.skipped if trunk else 0
         self.layout = build_layout(tree, device, skipped)
         if trunk:
             self.layout = _TrunkLayout(self.layout, trunk)
         self._length = len(tree) - skipped
+        self._first_token = skipped
+        """The index in the tree of the first token in this rank's layout."""
         self.own_length = self._length
         """The tokens of this rank's layout that are no padding."""
         predictors = np.concatenate([path[datum.positions] for path, datum in zip(tree.paths, data, strict=True)])
@@ -74,11 +85,17 @@ class Row:
     def __len__(self) -> int:
         return self._length
 
+    def run(self, model: TreeModel, readout: Readout) -> Any:
+        if self._pictures is None:
+            return model(self.layout, readout)
+        indices = self._first_token + np.arange(len(self.layout.tokens))
+        return model(self.layout, readout, self._pictures.inputs(indices, model.device))
+
     def logprobs(self, model: TreeModel, temperature: float | Tensor) -> Tensor:
-        return model(self.layout, lambda hidden, head: self._read(hidden, head, temperature, False)[0])
+        return self.run(model, lambda hidden, head: self._read(hidden, head, temperature, False)[0])
 
     def logprobs_and_entropy(self, model: TreeModel, temperature: float | Tensor) -> tuple[Tensor, Tensor]:
-        return model(self.layout, lambda hidden, head: self._read(hidden, head, temperature, True))
+        return self.run(model, lambda hidden, head: self._read(hidden, head, temperature, True))
 
     def summarise(self, model: TreeModel, temperature: float | Tensor, summary: TargetSummary) -> Tensor:
         """For what needs the whole vocabulary at once."""
@@ -91,7 +108,7 @@ class Row:
             states = states / (temperature[:, None] if isinstance(temperature, Tensor) else temperature)
             return summarise_logits(states, head.weight, low_rank_of(head), of_logits)
 
-        return model(self.layout, readout)
+        return self.run(model, readout)
 
     def values(self, critic: TreeModel) -> Tensor:
         """Returns the value of the state before each target."""
@@ -101,7 +118,7 @@ class Row:
             # Not a matrix product, which autocast would round to bfloat16.
             return (states.float() * head.weight.float()).sum(-1) + head.bias.float()
 
-        return critic(self.layout, readout)
+        return self.run(critic, readout)
 
     def _own_share(self, predictors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns this rank's predictors, and the indices of their targets."""

@@ -1,6 +1,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from open_rl.errors import InputError
 from open_rl.settings import Settings, Unused, setting
@@ -33,6 +34,10 @@ class ModelSettings(Settings):
         "Precision of computation. Unset, it is bfloat16 on a GPU and float32 on a CPU. Weights stay float32.",
         choices=("float32", "bfloat16"),
     )
+    mm_processor_kwargs: dict[str, Any] = setting(
+        {}, "Options for the processor of pictures, such as max_pixels or do_image_splitting, as a mapping or JSON."
+    )
+    train_vision_tower: bool = setting(False, "Also train the vision tower and its projector. Else they are frozen.")
 
     def unused(self) -> Iterator[Unused]:
         names = {"model_revision": self.model_name_or_path}

@@ -20,6 +20,8 @@ from open_rl.model.downloads import fetch_weights, find_snapshot, has_weights, i
 from open_rl.model.families import TESTED, TEXT_PARTS
 from open_rl.model.olmo_config import as_hf_config, tokenizer_name
 from open_rl.model.settings import ModelSettings
+from open_rl.model.stored_form import text_prefix
+from open_rl.pictures.processor import CONFIG_FILES, PROCESSORS, PictureProcessor
 from open_rl.stored.folder import RunFolder
 from open_rl.stored.forms import ADAPTER
 
@@ -27,7 +29,8 @@ TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
     *("vocab.json", "merges.txt", "chat_template.jinja"),
 )
-PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
+PROCESSOR_TEMPLATE = "chat_template.json"
+PROCESSOR_FILES = (*CONFIG_FILES, "video_preprocessor_config.json", PROCESSOR_TEMPLATE)
 
 
 @dataclass
@@ -48,6 +51,8 @@ class ModelSource:
     revision: str | None = None
     adapter: StoredAdapter | None = None
     """Where an adapter was named. The other fields then describe its base model."""
+    processor: PictureProcessor | None = None
+    """Of a multimodal model."""
 
     @property
     def is_local(self) -> bool:
@@ -62,7 +67,7 @@ class ModelSource:
     def as_base(self) -> BaseName:
         """How an adapter refers to this model, from any working directory."""
         name = str(Path(self.name).expanduser().resolve()) if self.is_local else self.name
-        return BaseName(name, self.revision, self.is_multimodal)
+        return BaseName(name, self.revision, text_prefix(self.raw_config["model_type"]) if self.is_multimodal else None)
 
     def as_merged(self) -> "ModelSource":
         """Returns the source of the model with its adapter merged, which may need an output layer of its own."""
@@ -164,6 +169,7 @@ def _open_whole(folder: Path, settings: ModelSettings, as_critic: bool, relative
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"transformers cannot read the config of {name}: {' '.join(str(error).split())}") from error
+    whole_config = config
     if config.model_type in TEXT_PARTS:
         refuse_what_must_be_off(raw_config, name)
         config = _text_part(config, raw_config)
@@ -185,6 +191,11 @@ def _open_whole(folder: Path, settings: ModelSettings, as_critic: bool, relative
         tokenizer = _load_tokenizer(str(chosen), settings)
         is_with_model = chosen == name and not settings.tokenizer_revision
         tokenizer_folder = folder if is_with_model else _tokenizer_folder(str(chosen), settings.tokenizer_revision)
+    processor = None
+    if kind := PROCESSORS.get(whole_config.model_type):
+        processor = kind(folder, whole_config, tokenizer, settings.mm_processor_kwargs)
+        if not tokenizer.chat_template and (folder / PROCESSOR_TEMPLATE).is_file():
+            tokenizer.chat_template = read_json(folder / PROCESSOR_TEMPLATE).get("chat_template")
     return ModelSource(
         name,
         folder,
@@ -195,6 +206,7 @@ def _open_whole(folder: Path, settings: ModelSettings, as_critic: bool, relative
         raw_config,
         checkpoint,
         settings.model_revision,
+        processor=processor,
     )
 
 
@@ -215,6 +227,8 @@ def _open_adapted(
             f"{folder / ADAPTER_CONFIG}. That cannot be used: {error} If the base has moved, `open-rl export` "
             "takes its new place as --model_name_or_path."
         ) from error
+    if source.processor and any((own_files / name).is_file() for name in CONFIG_FILES):
+        source.processor.folder = own_files
     if (own_files / "generation_config.json").is_file():
         source.generation_config = read_json(own_files / "generation_config.json")
     source.adapter = StoredAdapter.open(folder, source.config)

@@ -17,6 +17,7 @@ from torch import Tensor
 from open_rl.devices.device import upload
 from open_rl.model.interface import Layout, TreeModel
 from open_rl.model.rows import Row, TargetSummary, TrunkUse
+from open_rl.model.vision import VisionTower
 from open_rl.types import Datum
 
 
@@ -54,11 +55,16 @@ class SplitRow(Row):
     """
 
     def __init__(
-        self, data: Sequence[Datum], device: torch.device, group: dist.ProcessGroup, trunk: TrunkUse | None = None
+        self,
+        data: Sequence[Datum],
+        device: torch.device,
+        group: dist.ProcessGroup,
+        trunk: TrunkUse | None = None,
+        tower: VisionTower | None = None,
     ) -> None:
         self._group = group
         self._device = device
-        super().__init__(data, device, trunk)
+        super().__init__(data, device, trunk, tower)
 
     def logprobs(self, model: TreeModel, temperature: float | Tensor) -> Tensor:
         return self._of_all_ranks(super().logprobs(model, self._own_temperature(temperature)))
@@ -75,6 +81,7 @@ class SplitRow(Row):
 
     def _own_share(self, predictors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         self.layout = layout = SplitLayout(self.layout, self._group)
+        self._first_token += layout.own.start
         self.own_length = len(range(len(self))[layout.own])
         places = np.flatnonzero((layout.own.start <= predictors) & (predictors < layout.own.stop))
         self._count = len(predictors)

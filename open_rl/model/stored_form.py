@@ -1,6 +1,6 @@
 """How a model's files name and cut its weights, where that differs from the text model in transformers' memory.
 
-A multimodal checkpoint has a prefix on the text model's names, and further tensors that are not trained. Experts are
+A multimodal checkpoint has a prefix on the text model's names, and further tensors, such as its tower's. Experts are
 stored one by one and computed as a stack. Exports undo all of this, so that they have the tensors of their source.
 """
 
@@ -17,16 +17,20 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from open_rl.errors import InputError
-from open_rl.files import read_json
+from open_rl.files import partial_file, read_json
 
 FORM_FILE = "open_rl_tensors.json"
 UNTRAINED_FILE = "open_rl_untrained.tensors"
-MULTIMODAL_PREFIX = "model.language_model."
+VISION = "vision."
+"""What the names of a vision tower's parameters begin with, in a Learner and in a checkpoint."""
 
-# Vision towers, their projectors, and heads that predict several tokens.
-_UNTRAINED = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.")
+# Vision towers and their projectors. Older files have one more level in Gemma's.
+_TOWER = re.compile(
+    r"(?:model\.|vision\.)?(visual|vision_tower|vision_model|multi_modal_projector|connector)\.(?:vision_model\.)?"
+)
+_PREDICTS_SEVERAL_TOKENS = re.compile(r"(model\.)?mtp\.")
 _RENAMED = {
-    r"^(model\.language_model\.(model\.)?|language_model\.model\.)": "model.",
+    r"^(model\.language_model\.(model\.)?|language_model\.model\.|model\.text_model\.)": "model.",
     r"^language_model\.lm_head\.": "lm_head.",
     r"\.attention_layer_norm\.": ".input_layernorm.",
     r"\.feedforward_layer_norm\.": ".post_attention_layernorm.",
@@ -44,8 +48,19 @@ class _Place(NamedTuple):
     """Among tensors that are joined along their first dimension."""
 
 
-def is_untrained(stored_name: str) -> bool:
-    return bool(_UNTRAINED.match(stored_name))
+def is_beside_the_text(stored_name: str) -> bool:
+    return bool(_TOWER.match(stored_name) or _PREDICTS_SEVERAL_TOKENS.match(stored_name))
+
+
+def tower_name(stored_name: str) -> str | None:
+    """Returns our name for a tensor of the vision tower, whichever version of transformers has named it."""
+    match = _TOWER.match(stored_name)
+    return f"{VISION}{match[1]}.{stored_name[match.end() :]}" if match else None
+
+
+def text_prefix(family: str) -> str:
+    """Returns what transformers and vLLM's loader call the text part of a multimodal model."""
+    return "model.text_model." if family == "idefics3" else "model.language_model."
 
 
 def text_name(stored_name: str) -> str:
@@ -68,7 +83,7 @@ def _by_parameter(stored_names: Iterable[str]) -> dict[str, dict[int, list[str]]
     """Returns the stored names by parameter and expert, all in order."""
     found: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name in sorted(stored_names, key=_place_of):
-        if not is_untrained(name):
+        if not is_beside_the_text(name):
             place = _place_of(name)
             found[place.parameter][place.expert].append(name)
     return found
@@ -103,28 +118,47 @@ def as_parameters(stored: dict[str, Any]) -> dict[str, Any]:
 
 def write_form(stored: dict[str, Any], folder: Path) -> None:
     """Notes what `as_stored` needs, so that an export needs no source."""
-    if all(_place_of(name) == _Place(name) and not is_untrained(name) for name in stored):
+    if all(_place_of(name) == _Place(name) and not is_beside_the_text(name) for name in stored):
         return
-    rows = {name: shape_of(tensor)[0] for name, tensor in stored.items() if not is_untrained(name)}
+    rows = {name: shape_of(tensor)[0] for name, tensor in stored.items() if not is_beside_the_text(name)}
     (folder / FORM_FILE).write_text(json.dumps(rows))
-    if untrained := {name: tensor[...].contiguous() for name, tensor in stored.items() if is_untrained(name)}:
-        save_file(untrained, folder / UNTRAINED_FILE)
-        (folder / UNTRAINED_FILE).chmod(folder.stat().st_mode & 0o666)
+    if untrained := {name: tensor[...].contiguous() for name, tensor in stored.items() if is_beside_the_text(name)}:
+        _save_untrained(untrained, folder)
+
+
+def keep_trained_tower(stored: dict[str, Any], folder: Path) -> None:
+    """Where a run starts from a checkpoint whose tower was trained, that tower takes the place of the original."""
+    if trained := {name: tensor[:] for name, tensor in stored.items() if name.startswith(VISION)}:
+        _save_untrained(dict(_beside_the_text(folder, trained)), folder)
+
+
+def _save_untrained(tensors: dict[str, Tensor], folder: Path) -> None:
+    partial = partial_file(folder / UNTRAINED_FILE)  # The tensors may be mapped from the file that they replace.
+    save_file(tensors, partial)
+    partial.replace(folder / UNTRAINED_FILE).chmod(folder.stat().st_mode & 0o666)
+
+
+def _beside_the_text(model_files: Path, trained: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    if (model_files / UNTRAINED_FILE).exists():
+        for name, tensor in load_file(model_files / UNTRAINED_FILE).items():
+            yield name, trained.get(tower_name(name) or "", tensor)
 
 
 def as_stored(parameters: Iterable[tuple[str, Tensor]], model_files: Path) -> Iterator[tuple[str, Tensor]]:
-    """Yields the parameters in the form that the model's source had, and then its untrained tensors."""
+    """Yields the parameters in the form that the model's source had, and then its other tensors."""
     rows = read_json(model_files / FORM_FILE) if (model_files / FORM_FILE).exists() else {}
     stored_names = _by_parameter(rows)
+    trained_tower = {}
     for parameter, tensor in parameters:
-        if parameter not in stored_names:
+        if parameter.startswith(VISION):
+            trained_tower[parameter] = tensor
+        elif parameter not in stored_names:
             yield parameter, tensor
         for expert, names in stored_names[parameter].items():
             pieces = (tensor if expert < 0 else tensor[expert]).split([rows[name] for name in names])
             # safetensors refuses tensors that share their memory.
             yield from ((name, piece.clone()) for name, piece in zip(names, pieces, strict=True))
-    if (model_files / UNTRAINED_FILE).exists():
-        yield from load_file(model_files / UNTRAINED_FILE).items()
+    yield from _beside_the_text(model_files, trained_tower)
 
 
 def as_vllm_reads(parameters: Iterable[tuple[str, Tensor]], config: PreTrainedConfig) -> Iterator[tuple[str, Tensor]]:

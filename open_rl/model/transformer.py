@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate
 
 from open_rl.model.blocks import TwoHalves
-from open_rl.model.interface import Layout, Readout, TreeModel
+from open_rl.model.interface import Layout, PictureInputs, Readout, TreeModel
 
 
 class ReadoutHead(LMHead):
@@ -58,11 +58,14 @@ class TreeTransformer(Transformer, TreeModel):  # type: ignore[misc]
             if isinstance(block, TwoHalves):
                 block.is_compiled = enabled
 
-    def forward(self, layout: Layout, readout: Readout) -> Any:  # type: ignore[override]
+    def forward(self, layout: Layout, readout: Readout, pictures: PictureInputs | None = None) -> Any:  # type: ignore[override]
         with self.autocast():
-            h = self.embeddings(layout.tokens.unsqueeze(0))
+            tokens = layout.tokens.clamp(min=0) if pictures else layout.tokens
+            h = self.embeddings(tokens.unsqueeze(0))
             if self.embed_scale is not None:
                 h = h * self.embed_scale
+            if pictures:
+                h = pictures.put_into(h)
             rotations = {
                 kind: _rotation(layout.positions, *rope, h.dtype) for kind, rope in self.rope_frequencies.items()
             }

@@ -27,6 +27,8 @@ class PrefixTree:
     """The index after each token's last descendant."""
     paths: list[np.ndarray]
     """For each sequence, in the order given, the indices of its tokens."""
+    sees_until: np.ndarray | None = None
+    """Where a picture's tokens also see its later ones: for each token, the one whose view it has."""
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from olmo_core.distributed.utils import get_full_tensor
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -19,7 +20,8 @@ from open_rl.model.lora import Adapter
 from open_rl.model.names import EMBEDDINGS, hf_name, named_parameters, norm_offset
 from open_rl.model.self_check import check_against_transformers
 from open_rl.model.source import ModelSource
-from open_rl.model.stored_form import as_parameters
+from open_rl.model.stored_form import UNTRAINED_FILE, as_parameters
+from open_rl.model.vision import VisionTower
 from open_rl.model.wrapped import WrappedModel
 
 
@@ -57,7 +59,15 @@ def load_model(
     _load_weights(model, stored, source, device, adapter)
     if isinstance(model, WrappedModel) and not as_critic:
         check_against_transformers(model, source.name)
+    if source.processor:
+        model.vision = VisionTower(source.processor, lambda: _with_untrained(source), device, compute_dtype)
     return model
+
+
+def _with_untrained(source: ModelSource) -> dict[str, Any]:
+    """A checkpoint holds only what was trained. The rest is among its model's files."""
+    untrained = source.folder / UNTRAINED_FILE
+    return (load_file(untrained) if source.checkpoint and untrained.is_file() else {}) | open_files(source)
 
 
 def _use_value_head(stored: dict[str, Any], source: ModelSource) -> None:

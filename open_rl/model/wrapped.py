@@ -18,7 +18,7 @@ from open_rl.model import experts
 from open_rl.model.compiled_parts import compile_parts
 from open_rl.model.delta_net import use_tree_delta_nets
 from open_rl.model.families import attention_layers, head_dim, recurrent_layers, window_of
-from open_rl.model.interface import Layout, Readout, TreeModel, without_autocast
+from open_rl.model.interface import Layout, PictureInputs, Readout, TreeModel, without_autocast
 
 _ATTENTION = "open_rl"
 # They are passed to every attention function, and say nothing that the layout does not.
@@ -83,11 +83,16 @@ class WrappedModel(TreeModel):
             self.expert_load = experts.ExpertLoad(layers, len(next(layers[0].parameters())))
         self._use(_ATTENTION, experts.IMPLEMENTATION)
 
-    def forward(self, layout: Layout, readout: Readout) -> Any:
+    def forward(self, layout: Layout, readout: Readout, pictures: PictureInputs | None = None) -> Any:
         with self.autocast():
-            output = self.model(
-                input_ids=layout.tokens[None], position_ids=layout.positions[None], use_cache=False, layout=layout
-            )
+            inputs = {"input_ids": layout.tokens[None], "position_ids": layout.positions[None]}
+            if pictures:
+                embeddings = self.model.get_input_embeddings()(inputs.pop("input_ids").clamp(min=0))
+                inputs["inputs_embeds"] = pictures.put_into(embeddings)
+            if pictures and pictures.rotary_positions is not None:
+                # transformers takes the plain positions first, and then the three of M-RoPE.
+                inputs["position_ids"] = torch.cat([layout.positions[None], pictures.rotary_positions])[:, None]
+            output = self.model(**inputs, use_cache=False, layout=layout)
             return readout(output.last_hidden_state[0], self.lm_head)
 
     def plain_logits(self, tokens: Tensor) -> Tensor:

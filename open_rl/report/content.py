@@ -6,6 +6,7 @@ from typing import Any
 
 from open_rl.report.charts import choose_charts, has_verdicts, is_meaningful
 from open_rl.report.curves import Metrics, curve_of, is_long, numbers_of, read_metrics
+from open_rl.report.pictures import small_copies
 from open_rl.report.samples import training_groups
 from open_rl.report.settings_table import experiments, labels, read_settings, settings_table
 from open_rl.report.state import State, state_of, warnings_of
@@ -39,6 +40,7 @@ def page_content(paths: list[Path], state: State | None = None) -> dict[str, Any
     return {
         "written": time.time(),
         "runs": runs,
+        "pictures": small_copies(folders, str([[run["groups"], run["summary"]] for run in runs])),
         "experiments": experiments(settings),
         "charts": {heading: [chart._asdict() for chart in charts] for heading, charts in sections.items()},
         "settings": settings_table(settings, folders[0].read_record()),

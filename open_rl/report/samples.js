@@ -3,9 +3,18 @@
 
 const FOLDED_LENGTH = 900;
 
+/** Shows the pictures whose marks the text has, in their order. */
+function addPictures(parent, text) {
+  const marks = [...text.matchAll(/<image ([0-9a-f]{16})>/g)].filter(([, key]) => key in content.pictures);
+  if (!marks.length) return;
+  const line = add(parent, "div", "", "pictures");
+  for (const [mark, key] of marks) Object.assign(add(line, "img"), { src: content.pictures[key], alt: mark, title: mark });
+}
+
 /** Marks what was searched for. A long text shows its start and its end, where the answer is, until it is unfolded. */
 function addText(parent, text, query) {
   if (!text.trim()) return add(parent, "div", text ? "(only white space)" : "(empty)", "note");
+  addPictures(parent, text);
   const box = add(parent, "div", "", "text");
   const pieces = query ? text.split(query) : [text];
   if (pieces.length > 1 || text.length <= FOLDED_LENGTH) {

@@ -13,3 +13,4 @@ class Answer(NamedTuple):
     """An episode's, after the prompt."""
     environment: bytes | None = None
     """A pickled copy of an episode's."""
+    has_pictures: bool = False

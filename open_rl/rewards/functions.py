@@ -14,6 +14,7 @@ from open_rl.data.cells import column_key
 from open_rl.data.columns import Example
 from open_rl.errors import InputError
 from open_rl.files.lookup import load_object
+from open_rl.pictures.picture import opened
 from open_rl.rewards.answer import Answer
 from open_rl.rewards.outcome import Outcome
 
@@ -82,7 +83,9 @@ class RewardFunction:
         if self.takes("environments") and any(answer.environment for answer in answers):
             environments = [answer.environment and pickle.loads(answer.environment) for answer in answers]
             arguments["environments"] = environments if self.is_batched else environments[0]
-        result = self.function(**{name: value for name, value in arguments.items() if self.takes(name)})
+        taken = {name: value for name, value in arguments.items() if self.takes(name)}
+        has_pictures = example.pictures or any(answer.has_pictures for answer in answers)
+        result = self.function(**(opened(taken) if has_pictures else taken))
         if inspect.isawaitable(result):
             self._loop = self._loop or asyncio.new_event_loop()  # One loop, so that clients can be kept between calls.
             result = self._loop.run_until_complete(result)

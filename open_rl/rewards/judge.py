@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from open_rl.data.columns import Example
 from open_rl.data.sections import with_its_opening, without_thinking
 from open_rl.errors import InputError
+from open_rl.pictures.picture import jpeg_url, pictures_in
 from open_rl.processes.event_loop import EventLoop
 from open_rl.rewards.criteria import RUBRIC_INSTRUCTIONS, instructions
 from open_rl.rewards.judge_client import REFUSED, UNREADABLE, JudgeClient
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _BYTES_PER_TOKEN = 3  # The judge's tokenizer is unknown. This errs on the safe side for prose and code.
 _USUAL_REPLY_TOKENS = 512
+_LONGEST_SIDE = 2048  # Of a picture. The hosted judges scale larger ones down, or refuse them.
 _LEFT_OUT = "\n[The middle is left out.]\n"
 HARMLESS_RESPONSE = "I do not know."
 _PROBES_CONVERSATION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -41,6 +43,8 @@ class _Question(NamedTuple):
     conversation: list[dict[str, Any]]
     details: dict[str, Any]
     """The reference answer, or the criterion."""
+    pictures: tuple[dict[str, Any], ...] = ()
+    """The conversation's, as further parts of the request."""
 
 
 class Judge:
@@ -51,12 +55,13 @@ class Judge:
         self._client = JudgeClient(settings)
         self._has_shortened = False
 
-    def probe(self, verifiers: Collection[str]) -> None:
+    def probe(self, verifiers: Collection[str], example: Example | None = None) -> None:
         """Has one real response graded, so that a wrong address, key or model shows before any sampling."""
         if RUBRIC in verifiers:
             question = _about_a_criterion(_PROBES_CONVERSATION, Criterion("Names Paris.", 1))
         else:
             question = self._about_the_whole(_PROBES_CONVERSATION, JUDGE, None)
+        question = question._replace(pictures=self._pictures_of(example) if example else ())
         with closing(EventLoop("judge")) as loop:
             outcome = loop.run(self._ask(question, HARMLESS_RESPONSE)).result()
             # Servers turn a schema down in many ways, so only trying without one tells.
@@ -67,17 +72,29 @@ class Judge:
             raise InputError(
                 f"The judge {self._client.address.model} did not grade a trial response: {outcome.detail.rstrip('.')}. "
                 "Check that its server is up, and llm_judge_url, llm_judge_model and llm_judge_key_variable."
+                + (" If it reads only text, turn llm_judge_sees_images off." if question.pictures else "")
             )
         if not self._client.sends_schema:
             log.info("The judge's server takes no JSON schema, so only its instructions ask for JSON.")
 
     async def score(self, label: str, truth: Any, example: Example, samples: list[Sample]) -> list[Outcome]:
         texts = [_response(each.last_reply, example) for each in samples]
+        pictures = await asyncio.to_thread(self._pictures_of, example) if example.pictures else ()
         if label == RUBRIC:
             criteria = read_rubric(truth)
-            return await asyncio.gather(*(self._by_rubric(example.messages, criteria, text) for text in texts))
-        question = self._about_the_whole(example.messages, label, truth)
+            questions = [_about_a_criterion(example.messages, each)._replace(pictures=pictures) for each in criteria]
+            return await asyncio.gather(*(self._by_rubric(questions, criteria, text) for text in texts))
+        question = self._about_the_whole(example.messages, label, truth)._replace(pictures=pictures)
         return await asyncio.gather(*(self._grade(question, text) for text in texts))
+
+    def _pictures_of(self, example: Example) -> tuple[dict[str, Any], ...]:
+        """Each picture follows the mark that the conversation has in its place."""
+        parts: list[dict[str, Any]] = []
+        text = "".join(turn["content"] for turn in example.messages) if self._settings.llm_judge_sees_images else ""
+        for picture in dict.fromkeys(pictures_in(text, example.pictures)):
+            url = jpeg_url(picture.as_jpeg(_LONGEST_SIDE, quality=95))
+            parts += [{"type": "text", "text": picture.mark}, {"type": "image_url", "image_url": {"url": url}}]
+        return tuple(parts)
 
     def calls(self, label: str, truth: Any, example: Example, replies: list[str]) -> int:
         """Returns how many requests `score` makes, if none fails."""
@@ -89,10 +106,9 @@ class Judge:
         told = instructions(label, self._settings.llm_judge_criteria)
         return _Question(told, SCORE, conversation, {"reference": truth} if truth else {})
 
-    async def _by_rubric(self, conversation: list[dict[str, Any]], criteria: list[Criterion], text: str) -> Outcome:
+    async def _by_rubric(self, questions: list[_Question], criteria: list[Criterion], text: str) -> Outcome:
         if not text.strip():
             return Outcome(0.0)  # Saying nothing would avoid every fault.
-        questions = [_about_a_criterion(conversation, criterion) for criterion in criteria]
         outcomes = await asyncio.gather(*(self._grade(question, text) for question in questions))
         if failed := [outcome for outcome in outcomes if outcome.failure]:
             return next((outcome for outcome in failed if outcome.failure == ANSWERS_FAULT), failed[0])
@@ -115,7 +131,13 @@ class Judge:
         # The criterion comes last, so that a server can reuse what it has computed for the rest.
         data = {"conversation": [*map(dict, question.conversation)], "response": text, **question.details}
         is_shortened = self._shorten(data, len(question.instructions.encode()))
-        messages = [{"role": "system", "content": question.instructions}, {"role": "user", "content": _as_json(data)}]
+        content = (
+            [*question.pictures, {"type": "text", "text": _as_json(data)}] if question.pictures else _as_json(data)
+        )
+        messages: list[dict[str, Any]] = [
+            {"role": "system", "content": question.instructions},
+            {"role": "user", "content": content},
+        ]
         outcome = await self._client.verdict(messages, question.form, text)
         if self._settings.llm_judge_max_context_length:
             outcome.extras["shortened_rate"] = float(is_shortened)

@@ -37,7 +37,7 @@ class JudgeClient:
         self._temperature: float | openai.Omit = settings.llm_judge_temperature or 0
         self._closer: asyncio.Task | None = None
 
-    async def verdict(self, messages: list[dict[str, str]], form: Form, response: str) -> Outcome:
+    async def verdict(self, messages: list[dict[str, Any]], form: Form, response: str) -> Outcome:
         """`response` is the text that is judged, so that a verdict within it is not taken for the judge's."""
         if self._closer is None or self._closer.done():
             self._open()

@@ -5,6 +5,10 @@ from typing import Any
 
 from open_rl.errors import InputError, first_line
 
+SEES_NO_PICTURES = (
+    "The model of reward_model_path reads only text, and the samples have pictures. Use a judge or reward_fn."
+)
+
 
 def check_reward_model(name: str) -> None:
     from transformers import AutoConfig
@@ -64,6 +68,8 @@ def reward_model_class(name: str, device: str) -> type:
             if isinstance(prompt, str):
                 prompt = [{"role": "user", "content": prompt}]
                 completion = [{"role": "assistant", "content": completion}]
+            if any(isinstance(turn["content"], list) for turn in prompt + completion):
+                raise InputError(SEES_NO_PICTURES)
             inputs: Any
             if self.tokenizer.chat_template:
                 inputs = self.tokenizer.apply_chat_template(prompt + completion, return_tensors="pt")

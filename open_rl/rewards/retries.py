@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from open_rl.data.columns import Example
+from open_rl.pictures.picture import with_parts
 from open_rl.processes.retrying import PAUSES, outlasting_an_outage, try_until_sure
 from open_rl.processes.suspects import Suspect
 from open_rl.rewards.answer import Answer
@@ -124,7 +125,7 @@ def _as_answer(sample: Sample) -> Answer:
     if sample.interaction is None:
         return Answer(sample.text, tokens)
     messages = [
-        {name: value for name, value in each.items() if name not in ("sampled", "pieces")}
+        with_parts({name: value for name, value in each.items() if name not in ("sampled", "pieces")}, sample.pictures)
         for each in sample.interaction.messages
     ]
-    return Answer(sample.text, tokens, messages, sample.interaction.environment)
+    return Answer(sample.text, tokens, messages, sample.interaction.environment, has_pictures=bool(sample.pictures))

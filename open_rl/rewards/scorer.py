@@ -71,6 +71,7 @@ class Scorer:
         """
         self.settings = settings
         self._choice = choice
+        self._example = example
         self._episodes_reward = episodes.rewards_every_row
         self.judge: Judge | None = None
         self.failures = Failures(settings, has_judge=bool(choice.used.intersection(JUDGED)))
@@ -156,7 +157,7 @@ class Scorer:
     def probe_judge(self) -> None:
         """Does nothing if no row is judged."""
         if self.judge:
-            self.judge.probe(self._choice.used)
+            self.judge.probe(self._choice.used, self._example)
 
     def judge_calls(self, example: Example, texts: list[str]) -> int:
         """Returns how many requests the judge gets for these answers, if none fails."""

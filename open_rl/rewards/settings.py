@@ -61,6 +61,9 @@ class RewardSettings(Settings):
         "The judge's context in tokens, with its reply. Longer texts lose their middle, and are counted.",
         minimum=1,
     )
+    llm_judge_sees_images: bool = setting(
+        True, "Send the judge a row's pictures. Turn it off for one that reads only text."
+    )
     llm_judge_timeout: float = setting(60.0, "Seconds for one request to the judge.", above=0)
     llm_judge_retries: int = setting(
         3, "Further tries after a time-out, a 429, a server error or an empty reply.", minimum=0
@@ -192,6 +195,7 @@ class RewardSettings(Settings):
                 for name in (
                     "url",
                     "key_variable",
+                    "sees_images",
                     "timeout",
                     "retries",
                     "concurrency",

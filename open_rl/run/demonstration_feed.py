@@ -133,7 +133,7 @@ def _with_encoder(
     config: Config, source: ModelSource, parts: list[DemonstrationRows]
 ) -> tuple[Config, DemonstrationEncoder]:
     """Calls get the form that an RL run with the same tools would choose."""
-    encoder = PromptEncoder(source.tokenizer, config.data)
+    encoder = PromptEncoder(source.tokenizer, config.data, source.processor)
     episodes = config.episodes
     traits = sum((part.count_traits() for part in parts), Counter[str]())
     schemas = []

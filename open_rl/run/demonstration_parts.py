@@ -73,7 +73,7 @@ def _with_reference(
     source = plan.reference_source or plan.source
     device = torch.cuda.get_device_name() if plan.on_gpu else "cpu"
     arithmetic = config.model.model_dtype, config.learner, plan.lora is None, device, torch.__version__
-    key = model_content(source).fingerprint, source.raw_config, arithmetic
+    key = model_content(source).fingerprint, source.raw_config, arithmetic, config.model.mm_processor_kwargs
     batches = with_reference(batches, plan.steps, reference, key)
     return batches, {name: with_reference(own, own.per_pass, reference, key) for name, own in held_out.items()}
 

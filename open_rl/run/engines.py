@@ -15,7 +15,7 @@ from open_rl.engines.interface import Engine
 from open_rl.engines.vllm.engine import VLLMEngine
 from open_rl.engines.vllm.lora_engine import AdapterSender, LoraEngine
 from open_rl.engines.vllm.model_arguments import lora_target_arguments, sequence_limit_arguments
-from open_rl.engines.vllm.process import lora_arguments, mask_arguments, serve_arguments
+from open_rl.engines.vllm.process import PICTURE_ARGUMENTS, lora_arguments, mask_arguments, serve_arguments
 from open_rl.engines.vllm.server import Requirements
 from open_rl.engines.vllm.start import start_engine
 from open_rl.model.families import recurrent_layers
@@ -23,6 +23,7 @@ from open_rl.model.interface import TreeModel
 from open_rl.model.lora import Adapter
 from open_rl.model.model_files import files_for_vllm
 from open_rl.model.source import ModelSource
+from open_rl.model.vision import VisionTower
 from open_rl.model.weights import hf_weights
 from open_rl.processes.halt import Halt
 from open_rl.run.plan import Plan
@@ -43,6 +44,8 @@ class VLLMNeeds(NamedTuple):
     """With none, an adapter may change any linear layer."""
     samplings: tuple[Sampling, ...] = ()
     """Each task's. An eval has its task's top-k."""
+    tower: VisionTower | None = None
+    """If it is shown pictures."""
 
 
 def build_engine(
@@ -71,11 +74,13 @@ def build_engine(
         adapters_at_once=config.rollout.most_steps_stale + 2,
         lora_targets=adapter.spec.targets if adapter else (),
         samplings=tuple(task.sampling for task in plan.tasks),
+        tower=model.vision if plan.vllm_shows_pictures else None,
     )
     engine = start_vllm(config, plan.source, needs, folder, model.device, halt, stack)
     if adapter is None:
         return engine
-    adapters = stack.enter_context(closing(AdapterSender(engine.pool, folder.path))) if engine.pool else None
+    prefix = plan.source.as_base.text_prefix if needs.tower else None
+    adapters = stack.enter_context(closing(AdapterSender(engine.pool, folder.path, prefix))) if engine.pool else None
     return LoraEngine(engine, functools.partial(hf_weights, model), adapter, adapters)
 
 
@@ -89,13 +94,17 @@ def start_vllm(
     stack: ExitStack,
 ) -> VLLMEngine:
     """The model's files must be in `folder`. Every rank must call this."""
-    files = files_for_vllm(source, folder.model_files) if get_rank() == 0 else folder.model_files
+    files = files_for_vllm(source, folder.model_files) if get_rank() == 0 and not needs.tower else folder.model_files
     is_hybrid = bool(recurrent_layers(source.config))
     dtype = str(config.model.model_dtype)
-    arguments = serve_arguments(config.engine, files, dtype, needs.context, needs.stops_at_text, is_hybrid)
+    needs_tokenizer = needs.stops_at_text or needs.tower is not None
+    arguments = serve_arguments(config.engine, files, dtype, needs.context, needs_tokenizer, is_hybrid)
+    arguments += PICTURE_ARGUMENTS if needs.tower else []
     arguments += sequence_limit_arguments(source.config, config.engine, dtype)
     arguments += mask_arguments(needs.samplings)
-    required = Requirements(source.config, needs.context, needs.temperature, samplings=needs.samplings)
+    required = Requirements(
+        source.config, needs.context, needs.temperature, samplings=needs.samplings, tower=needs.tower
+    )
     required.rounds_without_bias = dtype == "float32" and config.engine.compute_dtype(dtype) == "bfloat16"
     if needs.lora_rank:
         arguments += lora_arguments(needs.lora_rank, needs.adapters_at_once)

@@ -22,6 +22,7 @@ from open_rl.model.families import kv_bytes_per_token
 from open_rl.model.lora import AdapterSpec
 from open_rl.model.model_files import write_model_files
 from open_rl.model.source import ModelSource
+from open_rl.model.vision import build_tower
 from open_rl.rewards.scorer import Scorer
 from open_rl.run.feed import Feed
 from open_rl.run.task_plan import TaskPlan
@@ -84,6 +85,24 @@ class Plan:
         """Every model that training loads."""
         others = (self.critic_source, self.reference_source, self.teacher_source)
         return [self.source, *(each for each in others if each and each is not self.source)]
+
+    @property
+    def data_has_pictures(self) -> bool:
+        return any(part.has_pictures for facts in (self.feed.trained, self.feed.evaluated) for part in facts.parts)
+
+    @property
+    def may_have_pictures(self) -> bool:
+        """In the data, or from the user's tools, environments or agent."""
+        if self.source.processor is None or not self.source.processor.has_files:
+            return False
+        playing = (task.settings for task in self.tasks if not task.settings.data.ignore_images)
+        return self.data_has_pictures or any(each.episodes.runs_users_code for each in playing)
+
+    @property
+    def vllm_shows_pictures(self) -> bool:
+        """If not, its servers hold the text part alone. Its attention for a CPU is always causal."""
+        processor = self.source.processor
+        return bool(processor and self.may_have_pictures and (self.on_gpu or not processor.sees_both_ways))
 
     @property
     def prompts(self) -> MixedPrompts:
@@ -212,6 +231,10 @@ class Plan:
         others = {name: self.footprint(source).weights for name, source in frozen.items() if source}
         if self.critic_source:
             others["critic"] = self.footprint(self.critic_source).state
+        if self.source.processor and self.may_have_pictures:
+            # Every learner holds it whole, in float32. Trained, it also has a gradient and Adam's two moments.
+            parameters = sum(each.numel() for each in build_tower(self.source.processor).parameters())
+            others["vision tower"] = parameters * (16 if self.config.model.train_vision_tower else 4)
         training = policy.training(self.longest_row)
         if self.config.engine.uses_vllm or not self.tasks:
             return training | others

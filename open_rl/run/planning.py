@@ -28,6 +28,7 @@ from open_rl.run.feed import Feed
 from open_rl.run.implied_settings import with_lora, with_machine_and_lengths
 from open_rl.run.longer_rows import with_longer_rows
 from open_rl.run.model_limits import check_lora_on_vllm, check_models, check_router_loss
+from open_rl.run.picture_limits import check_pictures
 from open_rl.run.plan import Demand, Plan
 from open_rl.run.task_feed import TaskFeed
 from open_rl.run.task_plan import TaskPlan, plan_tasks
@@ -73,6 +74,7 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
         lora_arguments(plan.lora.rank, 1)  # Refuses a rank that vLLM cannot serve.
         check_lora_on_vllm(config, source, on_gpu)
     check_models(config, plan.sources)
+    check_pictures(plan, for_training)
     for demand in plan.demands:
         with naming(demand.task.settings.label):
             _check_length(plan, demand)

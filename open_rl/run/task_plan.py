@@ -129,7 +129,7 @@ def _read(
     task = config.task(name)
     data = task.data
     with naming(task.label):
-        encoder = PromptEncoder(source.tokenizer, data)
+        encoder = PromptEncoder(source.tokenizer, data, source.processor)
         own_tasks = OwnTasks(task.episodes)
         if given_eval:
             parts, eval_parts = list[Examples](), given_eval

@@ -65,6 +65,8 @@ def build_model(
 @_needing_memory
 def build_policy(plan: Plan, parallelism: Parallelism) -> tuple[TreeModel, Adapter | None]:
     model = build_model(plan, parallelism, plan.source, as_base=plan.lora is not None)
+    if model.vision and plan.config.model.train_vision_tower:
+        model.vision.train(plan.config.learner.gradient_checkpointing)
     if plan.lora is None:
         return model, None
     if plan.source.adapter:
@@ -88,7 +90,8 @@ def build_learners(
     def learner(model: TreeModel, adapter: Adapter | None = None) -> Learner:
         return Learner(model, plan.row_tokens, parallelism.dp_group, adapter, optimizer)
 
-    def relative(model: TreeModel) -> Learner:
+    def relative(source: ModelSource, as_critic: bool = False) -> Learner:
+        model = _build_relative(plan, parallelism, source, policy.model, as_critic)
         return RelativeLearner(model, plan.row_tokens, parallelism.dp_group, optimizer=optimizer)
 
     policy = learner(*build_policy(plan, parallelism))
@@ -97,13 +100,13 @@ def build_learners(
         start = plan.source.adapter
         reference = learner(policy.model, start.load(policy.model.device) if start else None)
     elif plan.reference_source:
-        reference = relative(build_model(plan, parallelism, plan.reference_source).requires_grad_(False))
+        reference = relative(plan.reference_source)
     if config.algorithm.has_teacher:
         teacher = _build_teacher(plan, parallelism, policy)
         if config.algorithm.teacher_model_kind == "ema":
             average = MovingAverage(teacher.learner, config.algorithm.teacher_update_rate)
     if plan.critic_source:
-        critic = Critic(relative(build_model(plan, parallelism, plan.critic_source, as_critic=True)), config.critic)
+        critic = Critic(relative(plan.critic_source, as_critic=True), config.critic)
 
     averaging = Averaging(config.algorithm, _denominator(plan))
     others = {}
@@ -118,13 +121,23 @@ def build_learners(
     return train_module, [each for each in (of_rewards, teacher, plan.columns_of_the_loss) if each]
 
 
+def _build_relative(
+    plan: Plan, parallelism: Parallelism, source: ModelSource, policy: TreeModel, as_critic: bool = False
+) -> TreeModel:
+    """A copy of the policy shares its frozen vision tower, and so the embeddings that it has computed."""
+    model = build_model(plan, parallelism, source, as_critic)
+    if source is plan.source and not plan.config.model.train_vision_tower:
+        model.vision = policy.vision
+    return model if as_critic else model.requires_grad_(False)
+
+
 def _build_teacher(plan: Plan, parallelism: Parallelism, policy: Learner) -> Teacher | TopTokensTeacher:
     """The policy must still have its starting weights."""
     algorithm = plan.config.algorithm
     rows = plan.row_tokens, parallelism.dp_group
     ends = None
     if plan.teacher_source:
-        frozen = build_model(plan, parallelism, plan.teacher_source).requires_grad_(False)
+        frozen = _build_relative(plan, parallelism, plan.teacher_source, policy.model)
         if algorithm.teacher_name_or_path:
             ends = TurnEnds.of(plan.stop_ids, plan.encoder, plan.teacher_source)
         learner: Learner = TeacherLearner(frozen, *rows, policy, ends) if ends else RelativeLearner(frozen, *rows)

@@ -99,7 +99,7 @@ OF_SETTINGS = {
     **dict.fromkeys(["engine", "vllm_extra_args"], Effect.NOTED),
     **dict.fromkeys(_MEASURING, Effect.RESULT),
     **dict.fromkeys(_MACHINERY, Effect.REPAIR),
-    **dict.fromkeys(["chat_template_kwargs", "optim", OBJECTIVE, *BATCH_SIZES], Effect.FIXED),
+    **dict.fromkeys(["chat_template_kwargs", "optim", "train_vision_tower", OBJECTIVE, *BATCH_SIZES], Effect.FIXED),
 }
 
 _WATCHING_CALLBACKS = (

@@ -50,6 +50,7 @@ class RunFolder:
         self.traces = path / "traces"
         self.evals = path / "evals"
         self.samples = path / "samples"
+        self.pictures = path / "pictures"
         self.report = path / "report.html"
 
     def engine_log(self, number: int) -> Path:

@@ -157,6 +157,11 @@ class InteractionForm(TypedDict):
     is_models_failure: bool
 
 
+class PictureForm(TypedDict):
+    size: tuple[int, int]
+    content: bytes
+
+
 class SampleForm(TypedDict):
     turns: list[TurnForm]
     score: ScoreForm
@@ -169,6 +174,8 @@ class GroupForm(TypedDict):
     """Of its prompt, in the task's stream."""
     policy_step: int
     samples: list[SampleForm]
+    pictures: dict[str, PictureForm]
+    """Those of all its samples, by key."""
     sampling: SamplingForm
 
 
@@ -186,10 +193,12 @@ class DatumForm(TypedDict):
     inputs: dict[str, "ndarray"]
     episode: int
     sampling_mask: "ndarray | None"
+    pictures: list[str]
 
 
 class ProgressForm(TypedDict):
     data: list[DatumForm]
+    pictures: dict[str, PictureForm]
     updates: list[range]
     done: int
     metrics: dict[str, float]

@@ -411,7 +411,9 @@ def unfinished_step(state: dict[str, Any], path: Path) -> forms.UnfinishedStep:
             turn["completion"] |= dict.fromkeys(["sampling_mask", "likeliest_ids", "likeliest_logprobs"])
     for group in itertools.chain(*rounds):
         group["sampling"] |= {"replays_mask": False, "likeliest": 0}
-    progress["data"] = [{**datum, "sampling_mask": None} for datum in progress["data"]]
+        group["pictures"] = {}
+    progress["data"] = [{**datum, "sampling_mask": None, "pictures": []} for datum in progress["data"]]
+    progress["pictures"] = {}
     return {
         "format_version": FORMAT_VERSION,
         "samples": {"rounds": rounds, "passed_over": {_ONLY_TASK: rounds[-1][-1].get("passed_over", [])}},

@@ -18,7 +18,7 @@ from open_rl.processes.stopwatch import Stopwatch
 from open_rl.tasks.metrics import named_roles, role_metrics, role_rewards, sample_metrics, tool_time
 from open_rl.tasks.pass_rates import PASS_RATE, PASS_RATE_TASK
 from open_rl.tasks.producer import Producer
-from open_rl.tasks.sample_fields import verdict_fields
+from open_rl.tasks.sample_fields import picture_fields, verdict_fields, with_processors_tokens
 from open_rl.tasks.sampler import Sampler
 from open_rl.tasks.task import Task
 from open_rl.types import Group, Sampling, Score
@@ -129,7 +129,7 @@ def eval_rows(groups: list[Group]) -> Iterator[dict[str, Any]]:
         example = group.prompt.example
         data_source = _data_source(group)
         sampling = {name: getattr(group.sampling, name) for name in _STORED_SAMPLING}
-        for sample in group.samples:
+        for sample in (with_processors_tokens(each, group.prompt) for each in group.samples):
             yield {
                 "task": group.prompt.task,
                 "dataset": group.prompt.source,
@@ -137,6 +137,7 @@ def eval_rows(groups: list[Group]) -> Iterator[dict[str, Any]]:
                 "row": group.prompt.row,
                 **({"columns_digest": _columns_digest(example.columns)} if sample.interaction else {}),
                 "messages": example.messages,
+                **picture_fields(group.prompt),
                 "ground_truth": example.given_truth,
                 "prompt_tokens": sample.turns[0].prompt,
                 "completion_tokens": sample.token_array,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from open_rl.data.cells import column_key
 from open_rl.data.prompts import PromptSet
+from open_rl.data.row_pictures import with_absolute_paths
 from open_rl.types import Group
 
 PASS_RATE = "pass_rate"
@@ -51,6 +52,9 @@ def _read(prompts: PromptSet) -> Iterator[_InputRow]:
         for place, number in enumerate(part.rows.tolist(), first_place):
             places[number].append(place)
         first_place += len(part.rows)
-        for number, (_, cells) in enumerate(part.source.rows()):
+        has_pictures = part.has_pictures
+        for number, (row_name, cells) in enumerate(part.source.rows()):
             if number in places:
+                if has_pictures:  # The rows are written to another folder.
+                    cells = with_absolute_paths(cells, row_name)
                 yield _InputRow(cells, prompts.task, places[number])

@@ -187,16 +187,21 @@ class Producer:
         self, prompt: Prompt, sampling: Sampling, seed: int, group_seed: int, episode_id: EpisodeId
     ) -> asyncio.Task[Sample]:
         places = self._places[prompt.task]
+        pictures = dict(prompt.example.pictures)
 
         async def draw(tokens: np.ndarray, own_sampling: Sampling, own_seed: int) -> Completion:
             # Once the request has reached the engine, it may be the last that a round was waiting for.
             asyncio.get_running_loop().call_soon(self._changed.set)
-            return await self.engine.sample(tokens, own_sampling, seed=own_seed, episode_id=episode_id)
+            return await self.engine.sample(
+                tokens, own_sampling, seed=own_seed, episode_id=episode_id, pictures=pictures
+            )
 
         async def play() -> Sample:
             async with places.free:
                 environment = self._tasks[prompt.task].environment.environment
-                return await environment.play(prompt, Policy(draw, sampling, seed, group_seed=group_seed))
+                return await environment.play(
+                    prompt, Policy(draw, sampling, seed, group_seed=group_seed, pictures=pictures)
+                )
 
         def note_its_end(_: asyncio.Task) -> None:
             places.unfinished -= 1

@@ -1,10 +1,13 @@
-"""Says how a sample was judged, for a line of the traces or the evals."""
+"""Describes a sample for a line of the traces or the evals: how it was judged, and its pictures."""
 
+import dataclasses
 from typing import Any
 
+from open_rl.data.prompts import Prompt
 from open_rl.data.sections import with_its_opening, without_thinking
+from open_rl.pictures.tokens import with_placeholders
 from open_rl.rewards.missing_answer import LACKS_AN_ANSWER
-from open_rl.types import Sample, Score
+from open_rl.types import Sample, Score, Turn
 
 # The endings of the metrics that a verifier's verdict, or a function's own, is logged under.
 _VERDICTS = ("_correct_rate", "_correct", "_acc")
@@ -16,6 +19,20 @@ def verdict_fields(sample: Sample, opens_thinking: bool) -> dict[str, Any]:
         "has_verdict": has_verdict(sample.score),
         "malformed": is_malformed(sample, opens_thinking),
     }
+
+
+def picture_fields(prompt: Prompt) -> dict[str, Any]:
+    """Names the row's pictures as a data file would. One that came during an episode has only its mark."""
+    paths = [picture.path for picture in prompt.example.pictures.values()]
+    return {"images": paths} if paths else {}
+
+
+def with_processors_tokens(sample: Sample, prompt: Prompt) -> Sample:
+    """Returns the sample with the ids that transformers would be given."""
+    if not sample.pictures:
+        return sample
+    turns = [Turn(with_placeholders(turn.prompt, prompt.placeholder), turn.completion) for turn in sample.turns]
+    return dataclasses.replace(sample, turns=turns)
 
 
 def has_verdict(score: Score) -> bool:

@@ -3,8 +3,9 @@
 from collections import Counter
 
 from open_rl.data.prompts import Prompt
-from open_rl.stored.forms import GroupForm, InteractionForm, SampleForm, SamplingForm, ScoreForm, TurnForm
-from open_rl.types import Alternatives, Completion, Group, Interaction, Sample, Sampling, Score, Turn
+from open_rl.pictures.picture import Picture, Pictures
+from open_rl.stored.forms import GroupForm, InteractionForm, PictureForm, SampleForm, SamplingForm, ScoreForm, TurnForm
+from open_rl.types import Alternatives, Completion, Group, Interaction, Sample, Sampling, Score, Turn, pictures_of
 
 
 def group_form(position: int, group: Group) -> GroupForm:
@@ -14,13 +15,26 @@ def group_form(position: int, group: Group) -> GroupForm:
         "position": position,
         "policy_step": group.policy_step,
         "samples": [_sample_form(sample) for sample in group.samples],
+        "pictures": picture_forms(pictures_of(group.samples)),
         "sampling": _sampling_form(group.sampling),
     }
 
 
 def group_from(form: GroupForm, prompt: Prompt) -> Group:
     samples = [_sample_from(sample) for sample in form["samples"]]
+    pictures = pictures_from(form["pictures"])
+    for sample in samples:
+        sample.pictures = pictures
     return Group(prompt, form["policy_step"], samples, _sampling_from(form["sampling"]))
+
+
+def picture_forms(pictures: Pictures) -> dict[str, PictureForm]:
+    """With their bytes, since the data may have moved by the time that the run goes on."""
+    return {key: {"size": picture.size, "content": picture.read()} for key, picture in pictures.items()}
+
+
+def pictures_from(forms: dict[str, PictureForm]) -> dict[str, Picture]:
+    return {key: Picture(key, form["size"], content=form["content"]) for key, form in forms.items()}
 
 
 def _sampling_form(sampling: Sampling) -> SamplingForm:

@@ -14,6 +14,7 @@ from open_rl.errors import InputError, RunError
 from open_rl.learner.learner import Learner
 from open_rl.learner.muon import MOMENTUM, MuonOptimizer
 from open_rl.learner.optimizer import DIVERGED_WEIGHT
+from open_rl.model.stored_form import VISION
 from open_rl.training.trainee import Trainee
 
 
@@ -93,6 +94,12 @@ class ModelState(TrainModule):
         for name in (saved - {"model", "optim", "reference", "teacher"}) ^ self.others.keys():
             raise InputError(
                 f"A run cannot gain or lose its {name}. Undo the change of advantage_estimator, or start anew."
+            )
+        had_tower = any(key.startswith(f"model.{VISION}") for key in metadata.state_dict_metadata)
+        if had_tower != any(name.startswith(VISION) for name in self.policy.parameters):
+            raise InputError(
+                f"The checkpoint was trained with train_vision_tower {str(had_tower).lower()}. Set that, or start "
+                "anew with the checkpoint as model_name_or_path."
             )
         had_muon = any(key.endswith(f".{MOMENTUM}") for key in metadata.state_dict_metadata)
         if optim is not False and had_muon != isinstance(self.policy.optimizer, MuonOptimizer):

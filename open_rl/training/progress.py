@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from open_rl.algorithms.settings import AlgorithmSettings
+from open_rl.pictures.picture import Pictures
 from open_rl.stored.forms import DatumForm, ProgressForm
-from open_rl.types import Datum
+from open_rl.tasks.stored_groups import picture_forms, pictures_from
+from open_rl.types import Datum, pictures_of
 
 
 @dataclass
@@ -41,6 +43,7 @@ class StepProgress:
     def to_form(self) -> ProgressForm:
         return {
             "data": [_datum_form(datum) for datum in self.data],
+            "pictures": picture_forms(pictures_of(self.data)),
             "updates": self.updates,
             "done": self.done,
             "metrics": self.metrics,
@@ -50,8 +53,9 @@ class StepProgress:
 
     @classmethod
     def from_form(cls, form: ProgressForm) -> "StepProgress":
+        pictures = pictures_from(form["pictures"])
         return cls(
-            data=[_datum_from(datum) for datum in form["data"]],
+            data=[_datum_from(datum, pictures) for datum in form["data"]],
             updates=form["updates"],
             done=form["done"],
             metrics=form["metrics"],
@@ -68,12 +72,14 @@ def _datum_form(datum: Datum) -> DatumForm:
         "inputs": datum.inputs,
         "episode": datum.episode,
         "sampling_mask": datum.sampling_mask,
+        "pictures": list(datum.pictures),
     }
 
 
-def _datum_from(form: DatumForm) -> Datum:
+def _datum_from(form: DatumForm, pictures: Pictures) -> Datum:
+    own = {key: pictures[key] for key in form["pictures"]}
     return Datum(
-        form["tokens"], form["positions"], form["targets"], form["inputs"], form["episode"], form["sampling_mask"]
+        form["tokens"], form["positions"], form["targets"], form["inputs"], form["episode"], form["sampling_mask"], own
     )
 
 

@@ -13,11 +13,14 @@ from open_rl.learner.parallelism import Parallelism
 from open_rl.learner.settings import LearnerSettings
 from open_rl.model.compiler import forget_compiled
 from open_rl.model.kernels import paged_attention
+from open_rl.model.rows import Row
 from open_rl.model.settings import ModelSettings
 from open_rl.model.source import open_model
 from open_rl.model.weights import hf_name, load_model, named_parameters
+from open_rl.pictures.picture import Picture
+from open_rl.pictures.tokens import picture_ids
 from open_rl.types import Datum, Sampling
-from tests import pretend_graphs, tiny
+from tests import pretend_graphs, seeing, tiny
 from tests.emulated import patches
 from tests.support import assert_same_gradient, gradients_of, load_reference, plain_logprobs, row_of
 
@@ -149,3 +152,17 @@ def test_decoding_with_compiled_blocks_and_the_kernel_gives_transformers_logprob
             expected = plain_logprobs(load_reference(folder), request.prompt, sample.tokens)
             assert sample.logprob_array.tolist() == pytest.approx(expected.tolist(), abs=tolerance)
     assert "CUDA graph" not in caplog.text and patches.compiled_graphs() - before == 2
+
+
+def test_a_pictures_tokens_see_each_other_across_two_blocks(tmp_path):
+    folder = seeing.save_model(tmp_path, "gemma3")
+    model, reference = load(folder), seeing.load_reference(folder)
+    image = seeing.picture(1)
+    picture = Picture.of(seeing.file_of(image))
+    own = [*words(123, 0), *picture_ids(picture.key, [9]), 4]
+    found = Row([Datum.of(own, SHARED, pictures={picture.key: picture})], CPU, tower=model.vision).logprobs(model, 1.0)
+    prompt = [seeing.PLACEHOLDER if token < 0 else token for token in own]
+    expected = seeing.plain_logprobs(reference, prompt, SHARED, [image])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    (found.mean() + expected.mean()).backward()
+    assert_same_gradient(gradients_of(model), seeing.gradients_of(reference))

@@ -10,11 +10,11 @@ import pytest
 
 import open_rl
 from open_rl import Stopped
-from tests import tiny
+from tests import seeing, tiny
 from tests.critic_reference import PPO
 from tests.report.browser import DRAWN, Browser, scrolls_sideways, texts, tooltip_at, traces
 from tests.supervised.support import ROWS
-from tests.support import REWARDS, Hook, metrics_of, rows_of
+from tests.support import REWARDS, Hook, metrics_of, rows_of, traces_of
 from tests.talker import COMMON, KINDS
 
 SETS = {"a": range(20, 25), "b": range(30, 34)}
@@ -231,3 +231,14 @@ def test_a_run_on_pairs_is_told_by_its_loss(show, talker_model, tmp_path):
     before, after = re.search(r"the eval's loss went from (\S+) to (\S+)\.$", texts(page, ".sentence")[0]).groups()
     assert [float(before), float(after)] == pytest.approx([math.log(2), metrics_of(folder)[-1]["eval/loss"]], abs=1e-3)
     assert "Writing report.html failed" not in (folder / "train.log").read_text()
+
+
+def test_small_copies_of_pictures_are_shown_and_traces_name_their_files(fit, show, tmp_path):
+    data, _ = seeing.write_rows(tmp_path / "data")
+    settings = {"model_name_or_path": seeing.save_model(tmp_path / "model", "idefics3"), "dataset_mixer_list": [data]}
+    folder = fit(**settings, num_unique_prompts_rollout=4, num_training_steps=1).output_dir
+    named = {sample["row"]: sample.get("images") for sample in traces_of(folder, 1)}
+    assert named[2] == [str(data.with_name(name)) for name in ("tall.png", "first.png")] and named[3] is None
+    page = show(folder / "report.html")
+    sizes = page.eval_on_selector_all("#groups img", "all => all.map(each => [each.naturalWidth, each.naturalHeight])")
+    assert sizes and all(size in ([30, 20], [17, 45]) for size in sizes)

@@ -34,7 +34,7 @@ class Engine:
         self.awaited = {row: asyncio.Event() for row in slow}
         self.begun = []
 
-    async def sample(self, tokens, sampling, *, seed, episode_id):
+    async def sample(self, tokens, sampling, *, seed, episode_id, pictures):
         row = tokens[0]
         if episode_id.sample == 0:
             self.begun.append(row)

@@ -28,6 +28,7 @@ from open_rl.model.families import kv_bytes_per_token
 from open_rl.model.interface import TreeModel
 from open_rl.model.lora import Adapter
 from open_rl.model.tree import PrefixTree, build_tree
+from open_rl.model.tree_pictures import TreePictures
 from open_rl.types import Alternatives, Sampling, as_tokens
 
 log = logging.getLogger(__name__)
@@ -114,8 +115,13 @@ class Decoder:
             RunningSample(request, path, request.max_tokens or sampling.max_tokens, np.random.default_rng(request.seed))
             for request, path in zip(requests, tree.paths, strict=True)
         ]
+        given = {key: picture for request in requests for key, picture in request.pictures.items()}
+        pictures = TreePictures.of(tree, given, self.model.vision)
+        if pictures:
+            for sample in samples:
+                sample.rotary_shift = pictures.rotary_shift(sample.path)
         cache = self._make_cache(model, tree, samples, cache_tokens)
-        plain = PlainStep(model, cache, sampling)
+        plain = PlainStep(model, cache, sampling, any(sample.rotary_shift for sample in samples))
         waiting = deque(sorted(samples, key=lambda sample: sample.leaf))
         running: list[RunningSample] = []
         while (waiting or running) and not self.should_stop():
@@ -125,7 +131,8 @@ class Decoder:
                     break
                 for tile in tiles:
                     if len(indices := cache.add(tile, self._kept)):
-                        model(PrefillLayout(cache, indices), lambda hidden, output_layer: None)
+                        inputs = pictures.inputs(indices, model.device) if pictures else None
+                        model(PrefillLayout(cache, indices), lambda hidden, output_layer: None, inputs)
                 sample = waiting.popleft()
                 cache.recurrent.start(len(running), sample.leaf)
                 if sample.copied:

@@ -15,6 +15,7 @@ from olmo_core.distributed.utils import broadcast_object, get_rank, get_world_si
 from open_rl.engines.embedded.decoder import Decoder, DecodeRequest
 from open_rl.engines.interface import EpisodeId, Weights
 from open_rl.errors import RunError
+from open_rl.pictures.picture import NO_PICTURES, Pictures
 from open_rl.processes.halt import Halt
 from open_rl.processes.ranks import gather, scatter
 from open_rl.types import Completion, Sampling
@@ -50,8 +51,17 @@ class EmbeddedEngine:
     def context(self) -> int:
         return sys.maxsize  # The plan sizes its cache.
 
-    async def sample(self, tokens: np.ndarray, sampling: Sampling, *, seed: int, episode_id: EpisodeId) -> Completion:
+    async def sample(
+        self,
+        tokens: np.ndarray,
+        sampling: Sampling,
+        *,
+        seed: int,
+        episode_id: EpisodeId,
+        pictures: Pictures = NO_PICTURES,
+    ) -> Completion:
         request = DecodeRequest(tokens, seed, sampling.max_tokens, episode_id if episode_id.has_turns else None)
+        request.pictures = dict(pictures)
         request.result.set_running_or_notify_cancel()  # A round sets it, even if its episode has been cancelled.
         # Requests that differ only in their length share a batch.
         self._waiting.append(_Waiting(episode_id, dataclasses.replace(sampling, max_tokens=1), request))
@@ -89,7 +99,9 @@ class EmbeddedEngine:
     def drain(self) -> None:
         """Nothing is under way between two rounds."""
 
-    def probe(self, tokens: np.ndarray, sampling: Sampling, version: int, every: int) -> dict[str, Completion]:
+    def probe(
+        self, tokens: np.ndarray, sampling: Sampling, version: int, every: int, pictures: Pictures = NO_PICTURES
+    ) -> dict[str, Completion]:
         """There is no copy of the weights to check."""
         return {}
 

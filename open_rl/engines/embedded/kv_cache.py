@@ -62,6 +62,7 @@ class KVCache:
             for start in range(0, len(tree), size)
         ]
         self._prefilled = 0
+        self._put_off = np.empty(0, np.int64)
         self.live: list[Tile] = []
         self.kept_slots = np.full(len(tree), -1)
         """For each token of the tree, where the turn cache has it, or -1."""
@@ -103,7 +104,14 @@ class KVCache:
         slots = self.kept_slots[tile.start : tile.stop]
         if kept is not None and len(known := np.flatnonzero(slots >= 0)):
             self.page_of(tile)[:, :, :, upload(known, self.device)] = kept.read(slots[known]).permute(1, 2, 3, 0, 4)
-        return tile.start + np.flatnonzero(slots < 0)
+        indices = tile.start + np.flatnonzero(slots < 0)
+        if self.tree.sees_until is None:
+            return indices
+        # A picture whose tokens see each other both ways is computed in one pass, with the tile in which it ends.
+        indices = np.concatenate([self._put_off, indices])
+        is_ready = self.tree.sees_until[indices] < tile.stop
+        self._put_off = indices[~is_ready]
+        return indices[is_ready]
 
     def page_of(self, tile: Tile) -> Tensor:
         """Returns (layer, key or value, head, token, head_dim)."""

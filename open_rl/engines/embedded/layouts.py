@@ -124,7 +124,8 @@ class PrefillLayout:
         self.positions = cache.positions[on_device]
         self._cache = cache
         self._places = upload(cache.prompt_places(indices), cache.device)
-        self._reader = _PromptReader(cache, indices, self.positions)
+        anchors = indices if cache.tree.sees_until is None else cache.tree.sees_until[indices]
+        self._reader = _PromptReader(cache, anchors, self.positions)
         self._start = int(indices[0])
 
     def recur(self, layer: int, inputs: Inputs, advance: Advance) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from open_rl.pictures.picture import Pictures
 from open_rl.types import Alternatives, Completion, Tokens
 
 
@@ -21,11 +22,12 @@ class DecodeRequest:
     """Under which name its keys and values are kept for a later turn."""
     ticket: int | None = None
     """By which it can be cancelled."""
+    pictures: Pictures = field(default_factory=dict)
     result: Future[Completion] = field(default_factory=Future)
 
     def without_result(self) -> tuple:
         """Returns the arguments with which another rank makes its copy."""
-        return self.prompt, self.seed, self.max_tokens, self.episode, self.ticket
+        return self.prompt, self.seed, self.max_tokens, self.episode, self.ticket, self.pictures
 
 
 @dataclass(eq=False)
@@ -43,6 +45,8 @@ class RunningSample:
     """For each token, if the sampling asks for any."""
     copied: int = 0
     """How many of the path's last tokens its slot holds a copy of, before its own."""
+    rotary_shift: int = 0
+    """What M-RoPE adds to its positions, since its prompt has pictures."""
 
     @property
     def leaf(self) -> int:

@@ -18,7 +18,7 @@ from open_rl.engines.embedded.layouts import DecodeLayout
 from open_rl.engines.embedded.next_token import draw_tokens
 from open_rl.engines.embedded.samples import RunningSample
 from open_rl.model.experts import has_grouped_kernel
-from open_rl.model.interface import TreeModel
+from open_rl.model.interface import PictureInputs, TreeModel
 from open_rl.model.recurrence import Advance, Inputs
 from open_rl.types import Sampling
 
@@ -36,17 +36,23 @@ class Drawn(NamedTuple):
 class PlainStep:
     """Runs torch's operations one by one, for just the samples and tokens that are there."""
 
-    def __init__(self, model: TreeModel, cache: KVCache, sampling: Sampling) -> None:
+    def __init__(self, model: TreeModel, cache: KVCache, sampling: Sampling, has_rotary_shifts: bool = False) -> None:
         self.model = model
         self.cache = cache
         self.sampling = sampling
+        self._has_rotary_shifts = has_rotary_shifts
 
     def __call__(self, running: list[RunningSample], uniforms: np.ndarray) -> Drawn:
         """Sample `i` is in slot `i`. Doing a step again gives the same result, if the first was a rehearsal."""
-        return self.draw(DecodeLayout(self.cache, running), upload(uniforms, self.cache.device))
+        device = self.cache.device
+        shifts = upload(np.array([sample.rotary_shift for sample in running]), device)
+        return self.draw(DecodeLayout(self.cache, running), upload(uniforms, device), shifts)
 
-    def draw(self, layout: "DecodeLayout | _PagedLayout", uniforms: Tensor) -> Drawn:
-        logits = self.model(layout, lambda hidden, output_layer: output_layer(hidden))
+    def draw(self, layout: "DecodeLayout | _PagedLayout", uniforms: Tensor, rotary_shifts: Tensor) -> Drawn:
+        pictures = None
+        if self._has_rotary_shifts:
+            pictures = PictureInputs(rotary_positions=(layout.positions + rotary_shifts.long()).expand(3, -1))
+        logits = self.model(layout, lambda hidden, output_layer: output_layer(hidden), pictures)
         return Drawn(logits, draw_tokens(logits, uniforms.float(), self.sampling))
 
 
@@ -72,7 +78,7 @@ class _PagedLayout:
 
 class _Graph(NamedTuple):
     inputs: Tensor
-    """(token, position, row of the table or uniform number; row), in float64, which holds each exactly."""
+    """(token, position, table row, uniform number or rotary shift; row), in float64, which holds each exactly."""
     replay: Callable[[], Drawn]
 
 
@@ -98,11 +104,12 @@ class ReplayedStep:
     def __call__(self, running: list[RunningSample], uniforms: np.ndarray) -> Drawn:
         count = len(running)
         rows = graph_rows(count)
-        inputs = np.zeros((4, rows))
+        inputs = np.zeros((5, rows))
         inputs[0, :count] = [sample.last_token for sample in running]
         inputs[1, :count] = [sample.position for sample in running]
         inputs[2] = np.where(np.arange(rows) < count, np.arange(rows), self._cache.slots)
         inputs[3, :count] = uniforms
+        inputs[4, :count] = [sample.rotary_shift for sample in running]
         for slot, sample in enumerate(running):
             if self._listed[slot] is not sample:
                 self._list(slot, sample)
@@ -124,7 +131,7 @@ class ReplayedStep:
         def step() -> Drawn:
             model.compile_blocks(self._compiles)
             try:
-                return self._plain.draw(_PagedLayout(self._cache, self._places, *inputs[:3].long()), inputs[3])
+                return self._plain.draw(_PagedLayout(self._cache, self._places, *inputs[:3].long()), *inputs[3:])
             finally:
                 model.compile_blocks(False)  # Prefilling and the plain step must not depend on the compiler.
 

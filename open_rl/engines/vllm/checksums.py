@@ -10,6 +10,9 @@ from transformers import PreTrainedConfig
 
 # From our names and vLLM's to those under which the sums are compared. They apply in order.
 _FUSED = {
+    r"^(model\.language_model|model\.text_model|language_model\.model)\.": "model.",
+    r"^language_model\.lm_head\.": "lm_head.",
+    r"^(model\.)?(visual|vision_tower|vision_model|multi_modal_projector|connector)\.(vision_model\.)?": r"\2.",
     r"(\.(base_layer|routed_experts))+\.": ".",  # vLLM's wrappers.
     r"\.experts\.gate_up_proj$": ".experts.w13_weight",
     r"\.experts\.down_proj$": ".experts.w2_weight",
@@ -21,7 +24,7 @@ _FUSED = {
     r"\.(gate|up)_proj\.": ".gate_up_proj.",
 }
 # With more workers than key heads, several workers hold each.
-_REPEATED = re.compile(r"(?<!linear_attn)\.[kv]_proj\.")
+_REPEATED = re.compile(r"^(?!.*vision_).*(?<!linear_attn)\.[kv]_proj\.")
 
 
 def checksum(tensor: Tensor) -> int:

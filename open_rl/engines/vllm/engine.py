@@ -17,8 +17,10 @@ from torch import Tensor
 from open_rl.engines.interface import EpisodeId, Weights
 from open_rl.engines.vllm.pool import ServerPool
 from open_rl.engines.vllm.sync import WeightSender
-from open_rl.engines.vllm.wire import ServerLost
+from open_rl.engines.vllm.wire import Context, ServerLost, WithPictures
 from open_rl.errors import RunError
+from open_rl.pictures.picture import NO_PICTURES, Pictures
+from open_rl.pictures.tokens import find_runs, with_placeholders
 from open_rl.processes.halt import Halt
 from open_rl.terminal.display import Activity
 from open_rl.types import Completion, Sampling
@@ -60,12 +62,31 @@ class VLLMEngine:
         if self.pool.failure:
             raise self.pool.failure
 
-    async def sample(self, tokens: np.ndarray, sampling: Sampling, *, seed: int, episode_id: EpisodeId) -> Completion:
+    async def sample(
+        self,
+        tokens: np.ndarray,
+        sampling: Sampling,
+        *,
+        seed: int,
+        episode_id: EpisodeId,
+        pictures: Pictures = NO_PICTURES,
+    ) -> Completion:
         assert self.pool is not None
-        future = self.pool.run(self.pool.sample(tokens, sampling, seed, episode_id.group))
+        future = self.pool.run(self.pool.sample(self._context(tokens, pictures), sampling, seed, episode_id.group))
         self._unfinished.add(future)
         future.add_done_callback(self._unfinished.discard)
         return await asyncio.wrap_future(future)
+
+    def _context(self, tokens: np.ndarray, pictures: Pictures) -> Context:
+        assert self.pool is not None
+        if not pictures or tokens.min() >= 0:
+            return tokens
+        if (tower := self.pool.required.tower) is None:
+            raise RunError(
+                "An episode has a picture, and on a CPU vLLM cannot show one to this model. Set vllm_num_engines to 0."
+            )
+        runs = find_runs(tokens, pictures, tower.processor.run_lengths)
+        return WithPictures(with_placeholders(tokens, tower.processor.placeholder), runs)
 
     def needs_learners(self, live_episodes: int) -> bool:
         """A restarted server gets its weights with the next sync, unless no other is left to sample until then."""
@@ -99,16 +120,19 @@ class VLLMEngine:
                 deque(weights(dtype), maxlen=0)
         self.halt.agree()
 
-    def probe(self, tokens: np.ndarray, sampling: Sampling, version: int, every: int) -> dict[str, Completion]:
+    def probe(
+        self, tokens: np.ndarray, sampling: Sampling, version: int, every: int, pictures: Pictures = NO_PICTURES
+    ) -> dict[str, Completion]:
         """Stock servers and new ones are due, and those that have not been probed for `every` versions."""
         samples = {}
         if pool := self.pool:
+            context = self._context(tokens, pictures)
             for server in pool.having("live"):
                 if server.has_extension and server.probed_at is not None and version < server.probed_at + every:
                     continue
                 server.probed_at = version
                 try:
-                    samples[server.name] = pool.run(pool.sample_on(server, tokens, sampling, seed=0)).result()
+                    samples[server.name] = pool.run(pool.sample_on(server, context, sampling, seed=0)).result()
                 except ServerLost as lost:
                     pool.give_up(server, str(lost))
                 except RunError as error:

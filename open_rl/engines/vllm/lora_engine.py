@@ -17,7 +17,9 @@ from open_rl.model.lora import Adapter
 class AdapterSender:
     """Hands out versions of adapters on the first rank, and removes those that are done with."""
 
-    def __init__(self, pool: ServerPool, run_folder: Path) -> None:
+    def __init__(self, pool: ServerPool, run_folder: Path, text_prefix: str | None = None) -> None:
+        """`text_prefix` is for servers that hold a whole multimodal model."""
+        self._text_prefix = text_prefix
         self._pool = pool
         self._folder = run_folder.resolve() / "adapters_for_engines"
         # A user's server outlives the run, and its cache would take another run's version for this one's.
@@ -29,7 +31,7 @@ class AdapterSender:
     def serve(self, adapter: Adapter, step: int | None = None) -> ServedAdapter:
         """Returns a snapshot that servers can sample from."""
         dtypes = {server.dtype for server in self._pool.servers}
-        self._served.append(ServedAdapter(adapter, self._folder / next(self._names), dtypes, step))
+        self._served.append(ServedAdapter(adapter, self._folder / next(self._names), dtypes, step, self._text_prefix))
         return self._served[-1]
 
     def load_everywhere(self, served: ServedAdapter) -> None:

@@ -13,7 +13,6 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 import aiohttp
-import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from open_rl.engines.settings import EngineSettings
@@ -21,7 +20,7 @@ from open_rl.engines.vllm.connections import open_session
 from open_rl.engines.vllm.reader import ReplyReader
 from open_rl.engines.vllm.served_adapter import ServedAdapter
 from open_rl.engines.vllm.server import Requirements, Server, ServerRefusal
-from open_rl.engines.vllm.wire import ServerLost
+from open_rl.engines.vllm.wire import Context, ServerLost
 from open_rl.errors import InputError, RunError
 from open_rl.processes.event_loop import EventLoop
 from open_rl.processes.network import spare_files
@@ -57,7 +56,7 @@ class ServerPool:
         self.failure: InputError | RunError | None = None
         self.adapter: ServedAdapter | None = None
         """What requests that name none are sampled with, from the moment at which they get a server."""
-        self._required = required
+        self.required = required
         self._settings = settings
         self._max_load = min(_MAX_LOAD, max(1, spare_files() // 2 // len(servers)))
         self._tickets = itertools.count()
@@ -85,7 +84,7 @@ class ServerPool:
         return [server for server in self.servers if server.state in states]
 
     async def sample(
-        self, tokens: np.ndarray, sampling: Sampling, seed: int, group: int, adapter: ServedAdapter | None = None
+        self, tokens: Context, sampling: Sampling, seed: int, group: int, adapter: ServedAdapter | None = None
     ) -> Completion:
         """Returns one sample from whichever server has room, and asks another if that one is lost."""
         ticket = next(self._tickets)
@@ -105,7 +104,7 @@ class ServerPool:
                 server.load -= 1
                 self._place_queued()
 
-    async def sample_on(self, server: Server, tokens: np.ndarray, sampling: Sampling, seed: int) -> Completion:
+    async def sample_on(self, server: Server, tokens: Context, sampling: Sampling, seed: int) -> Completion:
         """Returns one sample from this very server, ahead of the requests that wait there."""
         server.load += 1
         try:
@@ -197,7 +196,7 @@ class ServerPool:
         while server.host or not server.restarts or self.having("live", "needs weights"):
             if await server.is_healthy():
                 try:
-                    await server.inspect(self._required)
+                    await server.inspect(self.required)
                     if server.host:
                         await server.warm_up(self._settings.vllm_startup_timeout)
                     return True
@@ -243,7 +242,7 @@ class ServerPool:
 async def _generate(
     server: Server,
     adapter: ServedAdapter | None,
-    tokens: np.ndarray,
+    tokens: Context,
     sampling: Sampling,
     seed: int,
     is_urgent: bool = False,

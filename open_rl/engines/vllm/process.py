@@ -26,6 +26,14 @@ log = logging.getLogger(__name__)
 
 EXTENSION = "open_rl.engines.vllm.worker.Extension"
 _SCHEDULER = "open_rl.engines.vllm.scheduler.build_scheduler"
+PICTURE_ARGUMENTS = [
+    "--middleware=open_rl.engines.vllm.picture_route.PictureRoute",
+    '--limit-mm-per-prompt={"video": 0}',
+    # That route hands over finished pixels, and keeps them itself.
+    "--no-mm-device-do-normalize",
+    "--mm-processor-cache-gb=0",
+    "--disable-chunked-mm-input",  # A weight sync forgets the tower's outputs, also of a picture that is half read.
+]
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _LEARNER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "VLLM_API_KEY")
 

@@ -18,7 +18,7 @@ import cloudpickle
 import msgspec
 
 from open_rl.engines.vllm.connections import KeptConnections
-from open_rl.engines.vllm.wire import GENERATE, GenerateCall, ServerLost, read_reply
+from open_rl.engines.vllm.wire import GenerateCall, ServerLost, read_reply
 from open_rl.errors import RunError, first_line
 from open_rl.files.lookup import child_environment
 from open_rl.processes.channel import AsyncChannel
@@ -90,11 +90,11 @@ class ReplyReader:
 
 async def _generate(call: GenerateCall, connections: KeptConnections, tokenizer: Any) -> Completion:
     try:
-        status, reply = await connections.post(call.url + GENERATE, call.body(), call.headers)
+        status, reply = await connections.post(call.url + call.route, call.body(), call.headers)
     except aiohttp.ClientError as error:
         raise ServerLost(f"its connection failed: {first_line(error)}") from None
     if status >= 400:
-        refusal = f"{call.server_name} answered {GENERATE} with {status}: {reply[:400].decode(errors='replace')}"
+        refusal = f"{call.server_name} answered {call.route} with {status}: {reply[:400].decode(errors='replace')}"
         raise RunError(refusal) if status < 500 else ServerLost(refusal)
     try:
         return read_reply(reply, call.sampling, tokenizer)

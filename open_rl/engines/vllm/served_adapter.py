@@ -9,12 +9,11 @@ import dataclasses
 import shutil
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from open_rl.engines.vllm.checksums import adapter_mismatches, checksum
 from open_rl.engines.vllm.server import Server, ServerRefusal, broken_sync
-from open_rl.engines.vllm.wire import ServerLost
+from open_rl.engines.vllm.wire import Context, ServerLost
 from open_rl.errors import RunError
 from open_rl.files import replacing_folder, write_failure
 from open_rl.model.adapter_files import BaseName, write_adapter
@@ -25,7 +24,9 @@ from open_rl.types import Completion, Sampling
 class ServedAdapter:
     """Servers read it from a folder, each before its first sample. The coroutines run on the pool's loop."""
 
-    def __init__(self, adapter: Adapter, folder: Path, dtypes: set[str], step: int | None) -> None:
+    def __init__(
+        self, adapter: Adapter, folder: Path, dtypes: set[str], step: int | None, text_prefix: str | None = None
+    ) -> None:
         """The folder's name must never have been used on these servers."""
         self.folder = folder
         self.step = step
@@ -37,7 +38,7 @@ class ServedAdapter:
         }
         try:
             with replacing_folder(folder) as partial:
-                write_adapter(adapter, BaseName("served"), partial)
+                write_adapter(adapter, BaseName("served", text_prefix=text_prefix), partial)
         except OSError as error:
             raise write_failure(folder, error) from error
 
@@ -67,7 +68,7 @@ class ServedAdapter:
             server.adapters.add(name)
 
     async def generate(
-        self, server: Server, tokens: np.ndarray, sampling: Sampling, seed: int, is_urgent: bool
+        self, server: Server, tokens: Context, sampling: Sampling, seed: int, is_urgent: bool
     ) -> Completion:
         self.requests += 1
         try:

@@ -11,15 +11,15 @@ from typing import Any, Literal
 from urllib.parse import urlsplit
 
 import aiohttp
-import numpy as np
 from transformers import AutoConfig, PreTrainedConfig
 
 from open_rl.engines.vllm.process import EXTENSION, EngineHost
 from open_rl.engines.vllm.reader import ReplyReader
 from open_rl.engines.vllm.transfer import BACKEND
-from open_rl.engines.vllm.wire import GENERATE, GenerateCall, ServerLost
+from open_rl.engines.vllm.wire import GENERATE, Context, GenerateCall, ServerLost
 from open_rl.errors import InputError, RunError, first_line
 from open_rl.model.families import has_experts
+from open_rl.model.vision import VisionTower
 from open_rl.types import Completion, Sampling
 
 log = logging.getLogger(__name__)
@@ -59,6 +59,8 @@ class Requirements:
     """For float32 training beside a sampler that was asked to be coarser."""
     samplings: tuple[Sampling, ...] = ()
     """Each task's. An eval has its task's top-k."""
+    tower: VisionTower | None = None
+    """The trainer's, if the server holds the whole model and not only its text part."""
 
 
 class Server:
@@ -231,7 +233,7 @@ class Server:
                 )
 
     async def generate(
-        self, tokens: np.ndarray, sampling: Sampling, seed: int, is_urgent: bool = False, adapter: str | None = None
+        self, tokens: Context, sampling: Sampling, seed: int, is_urgent: bool = False, adapter: str | None = None
     ) -> Completion:
         priority = -1 if is_urgent and self.has_priorities else 0
         call = GenerateCall(

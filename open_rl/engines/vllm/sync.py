@@ -7,6 +7,7 @@ its group. The others in it then stay paused, and get the weights in a second pa
 import contextlib
 import functools
 import logging
+import re
 import shutil
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -28,7 +29,7 @@ from open_rl.engines.vllm.transfer import TransferGroup
 from open_rl.engines.vllm.wire import ServerLost, version_of_step
 from open_rl.errors import RunError, first_line
 from open_rl.model.export import write_model
-from open_rl.model.stored_form import as_vllm_reads
+from open_rl.model.stored_form import VISION, as_vllm_reads, text_prefix
 from open_rl.processes.network import address_towards, open_store
 
 log = logging.getLogger(__name__)
@@ -110,7 +111,7 @@ class WeightSender:
         dtype = getattr(torch, dtypes.pop()) if len(dtypes) == 1 and not self._rounds_without_bias else torch.float32
         with (
             gather(dtype) as tensors,
-            contextlib.closing(self._stream(as_vllm_reads(tensors, self._config), version)) as passing,
+            contextlib.closing(self._stream(self._as_served(tensors), version)) as passing,
         ):
             if all(server.has_extension for server in self._receiving):
                 deque(passing, maxlen=0)
@@ -120,6 +121,18 @@ class WeightSender:
             if info["weight_version"] != version:
                 raise broken_sync(server, f"it holds version {info['weight_version']!r} and not {version!r}")
             server.version = version
+
+    def _as_served(self, tensors: Tensors) -> Tensors:
+        """A server starts with no weights, so one that holds a vision tower gets that too, trained or not."""
+        of_text = ((name, tensor) for name, tensor in tensors if not name.startswith(VISION))
+        tower = self._pool.required.tower
+        if tower is None:
+            yield from as_vllm_reads(of_text, self._config)
+            return
+        prefix = text_prefix(tower.processor.config.model_type)
+        yield from ((re.sub(r"^model\.", prefix, name), tensor) for name, tensor in of_text)
+        for name, tensor in tower.weights():
+            yield f"model.{name.removeprefix(VISION)}", tensor
 
     def _resume(self, servers: list[Server]) -> None:
         self._receiving = servers

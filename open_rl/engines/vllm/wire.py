@@ -1,24 +1,46 @@
 """vLLM's route for token ids in and out: what is sent, and how its reply is read. Imports no torch."""
 
+import base64
 import bisect
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from open_rl.engines.interface import make_completion
+from open_rl.pictures.tokens import Run
 from open_rl.types import IMPOSSIBLE, LONGEST_MASK, MASK_END, Alternatives, Completion, Sampling
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 GENERATE = "/inference/v1/generate"
+GENERATE_WITH_PICTURES = "/open_rl/generate"
 _EVERY_TOKEN = 2**30
 
 
 class ServerLost(Exception):
     """The server has died or hangs. Another can take over its work."""
+
+
+class WithPictures(NamedTuple):
+    """Tokens as the model's processor gives them, and which pictures their placeholders stand for."""
+
+    tokens: np.ndarray
+    runs: list[Run]
+
+    def fields(self) -> dict[str, Any]:
+        """Each picture goes as its file, which is far smaller than the pixels that a tower reads."""
+        pictures = {run.picture.key: run.picture for run in self.runs}
+        return {
+            "token_ids": self.tokens.tolist(),
+            "runs": [[run.start, run.stop, run.picture.key, run.tile] for run in self.runs],
+            "files": {key: base64.b64encode(picture.read()).decode() for key, picture in pictures.items()},
+        }
+
+
+Context = np.ndarray | WithPictures
 
 
 @dataclass
@@ -28,7 +50,7 @@ class GenerateCall:
     server_name: str
     url: str
     headers: dict[str, str]
-    tokens: np.ndarray
+    tokens: Context
     sampling: Sampling
     seed: int
     has_tokenizer: bool = False
@@ -37,6 +59,10 @@ class GenerateCall:
     adapter: str | None = None
     returns_masks: bool = False
     """Whether the server was started with `--return-sampling-mask`."""
+
+    @property
+    def route(self) -> str:
+        return GENERATE_WITH_PICTURES if isinstance(self.tokens, WithPictures) else GENERATE
 
     def body(self) -> dict[str, Any]:
         sampling = self.sampling
@@ -59,7 +85,8 @@ class GenerateCall:
             parameters |= {"temperature": 1.0, "top_k": 1}
         elif self.returns_masks and not sampling.top_k:
             parameters["top_k"] = _EVERY_TOKEN
-        body = {"token_ids": self.tokens.tolist(), "sampling_params": parameters, "priority": self.priority}
+        context = self.tokens.fields() if isinstance(self.tokens, WithPictures) else {"token_ids": self.tokens.tolist()}
+        body = {**context, "sampling_params": parameters, "priority": self.priority}
         return body | {"model": self.adapter} if self.adapter else body
 
 

@@ -1,5 +1,6 @@
 """What each API that we serve must bring, and what they have in common."""
 
+import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -50,3 +51,16 @@ def chat_tool(name: str, description: str | None, parameters: Fields | None) -> 
 
 def chat_tool_choice(name: str | None) -> Fields:
     return {"type": "function", "function": {"name": name}}
+
+
+def chat_content(pieces: list[str | Fields], between_texts: str = "") -> str | list[Fields]:
+    """Takes texts, and pictures as `chat_picture` returns them. Without any picture, the content is one text."""
+    parts: list[Fields] = []
+    for are_texts, members in itertools.groupby(pieces, key=lambda piece: isinstance(piece, str)):
+        own: list[Any] = list(members)
+        parts += [{"type": "text", "text": between_texts.join(own)}] if are_texts else own
+    return parts if any(part["type"] != "text" for part in parts) else "".join(part["text"] for part in parts)
+
+
+def chat_picture(url: str) -> Fields:
+    return {"type": "image_url", "image_url": {"url": url}}

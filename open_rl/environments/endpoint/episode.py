@@ -38,7 +38,7 @@ class AgentEpisode:
         policy.turns_may_overlap = turns_may_overlap
         policy.seeds_by_prompt = True
         self.line = Line(policy.has_room_for_all)
-        self.requests = RequestReader()
+        self.requests = RequestReader(policy.pictures)
         self.idle_since = time.monotonic()
         self.served_at = self.idle_since
         """Refused requests do not count, or an agent that tries again and again would never time out."""
@@ -115,8 +115,9 @@ class AgentEpisode:
         given, prefill = _without_prefill(request, given)
         messages = _with_instructions(request, [self._history.as_written(message) for message in given])
         transcript = Transcript(self._chat, self.policy.prompter.example, self.policy.sampling)
+        update = Update(None, 0, messages, request.tools or [], None, DEFAULT_ROLE, self.policy.pictures)
         try:
-            prompt = transcript.advance(Update(None, 0, messages, request.tools or [], None, DEFAULT_ROLE))
+            prompt = transcript.advance(update)
         except InputError as error:
             raise Refused(str(error)) from None
         return len(prompt.new_tokens) + len(self._chat.tokens_within(prefill))

@@ -11,6 +11,8 @@ from open_rl.environments.endpoint.dialect import (
     Conversations,
     Dialect,
     Fields,
+    chat_content,
+    chat_picture,
     chat_tool,
     chat_tool_choice,
     conversation_of,
@@ -26,15 +28,22 @@ class _Text(BaseModel):
     text: str
 
 
+class _Source(BaseModel):
+    type: Literal["base64", "url"]
+    data: str = ""
+    url: str | None = None
+
+
 class _Block(BaseModel):
-    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+    type: Literal["text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"]
     text: str = ""
     thinking: str = ""
     id: str | None = None
     name: str | None = None
     input: Fields = {}
     tool_use_id: str | None = None
-    content: list[_Text] | str | None = None
+    content: "list[_Block] | str | None" = None
+    source: _Source | None = None
 
 
 class _Message(BaseModel):
@@ -130,10 +139,23 @@ def _as_others_turns(role: str, blocks: list[_Block]) -> list[Fields]:
     turns = []
     for block in blocks:
         if block.type == "tool_result":
-            turns.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": _text_of(block.content)})
-    if texts := [block.text for block in blocks if block.type == "text"]:
-        turns.append({"role": role, "content": "\n\n".join(texts)})
+            turns.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": _content_of(block.content)})
+    if shown := [block for block in blocks if block.type in ("text", "image")]:
+        turns.append({"role": role, "content": _content_of(shown)})
     return turns
+
+
+def _content_of(content: list[_Block] | str | None) -> str | list[Fields]:
+    if not isinstance(content, list):
+        return content or ""
+    pieces: list[str | Fields] = []
+    for block in content:
+        if block.type == "image":
+            source = block.source or _Source(type="base64")
+            pieces.append(chat_picture(source.url or f"data:;base64,{source.data}"))
+        else:
+            pieces.append(block.text)
+    return chat_content(pieces, between_texts="\n\n")
 
 
 def _text_of(content: list[_Text] | str | None) -> str:

@@ -2,13 +2,15 @@
 
 import itertools
 import json
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from open_rl.data.cells import structured
 from open_rl.data.messages import Message
 from open_rl.environments.schemas import Schema, leading_key, name_of
+from open_rl.pictures.picture import Picture
+from open_rl.pictures.reader import PictureReader
 
 # Fields that would change the distribution that is trained on, or need more than one plain sample.
 _MUST_BE_UNSET = (
@@ -36,16 +38,27 @@ class _Text(BaseModel):
     text: str
 
 
+class _Address(BaseModel):
+    url: str
+
+
+class _Image(BaseModel):
+    type: Literal["image_url"]
+    image_url: _Address | str
+
+
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Text] | None = None
+    content: str | list[Annotated[_Text | _Image, Field(discriminator="type")]] | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
 
-    def for_template(self) -> Message:
-        content = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
+    def for_template(self, pictures: PictureReader) -> Message:
+        content = self.content or ""
+        if isinstance(content, list):
+            content = pictures.text_of([part.model_dump() for part in content])
         message: Message = {"role": "system" if self.role == "developer" else self.role, "content": content}
         if thinking := self.reasoning_content or self.reasoning:
             message["reasoning_content"] = thinking
@@ -165,13 +178,15 @@ class ChatRequest(BaseModel):
 class RequestReader:
     """Reads one agent's requests. Each repeats the whole conversation, of which only the new messages are checked."""
 
-    def __init__(self) -> None:
+    def __init__(self, pictures: dict[str, Picture]) -> None:
+        """It adds to `pictures` those that the agent sends. They must be in the request, and never in a file."""
+        self._pictures = PictureReader(pictures, folder=None)
         self._raw: list[Any] = []
         """The last request's messages, as they came."""
         self._messages: list[Message] = []
 
     def read(self, fields: dict[str, Any]) -> tuple[ChatRequest, list[Message]]:
-        """Returns the request, and all its messages as a template takes them. Raises `ValidationError`."""
+        """Returns the request, and all its messages as a template takes them. Raises `ValueError`."""
         known = self._count_known(fields.get("messages"))
         try:
             request = ChatRequest.model_validate(
@@ -180,8 +195,8 @@ class RequestReader:
         except ValidationError:
             ChatRequest.model_validate(fields)  # This error counts the messages from their start.
             raise
+        self._messages = self._messages[:known] + _for_template(request.messages, self._pictures)
         self._raw = fields["messages"]
-        self._messages = self._messages[:known] + _for_template(request.messages)
         return request, _after_instructions(request.instructions, self._messages)
 
     def _count_known(self, raw: Any) -> int:
@@ -194,7 +209,7 @@ class RequestReader:
 
 
 def for_template(chat_message: dict[str, Any]) -> Message:
-    return _Message.model_validate(chat_message).for_template()
+    return _Message.model_validate(chat_message).for_template(PictureReader(folder=None))
 
 
 def _after_instructions(instructions: str | None, messages: list[Message]) -> list[Message]:
@@ -206,23 +221,26 @@ def _after_instructions(instructions: str | None, messages: list[Message]) -> li
     return [{"role": "system", "content": instructions}, *messages]
 
 
-def _for_template(messages: list[_Message]) -> list[Message]:
+def _for_template(messages: list[_Message], pictures: PictureReader) -> list[Message]:
     """Templates show results without their ids, so each is put in the place of its call, and given that call's name."""
     read: list[Message] = []
     calls: list[_ToolCall] = []
     for is_result, members in itertools.groupby(messages, key=lambda message: message.role == "tool"):
         turns = list(members)
         if is_result:
-            read += _in_the_order_of(calls, turns)
+            read += _in_the_order_of(calls, turns, pictures)
         else:
             calls = turns[-1].tool_calls or []
-            read += [turn.for_template() for turn in turns]
+            read += [turn.for_template(pictures) for turn in turns]
     return read
 
 
-def _in_the_order_of(calls: list[_ToolCall], results: list[_Message]) -> list[Message]:
+def _in_the_order_of(calls: list[_ToolCall], results: list[_Message], pictures: PictureReader) -> list[Message]:
     places = {call.id: place for place, call in enumerate(calls) if call.id}
     if len(places) < len(calls) or not all(result.tool_call_id in places for result in results):
-        return [result.for_template() for result in results]
+        return [result.for_template(pictures) for result in results]
     ordered = sorted(results, key=lambda result: places[result.tool_call_id or ""])
-    return [{**each.for_template(), "name": calls[places[each.tool_call_id or ""]].function.name} for each in ordered]
+    return [
+        {**each.for_template(pictures), "name": calls[places[each.tool_call_id or ""]].function.name}
+        for each in ordered
+    ]

@@ -1,15 +1,17 @@
 """OpenAI's Responses API. It lists a turn's thinking, its text and each of its calls as items of their own."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from open_rl.environments.endpoint.chat_completions import CHAT_COMPLETIONS
 from open_rl.environments.endpoint.dialect import (
     Conversations,
     Dialect,
     Fields,
+    chat_content,
+    chat_picture,
     chat_tool,
     chat_tool_choice,
     conversation_of,
@@ -25,15 +27,23 @@ class _Part(BaseModel):
     text: str
 
 
+class _Image(BaseModel):
+    type: Literal["input_image"]
+    image_url: str
+
+
+_Parts = list[Annotated[_Part | _Image, Field(discriminator="type")]]
+
+
 class _Item(BaseModel):
     type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: list[_Part] | str | None = None
-    summary: list[_Part] | None = None
+    content: _Parts | str | None = None
+    summary: _Parts | None = None
     call_id: str | None = None
     name: str | None = None
     arguments: str = "{}"
-    output: list[_Part] | str | None = None
+    output: _Parts | str | None = None
 
 
 class _Tool(BaseModel):
@@ -101,9 +111,9 @@ def _as_messages(items: list[_Item]) -> list[Fields]:
     messages: list[Fields] = []
     for item in items:
         if item.type == "function_call_output":
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text_of(item.output)})
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _content_of(item.output)})
         elif item.type == "message" and item.role != "assistant":
-            messages.append({"role": item.role, "content": _text_of(item.content)})
+            messages.append({"role": item.role, "content": _content_of(item.content)})
         else:
             if not (messages and _goes_on_with(messages[-1], item)):
                 messages.append({"role": "assistant"})
@@ -119,15 +129,17 @@ def _goes_on_with(message: Fields, item: _Item) -> bool:
 
 def _add_to_turn(turn: Fields, item: _Item) -> None:
     if item.type == "reasoning":
-        turn["reasoning_content"] = _text_of(item.content or item.summary)
+        turn["reasoning_content"] = _content_of(item.content or item.summary)
     elif item.type == "function_call":
         turn.setdefault("tool_calls", []).append(chat_call(item.call_id, item.name, item.arguments))
     else:
-        turn["content"] = _text_of(item.content)
+        turn["content"] = _content_of(item.content)
 
 
-def _text_of(content: list[_Part] | str | None) -> str:
-    return "".join(part.text for part in content) if isinstance(content, list) else content or ""
+def _content_of(content: _Parts | str | None) -> str | list[Fields]:
+    if not isinstance(content, list):
+        return content or ""
+    return chat_content([chat_picture(part.image_url) if isinstance(part, _Image) else part.text for part in content])
 
 
 def _output_of(reply: Reply) -> list[Fields]:

@@ -23,6 +23,7 @@ from open_rl.environments.endpoint.messages import MESSAGES
 from open_rl.environments.endpoint.reply import Reply
 from open_rl.environments.endpoint.request import ChatRequest
 from open_rl.environments.endpoint.responses import RESPONSES
+from open_rl.pictures.picture import BadPicture
 from open_rl.types import Sampling
 
 log = logging.getLogger(__name__)
@@ -157,6 +158,8 @@ def _read(body: bytes, dialect: Dialect, episode: AgentEpisode) -> _Asked:
         fault = max(error.errors(), key=lambda each: len(each["loc"]))
         place = ".".join(str(step) for step in fault["loc"] if _is_a_field_or_index(step))
         raise Refused(f"{place or 'The request'}: {fault['msg']}.") from None
+    except BadPicture as error:
+        raise Refused(f"The request's picture {error}.") from None
     except ValueError as error:
         raise Refused(f"The request: {error}.") from None
     return _Asked(request, messages, fields, hashlib.sha256(body).digest())

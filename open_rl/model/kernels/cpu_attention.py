@@ -125,19 +125,22 @@ class TreeLayout:
         """Returns None for skipped keys that lie outside every query's window."""
         ends = self.tree.subtree_end[keys]
         start, stop = max(keys.start, self._skipped), int(ends.max())
+        views = np.arange(len(self.tree)) if self.tree.sees_until is None else self.tree.sees_until
+        start = int(np.searchsorted(views, start))  # The start of a picture may see keys further on in it.
+        is_causal = start == keys.start and (views[keys] == np.arange(keys.start, keys.stop)).all()
         if window is not None:
             in_reach = np.flatnonzero(self.tree.positions[start:stop] < self.tree.positions[keys].max() + window)
             if not len(in_reach):
                 return None
             stop = start + int(in_reach[-1]) + 1
         queries = slice(start - self._skipped, stop - self._skipped)
-        if window is None and ends.min() == stop and start == keys.start:
+        if window is None and ends.min() == stop and is_causal:
             return _Block(keys, queries, "causal")
         if window is None and keys.stop <= self._skipped:
             return _Block(keys, queries, "none")
-        index = torch.arange(len(self.tree))
+        seeing, seen = torch.from_numpy(views[start:stop, None]), torch.arange(keys.start, keys.stop)
         distance = self.positions[queries, None] - self._tree_positions[keys]
-        mask = visible(index[start:stop, None], index[keys], self._subtree_end[keys], distance, window)
+        mask = visible(seeing, seen, self._subtree_end[keys], distance, window)
         return _Block(keys, queries, as_bias(mask, torch.float32))
 
 

@@ -35,6 +35,8 @@ class _Mask(NamedTuple):
     """For each key, the first position that is too far away to see it."""
     block_lists: tuple[Tensor, ...]
     """Counts and indices of blocks, in `BlockMask`'s order: partly and fully visible by query, then both by key."""
+    sees_until: Tensor | None
+    """As in the tree. Rows that have it get a kernel of their own."""
 
 
 class FlexLayout:
@@ -47,6 +49,9 @@ class FlexLayout:
         self._device = device
         self._positions = np.pad(tree.positions, filler)
         self._subtree_end = np.concatenate([tree.subtree_end, np.arange(len(tree), length) + 1])
+        self._sees_until = np.arange(length)
+        if tree.sees_until is not None:
+            self._sees_until[: len(tree)] = tree.sees_until
         self._masks: dict[int | None, _Mask] = {}
         self._skipped = skipped
         self.tokens = upload(np.pad(tree.tokens, filler)[skipped:], device)
@@ -74,14 +79,15 @@ class FlexLayout:
     def _mask(self, window: int | None) -> _Mask:
         length = len(self._positions)
         window_end = self._positions + min(window or length, length)
-        partly, fully = _visible_blocks(self._subtree_end, self._positions, window_end)
+        partly, fully = _visible_blocks(self._subtree_end, self._positions, window_end, self._sees_until)
         by_token = [self._upload(table, 0) for table in (self._subtree_end, self._positions, window_end)]
         block_lists = []
         for blocks in (partly, fully, partly.T, fully.T):
             counts = blocks.sum(axis=1)
             visible_first = np.argsort(~blocks, axis=1, kind="stable")
             block_lists += [self._upload(counts[None, None], 2), self._upload(visible_first[None, None], 2, 3)]
-        return _Mask(by_token[0], by_token[1], by_token[2], tuple(block_lists))
+        sees_until = None if self._tree.sees_until is None else self._upload(self._sees_until, 0)
+        return _Mask(by_token[0], by_token[1], by_token[2], tuple(block_lists), sees_until)
 
     def _upload(self, table: np.ndarray, *varying_dims: int) -> Tensor:
         tensor = upload(table.astype(np.int32).ravel(), self._device)
@@ -89,14 +95,14 @@ class FlexLayout:
 
 
 def _visible_blocks(
-    subtree_end: np.ndarray, positions: np.ndarray, window_end: np.ndarray
+    subtree_end: np.ndarray, positions: np.ndarray, window_end: np.ndarray, sees_until: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns two tables by (query block, key block): where the mask applies, and where all see all."""
     subtree_end, positions, window_end = (table.reshape(-1, _BLOCK) for table in (subtree_end, positions, window_end))
     key_start = np.arange(len(positions)) * _BLOCK
     query_start = key_start[:, None]
     possibly = (
-        (key_start <= query_start)
+        (key_start <= sees_until.reshape(-1, _BLOCK).max(axis=1)[:, None])
         & (query_start < subtree_end.max(axis=1))
         & (positions.min(axis=1)[:, None] < window_end.max(axis=1))
     )
@@ -109,10 +115,11 @@ def _visible_blocks(
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: _Mask, scale: float) -> Tensor:
-    subtree_end, positions, window_end, block_lists = mask
+    subtree_end, positions, window_end, block_lists, sees_until = mask
 
     def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query < subtree_end[key]) & (positions[query] < window_end[key])
+        last_seen = query if sees_until is None else sees_until[query]
+        return (key <= last_seen) & (query < subtree_end[key]) & (positions[query] < window_end[key])
 
     block_mask = BlockMask((len(q), len(k)), *block_lists, BLOCK_SIZE=(_BLOCK, _BLOCK), mask_mod=is_visible)  # type: ignore[misc, arg-type]
     # The compiler cannot know that a row of varying length is whole blocks, and would check every index.
