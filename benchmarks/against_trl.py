@@ -15,6 +15,8 @@ import torch
 
 from benchmarks import alternation, forced_turns, machine, sides, workloads
 from benchmarks.workloads import MODEL, NEW_TOKENS, PROMPTS, SAMPLES, SEED
+from open_rl.config import load_config
+from open_rl.data.shapes import shapes_rows
 from open_rl.tasks.stream import PromptStream
 
 _MODULE = "benchmarks.against_trl"
@@ -44,11 +46,30 @@ WORKLOADS = {
     "few-shot": Workload("few-shot"),
     "turns": Workload(answer_tokens=forced_turns.TURN_TOKENS, never_stops=True, turns=forced_turns.TURNS),
     "bfloat16": Workload(dtype=torch.bfloat16),
+    "images": Workload("shapes", prompts_per_step=8, answer_tokens=8),
 }
+
+
+def job_with_images(options, workload, count):
+    """The quickstart's with pictures. Every step has new ones, so no embeddings are left from an earlier one."""
+    recipe = load_config("quickstart_images", {}).model
+    rows = shapes_rows("train")[:count]
+    return sides.Job(
+        [[{"role": "user", "content": row["question"]}] for row in rows],
+        options.micro_batch,
+        recipe.model_name_or_path,
+        workload.prompts_per_step,
+        answer_tokens=workload.answer_tokens,
+        warm_up_tokens=workload.answer_tokens,
+        images=[row["image"] for row in rows],
+        processor_options=recipe.mm_processor_kwargs,
+    )
 
 
 def make_job(options, workload, folder):
     count = workload.prompts_per_step * (1 + options.steps)
+    if workload.prompts == "shapes":
+        return job_with_images(options, workload, count)
     job = sides.Job(
         workloads.conversations(options.data, workload.prompts, count),
         options.micro_batch,
@@ -77,6 +98,10 @@ def measure(options, workload, folder):
         stream = PromptStream(job.conversations, SEED)
         job.conversations = [stream[position][1] for position in range(len(job.conversations))]
         job.conversations[: job.prompts_per_step] = [[{"role": "user", "content": "Why?"}]] * job.prompts_per_step
+        if job.images:
+            stream_of_rows = PromptStream(range(len(job.images)), SEED)
+            job.images = [job.images[stream_of_rows[position][1]] for position in range(len(job.images))]
+            job.images[: job.prompts_per_step] = [None] * job.prompts_per_step
         job.warm_up_tokens = 4
         found = sides.measure_trl(job)
     workload.check_tokens(options.only, found["fewest_tokens"])
@@ -121,7 +146,8 @@ def report(workload, ours, theirs):
         steps = " ".join(f"{seconds:.1f}" for seconds in own["steps"])
         print(f"{side:8}" + "".join(f"{figure:10.2f}" for figure in figures) + f"  {steps}")
     least = machine.least_seconds(ours, workload.answer_tokens * workload.turns, workload.dtype)
-    print(f"open_rl is {speed(ours, theirs)}, at {least / ours['step']:.0%} of the machine's limit.", flush=True)
+    limit = "" if workload.prompts == "shapes" else f", at {least / ours['step']:.0%} of the machine's limit"
+    print(f"open_rl is {speed(ours, theirs)}{limit}.", flush=True)
 
 
 def main():
@@ -141,7 +167,8 @@ def main():
         elif workload.dtype == torch.bfloat16 and not machine.has_bfloat16():
             print(f"\n{name}: left out, since this processor has no instructions for it.")
         else:
-            if not (path := Path(options.data, workloads.FILES[workload.prompts])).exists():
+            file = workloads.FILES.get(workload.prompts)
+            if file and not (path := Path(options.data, file)).exists():
                 print(f"\nThere is no {path}, so the prompts of {name} are made up.", end="")
             compare(options, name)
 

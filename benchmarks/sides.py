@@ -40,6 +40,9 @@ class Job:
     """Over float32 weights, on both sides."""
     compiles: bool = False
     """Our training blocks."""
+    images: list | None = None
+    """A file's bytes for each prompt. The vision tower is frozen, on both sides."""
+    processor_options: dict | None = None
     after_step: Callable = lambda: None
     """Its time is not counted."""
 
@@ -77,8 +80,10 @@ def measure_open_rl(job):
             job.after_step()
             pauses.append(now() - started)
 
-    settings = workloads.workload_settings(job.conversations, job.steps, job.prompts_per_step)
+    settings = workloads.workload_settings(job.conversations, job.steps, job.prompts_per_step, job.images)
     settings |= {"model_name_or_path": job.model, "response_length": job.answer_tokens, "compile_model": job.compiles}
+    if job.images:
+        settings["mm_processor_kwargs"] = job.processor_options
     if job.bfloat16:
         settings["model_dtype"] = "bfloat16"
     with contextlib.ExitStack() as stack:
@@ -230,5 +235,22 @@ def _run_trl(job, samples=True):
             report_to="none",
         )
         data = datasets.Dataset.from_dict({"prompt": job.conversations})
-        Timed(job.model, workloads.alternating, config, data, callbacks=[Clock()], **episodes).train()
+        model = job.model
+        if job.images:
+            data = data.add_column("image", job.images[: len(data)]).cast_column("image", datasets.Image())
+            model, episodes = _with_frozen_tower(job)
+            config.model_init_kwargs = None
+        Timed(model, workloads.alternating, config, data, callbacks=[Clock()], **episodes).train()
     return run
+
+
+def _with_frozen_tower(job):
+    """Returns the model, and the trainer's further arguments."""
+    from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor
+
+    model = AutoModelForImageTextToText.from_pretrained(job.model, dtype="float32")
+    model.model.vision_model.requires_grad_(False)
+    model.model.connector.requires_grad_(False)
+    processor = AutoProcessor.from_pretrained(job.model, padding_side="left")
+    processor.image_processor = AutoImageProcessor.from_pretrained(job.model, **job.processor_options)
+    return model, {"processing_class": processor}

@@ -62,14 +62,14 @@ def train(config=None, **settings):
         return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
-def workload_settings(prompts, steps, per_step=PROMPTS):
+def workload_settings(prompts, steps, per_step=PROMPTS, images=None):
     import datasets
 
     return {
         "model_name_or_path": MODEL,
         "model_dtype": "float32",
         "compile_model": False,
-        "dataset_mixer_list": datasets.Dataset.from_dict({"prompt": prompts}),
+        "dataset_mixer_list": datasets.Dataset.from_dict({"prompt": prompts} | ({"image": images} if images else {})),
         "max_prompt_token_length": 2048,
         "reward_fn": f"{__file__}:alternating",
         "num_unique_prompts_rollout": per_step,

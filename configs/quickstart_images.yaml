@@ -6,7 +6,7 @@ mm_processor_kwargs: {do_image_splitting: false, size: {longest_edge: 512}}
 dataset_mixer_list: [builtin:shapes, 160]
 dataset_mixer_eval_list: [builtin:shapes, 120]
 
-num_training_steps: 40
+num_training_steps: 20
 num_unique_prompts_rollout: 8
 num_samples_per_prompt_rollout: 8
 response_length: 8
@@ -15,5 +15,5 @@ learning_rate: 2.0e-5
 eval_on_step_0: true
 local_eval_every: 10
 eval_temperature: 0
-checkpoint_state_freq: 20
+checkpoint_state_freq: 10
 keep_last_n_checkpoints: 1

@@ -63,7 +63,7 @@ cp "$kernels" "$site/vllm/"
 # On a processor with AVX-512, vLLM looks for its kernels under these names. With bfloat16 instructions, it would
 # also call some that this build lacks.
 for module in _C _C_AVX512; do
-    echo "import torch, vllm._C_AVX2; torch.cpu._is_avx512_bf16_supported = lambda: False" > "$site/vllm/$module.py"
+    echo "import torch; torch.cpu._is_avx512_bf16_supported = lambda: False; import vllm._C_AVX2" > "$site/vllm/$module.py"
 done
 
 # In this version, the slot mapping that stands in for Triton takes arguments that its caller no longer passes.
