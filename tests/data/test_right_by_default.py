@@ -380,10 +380,12 @@ def with_parts(*parts, **fields):
         with_parts(images=["cat.png"]),
     ],
 )
-def test_rows_with_pictures_are_refused(plan, rows_file, cells):
+def test_media_that_the_model_would_not_see_are_refused(plan, rows_file, cells):
     without = {"prompt": "Why?", "images": [], "image": "python:3.11", "has_image": False, "image_caption": "A cat."}
     data = rows_file([{"prompt": "What is this?", **cells}, without])
-    with pytest.raises(InputError, match=r"1 rows of .* have an image"):
+    with pytest.raises(
+        InputError, match=r"1 rows of .* have an image|line 1(: the picture| has 1 places for pictures)"
+    ):
         plan(data)
     assert texts_of(plan(data, ignore_images=True).prompts) == ["What is this?", "Why?"]
 
@@ -392,7 +394,7 @@ def test_an_environments_image_is_a_container_unless_it_is_a_picture(cli, rows_f
     def read(image):
         return cli("data", rows_file([{"prompt": "Fix it.", "image": image}]), "--environment_factory", "game.py:Game")
 
-    assert printed_rows(read("ubuntu")) and "have an image" in read("cat.png")[2]
+    assert printed_rows(read("ubuntu")) and "cat.png does not exist" in read("cat.png")[2]
 
 
 VERLS = {"data_source": "mine", "reward_model": {"ground_truth": "7"}}

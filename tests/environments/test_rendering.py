@@ -56,7 +56,7 @@ def test_an_agents_request_is_read_whole_whether_it_goes_on_from_the_last_or_not
         messages = [{"role": "user", "content": json.loads(text)} for text in texts]
         return [each["content"] for each in reader.read({"messages": messages})[1]]
 
-    reader = RequestReader()
+    reader = RequestReader({})
     assert [read(*texts) for texts in (['"a"'], ['"a"', '"b"'], ['"a"', '"b"'], ['"c"', '"b"', '"d"'])] == [
         ["a"],
         ["a", "b"],
@@ -71,13 +71,13 @@ def test_results_that_an_agent_sends_in_another_order_are_paired_with_their_call
     calls = [{"id": f"call_{name}", "function": {"name": name}} for name in ("slow", "fast")]
     results = [{"role": "tool", "tool_call_id": f"call_{name}", "content": name.upper()} for name in ("fast", "slow")]
     messages = [{"role": "user", "content": "Why?"}, {"role": "assistant", "tool_calls": calls}, *results]
-    _, read = RequestReader().read({"messages": messages})
+    _, read = RequestReader({}).read({"messages": messages})
     assert [(each["name"], each["content"]) for each in read[2:]] == [("slow", "SLOW"), ("fast", "FAST")]
 
 
 def test_sampling_values_are_refused_only_if_they_would_change_the_samples():
     def read(**fields):
-        return RequestReader().read({"messages": [{"role": "user", "content": "Why?"}], **fields})
+        return RequestReader({}).read({"messages": [{"role": "user", "content": "Why?"}], **fields})
 
     assert read(top_k=-1, repetition_penalty=1.0, presence_penalty=0)[1] == [{"role": "user", "content": "Why?"}]
     for fields in ({"top_k": 5}, {"repetition_penalty": 1.1}, {"stop_token_ids": [3]}):

@@ -50,7 +50,9 @@ BOTH = "qwen3_5_moe_text"  # It has experts and recurrent layers.
 
 
 def test_every_tested_family_has_a_case():
-    assert sorted(families.TESTED) == sorted([*tiny.FAMILIES, *NEW])
+    assert sorted(families.TESTED) == sorted(
+        [*tiny.FAMILIES, *NEW, "idefics3"]
+    )  # That one is among the pictures' tests.
 
 
 def random_pairs(seed):
