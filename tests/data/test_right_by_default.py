@@ -383,9 +383,7 @@ def with_parts(*parts, **fields):
 def test_media_that_the_model_would_not_see_are_refused(plan, rows_file, cells):
     without = {"prompt": "Why?", "images": [], "image": "python:3.11", "has_image": False, "image_caption": "A cat."}
     data = rows_file([{"prompt": "What is this?", **cells}, without])
-    with pytest.raises(
-        InputError, match=r"1 rows of .* have an image|line 1(: the picture| has 1 places for pictures)"
-    ):
+    with pytest.raises(InputError, match=r"1 rows of .* have an image|line 1(: the picture| has 1 places)"):
         plan(data)
     assert texts_of(plan(data, ignore_images=True).prompts) == ["What is this?", "Why?"]
 

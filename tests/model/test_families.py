@@ -50,9 +50,7 @@ BOTH = "qwen3_5_moe_text"  # It has experts and recurrent layers.
 
 
 def test_every_tested_family_has_a_case():
-    assert sorted(families.TESTED) == sorted(
-        [*tiny.FAMILIES, *NEW, "idefics3"]
-    )  # That one is among the pictures' tests.
+    assert sorted(families.TESTED) == sorted([*tiny.FAMILIES, *NEW, "idefics3"])  # See tests/pictures.
 
 
 def random_pairs(seed):
