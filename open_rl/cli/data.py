@@ -150,7 +150,7 @@ class _TaskRows:
                 yield {
                     **({"task": task.name} if task.label else {}),
                     "messages": with_system_prompt(example.messages, self.use.system_prompt),
-                    **({"images": [each.path for each in example.pictures.values()]} if example.pictures else {}),
+                    **({"images": [each.path for each in example.shown_pictures]} if example.pictures else {}),
                     "ground_truth": example.given_truth if is_for_a_function else truth,
                     "verifier": verifier,
                     **example.template_variables,

@@ -11,7 +11,7 @@ from open_rl.data.cells import as_text, column_key, structured, with_plain_float
 from open_rl.data.choices import Choices, read_choices, with_options
 from open_rl.data.code_columns import is_python, mbpp_prompt
 from open_rl.data.code_layouts import read_code_row
-from open_rl.data.media import has_media, may_have_media, prompt_has_media, without_origins
+from open_rl.data.media import has_a_stored_picture, has_media, may_have_media, prompt_has_media, without_origins
 from open_rl.data.messages import Message, has_question, parse_prompt, read_messages
 from open_rl.data.row import Row, named
 from open_rl.data.row_pictures import RowPictures
@@ -19,7 +19,7 @@ from open_rl.data.sections import OPENINGS, open_thinking
 from open_rl.data.settings import DataSettings
 from open_rl.data.template_variables import read_functions, read_template_variables
 from open_rl.data.tool_columns import ToolChoice, read_tool_choice
-from open_rl.pictures.picture import SLOT, Picture, opened, with_parts, without_marks
+from open_rl.pictures.picture import SLOT, Picture, opened, pictures_in, with_parts, without_marks
 
 PROMPT_COLUMNS = (
     "messages",
@@ -103,6 +103,12 @@ class Example:
         if self.is_chat:
             return [with_parts(turn, self.pictures) for turn in copy.deepcopy(messages)]
         return without_marks("".join(turn["content"] for turn in messages), self.pictures, SLOT)
+
+    @property
+    def shown_pictures(self) -> list[Picture]:
+        """Those that the model gets, each once, in the order of its messages."""
+        text = "".join(turn["content"] for turn in self.messages)
+        return list(dict.fromkeys(pictures_in(text, self.pictures)))
 
     @property
     def question(self) -> str:
@@ -204,6 +210,7 @@ def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Exa
     )
     unread = without_origins(row) if example.pictures else row
     is_media = has_media(unread) or prompt_has_media(prompt)
+    has_a_stray_picture = not example.pictures and has_a_stored_picture(row)
     traits = {
         "mbpp": is_mbpp,
         guesses.TWO_PROMPTS: has_two_prompts and _asks_something_else(cells, messages, found),
@@ -212,7 +219,7 @@ def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Exa
         guesses.GRADED_LAYOUT: is_nemos or bool(rubric) or "expected_answer" in cells,
         guesses.PICTURES: bool(example.pictures),
         guesses.MEDIA: is_media,
-        guesses.MEDIA_OR_CONTAINER: not is_media and may_have_media(unread),
+        guesses.MEDIA_OR_CONTAINER: not is_media and (may_have_media(unread) or has_a_stray_picture),
         guesses.TOTAL: _is_a_total(prompt, example.ground_truth),
         guesses.FUNCTIONS: bool(functions),
         guesses.IGNORED_COLUMNS: bool(variables) and not example.template_variables,

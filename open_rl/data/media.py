@@ -17,6 +17,7 @@ _MEDIA_FILE = re.compile(
 _TELLS_A_PICTURES_ORIGIN = re.compile(r"(original_|source_)?(image|img)s?_(path|url|file|filename|name|id|source)s?")
 _CONTAINER_IMAGE = re.compile(r"\w[\w.-]*(:\d+)?(/[\w.-]+)*(:\w[\w.-]*|@sha256:\w+)")
 _LONGEST_NAME = 255
+_PICTURE_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF")
 
 
 def names_a_media_file(text: str) -> bool:
@@ -62,6 +63,19 @@ def may_have_media(fields: dict[str, Any]) -> bool:
         names_media = _mentions_media(name) and _NAMES_MEDIA.fullmatch(column_key(name))
         if names_media and not all(_CONTAINER_IMAGE.fullmatch(str(item)) for item in _items(value)):
             return True
+    return False
+
+
+def has_a_stored_picture(fields: dict[str, Any]) -> bool:
+    """Whether a field of any name holds a picture's bytes, or `datasets`' `Image` feature."""
+    for value in fields.values():
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, dict) and item.keys() == {"bytes", "path"}:
+                if names_a_media_file(str(item["path"])):
+                    return True
+                item = item["bytes"]
+            if isinstance(item, bytes) and item.startswith(_PICTURE_SIGNATURES):
+                return True
     return False
 
 

@@ -19,7 +19,7 @@ from open_rl.data.cache import READER, cache_key, cached_table
 from open_rl.data.examples import Examples, digest_of, short_hash
 from open_rl.data.files import MAX_ROW_SIZE, check_depth, too_large
 from open_rl.data.holdout import hold_out
-from open_rl.data.media import has_media, may_have_media, prompt_has_media, without_origins
+from open_rl.data.media import has_a_stored_picture, has_media, may_have_media, prompt_has_media, without_origins
 from open_rl.data.mixer import Ingredient, mixers_of
 from open_rl.data.row_pictures import FILES, are_files_unchanged, files_cell
 from open_rl.data.sameness import RowUse
@@ -179,9 +179,11 @@ def _traits(row: dict, reading: Reading) -> list[str]:
     fits_tags = bool(schemas) and not renders_a_call and all(len(required_of(schema)) <= 1 for schema in schemas)
     fits_tags = fits_tags and all(fits_plain_tags(call, schemas) for call in calls)
     row = without_origins(row) if reading.pictures else row
+    is_media = has_media(row) or may_have_media(row) or any(map(prompt_has_media, row.values()))
+    has_a_stray_picture = not reading.pictures and has_a_stored_picture(row)
     traits = {
         guesses.PICTURES: reading.pictures,
-        guesses.MEDIA: has_media(row) or may_have_media(row) or any(map(prompt_has_media, row.values())),
+        guesses.MEDIA: is_media or has_a_stray_picture,
         HAS_TOOLS: schemas or calls,
         NEEDS_NAMED_ARGUMENTS: (schemas or calls) and not fits_tags,
     }

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from open_rl.data.columns import Example
 from open_rl.data.sections import with_its_opening, without_thinking
 from open_rl.errors import InputError
-from open_rl.pictures.picture import jpeg_url, pictures_in
+from open_rl.pictures.picture import jpeg_url
 from open_rl.processes.event_loop import EventLoop
 from open_rl.rewards.criteria import RUBRIC_INSTRUCTIONS, instructions
 from open_rl.rewards.judge_client import REFUSED, UNREADABLE, JudgeClient
@@ -90,8 +90,7 @@ class Judge:
     def _pictures_of(self, example: Example) -> tuple[dict[str, Any], ...]:
         """Each picture follows the mark that the conversation has in its place."""
         parts: list[dict[str, Any]] = []
-        text = "".join(turn["content"] for turn in example.messages) if self._settings.llm_judge_sees_images else ""
-        for picture in dict.fromkeys(pictures_in(text, example.pictures)):
+        for picture in example.shown_pictures if self._settings.llm_judge_sees_images else []:
             url = jpeg_url(picture.as_jpeg(_LONGEST_SIDE, quality=95))
             parts += [{"type": "text", "text": picture.mark}, {"type": "image_url", "image_url": {"url": url}}]
         return tuple(parts)

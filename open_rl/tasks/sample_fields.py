@@ -23,7 +23,7 @@ def verdict_fields(sample: Sample, opens_thinking: bool) -> dict[str, Any]:
 
 def picture_fields(prompt: Prompt) -> dict[str, Any]:
     """Names the row's pictures as a data file would. One that came during an episode has only its mark."""
-    paths = [picture.path for picture in prompt.example.pictures.values()]
+    paths = [picture.path for picture in prompt.example.shown_pictures]
     return {"images": paths} if paths else {}
 
 

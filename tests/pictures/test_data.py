@@ -217,3 +217,23 @@ def test_the_commands_name_the_pictures(cli, write, vision_model, tmp_path):
     flags = ["--model_name_or_path", vision_model(), "--dataset_mixer_eval_list", data, "--response_length", 2]
     assert cli("eval", *flags, "--verifier", "gsm8k", "--rows", tmp_path / "rated.jsonl")[0] == 0
     assert Path(rows_of(tmp_path / "rated.jsonl")[0]["image"]).is_file()
+
+
+def test_only_the_pictures_that_the_model_gets_are_named(cli, write, vision_model, tmp_path):
+    data = write({"prompt": "why?", "image": "more/dog.png", "images": ["cat.png"], "answer": "1"})
+    samples = tmp_path / "samples.jsonl"
+    flags = ["--model_name_or_path", vision_model(), "--dataset_mixer_eval_list", data, "--response_length", 2]
+    assert cli("eval", *flags, "--verifier", "gsm8k", "--samples", samples)[0] == 0
+    (row,) = printed_rows(cli("data", data))
+    assert rows_of(samples)[0]["images"] == row["images"] == [str(data.with_name("cat.png"))]
+    assert printed_rows(cli("data", samples))[0]["messages"] == row["messages"]
+
+
+@pytest.mark.parametrize("objective", [[], ["--objective", "sft"]], ids=["rl", "sft"])
+@pytest.mark.parametrize("cell", [CAT, [CAT], file_of(CAT, "JPEG")], ids=["feature", "list", "bytes"])
+def test_a_rows_only_picture_is_not_lost_in_a_column_of_another_name(cli, tmp_path, cell, objective):
+    row = {"prompt": "why?", "completion": "So.", "answer": "1", "diagram": cell}
+    datasets.Dataset.from_list([row]).to_parquet(tmp_path / "alone.parquet")
+    datasets.Dataset.from_list([row | {"image": DOG}]).to_parquet(tmp_path / "beside.parquet")
+    assert "which the model would not get" in cli("data", tmp_path / "alone.parquet", *objective)[2]
+    assert cli("data", tmp_path / "beside.parquet", *objective)[0] == 0
