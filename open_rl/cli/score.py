@@ -14,7 +14,7 @@ from open_rl.config import PARTS, Config, load_config
 from open_rl.config.notices import tell_of_left_out, with_verls_verifier
 from open_rl.data.cells import column_key
 from open_rl.data.columns import Example, TrainerState, read_example
-from open_rl.data.guesses import refuse_guesses
+from open_rl.data.guesses import refuse_guesses, refuse_media
 from open_rl.data.settings import DEFAULT_TASK
 from open_rl.errors import InputError
 from open_rl.files import check_path
@@ -49,6 +49,7 @@ def run(arguments: list[str]) -> None:
     from open_rl.rewards.failure_reward import give_failure_rewards
     from open_rl.rewards.scorer import Scorer
     from open_rl.rewards.selection import VerifierChoice
+    from open_rl.rewards.verifiers import JUDGED
     from open_rl.terminal.display import reporting
 
     first = None
@@ -64,6 +65,8 @@ def run(arguments: list[str]) -> None:
     choice = VerifierChoice(config.reward)
     for place, _, example, _ in _rows(path, config):
         choice.check(example, place)
+    if choice.used.intersection(JUDGED) and config.reward.llm_judge_sees_images:
+        refuse_media(traits, str(path), config.data, are_played=True)  # A bare name may be a container's.
     pending: deque[tuple[dict[str, Any], Future]] = deque()
     scores: list[Score] = []
     unprinted: list[tuple[dict[str, Any], Score]] = []

@@ -237,3 +237,10 @@ def test_a_rows_only_picture_is_not_lost_in_a_column_of_another_name(cli, tmp_pa
     datasets.Dataset.from_list([row | {"image": DOG}]).to_parquet(tmp_path / "beside.parquet")
     assert "which the model would not get" in cli("data", tmp_path / "alone.parquet", *objective)[2]
     assert cli("data", tmp_path / "beside.parquet", *objective)[0] == 0
+
+
+def test_score_does_not_ask_a_judge_about_a_picture_that_it_would_not_get(cli, write):
+    data = write({"prompt": "why?", "image_path": "cat.png", "completion": "1", "answer": "1"})
+    judge = ["--verifier", "general-quality", "--llm_judge_model", "any", "--llm_judge_url", "http://127.0.0.1:9/v1"]
+    assert "would not get" in cli("score", data, *judge)[2]
+    assert cli("score", data, "--verifier", "gsm8k")[0] == 0
