@@ -19,6 +19,33 @@ open_rl() {
 
 # submit RECIPE [SETTING ...]
 submit() {
+    case ${BACKEND:-beaker} in
+        beaker) submit_to_beaker "$@" ;;
+        slurm) submit_to_slurm "$@" ;;
+        *) echo "BACKEND is $BACKEND. Set it to beaker or slurm." >&2 && exit 2 ;;
+    esac
+}
+
+submit_to_slurm() {
+    local recipe=$1 output_root=${OUTPUT_ROOT:-$PWD/runs} options=() further
+    shift
+    [[ ${DRY_RUN:-0} == 0 ]] || options+=(--dry_run)
+    [[ -z ${PARTITION:-} ]] || options+=(--partition "$PARTITION")
+    [[ -z ${ACCOUNT:-} ]] || options+=(--account "$ACCOUNT")
+    [[ -z ${TIME_LIMIT:-} ]] || options+=(--time_limit "$TIME_LIMIT")
+    read -ra further <<< "${SBATCH:-}"
+    [[ -z ${SBATCH:-} ]] || options+=(--sbatch "${further[@]}")
+    open_rl launch --backend slurm ${options[@]+"${options[@]}"} \
+        --gpus "${NUM_GPUS:-8}" \
+        -- open-rl train "$recipe" \
+        --exp_name "$EXP_NAME" \
+        --run_name "$RUN_NAME" \
+        --output_dir "$output_root/$RUN_NAME" \
+        --checkpoint_state_dir "${CHECKPOINT_ROOT:-$output_root}/$RUN_NAME" \
+        "$@"
+}
+
+submit_to_beaker() {
     local recipe=$1 bucket=${WEKA_BUCKET:-oe-adapt-default} options=() clusters secrets name root
     # Files in /tmp-3m expire, which suits checkpoints alone.
     local output_root=${OUTPUT_ROOT:-/weka/$bucket/open_rl} checkpoint_root=${CHECKPOINT_ROOT:-${OUTPUT_ROOT:-/tmp-3m}}

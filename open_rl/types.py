@@ -87,6 +87,8 @@ class Sampling:
     """Whether training takes log-probs among the tokens that `top_k` and `top_p` keep."""
     likeliest: int = 0
     """How many of the likeliest tokens the engine reports at each position."""
+    reports_routing: bool = False
+    """Whether the engine reports which experts each token passes."""
 
     @property
     def is_truncated(self) -> bool:
@@ -130,6 +132,9 @@ class Completion:
     policy_step: int | None = None
     """The step of the weights that began it, where an engine may have begun it later than it was asked."""
     alternatives: Alternatives = field(default_factory=Alternatives)
+    routing: np.ndarray | None = None
+    """(read, blocks, experts per token): the experts of the last so many tokens that the engine has read. Those end
+    with the sampled token before the last. They start with the prompt, or where the turn before this one has ended."""
 
     @classmethod
     def of(
@@ -166,6 +171,14 @@ class Turn:
         before = as_tokens(earlier.prompt).tobytes()
         sampled = as_tokens(earlier.completion.token_array).tobytes()
         return prompt.startswith(before) and prompt.startswith(sampled, len(before))
+
+    def after(self, earlier: "Turn") -> "Turn":
+        """Returns it without the routing that the turn before it holds already."""
+        routing = self.completion.routing
+        if routing is None or earlier.completion.routing is None or not self.extends(earlier):
+            return self
+        known = len(earlier.prompt) + earlier.completion.length - 1
+        return Turn(self.prompt, dataclasses.replace(self.completion, routing=routing[known:].copy()))
 
 
 @dataclass
@@ -374,6 +387,8 @@ class Datum:
     """The targets', as in `Alternatives`. It applies only where the inputs have the sampler's `top_p` and `top_k`."""
     pictures: Pictures = field(default_factory=dict)
     """Those that its negative tokens stand for."""
+    routing: np.ndarray | None = None
+    """(length, blocks, experts per token): the experts that the sampler chose."""
 
     def __post_init__(self) -> None:
         if self.tokens.ndim != 1 or self.targets.ndim != 1 or not len(self.targets):

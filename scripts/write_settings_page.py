@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from open_rl.cli.check import CheckOptions
-from open_rl.cluster.beaker_job import BeakerSettings
+from open_rl.cluster.beaker_job import BeakerJob
+from open_rl.cluster.job import Job
+from open_rl.cluster.slurm_job import SlurmJob
 from open_rl.config import PARTS
 from open_rl.engines.settings import StandaloneOptions
 from open_rl.server.settings import ServerOptions
@@ -43,7 +45,14 @@ Give any other secret by `${env:NAME}`. A new secret does not make [another run]
 Any other variable's new value does, so the run stores a short digest of it, unless the setting's or the variable's
 name marks it as a secret by the rule above. What your own code prints or returns is not filtered; its errors are.
 """
-COMMANDS = {CheckOptions: "check", BeakerSettings: "launch", ServerOptions: "serve", StandaloneOptions: "engine"}
+COMMANDS = {
+    CheckOptions: "check",
+    Job: "launch",
+    BeakerJob: "launch --backend beaker",
+    SlurmJob: "launch --backend slurm",
+    ServerOptions: "serve",
+    StandaloneOptions: "engine",
+}
 
 
 def page():
@@ -52,6 +61,8 @@ def page():
         title = f"Options of `open-rl {COMMANDS[part]}`" if part in COMMANDS else part.__doc__
         lines += [f"## {title}", "", "| Setting | Default | Meaning |", "|---|---|---|"]
         for field in declared(part):
+            if part in (BeakerJob, SlurmJob) and field in declared(Job):
+                continue
             default, choices = default_of(field), field.metadata["choices"]
             shown = (
                 ""

@@ -18,6 +18,8 @@ QUIET = {
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
     "WANDB_BASE_URL": "http://127.0.0.1:9",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+    "AWS_EC2_METADATA_DISABLED": "true",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",  # Tiny models gain nothing from more, and tests run several processes.
 }

@@ -1,15 +1,18 @@
 """A stock vLLM server's routes over a transformers model, for tests that cannot wait for a real one."""
 
+import base64
 import contextlib
+import io
 import json
 import threading
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from tests.algorithms.literal import among, kept_by
 from tests.servers import json_server
-from tests.support import load_reference
+from tests.support import load_reference, routing_of
 
 
 class StandInVLLM:
@@ -17,6 +20,7 @@ class StandInVLLM:
         self.folder = folder
         self.model = load_reference(folder)
         self.version = None
+        self.device = "cpu"
         self.reloads_left = None
         """Once this reaches 0, the server claims to take new weights and keeps its old ones."""
         self.sample_error = 0.0
@@ -24,6 +28,8 @@ class StandInVLLM:
         self.context = self.model.config.max_position_embeddings
         self.returns_masks = False
         """As if it was started with --return-sampling-mask."""
+        self.returns_routing = False
+        """As if it was started with --enable-return-routed-experts."""
         self.options = {"logprobs_mode": "processed_logprobs", "max_logprobs": -1}
         self._lock = threading.Lock()
 
@@ -61,8 +67,9 @@ class StandInVLLM:
             },
             "parallel_config": {f"{kind}_parallel_size": 1 for kind in ("data", "pipeline", "tensor")},
             "scheduler_config": {"policy": "priority"},
-            "device_config": {"device": "cpu"},
+            "device_config": {"device": self.device},
             "weight_transfer_config": None,
+            "aux_output_config": {"enable_return_routed_experts": self.returns_routing},
         }
 
     def _reload(self, folder):
@@ -101,8 +108,14 @@ class StandInVLLM:
             "logprobs": {"content": logprobs},
             "finish_reason": reason,
             "sampling_mask": masks if self.returns_masks else None,
+            "routed_experts": self._routing(body["token_ids"] + tokens[:-1]) if self.returns_routing else None,
             "weight_versions": [{"version": self.version}],
         }
+
+    def _routing(self, tokens):
+        file = io.BytesIO()
+        np.save(file, routing_of(self.model, tokens).astype(np.uint8))
+        return base64.b64encode(file.getvalue()).decode()
 
 
 def _top(scores, sampled, count):

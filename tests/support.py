@@ -1,5 +1,6 @@
 """Ways to look into a run, and the slow computations with transformers that its results are compared with."""
 
+import contextlib
 import functools
 import json
 import os
@@ -10,6 +11,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -200,6 +202,19 @@ def plain_logprobs(model, prompt, completion, temperature=1.0):
     """One sequence, alone."""
     logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
     return torch.log_softmax(logits / temperature, -1)[torch.arange(len(completion)), completion]
+
+
+@torch.no_grad()
+def routing_of(model, tokens):
+    """The experts that a transformers model chooses, as (tokens, blocks, experts per token)."""
+    routing = np.zeros((len(tokens), len(model.model.layers), model.config.num_experts_per_tok), np.int64)
+    with contextlib.ExitStack() as hooks:
+        for number, block in enumerate(model.model.layers):
+            if hasattr(block.mlp, "experts"):
+                note = functools.partial(lambda own, _, inputs: np.copyto(own, inputs[1].numpy()), routing[:, number])
+                hooks.enter_context(block.mlp.experts.register_forward_pre_hook(note))
+        model(torch.tensor([list(tokens)]), use_cache=False)
+    return routing
 
 
 def plain_gradient(model, samples, temperature=None, denominator=None):

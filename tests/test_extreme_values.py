@@ -67,6 +67,7 @@ NEEDS = {
 SETTINGS_ONLY = (
     *("num_learners_per_node", "vllm_num_engines", "activation_memory_budget", "compile_model", "llm_judge_retries"),
     *("push_to_hub", "hf_repo_id", "send_slack_alerts", "with_tracking", "wandb_project", "wandb_entity"),
+    "remote_checkpoint_dir",
 )
 # How a run may end on a number that is valid, but too large or too small to train with.
 FAILURES_OF_SIZE = r"The model has diverged|The gradient was not finite|A sample of .* got the reward|Scoring failed"

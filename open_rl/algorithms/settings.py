@@ -127,6 +127,11 @@ class AlgorithmSettings(Settings):
     )
     record_entropy: bool = setting(False, "Log the exact entropy of the policy.")
     entropy_coef: float = setting(0.0, "This times the entropy is taken off the loss.", minimum=0)
+    router_replay: bool | None = setting(
+        None,
+        "Train a mixture with the experts that the sampler chose. Unset, it is on where the two round differently and "
+        "the engine can report them.",
+    )
     router_aux_loss_coef: float | None = setting(
         0.0,
         "There is no loss that balances experts, so only 0 trains. null asks for the model's own weight of that loss, "

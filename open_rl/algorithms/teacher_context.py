@@ -81,7 +81,7 @@ class TeacherContext:
             if len(tokens) > self.most_tokens:
                 raise RunError(self._too_long(prompt, len(tokens)))
             positions = datum.positions + (len(inserted) - len(removed))
-            sequences.append(dataclasses.replace(datum, tokens=tokens, positions=positions))
+            sequences.append(dataclasses.replace(datum, tokens=tokens, positions=positions, routing=None))
         return sequences
 
     def _edit_of(self, prompt: Prompt) -> _Edit:

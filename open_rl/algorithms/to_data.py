@@ -1,11 +1,14 @@
 """Turns an episode's turns into the sequences that are trained on."""
 
+import dataclasses
 import functools
+import itertools
 
 import numpy as np
 
+from open_rl.model.tree import sorted_order
 from open_rl.pictures.picture import NO_PICTURES, Pictures
-from open_rl.types import LIKELIEST_IDS, LIKELIEST_LOGPROBS, Alternatives, Datum, Turn, joined
+from open_rl.types import LIKELIEST_IDS, LIKELIEST_LOGPROBS, Alternatives, Datum, Turn, joined, shared_length
 
 
 def to_data(turns: list[Turn], episode: int = 0, pictures: Pictures = NO_PICTURES) -> list[Datum]:
@@ -37,7 +40,36 @@ def _datum(chain: list[Turn], episode: int, pictures: Pictures) -> Datum:
     sampling_mask, ids, their_logprobs = Alternatives.joined([turn.completion.alternatives for turn in chain])
     if ids is not None and their_logprobs is not None:
         inputs |= {LIKELIEST_IDS: ids, LIKELIEST_LOGPROBS: their_logprobs}
-    return Datum(tokens, joined(positions), joined(targets), inputs, episode, sampling_mask, pictures)
+    routing = _routing(chain)
+    return Datum(tokens, joined(positions), joined(targets), inputs, episode, sampling_mask, pictures, routing)
+
+
+def _routing(chain: list[Turn]) -> np.ndarray | None:
+    """Each token keeps the experts that it had when it was first read."""
+    parts = []
+    known = 0
+    for turn in chain:
+        new = len(turn.prompt) + turn.completion.length - 1 - known
+        routing = turn.completion.routing
+        if routing is None or len(routing) < new:
+            return None
+        parts.append(routing[len(routing) - new :])
+        known += new
+    return joined(parts)
+
+
+def with_one_routing(data: list[Datum]) -> list[Datum]:
+    """Gives a prefix that several data share the same routing in all, so that no split into rows changes the result."""
+    data = list(data)
+    routed = [index for index, datum in enumerate(data) if datum.routing is not None]
+    order = [routed[place] for place in sorted_order([data[index].tokens for index in routed])]
+    for before, index in itertools.pairwise(order):
+        first, own = data[before].routing, data[index].routing
+        assert first is not None and own is not None
+        shared = shared_length(data[before].tokens, data[index].tokens)
+        if not np.array_equal(first[:shared], own[:shared]):
+            data[index] = dataclasses.replace(data[index], routing=np.concatenate([first[:shared], own[shared:]]))
+    return data
 
 
 @functools.cache

@@ -133,7 +133,7 @@ class PruningCheckpointer(CheckpointerCallback, RunCallback):
     def _prune(self) -> None:
         if self.is_leader:
             with self.rl.stopwatch.measure("saving"):
-                self._folder.prune(self.max_checkpoints)
+                self._folder.prune(self.max_checkpoints, self.rl.checkpointer.being_copied)
 
     @contextlib.contextmanager
     def _writing(self, path: Path) -> Iterator[None]:

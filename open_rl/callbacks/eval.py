@@ -24,7 +24,7 @@ class EvalCallback(EvalSettings, RunCallback):
         """Returns the training's way of sampling, with the eval's own settings on top."""
         own = {"max_tokens": self.eval_response_length, "temperature": self.eval_temperature, "top_p": self.eval_top_p}
         changes: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
-        return dataclasses.replace(training, **changes, replays_mask=False, likeliest=0)
+        return dataclasses.replace(training, **changes, replays_mask=False, likeliest=0, reports_routing=False)
 
     def state_dict(self) -> dict[str, Any]:
         return {"evaluated_step": self._evaluated_step}

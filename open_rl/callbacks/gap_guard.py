@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 from olmo_core.distributed.utils import broadcast_object
 
 from open_rl.algorithms.policy_gradient import MEAN_GAP, mean_gap
+from open_rl.algorithms.to_data import to_data
 from open_rl.callbacks.base import RunCallback
 from open_rl.errors import RunError
 from open_rl.processes.ranks import from_first_rank
-from open_rl.types import Datum, Sampling
+from open_rl.types import Sampling, Turn
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ class GapGuardCallback(RunCallback):
         with self.rl.stopwatch.measure("weight_sync"):
             samples = self.rl.engine.probe(prompt, sampling, self.step, self.probe_every, pictures)
             data = [
-                Datum.of(prompt, sample.token_array, pictures=pictures).with_inputs(temperature=sampling.temperature)
+                to_data([Turn(prompt, sample)], pictures=pictures)[0].with_inputs(temperature=sampling.temperature)
                 for sample in samples.values()
             ]
             # Only the first rank gets the log-probs, and the others then agree to its halt.

@@ -1,3 +1,4 @@
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -37,6 +38,10 @@ class CheckpointSettings(Settings):
     checkpoint_state_dir: str | None = setting(
         None, "Where checkpoints go. Unset, it is OUTPUT_DIR/checkpoints.", is_path=True
     )
+    remote_checkpoint_dir: str | None = setting(
+        None,
+        "An s3:// or gs:// folder of this run's own. It gets a copy of each checkpoint, and the run resumes from it.",
+    )
     keep_last_n_checkpoints: int = setting(3, "How many of the newest checkpoints to keep; -1 keeps all.", minimum=-1)
     resume_from_checkpoint: str | None = setting(
         None,
@@ -49,6 +54,17 @@ class CheckpointSettings(Settings):
         if self.keep_last_n_checkpoints == 0:
             raise InputError(
                 "keep_last_n_checkpoints must be at least 1, or -1 for all. To save none, set checkpoint_state_freq 0."
+            )
+        if self.remote_checkpoint_dir and not re.fullmatch(
+            r"(s3|gs)://[\w.-]+(/[^/?#;]+)+/?", self.remote_checkpoint_dir
+        ):
+            raise InputError(
+                "remote_checkpoint_dir must be a folder in a bucket, as s3://BUCKET/FOLDER or gs://BUCKET/FOLDER. "
+                "For a folder on a disk, use checkpoint_state_dir."
+            )
+        if self.checkpoint_state_freq <= 0 and self.remote_checkpoint_dir:
+            raise InputError(
+                "remote_checkpoint_dir needs checkpoints. Remove it, or set checkpoint_state_freq above 0."
             )
         if self.checkpoint_state_freq <= 0 and self.checkpoint_state_dir:
             raise InputError(

@@ -32,7 +32,7 @@ COMMANDS = {
     "report": ("RUN_DIR ...", "Write report.html, with curves and samples."),
     "serve": ("[--setting VALUE ...]", "Serve Tinker's API, for training loops of your own."),
     "engine": ("MODEL [--option VALUE ...] [-- VLLM_ARGUMENT ...]", "Start a vLLM server for vllm_server_urls."),
-    "launch": ("[--dry_run] [Beaker options] -- COMMAND", "Submit a command to Beaker."),
+    "launch": ("[--backend slurm] [OPTIONS] -- COMMAND", "Submit a command to Beaker or Slurm."),
 }
 
 

@@ -258,6 +258,8 @@ def _processes(config: Config, samples: bool) -> str:
         text += f" ({replicas} replicas x {shards} shards x {config.learner.tensor_parallel_degree} tensor-parallel)"
     if (stretches := config.learner.sequence_parallel_size) > 1:
         text += f", {stretches} to a row"
+    if (degree := config.learner.expert_parallel_degree) > 1:
+        text += f", experts divided among {degree}"
     if not samples:
         return f"{text}, and no engine"
     if not engine.uses_vllm:

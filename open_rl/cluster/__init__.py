@@ -1,4 +1,4 @@
-"""Starting a run's processes: on this machine, on several nodes, or on Beaker."""
+"""Starting a run's processes: on this machine, on several nodes, or as a job of Beaker or Slurm."""
 
 import os
 import pkgutil

@@ -5,16 +5,20 @@ import re
 import sys
 import uuid
 import warnings
-from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path
 from typing import Any
 
+import yaml
+
+from open_rl.cluster import job_files
+from open_rl.cluster.job import Job, by_name, check_entries, is_within, written_folders
 from open_rl.config import Config
-from open_rl.engines.vllm.placement import engine_places
+from open_rl.config.file import read_config_file
+from open_rl.config.variables import with_those_of_tasks
 from open_rl.errors import InputError, RunError, first_line
-from open_rl.secrecy import REFERENCE, secrets_in
-from open_rl.settings import Settings, setting
+from open_rl.secrecy import secrets_in, secrets_in_yaml
+from open_rl.settings import setting
 
 RESULT_PATH = "/output"
 """Beaker keeps what a job leaves here, as its result."""
@@ -23,28 +27,20 @@ _CACHE_BUCKET = "oe-adapt-default"
 _CACHES = {"HF_HOME": "allennlp/.cache/huggingface", "HF_HUB_CACHE": "allennlp/.cache/hub"}
 _INFINIBAND_CLUSTERS = ("ai2/jupiter", "ai2/ceres", "ai2/titan", "ai2/holmes")
 _INFINIBAND = {"NCCL_SOCKET_IFNAME": "ib", "NCCL_IB_HCA": "^=mlx5_bond_0"}
-_SECRET_NAME = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD|WEBHOOK_URL)$", re.IGNORECASE)
 
 
 @dataclass
-class BeakerSettings(Settings):
-    """Beaker"""
+class BeakerJob(Job):
+    """With Beaker"""
 
-    dry_run: bool = setting(False, "Print the spec as YAML instead of submitting it. Needs no account.")
     image: str | None = setting(None, "A Beaker image, or docker://NAME. Unset, it is $BEAKER_IMAGE.")
     cluster: list[str] = setting([], "Clusters that the job may run on.")
     workspace: str | None = setting(None, "Unset, it is your default workspace.")
     budget: str | None = setting(None, "Unset, it is the workspace's.")
-    name: str | None = setting(None, "The experiment's name, to which a few letters are added. Unset, it is the run's.")
     priority: str = setting("normal", "The job's priority.", choices=("low", "normal", "high", "urgent", "immediate"))
-    preemptible: bool = setting(True, "Let Beaker stop the job and start it again. The run then resumes by itself.")
     min_runtime: str | None = setting(None, "How long it runs before it may be stopped, such as 8h. Unset, it is 0.")
-    num_nodes: int | None = setting(None, "Replicas. Unset, it is what the training settings call for.", minimum=1)
-    gpus: int = setting(8, "GPUs on each node.", minimum=0)
     weka: list[str] = setting([], "What to mount: BUCKET (at /weka/BUCKET), BUCKET:/PATH or BUCKET/FOLDER:/PATH.")
     in_image: list[str] = setting([], "Files and folders that the image has, so that they are not sent or refused.")
-    env: list[str] = setting([], "Environment variables, as NAME=VALUE.")
-    secret: list[str] = setting([], "Variables from the workspace's secrets, as NAME=SECRET_NAME.")
     optional_secret: list[str] = setting(
         [], "The same, but from USER_SECRET_NAME if you have that, and left out if the workspace has neither."
     )
@@ -57,13 +53,19 @@ class BeakerSettings(Settings):
         return {os.path.normpath(path or f"/weka/{bucket}"): bucket for bucket, _, path in parts}
 
     @property
-    def variables(self) -> dict[str, str]:
-        """Those that the job gets by value."""
-        return _by_name(self.env)
+    def secret_variables(self) -> set[str]:
+        return {*by_name(self.secret), *by_name(self.optional_secret)}
 
     @property
-    def secret_variables(self) -> set[str]:
-        return {*_by_name(self.secret), *_by_name(self.optional_secret)}
+    def _visible(self) -> list[str]:
+        """The paths that the job has anyway."""
+        return [*self.mounts, *map(os.path.normpath, self.in_image)]
+
+    def alone_can_read(self, file: str) -> bool:
+        return is_within(file, self._visible) and not os.path.exists(file)
+
+    def how_to_give_a_secret(self, name: str) -> str:
+        return f"--secret {name}=SECRET_NAME"
 
     def check(self) -> None:
         self.image = self.image or os.environ.get("BEAKER_IMAGE")
@@ -73,74 +75,64 @@ class BeakerSettings(Settings):
             raise InputError(
                 f"--weka takes BUCKET, BUCKET:/PATH or BUCKET/FOLDER:/PATH, but got {' '.join(self.weka)}."
             )
-        for flag, entries in (("env", self.env), ("secret", self.secret), ("optional_secret", self.optional_secret)):
-            if not all(re.match(r"[A-Za-z_]\w*=", entry) for entry in entries):
-                raise InputError(f"Each entry of --{flag} must look like NAME=VALUE.")
+        check_entries("optional_secret", self.optional_secret)
         if not self.preemptible:
             self.refuse_unused(["min_runtime"], "on a job that is not preemptible")
-        for name, value in self.variables.items():
-            if _SECRET_NAME.search(name) or secrets_in({name: value}):
-                raise InputError(
-                    f"Everyone can read a spec, so {name} cannot be in --env. Use --secret {name}=SECRET_NAME."
-                )
+        super().check()
+
+    def prepare(self, config: Config, config_files: list[str]) -> list[str]:
+        """Also gives the job the run's files."""
+        for name in config_files:
+            if not is_within(name, self._visible) and Path(name).expanduser().is_file():
+                self._refuse_secrets_in_file(name)
+        checkable = job_files.without_unseen_callbacks(config, self._visible)
+        self.fit_to_run(checkable)
+        added = self._move_folders(config)
+        self.check_saving(checkable)
+        if files := job_files.files_to_send(config, config_files, self._visible):
+            self.env = [*self.env, f"{job_files.VARIABLE}={job_files.pack(files)}"]
+            print(f"These travel in the spec, which the workspace can read: {', '.join(files)}.", file=sys.stderr)
+        return added
+
+    def describe(self, command: list[str]) -> str:
+        return yaml.safe_dump(build_spec(self, command).to_json(), sort_keys=False)
+
+    def submit(self, command: list[str]) -> str:
+        return _submit(self, build_spec(self, command))
+
+    def _refuse_secrets_in_file(self, name: str) -> None:
+        for key, value in with_those_of_tasks(read_config_file(name).values):
+            self.refuse_secrets(key, secrets_in({key: value} if key.startswith("callbacks.") else value))
+        comments = re.findall(r"(?:^|\s)#.*", Path(name).expanduser().read_text(errors="replace"), re.MULTILINE)
+        self.refuse_secrets(f"A comment in {name}", secrets_in_yaml("\n".join(comments)))
+
+    def _move_folders(self, config: Config) -> list[str]:
+        """Returns the flags that give a new place to each folder that would end with the job's container."""
+        in_result = {"output_dir": "", "checkpoint_state_dir": "/checkpoints", "rollouts_save_path": "/rollouts"}
+        is_shared = self.num_nodes != 1
+        may_be_lost = self.preemptible and not config.checkpoint.remote_checkpoint_dir
+        flags = []
+        for name, folder in written_folders(config).items():
+            if is_within(folder, self.mounts):
+                continue
+            if may_be_lost or is_shared:
+                loss = "a preemption would lose it" if may_be_lost else "the nodes could not share it"
+                raise InputError(f"{name} is {folder}, which is on no mount, so {loss}. Put it under a --weka mount.")
+            if not is_within(folder, [RESULT_PATH]):
+                moved = RESULT_PATH + in_result[name]
+                print(f"Warning: {name} is on no mount, so it becomes {moved}, which Beaker keeps.", file=sys.stderr)
+                flags += [f"--{name}", moved]
+        return flags
 
 
-def _by_name(entries: list[str]) -> dict[str, str]:
-    return dict(entry.split("=", 1) for entry in entries)
-
-
-def fit_job_to_run(job: BeakerSettings, config: Config) -> dict[str, str]:
-    """Refuses what would fail only after the queue, or lose work on preemption.
-
-    Returns, by setting, the new place of each folder that would end with the job's container.
-    """
-    config.check_training()
-    learner = config.learner
-    job.name = job.name or config.run.name
-    job.num_nodes = job.num_nodes or len(learner.learners_by_node)
-    if (learner.num_nodes or job.num_nodes) != job.num_nodes or len(learner.learners_by_node) > job.num_nodes:
-        raise InputError(
-            f"The settings call for {len(learner.learners_by_node)} nodes, but --num_nodes is {job.num_nodes}."
-        )
-    config = config.with_values(num_nodes=job.num_nodes)
-    if job.gpus:
-        engine_places(config.engine, config.learner.learners_by_node, job.gpus)
-    has_checkpointer = True
-    if config.run.callbacks:
-        from open_rl.config.callbacks import build_callbacks
-
-        has_checkpointer = "checkpointer" in build_callbacks(config)
-    moved = {}
-    folders = {"output_dir": config.run.folder, "checkpoint_state_dir": config.checkpoint.checkpoint_state_dir}
-    folders["rollouts_save_path"] = config.run.rollouts_save_path
-    in_result = {"output_dir": "", "checkpoint_state_dir": "/checkpoints", "rollouts_save_path": "/rollouts"}
-    for name, folder in folders.items():
-        if not folder or is_within(folder, job.mounts) or REFERENCE.match(str(folder)):
-            continue
-        if job.preemptible or job.num_nodes > 1:
-            loss = "a preemption would lose it" if job.preemptible else "the nodes could not share it"
-            raise InputError(f"{name} is {folder}, which is on no mount, so {loss}. Put it under a --weka mount.")
-        if not is_within(folder, [RESULT_PATH]):
-            moved[name] = RESULT_PATH + in_result[name]
-    if job.preemptible and (config.checkpoint.checkpoint_state_freq <= 0 or not has_checkpointer):
-        raise InputError(
-            "A preemptible job needs checkpoints. Set checkpoint_state_freq above 0, or use --no_preemptible."
-        )
-    return moved
-
-
-def is_within(folder: object, parents: Iterable[str]) -> bool:
-    return any(PurePosixPath(os.path.normpath(str(folder))).is_relative_to(parent) for parent in parents)
-
-
-def build_spec(job: BeakerSettings, command: list[str]) -> Any:
+def build_spec(job: BeakerJob, command: list[str]) -> Any:
     try:
         import beaker
     except ImportError:
         raise InputError("launch needs beaker-py. Install open-rl's beaker extra.") from None
     values = {"WANDB_RUN_ID": uuid.uuid4().hex[:16], **_site_variables(job), **job.variables}
-    secrets = {name: secret for name, secret in _by_name(job.optional_secret).items() if name not in values}
-    secrets |= _by_name(job.secret)
+    secrets = {name: secret for name, secret in by_name(job.optional_secret).items() if name not in values}
+    secrets |= by_name(job.secret)
     image = str(job.image)
     nodes = job.num_nodes or 1
     several: dict[str, Any] = dict.fromkeys(("leader_selection", "propagate_failure", "propagate_preemption"), True)
@@ -179,7 +171,7 @@ def build_spec(job: BeakerSettings, command: list[str]) -> Any:
     return beaker.BeakerExperimentSpec(description=job.name, tasks=[task], budget=job.budget, retry=retry)
 
 
-def _site_variables(job: BeakerSettings) -> dict[str, str]:
+def _site_variables(job: BeakerJob) -> dict[str, str]:
     roots = [path for path, source in job.mounts.items() if source == _CACHE_BUCKET]
     variables = {name: f"{root}/{folder}" for root in roots[:1] for name, folder in _CACHES.items()}
     if (job.num_nodes or 1) > 1 and job.cluster and all(name.startswith(_INFINIBAND_CLUSTERS) for name in job.cluster):
@@ -187,12 +179,12 @@ def _site_variables(job: BeakerSettings) -> dict[str, str]:
     return variables
 
 
-def _find_secrets(job: BeakerSettings, task: Any, client: Any) -> None:
+def _find_secrets(job: BeakerJob, task: Any, client: Any) -> None:
     """Beaker would take a job that names a missing secret, and fail it after the queue."""
     import grpc
     from beaker.exceptions import BeakerPermissionsError, BeakerServerError
 
-    required = _by_name(job.secret)
+    required = by_name(job.secret)
     try:
         stored = {secret.name.lower(): secret.name for secret in client.secret.list()}
         user = client.user_name if job.optional_secret else None
@@ -213,7 +205,7 @@ def _find_secrets(job: BeakerSettings, task: Any, client: Any) -> None:
             task.env_vars.remove(variable)
 
 
-def submit(job: BeakerSettings, spec: Any) -> str:
+def _submit(job: BeakerJob, spec: Any) -> str:
     """Returns the experiment's URL."""
     from beaker import Beaker
     from beaker.exceptions import BeakerConfigurationError, BeakerWorkspaceNotFound, BeakerWorkspaceNotSet

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from open_rl.cluster.beaker_job import is_within
+from open_rl.cluster.job import is_within
 from open_rl.config import SETTINGS, Config
 from open_rl.config.variables import with_those_of_tasks
 from open_rl.data.templates import OPEN_INSTRUCT_FILE, TEMPLATES, find_template, names_one_of_theirs, open_instruct_file
@@ -36,18 +36,13 @@ _ELSEWHERE = "Put it on a --weka mount, or if the image has it, name it with --i
 
 def files_to_send(config: Config, config_files: list[str], visible: list[str]) -> dict[str, Path]:
     """Returns each file by its path in the job. `visible` are the paths that the job has anyway."""
+    refuse_missing_files(config, visible, _ELSEWHERE)
     files: dict[str, Path] = {}
     named = [("The config", name) for name in config_files if Path(name).expanduser().is_file()]
-    for setting_name, name in [*named, *_named_files(config), *_scripts_of_commands(config)]:
+    for _, name in [*named, *_named_files(config), *_scripts_of_commands(config)]:
         if is_within(name, visible) or REFERENCE.search(name):
             continue
-        found = [Path(each) for each in sorted(glob.glob(os.path.expanduser(name)))]
-        if os.path.exists(os.path.expanduser(name)):
-            found = [Path(name).expanduser()]
-        is_shipped = name.endswith(".py") and find_file(name, "callbacks", ".py")
-        if not (found or is_shipped) and _LOOKS_LIKE_A_PATH.fullmatch(name):
-            raise InputError(f"{setting_name} names {name}, which is not here and on no mount. {_ELSEWHERE}")
-        for path in found:
+        for path in _matches(name):
             for file in _with_all_that_it_needs(path):
                 files[f"~/{file.relative_to(Path.home())}" if name.startswith("~/") else str(file)] = file
     template = config.data.chat_template_name or ""
@@ -55,6 +50,21 @@ def files_to_send(config: Config, config_files: list[str], visible: list[str]) -
         find_template(template)  # Refuses a name that the job would not find.
         files[str(OPEN_INSTRUCT_FILE)] = open_instruct_file() or OPEN_INSTRUCT_FILE
     return files
+
+
+def refuse_missing_files(config: Config, visible: list[str], fix: str) -> None:
+    for setting_name, name in _named_files(config):
+        if is_within(name, visible) or REFERENCE.search(name) or not _LOOKS_LIKE_A_PATH.fullmatch(name):
+            continue
+        is_shipped = name.endswith(".py") and find_file(name, "callbacks", ".py")
+        if not (_matches(name) or is_shipped):
+            where = "is not here and on no mount" if visible else "is not here"
+            raise InputError(f"{setting_name} names {name}, which {where}. {fix}")
+
+
+def _matches(name: str) -> list[Path]:
+    path = os.path.expanduser(name)
+    return [Path(path)] if os.path.exists(path) else [Path(each) for each in sorted(glob.glob(path))]
 
 
 def _named_files(config: Config) -> Iterator[tuple[str, str]]:

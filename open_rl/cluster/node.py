@@ -1,6 +1,7 @@
-"""Which node of the job this is, and where its leader listens: from Beaker's variables, or torchrun's."""
+"""Which node of the job this is, and where its leader listens: from Beaker's variables, Slurm's or torchrun's."""
 
 import os
+import subprocess
 import zlib
 from dataclasses import dataclass
 
@@ -38,12 +39,24 @@ def find_node(config: Config) -> Node:
     if count == 1:
         return Node()
     number = _first("BEAKER_REPLICA_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_NODEID")
-    leader = _first("BEAKER_LEADER_REPLICA_HOSTNAME", "MASTER_ADDR")
+    leader = _first("BEAKER_LEADER_REPLICA_HOSTNAME", "MASTER_ADDR") or _slurms_first_node()
     if number is None or leader is None or int(number) >= count:
         raise InputError(
-            f"The settings call for {count} nodes, but nothing says which of them this is. Launch on Beaker, or set "
-            f"NODE_RANK (0 to {count - 1}) and MASTER_ADDR on each."
+            f"The settings call for {count} nodes, but nothing says which of them this is. Use `open-rl launch`, or "
+            f"set NODE_RANK (0 to {count - 1}) and MASTER_ADDR on each."
         )
     # Jobs share their hosts' ports, so each derives its own from what all its nodes know.
-    job = f"{config.run.folder} {_first('BEAKER_WORKLOAD_ID', 'BEAKER_EXPERIMENT_ID')}"
+    job = f"{config.run.folder} {_first('BEAKER_WORKLOAD_ID', 'BEAKER_EXPERIMENT_ID', 'SLURM_JOB_ID')}"
     return Node(int(number), leader, int(_first("MASTER_PORT") or 20000 + zlib.crc32(job.encode()) % 10000))
+
+
+def _slurms_first_node() -> str | None:
+    """Returns its address. Slurm's name for a node need not be known to DNS."""
+    if not (nodes := _first("SLURM_STEP_NODELIST")):
+        return None
+    try:
+        first = subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()[0]
+        facts = subprocess.check_output(["scontrol", "show", "node", first], text=True).split()
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise InputError(f"scontrol cannot tell the first of {nodes} ({error}). Set MASTER_ADDR to it.") from None
+    return next((fact.removeprefix("NodeAddr=") for fact in facts if fact.startswith("NodeAddr=")), first)

@@ -22,6 +22,7 @@ from open_rl.callbacks.hf_export import HFExportCallback
 from open_rl.callbacks.metrics import MetricsCallback
 from open_rl.callbacks.progress import ProgressCallback
 from open_rl.callbacks.reference import ReferenceCallback
+from open_rl.callbacks.remote_copy import RemoteCopyCallback
 from open_rl.callbacks.report import ReportCallback
 from open_rl.callbacks.slack import SlackAlerts
 from open_rl.callbacks.stock import adapt
@@ -49,6 +50,7 @@ class BuiltIn:
 
 def built_ins(config: Config) -> dict[str, BuiltIn]:
     saving = config.checkpoint
+    remote = saving.remote_checkpoint_dir
     needs_vllm = None if config.engine.uses_vllm else "vllm_num_engines or vllm_server_urls"
     tracking = config.tracking
     is_on_beaker = "BEAKER_JOB_ID" in os.environ
@@ -76,6 +78,7 @@ def built_ins(config: Config) -> dict[str, BuiltIn]:
             PruningCheckpointer,
             {"save_interval": saving.checkpoint_state_freq, "max_checkpoints": saving.keep_last_n_checkpoints},
         ),
+        "remote_copy": BuiltIn(RemoteCopyCallback, {"url": remote}, None if remote else "remote_checkpoint_dir"),
         "metrics": BuiltIn(MetricsCallback),
         "wandb": BuiltIn(WandBTracker, wandb, None if tracking.with_tracking else "with_tracking"),
         "tensorboard": BuiltIn(TensorBoardTracker, needs=None if tracking.with_tensorboard else "with_tensorboard"),
@@ -106,8 +109,9 @@ def build_callbacks(config: Config) -> dict[str, Callback]:
         except (TypeError, ValueError, OLMoConfigurationError) as error:
             raise InputError(f"callbacks.{name}: {error}") from error
     saves = "checkpointer" in callbacks and getattr(callbacks["checkpointer"], "enabled", True)
-    if config.checkpoint.checkpoint_state_dir and not saves:
-        raise InputError("checkpoint_state_dir is given, but the checkpointer is switched off. Remove one of the two.")
+    for name in config.checkpoint.changed("checkpoint_state_dir", "remote_checkpoint_dir"):
+        if not saves:
+            raise InputError(f"{name} is given, but the checkpointer is switched off. Remove one of the two.")
     if "hf_export" not in callbacks:
         config.export.refuse_unused(["push_to_hub"], "while hf_export is switched off")
     if isinstance(evals := callbacks.get("eval"), EvalCallback) and not config.has_eval:

@@ -114,6 +114,8 @@ class Config:
             with naming(task.label):
                 self._check_group_size(task)
                 self._check_task_suits_algorithm(task)
+        if self.checkpoint.remote_checkpoint_dir and not self.run.output_dir:
+            raise InputError("remote_checkpoint_dir holds one run, so that needs a folder of its own. Set output_dir.")
         if self.algorithm.num_mini_batches > self.fewest_samples_per_step:
             raise InputError(
                 f"num_mini_batches is more than a step's {self.fewest_samples_per_step} samples. Lower it."

@@ -20,6 +20,7 @@ _BOTH: dict[str, Any] = {
     "filter_zero_std_samples": False,
     "use_rho_correction": False,
     "replay_sampling_mask": False,
+    "router_replay": False,
     "learning_rate": 1e-6,
     "min_lr_rate": 0.0,
 }
@@ -30,6 +31,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "vllm_num_engines": 1,
         "async_steps": 8,
         "replay_sampling_mask": False,
+        "router_replay": False,
         "learning_rate": 2e-5,
         "lr_scheduler_type": "linear",
         "decay_bias_and_norm": False,  # Despite its name, their set_weight_decay_on_bias_and_norm spares them.

@@ -25,6 +25,8 @@ class TurnLog:
         return Turn(self._latest_prompt, self._since_fork[-1][1])
 
     def add(self, prompt: np.ndarray, completion: Completion) -> None:
+        if completion.routing is not None and len(self):
+            completion = Turn(prompt, completion).after(self.latest).completion
         if not np.array_equal(prompt[: len(self._latest_prompt)], self._latest_prompt):
             self._before_fork += self._turns_since_fork()
             self._since_fork = []

@@ -12,7 +12,7 @@ packs them into rows and sends each rank its own, so the others may pass an empt
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,6 +68,8 @@ class Learner:
     """
 
     optimizer: Optimizer
+    replays_routing = False
+    """Whether it uses the data's `routing`, which only the model that has sampled them should."""
 
     def __init__(
         self,
@@ -132,6 +134,8 @@ class Learner:
         output = totals.over_ranks(self.dp_group)
         if self.model.expert_load:
             output.metrics |= self.model.expert_load.take_metrics()
+        if self.model.routers and self.replays_routing:
+            output.metrics |= self.model.routers.take_metrics(self.model.device)
         if rows and self._held_whole:
             average_gradients(list(self._held_whole.values()))
         if rows and losses.reported is not None:
@@ -184,7 +188,8 @@ class Learner:
         def deal() -> list[_Share]:
             for index, datum in enumerate(data):
                 check_datum(datum, index, self.model.vocab_size, needed)
-            by_rank = shares_by_rank(data, self.packer, self._ranks_per_row, whole_episodes)
+            sent = data if self.replays_routing else [_without_routing(datum) for datum in data]
+            by_rank = shares_by_rank(sent, self.packer, self._ranks_per_row, whole_episodes)
             if self._tower:
                 # A picture's activations are kept until its last row, so its rows must follow one another.
                 by_rank = [sorted(rows, key=_place_in_the_order) for rows in by_rank]
@@ -203,6 +208,10 @@ class _Share(NamedTuple):
     def with_batches(self, model: TreeModel) -> Iterator[tuple[RowData, MicroBatch]]:
         batches = micro_batches([list(row.values()) for row in self.rows], model, self.trunk)
         return zip(self.rows, batches, strict=True)
+
+
+def _without_routing(datum: Datum) -> Datum:
+    return datum if datum.routing is None else replace(datum, routing=None)
 
 
 def _place_in_the_order(row: RowData) -> bytes:

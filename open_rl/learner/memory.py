@@ -31,7 +31,13 @@ class Footprint:
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
         self.adapter_parameters = self.lora.size(model) if self.lora else 0
         blocks = [sum(parameter.numel() for parameter in block.parameters()) for block in model.block_list()]
-        self._block = max(blocks)
+        others_share = 1 - 1 / self.settings.expert_parallel_degree
+        experts = [
+            sum(parameter.numel() for name, parameter in block.named_parameters() if ".experts." in name)
+            for block in model.block_list()
+        ]
+        self._block = max(whole - others_share * own for whole, own in zip(blocks, experts, strict=True))
+        """What a learner gathers of one."""
         self._outside = self.parameters - sum(blocks)
         self._has_head_norms = any(".q_norm." in name for name, _ in model.named_parameters())
         self._is_distributed = sum(self.settings.learners_by_node) > 1
@@ -107,4 +113,6 @@ class Footprint:
         norms = 2 * (self._residual if is_lean else 8 * config.hidden_size)
         # Attention and the feed-forward each keep their input, and each of a token's experts its input and its output.
         copies = 2 + (2 * config.num_experts_per_tok if has_experts(config) else 0)
+        if has_experts(config) and self.settings.expert_parallel_degree > 1:
+            copies += config.num_experts_per_tok  # The outputs are kept again where they are weighed.
         return split / self.settings.tensor_parallel_degree + norms + copies * self.dtype.itemsize * config.hidden_size

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -57,9 +57,14 @@ class MicroBatch:
         """How many tokens are computed, counting a shared prefix once."""
         return len(self._row) if self.data else 0
 
-    def counting_experts(self) -> contextlib.AbstractContextManager:
-        load = self._model.expert_load
-        return load.counting(self._row.own_length if self.data else 0) if load else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def counting_experts(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if load := self._model.expert_load:
+                stack.enter_context(load.counting(self._row.own_length if self.data else 0))
+            if routers := self._model.routers:
+                stack.enter_context(routers.counting())
+            yield
 
     def __contains__(self, name: str) -> bool:
         return any(name in datum.inputs for datum in self.data)

@@ -8,7 +8,6 @@ import torch
 from olmo_core.distributed.utils import get_full_tensor, get_local_tensor
 from olmo_core.optim import AdamWConfig
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 # No working model has such a weight, and from about here float32 overflows within a block.
 DIVERGED_WEIGHT = 1e6
@@ -34,10 +33,10 @@ class Optimizer:
 
     def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
         self._parameters = parameters
-        # One call of the fused kernel takes sharded tensors or whole ones, such as a vision tower's, but not both.
+        # One call of the fused kernel takes tensors of one mesh. A vision tower has none, and experts their own.
         by_kind = defaultdict(list)
         for parameter in parameters.values():
-            by_kind[isinstance(parameter, DTensor)].append(parameter)
+            by_kind[getattr(parameter, "device_mesh", None)].append(parameter)
         first, *others = by_kind.values()
         self.adamw = AdamWConfig(lr=0.0, fused=True).build(nn.ParameterList(first))
         for group in others:

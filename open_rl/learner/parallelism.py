@@ -15,6 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from open_rl.devices.device import default_device
 from open_rl.learner.settings import LearnerSettings
+from open_rl.model.divided_experts import EXPERTS
 from open_rl.model.interface import TreeModel
 from open_rl.processes.ranks import COLLECTIVE_TIMEOUT
 
@@ -28,6 +29,8 @@ class Parallelism:
     """None with a single learner."""
     row_mesh: Any = None
     """With sequence parallelism, the same learners by their rows and their stretch of those."""
+    expert_mesh: Any = None
+    """With expert parallelism, the same learners by their replica, their shard of some experts, and those experts."""
 
     @classmethod
     def build(cls, settings: LearnerSettings) -> "Parallelism":
@@ -42,10 +45,16 @@ class Parallelism:
         # OLMo-core's builder allows one mesh a process, and each `fit` under torchrun needs its own.
         mesh = _make_mesh(tuple(sizes.values()), tuple(sizes))
         parallel._WORLD_MESH = mesh  # Where its callbacks look for it.
-        if (stretches := settings.sequence_parallel_size) == 1:
-            return cls(settings, mesh)
-        shape = (replicas * shards // stretches, stretches, settings.tensor_parallel_degree)
-        return cls(settings, mesh, _make_mesh(shape, ("rows", "stretch", "tp")))
+        built = cls(settings, mesh)
+        if (stretches := settings.sequence_parallel_size) > 1:
+            shape = (replicas * shards // stretches, stretches, settings.tensor_parallel_degree)
+            built.row_mesh = _make_mesh(shape, ("rows", "stretch", "tp"))
+        if (degree := settings.expert_parallel_degree) > 1:
+            # Neighbouring ranks divide the experts, so that tokens travel within a node.
+            of_experts = {"replicas": replicas} if replicas > 1 else {}
+            of_experts |= {"shards": shards // degree, EXPERTS: degree}
+            built.expert_mesh = _make_mesh(tuple(of_experts.values()), tuple(of_experts))
+        return built
 
     @property
     def dp_group(self) -> dist.ProcessGroup | None:
@@ -61,6 +70,8 @@ class Parallelism:
             model.split_layers(get_tp_mesh(self.mesh))
         model.compile_blocks(bool(settings.compile_model))
         model.checkpoint_blocks(settings.gradient_checkpointing, settings.activation_memory_budget)
+        if self.expert_mesh is not None:
+            model.divide_experts(self.expert_mesh)
         if self.mesh is not None:
             model.shard(get_dp_model_mesh(self.mesh))
         if self.row_mesh is not None:

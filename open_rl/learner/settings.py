@@ -40,6 +40,9 @@ class LearnerSettings(Settings):
     sequence_parallel_size: int = setting(
         1, "Learners that each hold a stretch of the same rows (Ulysses). They still shard the weights.", minimum=1
     )
+    expert_parallel_degree: int = setting(
+        1, "Learners that divide a mixture's experts, and send each other their tokens.", minimum=1
+    )
 
     @property
     def learners_by_node(self) -> list[int]:
@@ -60,6 +63,11 @@ class LearnerSettings(Settings):
         if replicas * shards % self.sequence_parallel_size:
             raise InputError(
                 f"sequence_parallel_size must divide the {replicas * shards} learners that would get different rows. "
+                "Change it, or num_learners_per_node."
+            )
+        if shards % self.expert_parallel_degree:
+            raise InputError(
+                f"expert_parallel_degree must divide the {shards} learners that share one copy of the weights. "
                 "Change it, or num_learners_per_node."
             )
         return replicas, shards

@@ -5,6 +5,7 @@ which gather their gradient. The last row includes the trunk again, and takes th
 pass is an ordinary one, as FSDP and checkpointing need, and the result is that of rows which each hold the trunk.
 """
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -47,9 +48,12 @@ def micro_batches(rows: Sequence[list[Datum]], model: TreeModel, trunk: np.ndarr
         yield from (MicroBatch(row, model) for row in rows)
         return
     states = _TrunkStates(len(trunk))
+    routing = next((datum.routing[: len(trunk)] for row in rows for datum in row if datum.routing is not None), None)
     with torch.no_grad():
         # A datum's row holds the prompt and all but the last token of the completion, so this one is just the trunk.
-        MicroBatch([Datum.of(trunk, [0])], model, TrunkUse(0, states.keep)).run_blocks()
+        MicroBatch(
+            [dataclasses.replace(Datum.of(trunk, [0]), routing=routing)], model, TrunkUse(0, states.keep)
+        ).run_blocks()
     model.reshard_all()
 
     filled = [row for row in rows if row]

@@ -5,9 +5,9 @@ log-prob depend on what else is in its row.
 """
 
 import contextlib
-import copy
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,21 +16,37 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_experts_forward
 
 from open_rl.model.compiler import compiled, vary_length
+from open_rl.model.divided_experts import own_stacks, run_on_owners
 
 IMPLEMENTATION = "open_rl"
 
 
-def _run_experts(experts: nn.Module, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+def _run_experts(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    group = getattr(experts, "expert_group", None)
+    stacks = own_stacks(experts, group) if group else dict(experts.named_parameters(recurse=False))
     if torch.is_autocast_enabled(hidden.device.type):
         # The grouped product ignores autocast, and computes in the type of the weights.
         dtype = torch.get_autocast_dtype(hidden.device.type)
-        stacks = {name: stack.to(dtype) for name, stack in experts.named_parameters(recurse=False)}
-        experts = copy.copy(experts)
-        vars(experts).update(stacks)
+        stacks = {name: stack.to(dtype) for name, stack in stacks.items()}
         hidden = hidden.to(dtype)
+    own = _with_stacks(experts, stacks) if group or torch.is_autocast_enabled(hidden.device.type) else experts
+    if group:
+        outputs = run_on_owners(functools.partial(_one_expert_each, own), hidden, chosen, experts.num_experts, group)
+        return (outputs * weights[..., None]).sum(1).to(hidden.dtype)
     if getattr(experts, "is_compiled", False):
-        return compiled(_grouped_product)(experts, *(vary_length(each, 0) for each in (hidden, chosen, weights)))
-    return _grouped_product(experts, hidden, chosen, weights)
+        return compiled(_grouped_product)(own, *(vary_length(each, 0) for each in (hidden, chosen, weights)))
+    return _grouped_product(own, hidden, chosen, weights)
+
+
+def _with_stacks(experts: nn.Module, stacks: dict[str, Tensor]) -> nn.Module:
+    """Returns a shallow copy with these weights. FSDP's classes do not allow `copy.copy`."""
+    other = object.__new__(type(experts))
+    vars(other).update(vars(experts), **stacks, num_experts=len(stacks["down_proj"]))
+    return other
+
+
+def _one_expert_each(experts: nn.Module, hidden: Tensor, chosen: Tensor) -> Tensor:
+    return grouped_mm_experts_forward(experts, hidden, chosen[:, None], hidden.new_ones(len(hidden), 1))
 
 
 def _grouped_product(experts: nn.Module, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:

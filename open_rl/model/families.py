@@ -23,6 +23,7 @@ TEXT_PARTS = {
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
 """Of multimodal models. The text part runs as that family, and `vision.py` has the rest."""
+WITH_EXPERTS = ("olmoe", "qwen3_5_moe_text", "qwen3_moe")
 TESTED = (*ON_OLMO_CORE, *WRAPPED, *TEXT_PARTS)
 
 RECURRENT = "linear_attention"

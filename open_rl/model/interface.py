@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig
 
 from open_rl.model.experts import ExpertLoad
+from open_rl.model.routing import Routers
 
 if TYPE_CHECKING:
     from open_rl.model.vision import VisionTower
@@ -68,6 +69,7 @@ class TreeModel(nn.Module):
     sequence_group: dist.ProcessGroup | None = None
     """The ranks that split each training row."""
     expert_load: ExpertLoad | None = None
+    routers: Routers | None = None
     vision: "VisionTower | None" = None
     _device: torch.device | None = None
 
@@ -88,6 +90,9 @@ class TreeModel(nn.Module):
     def split_layers(self, mesh: DeviceMesh) -> None:
         """Applies tensor parallelism."""
         raise NotImplementedError
+
+    def divide_experts(self, mesh: DeviceMesh) -> None:
+        """Applies expert parallelism, if it has any experts. FSDP comes after it."""
 
     def shard(self, mesh: DeviceMesh) -> None:
         """Applies FSDP."""

@@ -13,6 +13,7 @@ from open_rl.model.kernels.cpu_attention import TreeLayout
 from open_rl.model.kernels.flex_attention import FlexLayout
 from open_rl.model.logprobs import token_logprobs
 from open_rl.model.lora import low_rank_of
+from open_rl.model.routing import OWN_CHOICE
 from open_rl.model.tree import PrefixTree, build_tree
 from open_rl.model.tree_pictures import TreePictures
 from open_rl.model.vision import VisionTower
@@ -52,6 +53,16 @@ class _TrunkLayout:
         return self._inner.attend(layer, q, k, v, scale, window)
 
 
+def _routing_of(tree: PrefixTree, data: Sequence[Datum]) -> np.ndarray | None:
+    given = [(path, datum.routing) for path, datum in zip(tree.paths, data, strict=True) if datum.routing is not None]
+    if not given:
+        return None
+    routing = np.full((len(tree), *given[0][1].shape[1:]), OWN_CHOICE, np.int16)
+    for path, own in given:
+        routing[path] = own
+    return routing
+
+
 class Row:
     """Its results have an entry for each target, datum after datum."""
 
@@ -64,6 +75,7 @@ class Row:
     ) -> None:
         tree = build_tree([datum.tokens for datum in data])
         self._pictures = TreePictures.of(tree, pictures_of(data), tower)
+        self._routing = _routing_of(tree, data)
         skipped = trunk.skipped if trunk else 0
         self.layout = build_layout(tree, device, skipped)
         if trunk:
@@ -86,6 +98,8 @@ class Row:
         return self._length
 
     def run(self, model: TreeModel, readout: Readout) -> Any:
+        if model.routers:
+            model.routers.replayed = self._own_routing(model.device)
         if self._pictures is None:
             return model(self.layout, readout)
         indices = self._first_token + np.arange(len(self.layout.tokens))
@@ -119,6 +133,13 @@ class Row:
             return (states.float() * head.weight.float()).sum(-1) + head.bias.float()
 
         return self.run(critic, readout)
+
+    def _own_routing(self, device: torch.device) -> Tensor | None:
+        if self._routing is None:
+            return None
+        own = self._routing[self._first_token :][: len(self.layout.tokens)]
+        padding = ((0, len(self.layout.tokens) - len(own)), (0, 0), (0, 0))
+        return upload(np.pad(own, padding, constant_values=OWN_CHOICE), device)
 
     def _own_share(self, predictors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns this rank's predictors, and the indices of their targets."""

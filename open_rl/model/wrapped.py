@@ -17,8 +17,10 @@ from open_rl.errors import InputError
 from open_rl.model import experts
 from open_rl.model.compiled_parts import compile_parts
 from open_rl.model.delta_net import use_tree_delta_nets
-from open_rl.model.families import attention_layers, head_dim, recurrent_layers, window_of
+from open_rl.model.divided_experts import divide
+from open_rl.model.families import WITH_EXPERTS, attention_layers, head_dim, recurrent_layers, window_of
 from open_rl.model.interface import Layout, PictureInputs, Readout, TreeModel, without_autocast
+from open_rl.model.routing import Routers
 
 _ATTENTION = "open_rl"
 # They are passed to every attention function, and say nothing that the layout does not.
@@ -81,6 +83,11 @@ class WrappedModel(TreeModel):
             raise InputError(f"The linear attention of {config.model_type} is not supported.")
         if layers := [module for name, module in self.named_modules() if name.endswith(".experts")]:
             self.expert_load = experts.ExpertLoad(layers, len(next(layers[0].parameters())))
+        if config.model_type in WITH_EXPERTS and self.expert_load:
+            blocks = self.model.layers
+            routers = {number: block.mlp.gate for number, block in enumerate(blocks) if hasattr(block.mlp, "gate")}
+            self.routers = Routers(routers, len(blocks), self.expert_load.experts, config.num_experts_per_tok)
+        self._has_divided_experts = False
         self._use(_ATTENTION, experts.IMPLEMENTATION)
 
     def forward(self, layout: Layout, readout: Readout, pictures: PictureInputs | None = None) -> Any:
@@ -98,7 +105,7 @@ class WrappedModel(TreeModel):
     def plain_logits(self, tokens: Tensor) -> Tensor:
         """Returns what transformers makes of one sequence, with the same weights and with none of our parts."""
         was_compiled = self.is_compiled
-        self._use("eager", "eager")
+        self._use("eager", experts.IMPLEMENTATION if self._has_divided_experts else "eager")
         self.compile_blocks(False)
         try:
             with self.autocast():
@@ -120,11 +127,20 @@ class WrappedModel(TreeModel):
                 checkpoint_wrapper(each, preserve_rng_state=False) for each in self.model.layers
             )
 
+    def divide_experts(self, mesh: DeviceMesh) -> None:
+        for name, module in self.named_modules():
+            if self.routers and name.endswith(".experts"):
+                divide(module, mesh, self._precision)
+                self._has_divided_experts = True
+
+    @property
+    def _precision(self) -> MixedPrecisionPolicy:
+        return MixedPrecisionPolicy(param_dtype=self.compute_dtype, reduce_dtype=torch.float32)
+
     def shard(self, mesh: DeviceMesh) -> None:
-        policy = MixedPrecisionPolicy(param_dtype=self.compute_dtype, reduce_dtype=torch.float32)
         apart = [] if self.tie_word_embeddings else [self.model.get_input_embeddings()]
         for module in [*apart, *self.model.layers, self]:
-            fully_shard(module, mesh=mesh, mp_policy=policy)
+            fully_shard(module, mesh=mesh, mp_policy=self._precision)
         register_fsdp_forward_method(self, "plain_logits")
 
     def settle_on(self, device: torch.device) -> None:

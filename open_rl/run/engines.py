@@ -15,7 +15,13 @@ from open_rl.engines.interface import Engine
 from open_rl.engines.vllm.engine import VLLMEngine
 from open_rl.engines.vllm.lora_engine import AdapterSender, LoraEngine
 from open_rl.engines.vllm.model_arguments import lora_target_arguments, sequence_limit_arguments
-from open_rl.engines.vllm.process import PICTURE_ARGUMENTS, lora_arguments, mask_arguments, serve_arguments
+from open_rl.engines.vllm.process import (
+    PICTURE_ARGUMENTS,
+    lora_arguments,
+    mask_arguments,
+    routing_arguments,
+    serve_arguments,
+)
 from open_rl.engines.vllm.server import Requirements
 from open_rl.engines.vllm.start import start_engine
 from open_rl.model.families import recurrent_layers
@@ -101,7 +107,7 @@ def start_vllm(
     arguments = serve_arguments(config.engine, files, dtype, needs.context, needs_tokenizer, is_hybrid)
     arguments += PICTURE_ARGUMENTS if needs.tower else []
     arguments += sequence_limit_arguments(source.config, config.engine, dtype)
-    arguments += mask_arguments(needs.samplings)
+    arguments += mask_arguments(needs.samplings) + routing_arguments(needs.samplings)
     required = Requirements(
         source.config, needs.context, needs.temperature, samplings=needs.samplings, tower=needs.tower
     )

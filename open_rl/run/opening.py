@@ -21,6 +21,7 @@ from open_rl.stored.checkpoints import owner
 from open_rl.stored.effects import REFERENCE, Effect, of_setting
 from open_rl.stored.folder import RunFolder, locked
 from open_rl.stored.record import RunRecord
+from open_rl.stored.restoring import restore
 from open_rl.stored.resume import Request, Start, begun_run, find_checkpoint, find_start, refuse_missing_mount
 from open_rl.stored.shared_reading import Checksums, reading_together
 from open_rl.terminal.display import Activity
@@ -37,6 +38,9 @@ class OpenRun(NamedTuple):
 
 def open_run(config: Config, stack: ExitStack) -> OpenRun:
     """Every rank must call this. The scorers and the locks last until `stack` closes."""
+    if url := config.checkpoint.remote_checkpoint_dir:
+        folder = RunFolder(config.run.folder)
+        from_first_rank(lambda: restore(url, folder, folder.checkpoints(config.checkpoint.checkpoint_state_dir)))
     stored = from_first_rank(lambda: with_stored_settings(config).stored)
     config = dataclasses.replace(config, stored=stored)
     # A stored run keeps its own defaults, so only a plan that has those can tell whether this is that run.

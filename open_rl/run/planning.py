@@ -24,6 +24,7 @@ from open_rl.model.architecture import build_transformer
 from open_rl.model.source import ModelSource, open_model, open_relative
 from open_rl.rewards.selection import VerifierChoice
 from open_rl.run.demonstration_feed import plan_demonstrations
+from open_rl.run.expert_settings import check_experts
 from open_rl.run.feed import Feed
 from open_rl.run.implied_settings import with_lora, with_machine_and_lengths
 from open_rl.run.longer_rows import with_longer_rows
@@ -74,6 +75,7 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
         lora_arguments(plan.lora.rank, 1)  # Refuses a rank that vLLM cannot serve.
         check_lora_on_vllm(config, source, on_gpu)
     check_models(config, plan.sources)
+    check_experts(config, plan.sources, on_gpu)
     check_pictures(plan, for_training)
     for demand in plan.demands:
         with naming(demand.task.settings.label):

@@ -5,6 +5,7 @@ every running sample's cache. The two sides work at the same time, so a step tak
 """
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from open_rl.engines.embedded.recurrent_cache import recurrent_bytes_per_sample
 from open_rl.engines.vllm.model_arguments import USUAL_SEQUENCES, cache_room, weight_bytes
 from open_rl.engines.vllm.splits import Split, splits
 from open_rl.learner.packer import CostModel
+from open_rl.run.expert_settings import why_experts_do_not_divide
 from open_rl.run.plan import Plan
 
 STEPS_AHEAD = 4
@@ -110,7 +112,7 @@ class Sizing:
     def best(self, gpus: int) -> Estimate | None:
         """Returns the fastest split of the plan's nodes that fits their memory."""
         learner = self._plan.config.learner
-        team = learner.tensor_parallel_degree * learner.sequence_parallel_size
+        team = learner.tensor_parallel_degree * math.lcm(learner.sequence_parallel_size, learner.expert_parallel_degree)
         estimates: list[Estimate] = []
         for width in _ENGINE_WIDTHS:
             if self._plan.source.config.num_attention_heads % width == 0:
@@ -120,7 +122,10 @@ class Sizing:
         most_that_failed = {False: 0, True: 0}
         for each in sorted(estimates, key=lambda each: (each.seconds, each.training_seconds)):
             if each.split.learners > most_that_failed[each.checkpoints]:
-                if self._has_room(self._with_split(each.split), each.checkpoints):
+                plan = self._with_split(each.split)
+                if why_experts_do_not_divide(plan.config.learner, plan.source):
+                    continue
+                if self._has_room(plan, each.checkpoints):
                     return each
                 most_that_failed[each.checkpoints] = each.split.learners
         return None

@@ -24,6 +24,7 @@ from open_rl.rewards.checked_truths import check_truths
 from open_rl.rewards.scorer import EpisodeRewards, Scorer
 from open_rl.rewards.selection import VerifierChoice
 from open_rl.rewards.settings import NO_REWARD
+from open_rl.run.expert_settings import replays_routing
 from open_rl.tasks.screen import Screen
 from open_rl.tasks.stops import make_sampling
 from open_rl.terminal.display import Activity
@@ -229,6 +230,7 @@ def _tokenised(
         # What one last token lacks of 1 is known without it, and vLLM lists one more than is needed.
         likeliest = min(config.algorithm.score_centering, source.config.vocab_size - 1)
         sampling = dataclasses.replace(sampling, replays_mask=task.rollout.replay_sampling_mask, likeliest=likeliest)
+        sampling = dataclasses.replace(sampling, reports_routing=replays_routing(config, source))
     if episodes:
         sampling = episodes.adapt(sampling)
     return TaskPlan(task, prompts, eval_prompts, verifiers, rows.encoder, sampling, episodes)

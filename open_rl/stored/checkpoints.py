@@ -16,7 +16,7 @@ import pickle
 import re
 import shutil
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -30,8 +30,10 @@ from open_rl.files import changed_file, checksums, copy_folder, set_aside, write
 from open_rl.stored import migrations
 from open_rl.stored.forms import (
     ADAPTER,
+    AFTER_STEP,
     BEFORE_CHECKSUM,
     CHECKPOINT_RECORD,
+    CHECKSUMS,
     FORMAT_VERSION,
     MODEL_FILES,
     NewerFormat,
@@ -43,8 +45,6 @@ from open_rl.stored.shared_reading import Checksums
 
 log = logging.getLogger(__name__)
 
-_CHECKSUMS = "checksums.json"
-_AFTER_STEP = "after_step.pkl"
 _UNFINISHED_STEP = "train/unfinished_step.pt"
 
 
@@ -54,6 +54,11 @@ class Position(NamedTuple):
     steps: int
     updates: int = 0
     """Of the next step."""
+
+    @classmethod
+    def named(cls, folder_name: str) -> "Position | None":
+        match = re.fullmatch(r"step(\d+)(?:\+(\d+))?", folder_name)
+        return cls(int(match[1]), int(match[2] or 0)) if match else None
 
     @property
     def folder_name(self) -> str:
@@ -65,8 +70,8 @@ class Position(NamedTuple):
 
 def checkpoints_in(folder: Path) -> dict[Position, Path]:
     """Returns everything in `folder` that is named like a checkpoint, the oldest first."""
-    matches = ((re.fullmatch(r"step(\d+)(?:\+(\d+))?", path.name), path) for path in folder.glob("step*"))
-    return dict(sorted((Position(int(match[1]), int(match[2] or 0)), path) for match, path in matches if match))
+    found = ((Position.named(path.name), path) for path in folder.glob("step*"))
+    return dict(sorted((position, path) for position, path in found if position))
 
 
 @dataclass
@@ -81,6 +86,9 @@ class RunCheckpointer(Checkpointer):
 
     updates: int = 0
     """Of an unfinished step, in the next checkpoint."""
+
+    being_copied: set[Path] = field(default_factory=set)
+    """Checkpoints that pruning must spare for now."""
 
     def checkpoint_dirname(self, step: int) -> str:  # type: ignore[override]
         return Position(step, self.updates).folder_name
@@ -114,7 +122,7 @@ class RunCheckpointer(Checkpointer):
             files = [path for name in folders for path in Path(dir, name).rglob("*") if path.is_file()]
             rest = [path for path in files if str(path.relative_to(dir)) not in listing]
             listing |= checksums(Path(dir), rest)
-            write_file(Path(dir, _CHECKSUMS), json.dumps(listing, indent=2, sort_keys=True))
+            write_file(Path(dir, CHECKSUMS), json.dumps(listing, indent=2, sort_keys=True))
             write_file(Path(dir, self.METADATA_FNAME), json.dumps(metadata.as_dict(json_safe=True)))
 
     def save_after_step(self, path: Path, train_state: Any) -> None:
@@ -126,7 +134,7 @@ class RunCheckpointer(Checkpointer):
         if get_rank() == 0 and _heading(path).get("format_version") == FORMAT_VERSION:
             content = pickle.dumps(states)
             # Its checksum follows it, so that one rename writes both. Unpickling stops before that.
-            write_file(path / _AFTER_STEP, content + BEFORE_CHECKSUM + b"%08x" % zlib.crc32(content))
+            write_file(path / AFTER_STEP, content + BEFORE_CHECKSUM + b"%08x" % zlib.crc32(content))
 
     def load(self, dir: Any, *args: Any, **kwargs: Any) -> dict[str, Any] | None:
         state = super().load(dir, *args, **kwargs)
@@ -135,7 +143,7 @@ class RunCheckpointer(Checkpointer):
         if is_between_updates(Path(dir)):
             state["unfinished_step"] = _load_unfinished_step(Path(dir, _UNFINISHED_STEP))
         else:
-            later = Path(dir, _AFTER_STEP)
+            later = Path(dir, AFTER_STEP)
             states = broadcast_object(pickle.loads(later.read_bytes()) if get_rank() == 0 and later.exists() else None)
             if states:
                 state = torch.load(io.BytesIO(states[get_rank() % len(states)]), weights_only=False)
@@ -202,10 +210,10 @@ def damage(path: Path, with_after_step: bool = True, read: Checksums = checksums
     if owner(path) is None:
         return f"{CHECKPOINT_RECORD} is missing or unreadable"
     try:
-        if name := changed_file(path, json.loads((path / _CHECKSUMS).read_bytes()), read):
+        if name := changed_file(path, json.loads((path / CHECKSUMS).read_bytes()), read):
             return f"{name} has changed since it was written"
-        if with_after_step and (path / _AFTER_STEP).exists() and not _is_after_step_whole(path):
-            return f"{_AFTER_STEP} has changed since it was written"
+        if with_after_step and (path / AFTER_STEP).exists() and not _is_after_step_whole(path):
+            return f"{AFTER_STEP} has changed since it was written"
     except Exception as error:  # A cut pickle can raise nearly anything.
         return f"{type(error).__name__}: {error}"
     return None
@@ -213,7 +221,7 @@ def damage(path: Path, with_after_step: bool = True, read: Checksums = checksums
 
 def _is_after_step_whole(path: Path) -> bool:
     first = _train_state(path)
-    stored = migrations.after_step((path / _AFTER_STEP).read_bytes(), first)
+    stored = migrations.after_step((path / AFTER_STEP).read_bytes(), first)
     content, _, checksum = stored.rpartition(BEFORE_CHECKSUM)
     if checksum != b"%08x" % zlib.crc32(content):
         return False
@@ -244,13 +252,13 @@ class CheckpointFolder:
         """Damaged checkpoints that are newer get set aside, unless there is nothing to fall back to."""
         damaged: dict[Path, str] = {}
         for path in reversed(checkpoints_in(self.path).values()):
-            if self.is_ours(path) and not is_complete(path) and (path / _CHECKSUMS).exists():
+            if self.is_ours(path) and not is_complete(path) and (path / CHECKSUMS).exists():
                 # Only the marker is missing: a kill came just before it, or a copy left the dotfiles out.
                 log.warning(
                     "%s lacks its %s; its checksums decide whether it is whole.", path, Checkpointer.METADATA_FNAME
                 )
                 write_file(path / Checkpointer.METADATA_FNAME, json.dumps(CheckpointMetadata().as_dict(json_safe=True)))
-            has_lost_its_owner = (path / _CHECKSUMS).exists() and owner(path) is None
+            has_lost_its_owner = (path / CHECKSUMS).exists() and owner(path) is None
             if has_lost_its_owner or (self.is_ours(path) and is_complete(path)):
                 if (problem := damage(path, read=read)) is None:
                     for other, problem in damaged.items():
@@ -264,7 +272,7 @@ class CheckpointFolder:
             if damage(path, with_after_step=False) is None:
                 raise InputError(
                     f"{path} is damaged ({problem}), and no earlier checkpoint is whole. Its weights are: remove "
-                    f"{path / _AFTER_STEP} to go on without what callbacks changed at the end of that step."
+                    f"{path / AFTER_STEP} to go on without what callbacks changed at the end of that step."
                 )
             raise InputError(
                 f"{path} is damaged ({problem}), and no earlier checkpoint is whole. "
@@ -281,12 +289,13 @@ class CheckpointFolder:
             if re.fullmatch(r"step\d+(\+\d+)?-tmp", path.name) and (not owner(path) or self.is_ours(path)):
                 shutil.rmtree(path)
 
-    def prune(self, keep: int | None) -> None:
+    def prune(self, keep: int | None, spared: Container[Path] = ()) -> None:
         """Keeps the newest `keep` whole steps, or with None all, and an unfinished step only while it is the newest."""
         unfinished = [path for position, path in list(self.by_position().items())[:-1] if position.updates]
         old = list(self.complete().values())[:-keep] if keep else []
         for path in unfinished + old:
-            self._remove(path)
+            if path not in spared:
+                self._remove(path)
 
     def _remove(self, path: Path) -> None:
         """The rename is atomic, so a kill never leaves what looks like a checkpoint and is none."""

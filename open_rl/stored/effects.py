@@ -58,7 +58,7 @@ _NAMES_AND_FILES = (
     *("exp_name", "run_name", "output_dir", "save_traces", "rollouts_save_path", "save_freq", "checkpoint_state_freq"),
     *("checkpoint_state_dir", "keep_last_n_checkpoints", "resume_from_checkpoint", "with_tracking", "wandb_project"),
     *("wandb_entity", "wandb_group_name", "with_tensorboard", "send_slack_alerts", "try_auto_save_to_beaker"),
-    *("hub_private_repo", "hf_repo_overwrite", "llm_judge_key_variable"),
+    *("hub_private_repo", "hf_repo_overwrite", "llm_judge_key_variable", "remote_checkpoint_dir"),
 )
 _SPEED_AND_MEMORY = (
     *("pack_length", "per_device_train_batch_size", "gradient_checkpointing", "activation_memory_budget"),
@@ -68,6 +68,7 @@ _SPEED_AND_MEMORY = (
     *("vllm_enforce_eager", "single_gpu_mode", "pool_size", "reward_workers", "reward_model_device"),
     "llm_judge_concurrency",
     "code_api_concurrency",
+    "expert_parallel_degree",
 )
 OF_REPEATS = {SEED, "hf_repo_id", *_NAMES_AND_FILES, *_SPEED_AND_MEMORY} - {"resume_from_checkpoint"}
 """Runs that differ in nothing else are repeats of one experiment."""
@@ -104,7 +105,7 @@ OF_SETTINGS = {
 
 _WATCHING_CALLBACKS = (
     *("gap_guard", "beaker_result", "traces", "checkpointer", "wandb", "tensorboard", "slack", "beaker", "report"),
-    *("progress", "health", "timing"),
+    *("progress", "health", "timing", "remote_copy"),
 )
 OF_CALLBACKS = {
     **dict.fromkeys(_WATCHING_CALLBACKS, Effect.NONE),

@@ -53,6 +53,12 @@ class RunFolder:
         self.pictures = path / "pictures"
         self.report = path / "report.html"
 
+    @property
+    def needed_to_continue(self) -> list[Path]:
+        """All but the checkpoints, the exports and the report, which is made from these."""
+        files = [self.record, self.config, self.metrics, self.warnings, self.log]
+        return [*files, self.model_files, self.traces, self.evals, self.samples, self.pictures]
+
     def engine_log(self, number: int) -> Path:
         return self.path / "engines" / f"engine{number}.log"
 

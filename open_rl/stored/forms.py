@@ -16,6 +16,8 @@ FORMAT_VERSION = 2
 RUN_RECORD = "run.json"
 CONFIG = "config.yaml"
 CHECKPOINT_RECORD = "open_rl.json"
+CHECKSUMS = "checksums.json"
+AFTER_STEP = "after_step.pkl"
 SERVER_RECORD = "checkpoint.json"
 EXPORT_MARK = "open_rl_export.json"
 MODEL_FILES = "model_files"
@@ -84,6 +86,18 @@ class ExportMark(TypedDict):
     """For an adapter, of the model that it was trained on."""
 
 
+class RemoteCopy(TypedDict):
+    """step{N}.json in `remote_checkpoint_dir`."""
+
+    format_version: int
+    run_id: str
+    output_dir: str
+    checkpoint: dict[str, str]
+    """Each file's object, by its path within the checkpoint."""
+    run: dict[str, str]
+    """The same for the run's folder."""
+
+
 class ServerRecord(TypedDict):
     """checkpoint.json, of a checkpoint that a client of the server has saved."""
 
@@ -113,6 +127,7 @@ class SamplingForm(TypedDict):
     hidden_ending: str | None
     replays_mask: bool
     likeliest: int
+    reports_routing: bool
 
 
 class CompletionForm(TypedDict):
@@ -124,6 +139,7 @@ class CompletionForm(TypedDict):
     sampling_mask: "ndarray | None"
     likeliest_ids: "ndarray | None"
     likeliest_logprobs: "ndarray | None"
+    routing: "ndarray | None"
 
 
 class TurnForm(TypedDict):
@@ -194,6 +210,7 @@ class DatumForm(TypedDict):
     episode: int
     sampling_mask: "ndarray | None"
     pictures: list[str]
+    routing: "ndarray | None"
 
 
 class ProgressForm(TypedDict):

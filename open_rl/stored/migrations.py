@@ -65,6 +65,7 @@ _AS_FORMAT_1_DID_IT = {
     "adam_beta2": 0.999,
     "adam_epsilon": 1e-8,
     "replay_sampling_mask": False,
+    "router_replay": False,
 }
 """Settings that version 1 left unset or did not have, with the values that do today what it did."""
 _MADE_OTHERWISE_BY_FORMAT_1 = {
@@ -408,11 +409,11 @@ def unfinished_step(state: dict[str, Any], path: Path) -> forms.UnfinishedStep:
         _add_blame(sample)
         _add_roles(sample)
         for turn in sample["turns"]:
-            turn["completion"] |= dict.fromkeys(["sampling_mask", "likeliest_ids", "likeliest_logprobs"])
+            turn["completion"] |= dict.fromkeys(["sampling_mask", "likeliest_ids", "likeliest_logprobs", "routing"])
     for group in itertools.chain(*rounds):
-        group["sampling"] |= {"replays_mask": False, "likeliest": 0}
+        group["sampling"] |= {"replays_mask": False, "likeliest": 0, "reports_routing": False}
         group["pictures"] = {}
-    progress["data"] = [{**datum, "sampling_mask": None, "pictures": []} for datum in progress["data"]]
+    progress["data"] = [{**datum, "sampling_mask": None, "pictures": [], "routing": None} for datum in progress["data"]]
     progress["pictures"] = {}
     return {
         "format_version": FORMAT_VERSION,

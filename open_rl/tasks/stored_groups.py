@@ -49,6 +49,7 @@ def _sampling_form(sampling: Sampling) -> SamplingForm:
         "hidden_ending": sampling.hidden_ending,
         "replays_mask": sampling.replays_mask,
         "likeliest": sampling.likeliest,
+        "reports_routing": sampling.reports_routing,
     }
 
 
@@ -64,6 +65,7 @@ def _sampling_from(form: SamplingForm) -> Sampling:
         hidden_ending=form["hidden_ending"],
         replays_mask=form["replays_mask"],
         likeliest=form["likeliest"],
+        reports_routing=form["reports_routing"],
     )
 
 
@@ -96,6 +98,7 @@ def _turn_form(turn: Turn) -> TurnForm:
             "sampling_mask": completion.alternatives.sampling_mask,
             "likeliest_ids": completion.alternatives.likeliest_ids,
             "likeliest_logprobs": completion.alternatives.likeliest_logprobs,
+            "routing": completion.routing,
         },
     }
 
@@ -109,6 +112,7 @@ def _turn_from(form: TurnForm) -> Turn:
         finish_reason=stored["finish_reason"],
         policy_step=stored["policy_step"],
         alternatives=Alternatives(stored["sampling_mask"], stored["likeliest_ids"], stored["likeliest_logprobs"]),
+        routing=stored["routing"],
     )
     return Turn(form["prompt"], completion)
 

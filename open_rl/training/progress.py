@@ -73,13 +73,21 @@ def _datum_form(datum: Datum) -> DatumForm:
         "episode": datum.episode,
         "sampling_mask": datum.sampling_mask,
         "pictures": list(datum.pictures),
+        "routing": datum.routing,
     }
 
 
 def _datum_from(form: DatumForm, pictures: Pictures) -> Datum:
     own = {key: pictures[key] for key in form["pictures"]}
     return Datum(
-        form["tokens"], form["positions"], form["targets"], form["inputs"], form["episode"], form["sampling_mask"], own
+        form["tokens"],
+        form["positions"],
+        form["targets"],
+        form["inputs"],
+        form["episode"],
+        form["sampling_mask"],
+        own,
+        form["routing"],
     )
 
 

@@ -22,6 +22,7 @@ from torch import Tensor
 from open_rl.algorithms.objective import OLD_LOGPROBS, REFERENCE_LOGPROBS
 from open_rl.algorithms.optimizer_settings import OptimizerSettings
 from open_rl.algorithms.settings import AlgorithmSettings
+from open_rl.algorithms.to_data import with_one_routing
 from open_rl.devices.out_of_memory import needing_memory
 from open_rl.errors import RunError
 from open_rl.learner.learner import Learner
@@ -92,6 +93,7 @@ class LearnerTrainModule(ModelState):
         self.is_mid_update = False
         """While this holds, the weights are neither one update's nor the next one's."""
         self._policy = policy
+        policy.learner.replays_routing = True
         self._updates = updates
         self._settings = settings
         self._scheduler = scheduler
@@ -181,7 +183,7 @@ class LearnerTrainModule(ModelState):
         progress = self.progress = StepProgress()
 
         def take_data() -> tuple[int, dict[str, float]]:
-            progress.data = batch.to_data()
+            progress.data = with_one_routing(batch.to_data())
             return progress.episode_count, dict(batch["metrics"])
 
         count, progress.metrics = from_first_rank(take_data)

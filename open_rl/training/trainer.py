@@ -180,6 +180,8 @@ class RLTrainer(Trainer, Generic[Loader]):
         self._rewind()
         try:
             save()
+            if copier := self.callbacks.get("remote_copy"):
+                copier.post_train()
         except Exception as second_error:
             log.warning("The last state is not saved: %s", first_line(second_error))
 

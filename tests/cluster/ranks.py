@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from olmo_core.distributed.utils import all_gather_object, get_rank
+from olmo_core.distributed.utils import all_gather_object, get_local_tensor, get_rank
 from olmo_core.train.callbacks import Callback
 
 import open_rl
@@ -26,6 +26,11 @@ def note_layout(trainer):
     policy = a_matrix_of(trainer.train_module.model)
     mesh = dict(zip(map(str, policy.device_mesh.mesh_dim_names), policy.device_mesh.shape, strict=True))
     notes["layout"] = {"mesh": mesh, "share": policy.to_local().numel() / policy.numel()}
+    stacks = [value for name, value in trainer.train_module.policy.parameters.items() if ".experts." in name]
+    notes["stored experts"] = [(len(stack.to_local()), stack.to_local().numel() / stack.numel()) for stack in stacks]
+    for name, module in trainer.train_module.model.named_modules():
+        if name.endswith(".experts"):
+            module.register_forward_pre_hook(note_gathered_experts)
     estimators = trainer.data_loader.estimators
     others = {
         "reference": getattr(trainer.train_module.reference, "model", None),
@@ -36,6 +41,10 @@ def note_layout(trainer):
             weight = a_matrix_of(model)
             notes[f"{name} layout"] = (weight.device_mesh, weight.placements) == (policy.device_mesh, policy.placements)
     trainer.train_module.model.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0].tokens)))
+
+
+def note_gathered_experts(experts, _):
+    notes["gathered experts"] = tuple(get_local_tensor(experts.down_proj).shape)
 
 
 def note_values(trainer):

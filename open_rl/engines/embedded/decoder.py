@@ -20,12 +20,12 @@ from open_rl.engines.embedded.next_token import read_choices
 from open_rl.engines.embedded.recurrent_cache import recurrent_bytes_per_sample
 from open_rl.engines.embedded.samples import DecodeRequest, RunningSample
 from open_rl.engines.embedded.sampling_copy import sampling_copy
-from open_rl.engines.embedded.steps import PlainStep
+from open_rl.engines.embedded.steps import PlainStep, recording_routing
 from open_rl.engines.embedded.turn_cache import TurnCache
 from open_rl.engines.interface import make_completion
 from open_rl.errors import RunError
 from open_rl.model.families import kv_bytes_per_token
-from open_rl.model.interface import TreeModel
+from open_rl.model.interface import PictureInputs, TreeModel
 from open_rl.model.lora import Adapter
 from open_rl.model.tree import PrefixTree, build_tree
 from open_rl.model.tree_pictures import TreePictures
@@ -121,6 +121,8 @@ class Decoder:
             for sample in samples:
                 sample.rotary_shift = pictures.rotary_shift(sample.path)
         cache = self._make_cache(model, tree, samples, cache_tokens)
+        if model.routers and sampling.reports_routing:
+            cache.routing = self._kept_routing(model.routers.zeros(len(tree)), samples)
         plain = PlainStep(model, cache, sampling, any(sample.rotary_shift for sample in samples))
         waiting = deque(sorted(samples, key=lambda sample: sample.leaf))
         running: list[RunningSample] = []
@@ -132,7 +134,7 @@ class Decoder:
                 for tile in tiles:
                     if len(indices := cache.add(tile, self._kept)):
                         inputs = pictures.inputs(indices, model.device) if pictures else None
-                        model(PrefillLayout(cache, indices), lambda hidden, output_layer: None, inputs)
+                        _prefill(plain, indices, inputs)
                 sample = waiting.popleft()
                 cache.recurrent.start(len(running), sample.leaf)
                 if sample.copied:
@@ -174,10 +176,22 @@ class Decoder:
                 cache.kept_slots[sample.path[: len(known)]] = known
         return cache
 
+    def _kept_routing(self, of_tree: np.ndarray, samples: list[RunningSample]) -> np.ndarray:
+        """Fills in that of the tokens which earlier turns have left, since those are not computed again."""
+        for sample in samples:
+            episode = sample.request.episode
+            if self._kept and (known := len(self._kept.slots_of(episode, as_tokens(sample.request.prompt)[:-1]))):
+                of_tree[sample.path[:known]] = self._kept.routing_of(episode)[:known]
+        return of_tree
+
     def _decode(self, plain: PlainStep, running: list[RunningSample]) -> None:
         uniforms = np.array([sample.rng.random() for sample in running])
         sampling = plain.sampling
-        choices = read_choices(self._step(plain, running, uniforms).choices, sampling)
+        drawn = self._step(plain, running, uniforms)
+        choices = read_choices(drawn.choices, sampling)
+        if drawn.routing is not None:
+            for sample, routing in zip(running, drawn.routing.to("cpu", copy=True).numpy(), strict=False):
+                sample.routing.append(routing)
         for sample, (token, logprob, alternatives) in zip(running, choices, strict=False):
             if not math.isfinite(logprob):
                 raise RunError(
@@ -197,18 +211,22 @@ class Decoder:
             stopped = self._has_stopped(sample.tokens, sampling)
             is_finished = stopped or len(sample.tokens) == sample.max_tokens
             if is_finished:
-                self._keep(sample, slot, cache)
+                routing = None
+                if cache.routing is not None:
+                    routing = np.concatenate([cache.routing[sample.path], sample.routing]).astype(cache.routing.dtype)
+                self._keep(sample, slot, cache, routing)
                 reason = "stop" if stopped else "length"
                 completion = make_completion(sample.tokens, sample.logprobs, reason, sampling, self.tokenizer)
                 alternatives = Alternatives.joined(sample.alternatives)
-                sample.request.result.set_result(dataclasses.replace(completion, alternatives=alternatives))
+                completion = dataclasses.replace(completion, alternatives=alternatives, routing=routing)
+                sample.request.result.set_result(completion)
             if is_finished or sample.request.ticket in cancelled:
                 last = running.pop()
                 if last is not sample:
                     cache.move(len(running), slot, last.slot_length)
                     running[slot] = last
 
-    def _keep(self, sample: RunningSample, slot: int, cache: KVCache) -> None:
+    def _keep(self, sample: RunningSample, slot: int, cache: KVCache, routing: np.ndarray | None) -> None:
         """Saves a finished turn's keys and values for the next, if there is room."""
         kept = self._kept
         if kept is None or sample.request.episode is None:
@@ -221,7 +239,8 @@ class Decoder:
         # Its own are the prompt's last token, and each sampled one but the last, which was never read.
         own_slots = kept.write(cache.read(cache.slot_start(slot) + np.arange(sample.copied, sample.slot_length)))
         tokens = np.concatenate([as_tokens(sample.request.prompt), as_tokens(sample.tokens[:-1])])
-        kept.remember(sample.request.episode, tokens, np.concatenate([cache.kept_slots[sample.path], own_slots]))
+        slots = np.concatenate([cache.kept_slots[sample.path], own_slots])
+        kept.remember(sample.request.episode, tokens, slots, routing)
 
     def _has_stopped(self, tokens: list[int], sampling: Sampling) -> bool:
         if tokens[-1] in sampling.stop_ids:
@@ -231,6 +250,15 @@ class Decoder:
         # A token holds at least one byte, so this tail holds any stop string that the last token completes.
         tail = self.tokenizer.decode(tokens[-max(len(stop.encode()) for stop in sampling.stop_strings) - 1 :])
         return any(stop in tail for stop in sampling.stop_strings)
+
+
+def _prefill(plain: PlainStep, indices: np.ndarray, pictures: PictureInputs | None) -> None:
+    cache = plain.cache
+    layout = PrefillLayout(cache, indices)
+    with recording_routing(plain.model, plain.sampling, layout.tokens) as routing:
+        plain.model(layout, lambda hidden, output_layer: None, pictures)
+    if cache.routing is not None and routing is not None:
+        cache.routing[indices] = routing.cpu().numpy()
 
 
 def _divide_cache(

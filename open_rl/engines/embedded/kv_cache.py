@@ -66,6 +66,8 @@ class KVCache:
         self.live: list[Tile] = []
         self.kept_slots = np.full(len(tree), -1)
         """For each token of the tree, where the turn cache has it, or -1."""
+        self.routing: np.ndarray | None = None
+        """That of the tree's tokens, if it is asked for."""
 
         pages = min(len(self._tiles), max(prompt_tokens // size, self._most_tiles_above_a_token()))
         self._free_pages = [page * size for page in range(pages)]

@@ -43,6 +43,8 @@ class RunningSample:
     logprobs: list[float] = field(default_factory=list)
     alternatives: list[Alternatives] = field(default_factory=list)
     """For each token, if the sampling asks for any."""
+    routing: list[np.ndarray] = field(default_factory=list)
+    """For each token that its steps have read, if the sampling asks for it."""
     copied: int = 0
     """How many of the path's last tokens its slot holds a copy of, before its own."""
     rotary_shift: int = 0

@@ -5,6 +5,7 @@ a step of fixed shapes is recorded as a CUDA graph and replayed: one upload, one
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,11 @@ class Drawn(NamedTuple):
     logits: Tensor
     choices: Tensor
     """As `draw_tokens` returns them."""
+    routing: Tensor | None = None
+
+
+def recording_routing(model: TreeModel, sampling: Sampling, tokens: Tensor) -> AbstractContextManager[Tensor | None]:
+    return model.routers.recording(tokens) if model.routers and sampling.reports_routing else nullcontext()
 
 
 class PlainStep:
@@ -52,8 +58,9 @@ class PlainStep:
         pictures = None
         if self._has_rotary_shifts:
             pictures = PictureInputs(rotary_positions=(layout.positions + rotary_shifts.long()).expand(3, -1))
-        logits = self.model(layout, lambda hidden, output_layer: output_layer(hidden), pictures)
-        return Drawn(logits, draw_tokens(logits, uniforms.float(), self.sampling))
+        with recording_routing(self.model, self.sampling, layout.tokens) as routing:
+            logits = self.model(layout, lambda hidden, output_layer: output_layer(hidden), pictures)
+        return Drawn(logits, draw_tokens(logits, uniforms.float(), self.sampling), routing)
 
 
 class _PagedLayout:

@@ -16,6 +16,7 @@ class _Context(NamedTuple):
     tokens: np.ndarray
     slots: np.ndarray
     """Where each token's keys and values are. Episodes share the slots of a shared prefix."""
+    routing: np.ndarray | None
 
 
 class TurnCache:
@@ -57,5 +58,10 @@ class TurnCache:
         assert self._store is not None
         return self._store[torch.from_numpy(slots).to(self._store.device)]
 
-    def remember(self, episode: Hashable, tokens: np.ndarray, slots: np.ndarray) -> None:
-        self._contexts[episode] = _Context(tokens, slots)
+    def remember(self, episode: Hashable, tokens: np.ndarray, slots: np.ndarray, routing: np.ndarray | None) -> None:
+        self._contexts[episode] = _Context(tokens, slots, routing)
+
+    def routing_of(self, episode: Hashable) -> np.ndarray:
+        routing = self._contexts[episode].routing
+        assert routing is not None
+        return routing

@@ -113,6 +113,10 @@ def mask_arguments(samplings: Sequence[Sampling]) -> list[str]:
     return ["--return-sampling-mask"] if are_needed and are_bounded and torch.cuda.is_available() else []
 
 
+def routing_arguments(samplings: Sequence[Sampling]) -> list[str]:
+    return ["--enable-return-routed-experts"] if any(sampling.reports_routing for sampling in samplings) else []
+
+
 def lora_arguments(rank: int, at_once: int) -> list[str]:
     """Returns the further arguments for so many adapters in one batch."""
     if rank > _LORA_RANKS[-1]:

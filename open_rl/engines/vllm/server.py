@@ -192,6 +192,12 @@ class Server:
                 f"{self.name} is a stock server on a CPU, which gets a model's experts wrong when it reloads them. "
                 f"{_HOW_TO_SERVE}"
             )
+        reports_routing = config.get("aux_output_config", {}).get("enable_return_routed_experts")
+        if not reports_routing and any(sampling.reports_routing for sampling in required.samplings):
+            raise InputError(
+                f"{self.name} does not report its routing. Start it with --enable-return-routed-experts, or remove "
+                "router_replay."
+            )
         try:
             await self.call(GENERATE, {})
         except ServerRefusal as refusal:

@@ -2,6 +2,7 @@
 
 import base64
 import bisect
+import io
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -104,6 +105,7 @@ class _Choice(msgspec.Struct):
     logprobs: _Logprobs | None = None
     weight_versions: list[dict[str, Any]] | None = None
     sampling_mask: list[list[int]] | None = None
+    routed_experts: str | None = None
 
 
 class _Reply(msgspec.Struct):
@@ -145,6 +147,7 @@ def read_reply(reply: bytes, sampling: Sampling, tokenizer: "PreTrainedTokenizer
     logprobs = [token.logprob for token in choice.logprobs.content] if choice.logprobs else []
     if not tokens or len(logprobs) != len(tokens):
         raise ValueError("it needs tokens, with a log-prob for each")
+    sampled = len(tokens)
     if (end := _end_of_stop_string(tokens, sampling.stop_strings, tokenizer)) is not None:
         del tokens[end:], logprobs[end:]
         reason = "stop"
@@ -156,7 +159,15 @@ def read_reply(reply: bytes, sampling: Sampling, tokenizer: "PreTrainedTokenizer
         alternatives = _likeliest(choice.logprobs.content[: len(tokens)], sampling.likeliest)
     if sampling.has_mask and choice.sampling_mask:
         alternatives = alternatives._replace(sampling_mask=_sampling_mask(choice.sampling_mask, len(tokens)))
-    return replace(completion, alternatives=alternatives)
+    routing = _routing(choice.routed_experts, sampled - len(tokens)) if sampling.reports_routing else None
+    return replace(completion, alternatives=alternatives, routing=routing)
+
+
+def _routing(encoded: str | None, tokens_cut: int) -> np.ndarray:
+    if not encoded:
+        raise ValueError("it lacks the routing that router_replay needs")
+    routing = np.load(io.BytesIO(base64.b64decode(encoded)))
+    return routing[: len(routing) - tokens_cut].astype(np.min_scalar_type(routing.max()))
 
 
 def _likeliest(tokens: list[_TokenWithOthers], count: int) -> Alternatives:

@@ -1,0 +1,108 @@
+"""Brings a run back from `remote_checkpoint_dir`, onto a disk that is empty or behind."""
+
+import logging
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+from open_rl.errors import InputError, RunError, first_line
+from open_rl.files import set_aside
+from open_rl.stored.checkpoints import CheckpointFolder, Position
+from open_rl.stored.folder import RunFolder, locked
+from open_rl.stored.forms import RUN_RECORD, RemoteCopy
+from open_rl.stored.remote import DamagedCopy, RemoteCheckpoints
+from open_rl.stored.resume import begun_run
+from open_rl.terminal.display import Activity
+
+log = logging.getLogger(__name__)
+
+
+def restore(url: str, folder: RunFolder, checkpoint_dir: Path) -> None:
+    """Afterwards the run resumes as any other does. Call it on the first rank."""
+    remote = RemoteCheckpoints(url)
+    record = begun_run(folder, checkpoint_dir)
+    local = CheckpointFolder(checkpoint_dir, record.run_id).by_position() if record else {}
+    try:
+        with Activity(f"Looking for checkpoints in {url}", None):
+            copies = remote.copies()
+            remote.check_writable()
+    except InputError:
+        raise
+    except Exception as error:  # Each store's client has errors of its own.
+        if local:
+            log.warning("%s cannot be used (%s). The run goes on from its own disk.", url, first_line(error))
+            return
+        raise RunError(
+            f"remote_checkpoint_dir {url} cannot be used ({first_line(error)}). Check the bucket's name, the "
+            "credentials and the network. The run does not start, since its checkpoints may be there."
+        ) from None
+
+    for copy in copies.values():
+        _refuse_another_run(copy, url, folder, record.run_id if record else None)
+    newer = {position: copy for position, copy in copies.items() if position > max(local, default=Position(0))}
+    if not newer or folder.foreign_file():  # The start refuses such a folder.
+        return
+    with ExitStack() as stack:
+        stack.enter_context(locked(folder.path, "output_dir"))
+        if checkpoint_dir.resolve() != folder.path.resolve():
+            stack.enter_context(locked(checkpoint_dir, "checkpoint_state_dir"))
+        _fetch_newest(remote, newer, folder, checkpoint_dir, has_local=bool(local))
+
+
+def _refuse_another_run(copy: RemoteCopy, url: str, folder: RunFolder, local_id: str | None) -> None:
+    """An empty disk knows no run, so there the folder's name tells one experiment from the next."""
+    name = Path(copy["output_dir"]).name
+    if local_id not in (None, copy["run_id"]):
+        raise InputError(f"{url} holds another run than {folder.path} does. Choose another remote_checkpoint_dir.")
+    if local_id is None and name != folder.path.resolve().name:
+        raise InputError(
+            f"{url} holds the run of {copy['output_dir']}. Choose another remote_checkpoint_dir, or to continue that "
+            f"run, an output_dir that is named {name}."
+        )
+
+
+def _fetch_newest(
+    remote: RemoteCheckpoints, copies: dict[Position, RemoteCopy], folder: RunFolder, checkpoints: Path, has_local: bool
+) -> None:
+    damaged = []
+    for position, copy in reversed(copies.items()):
+        try:
+            with Activity(f"Fetching {position.folder_name} from {remote.url}", None):
+                _fetch(remote, copy, folder, checkpoints / position.folder_name)
+        except DamagedCopy as problem:
+            log.warning("The copy of %s in %s is damaged: %s.", position.folder_name, remote.url, problem)
+            damaged.append(position)
+        except Exception as error:
+            raise RunError(
+                f"Fetching {position.folder_name} from {remote.url} failed ({first_line(error)}). "
+                "The same command tries again."
+            ) from error
+        else:
+            log.info("%s is fetched from %s.", position, remote.url)
+            break
+    else:
+        if not has_local:
+            raise InputError(f"No copy in {remote.url} is whole. To start anew, choose another remote_checkpoint_dir.")
+    if damaged:  # Or the steps that are trained again would find their damaged objects, and not send them.
+        for position in damaged:
+            remote.unlist(position)
+        remote.prune(None)
+
+
+def _fetch(remote: RemoteCheckpoints, copy: RemoteCopy, folder: RunFolder, checkpoint: Path) -> None:
+    """The record arrives first and the checkpoint last, so that after a kill the next start fetches it all again."""
+    partial = checkpoint.with_name(f"{checkpoint.name}-tmp")
+    run_files = folder.path / ".fetched"
+    for each in (partial, run_files):
+        shutil.rmtree(each, ignore_errors=True)
+    try:
+        remote.fetch(copy, partial, run_files)
+        for name in sorted(copy["run"], key=lambda name: name != RUN_RECORD):
+            (folder.path / name).parent.mkdir(parents=True, exist_ok=True)
+            (run_files / name).replace(folder.path / name)
+        if checkpoint.exists():  # It is half written, or not this run's.
+            set_aside(checkpoint, "other")
+        partial.rename(checkpoint)
+    finally:
+        for each in (partial, run_files):
+            shutil.rmtree(each, ignore_errors=True)
