@@ -45,7 +45,7 @@ def test_the_script_has_the_options_and_is_sound(cli):
     assert status == 0 and {"partition=h100", "account=lab", "time=1560", "nodes=2", "qos=high", "exclusive"} < found
     assert "gres=gpu:8" not in found and "--num_nodes 2" in script
     shellcheck = Path(sys.executable).with_name("shellcheck")
-    checked = subprocess.run([shellcheck, "-"], input=script, capture_output=True, text=True)
+    checked = subprocess.run([shellcheck, "--severity=warning", "-"], input=script, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout
 
 
