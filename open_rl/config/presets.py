@@ -12,6 +12,7 @@ _BOTH: dict[str, Any] = {
     "prefer_prompt_column": True,
     "raw_reward_arguments": True,
     "show_choices": False,
+    "show_passage": False,
     "skip_special_tokens": True,
     "response_length": 512,
     "clip_higher": 0.2,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from open_rl.data.cells import as_text, is_blank, structured
 from open_rl.data.messages import Message
+from open_rl.data.passages import PASSAGE_COLUMNS
 from open_rl.data.row import Row
 from open_rl.errors import InputError
 
@@ -16,7 +17,6 @@ REQUEST = 'End your reply with "Answer: " and the letter of the one right option
 KEY_COLUMNS = ("answerkey", "answer_key", "answer_idx", "answer_index")
 OTHER_ANSWER_COLUMNS = ("correct", "correct_answer", "label")
 _OPTION_COLUMNS = ("choices", "options", "question.choices")
-_PASSAGE_COLUMNS = ("article", "passage", "context")
 _WRONG_ANSWER_COLUMNS = ("incorrect_answer_{}", "distractor{}")
 _MARKED_LETTER = re.compile(r"\(?([A-Za-z])[).]?")
 _WAY_OUT = "If these are no options to choose from, set show_choices to false."
@@ -67,7 +67,7 @@ def with_options(messages: list[Message], texts: list[str], cells: Row) -> list[
         return messages
     lines = "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, texts, strict=False))
     parts = [messages[asked[-1]]["content"].rstrip(), lines, REQUEST]
-    passage = cells.first(*_PASSAGE_COLUMNS).value
+    passage = cells.first(*PASSAGE_COLUMNS).value
     if isinstance(passage, str) and passage.strip() not in prompt:  # RACE's questions make no sense without theirs.
         parts.insert(0, passage.strip())
     shown = [dict(turn) for turn in messages]

@@ -13,6 +13,7 @@ from open_rl.data.code_columns import is_python, mbpp_prompt
 from open_rl.data.code_layouts import read_code_row
 from open_rl.data.media import has_a_stored_picture, has_media, may_have_media, prompt_has_media, without_origins
 from open_rl.data.messages import Message, has_question, parse_prompt, read_messages
+from open_rl.data.passages import unseen_passage
 from open_rl.data.row import Row, named
 from open_rl.data.row_pictures import RowPictures
 from open_rl.data.sections import OPENINGS, open_thinking
@@ -182,6 +183,9 @@ def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Exa
             example.messages = with_options(messages, choices.texts, cells)
     elif is_nemos and messages and not answer.usual_verifier and "rubric" not in cells:
         example.usual_verifier = nemo_gym.usual_verifier(messages[-1]["content"], example.ground_truth)
+    passage = None if is_chat or not messages else unseen_passage(cells, prompt_key, example.question)
+    if passage and settings.show_passage:
+        example.messages = [{"role": "user", "content": f"{passage}\n\n{example.messages[-1]['content']}"}]
     if (rubric := read_rubric(cells)) and not settings.ground_truths_key:
         _add_rubric(example, rubric)
     example.prompt_column = next((str(name).strip() for name in row if column_key(name) == prompt_key), None)
@@ -214,6 +218,7 @@ def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Exa
     traits = {
         "mbpp": is_mbpp,
         guesses.TWO_PROMPTS: has_two_prompts and _asks_something_else(cells, messages, found),
+        guesses.PASSAGE: bool(passage) and settings.show_passage is None,
         guesses.LAST_ASSISTANT_TURN: ends_with_assistant and prompt_key == "prompt" and last_turn is None,
         guesses.VERL_GSM8K: is_verls and str(verifier).lower() == "openai/gsm8k",
         guesses.GRADED_LAYOUT: is_nemos or bool(rubric) or "expected_answer" in cells,

@@ -34,7 +34,7 @@ NeedsAnswer = Callable[[str | list[str] | None], bool]
 
 _READING_SETTINGS = (
     *("sft_messages_key", "ground_truths_key", "verifier_key", "prefer_prompt_column", "last_assistant_turn"),
-    *("raw_reward_arguments", "template_columns", "show_choices", "ignore_images"),
+    *("raw_reward_arguments", "template_columns", "show_choices", "ignore_images", "show_passage"),
 )
 _SCHEMA = pa.schema(
     {

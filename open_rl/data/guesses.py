@@ -12,6 +12,7 @@ TOTAL = "a table's total"
 FUNCTIONS = "functions"
 IGNORED_COLUMNS = "ignored template columns"
 TWO_PROMPTS = "two prompts"
+PASSAGE = "a passage beside the question"
 LAST_ASSISTANT_TURN = "last assistant turn"
 GRADED_LAYOUT = "a rubric, or NeMo Gym's columns"
 VERL_GSM8K = "verl's gsm8k"
@@ -20,6 +21,10 @@ _REFUSALS = {
     TWO_PROMPTS: (
         "have both messages and prompt, and the two ask different things. Set prefer_prompt_column to true for prompt, "
         "as in TRL and verl, or to false for messages."
+    ),
+    PASSAGE: (
+        "have a context, a passage or an article beside their question. Set show_passage to true for the model to "
+        "read it, or to false if it is only for a reward, a tool or a teacher."
     ),
     LAST_ASSISTANT_TURN: (
         "have a prompt that ends with the assistant's turn, which may be an answer that the model must not see, or the "

@@ -76,6 +76,9 @@ class DataSettings(Settings):
         "it and begin a new turn. Unset, verl's rows keep it and others are refused.",
         choices=("drop", "continue", "keep"),
     )
+    show_passage: bool | None = setting(
+        None, "Put a row's context, passage or article before its question. Unset, such rows are refused."
+    )
     prefer_prompt_column: bool | None = setting(
         None, "Where a row has both prompt and messages, take prompt. Unset, the two must ask the same."
     )

@@ -10,6 +10,7 @@ from open_rl.data.answers import read_answer
 from open_rl.data.cells import as_text, structured
 from open_rl.data.columns import PROMPT_COLUMNS
 from open_rl.data.messages import Message, has_question, parse_prompt
+from open_rl.data.passages import unseen_passage
 from open_rl.data.row import Row, named
 from open_rl.data.row_pictures import RowPictures
 from open_rl.data.settings import DataSettings
@@ -177,6 +178,10 @@ class RowReader:
         if key == "instruction" and isinstance(prompt, str):
             more = as_text(self._cells.first("input", "context").value)  # As in Alpaca, and in Dolly.
             prompt = f"{prompt}\n\n{more}" if more else prompt
+        if isinstance(prompt, str) and (passage := unseen_passage(self._cells, key, prompt)):
+            if self._data.show_passage is None:
+                raise InputError(f"{self._place} has a passage beside its question. Set show_passage to true or false.")
+            prompt = f"{passage}\n\n{prompt}" if self._data.show_passage else prompt
         if isinstance(prompt, str) and is_answered and (history := self._history()):
             prompt = [*history, {"role": "user", "content": prompt}]
         return key, self._with_system(prompt) if isinstance(prompt, list) else prompt

@@ -82,7 +82,7 @@ class DemonstrationRows(Examples):
         source = open_source(ingredient, settings, {*COLUMNS, *filter(None, [own.completion_key])})
         of_data = settings.sft_messages_key, settings.ground_truths_key, settings.prefer_prompt_column
         of_objective = own.objective, own.completion_key, own.assistant_only_loss, own.min_reward
-        of_columns = settings.template_columns, settings.ignore_images
+        of_columns = settings.template_columns, settings.ignore_images, settings.show_passage
         key = cache_key(CODE_DIGEST, source.version, source.folders, of_data, of_columns, of_objective)
         return source, key, cached_table(key, _SCHEMA, lambda: _read_rows(source, settings, own), are_files_unchanged)
 

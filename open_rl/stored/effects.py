@@ -44,7 +44,7 @@ OF_CONTENTS = {
 READING = (
     *("sft_messages_key", "ground_truths_key", "verifier_key", "prefer_prompt_column", "last_assistant_turn"),
     *("apply_chat_template", "add_bos", "max_prompt_token_length", "holdout_share", "hold_out_eval"),
-    *("filter_eval_rows", "template_columns", "show_choices"),
+    *("filter_eval_rows", "template_columns", "show_choices", "show_passage"),
     *("max_seq_length", "truncate_long_rows", "completion_key", "assistant_only_loss", "min_reward"),
 )
 """The settings that decide which prompts are made of the raw rows."""

@@ -43,6 +43,7 @@ _AS_FORMAT_1_DID_IT = {
     "template_columns": "optional",
     "ignore_images": True,
     "show_choices": False,
+    "show_passage": False,
     "tasks": {},
     "sole_environment_is_default": True,
     "num_train_epochs": None,

@@ -422,6 +422,8 @@ def test_a_plain_reading_or_one_that_the_layout_shows_needs_no_warning(plan, row
     [
         ({"prompt": "Why?", "messages": ASK}, "prefer_prompt_column", True, ["Why?"]),
         ({"prompt": OTHER, "messages": ASK}, "prefer_prompt_column", False, ["What is 3+4?"]),
+        ({"question": "Who?", "context": "Ann ran."}, "show_passage", True, ["Ann ran.\n\nWho?"]),
+        ({"question": "Who?", "Passage": "Ann ran."}, "show_passage", False, ["Who?"]),
         ({"prompt": PREFILLED}, "last_assistant_turn", "drop", ["What is 3+4?"]),
         ({"prompt": PREFILLED}, "last_assistant_turn", "continue", ["What is 3+4?", "So"]),
     ],

@@ -220,6 +220,7 @@ def test_no_row_is_dropped_or_cut_in_silence(show):
         ("sft", {"messages": [user("Q"), assistant("A", weight=0.5)]}, "weight 0.5"),
         ("sft", {"messages": [user("Q"), assistant("", tool_calls=[{"name": "f", "arguments": "{"}])]}, "as an object"),
         ("sft", {"messages": [user([{"type": "image"}]), assistant("A")]}, "1 places for pictures"),
+        ("sft", {"question": "Q", "context": "C", "response": "A"}, "Set show_passage"),
         ("sft", {"input_ids": [9, 8, 7], "labels": [8, 7, -100]}, "Do not shift"),
         ("sft", {"prompt": "Q", "completion": "A", "label": False}, "marks an answer as bad"),
         ("sft", {"input_ids": [9, 8, 700]}, "has token 700"),

@@ -1,0 +1,13 @@
+"""A text beside a row's question, as in SQuAD and BoolQ. It may be for the model to read, or for a tool to find."""
+
+from open_rl.data.row import Row
+
+PASSAGE_COLUMNS = ("article", "passage", "context")
+
+
+def unseen_passage(cells: Row, prompt_key: str | None, shown: str) -> str | None:
+    """A column named `prompt` or `messages` is taken to hold all that the model gets."""
+    passage = cells.first(*PASSAGE_COLUMNS).value
+    if prompt_key == "question" and isinstance(passage, str) and passage.strip() not in shown:
+        return passage.strip()
+    return None
