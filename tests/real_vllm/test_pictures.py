@@ -8,8 +8,9 @@ from tests.real_vllm.test_families import ENGINE, HYBRID, WIDE
 from tests.support import metrics_of, traces_of
 
 pytestmark = pytest.mark.vllm
-# vLLM's recurrent layers need bfloat16 on a CPU.
-CASES = {"idefics3": ({}, "float32", 1e-4), "qwen3_5": (HYBRID, "bfloat16", 0.04)}
+# vLLM's recurrent layers need bfloat16 on a CPU. In that type transformers' own log-probs are up to 0.04 off, and
+# positions that ignore a picture's rows and columns put them 0.15 off.
+CASES = {"idefics3": ({}, "float32", 1e-4), "qwen3_5": (HYBRID, "bfloat16", 0.08)}
 families = pytest.mark.parametrize("family", ["idefics3", pytest.param("qwen3_5", marks=pytest.mark.each_family)])
 
 
