@@ -48,15 +48,15 @@ class RemoteCopyCallback(RunCallback):
         if self.is_leader:
             self.pre_load_batch()
             with Activity(f"Copying the checkpoint to {self.url}", None):
-                left = self._copier.wait(self.patience)
-            for path in left:
-                log.warning("%s is NOT copied to %s. Keep this disk, or it is lost.", path, self.url)
+                self._copier.wait(self.patience)
             self._local.prune(self._keep, self.rl.checkpointer.being_copied)
         barrier()  # Once a rank has ended, the others get only seconds.
 
     def close(self) -> None:
+        """It also runs after a failure that allows no save, and so no wait for the copies."""
         if copier := getattr(self, "_copier", None):
-            copier.stop()
+            for path in copier.stop():
+                log.warning("%s is NOT copied to %s. Keep this disk, or it is lost.", path, self.url)
 
 
 class _Copier:
@@ -87,20 +87,20 @@ class _Copier:
             self._offered = offered
             self._changed.notify_all()
 
-    def wait(self, patience: float) -> list[Path]:
-        """Returns the checkpoints that could not be copied."""
+    def wait(self, patience: float) -> None:
         started = time.monotonic()
         with self._changed:
             while self._waiting():
                 if self._failing_since and time.monotonic() - max(started, self._failing_since) > patience:
                     break
                 self._changed.wait(1)
-            return [path for path, _ in self._waiting()]
 
-    def stop(self) -> None:
+    def stop(self) -> list[Path]:
+        """Returns the checkpoints that are not copied."""
         with self._changed:
             self._is_stopped = True
             self._changed.notify_all()
+            return [path for path, _ in self._waiting()]
 
     def _waiting(self) -> list[tuple[Path, int]]:
         return [each for each in self._offered if each not in self._done]

@@ -96,6 +96,8 @@ class RemoteCopy(TypedDict):
     """Each file's object, by its path within the checkpoint."""
     run: dict[str, str]
     """The same for the run's folder."""
+    traces_link: str | None
+    """Where traces/ leads, under `rollouts_save_path`."""
 
 
 class ServerRecord(TypedDict):

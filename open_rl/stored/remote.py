@@ -71,6 +71,7 @@ class RemoteCheckpoints:
             "output_dir": str(folder.path.resolve()),
             "checkpoint": own,
             "run": {name: self._send_run_file(folder.path, name, present) for name in names},
+            "traces_link": str(folder.traces.resolve()) if folder.traces.is_symlink() else None,
         }
         if checkpoint.exists():  # Or it was pruned while its files were being listed.
             self._write(f"{checkpoint.name}.json", json.dumps(copy))

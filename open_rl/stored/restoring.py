@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from open_rl.errors import InputError, RunError, first_line
@@ -97,12 +97,22 @@ def _fetch(remote: RemoteCheckpoints, copy: RemoteCopy, folder: RunFolder, check
         shutil.rmtree(each, ignore_errors=True)
     try:
         remote.fetch(copy, partial, run_files)
-        for name in sorted(copy["run"], key=lambda name: name != RUN_RECORD):
+        (run_files / RUN_RECORD).replace(folder.record)
+        if target := copy["traces_link"]:
+            _link_traces(folder, Path(target))
+        for name in copy["run"].keys() - {RUN_RECORD}:
             (folder.path / name).parent.mkdir(parents=True, exist_ok=True)
-            (run_files / name).replace(folder.path / name)
+            shutil.move(run_files / name, folder.path / name)  # The traces may be on another disk.
         if checkpoint.exists():  # It is half written, or not this run's.
             set_aside(checkpoint, "other")
         partial.rename(checkpoint)
     finally:
         for each in (partial, run_files):
             shutil.rmtree(each, ignore_errors=True)
+
+
+def _link_traces(folder: RunFolder, target: Path) -> None:
+    """If this machine cannot have that place, they stay in the run's own folder."""
+    with suppress(OSError):
+        target.mkdir(parents=True, exist_ok=True)
+        folder.traces.symlink_to(target)

@@ -172,6 +172,22 @@ def test_a_disk_that_is_behind_takes_the_newer_copy(copied, tmp_path, capsys):
     assert "Step 3 is fetched" in capsys.readouterr().err
 
 
+@pytest.mark.slow_after_first_case
+@pytest.mark.parametrize("place", ["disk", "lasting"])
+def test_traces_that_are_kept_elsewhere_are_linked_again(copied, tmp_path, place):
+    copied(rollouts_save_path=tmp_path / place / "rollouts", num_training_steps=1)
+    wipe(tmp_path)
+    traces = copied(rollouts_save_path=tmp_path / place / "rollouts", num_training_steps=2).output_dir / "traces"
+    assert traces.is_symlink() and steps_in(traces) == ["step1.jsonl", "step2.jsonl"]
+
+
+@pytest.mark.slow
+def test_a_run_that_ends_without_a_save_names_what_is_not_copied(copied, store, capsys):
+    with pytest.raises(Stopped):
+        copied(callbacks={"cut": Hook("pre_train", lambda _: store.cut_after(0)), **killed("pre_step", 2)})
+    assert "step1 is NOT copied" in capsys.readouterr().err
+
+
 def test_another_run_is_refused_the_folder(copied, fit, store, tmp_path):
     copied(num_training_steps=1)
     before = store.objects()
