@@ -8,7 +8,7 @@ from typing import ClassVar
 from olmo_core.distributed.utils import barrier
 
 from open_rl.callbacks.base import RunCallback
-from open_rl.errors import first_line
+from open_rl.errors import RunError, first_line
 from open_rl.stored.checkpoints import CheckpointFolder
 from open_rl.stored.folder import RunFolder
 from open_rl.stored.forms import AFTER_STEP
@@ -48,7 +48,8 @@ class RemoteCopyCallback(RunCallback):
         if self.is_leader:
             self.pre_load_batch()
             with Activity(f"Copying the checkpoint to {self.url}", None):
-                self._copier.wait(self.patience)
+                if not self._copier.wait(self.patience):
+                    self.rl.halt.request(RunError(f"Copying to {self.url} has failed. The same command tries again."))
             self._local.prune(self._keep, self.rl.checkpointer.being_copied)
         barrier()  # Once a rank has ended, the others get only seconds.
 
@@ -87,13 +88,15 @@ class _Copier:
             self._offered = offered
             self._changed.notify_all()
 
-    def wait(self, patience: float) -> None:
+    def wait(self, patience: float) -> bool:
+        """Returns whether all that was offered is copied."""
         started = time.monotonic()
         with self._changed:
             while self._waiting():
                 if self._failing_since and time.monotonic() - max(started, self._failing_since) > patience:
-                    break
+                    return False
                 self._changed.wait(1)
+        return True
 
     def stop(self) -> list[Path]:
         """Returns the checkpoints that are not copied."""

@@ -49,7 +49,9 @@ def main(arguments: list[str] | None = None) -> int:
             raise InputError(f"Unknown command {name}.{suggest(name, COMMANDS)} The commands: {', '.join(COMMANDS)}.")
         else:
             command = importlib.import_module(f"open_rl.cli.{name}")
-            if {"-h", "--help"} & set(rest[: rest.index("--")] if "--" in rest else rest):
+            if name == "train" and len(rest) == 2 and rest[0] in ("-h", "--help"):
+                print(command.describe_group(rest[1]))
+            elif {"-h", "--help"} & set(rest[: rest.index("--")] if "--" in rest else rest):
                 usage, purpose = COMMANDS[name]
                 print(f"usage: open-rl {name} {usage}\n\n{purpose}\n\n{command.describe_options()}")
             else:

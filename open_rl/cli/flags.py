@@ -159,11 +159,13 @@ def describe_settings(parts: Iterable[type] = tuple(PARTS.values()), left_out: C
         for field in declared(part):
             if field.name in left_out:
                 continue
-            choices = f" One of {', '.join(field.metadata['choices'])}." if field.metadata["choices"] else ""
-            default = "" if default_of(field) in (None, "", [], {}) else f" [{default_of(field)}]"
-            lines.append(f"  --{field.name}{default}")
-            lines += textwrap.wrap(
-                field.metadata["help"] + choices, 100, initial_indent=" " * 6, subsequent_indent=" " * 6
-            )
+            lines += describe_setting(field)
         lines.append("")
     return "\n".join(lines)
+
+
+def describe_setting(field: Field) -> list[str]:
+    choices = f" One of {', '.join(field.metadata['choices'])}." if field.metadata["choices"] else ""
+    default = "" if default_of(field) in (None, "", [], {}) else f" [{default_of(field)}]"
+    meaning = textwrap.wrap(field.metadata["help"] + choices, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return [f"  --{field.name}{default}", *meaning]

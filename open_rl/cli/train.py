@@ -4,16 +4,33 @@ import re
 from collections.abc import Iterable
 
 from open_rl import cluster
-from open_rl.cli.flags import config_from, describe_settings
+from open_rl.cli.flags import config_from, describe_setting, describe_settings
 from open_rl.cluster import job_files
+from open_rl.config import PARTS, SETTINGS
+from open_rl.errors import InputError, suggest
 from open_rl.files import read_jsonl
 from open_rl.processes.launcher import is_first_rank
 from open_rl.stored.folder import Result, RunFolder
 from open_rl.terminal.output import outlasting_the_terminal
 
-describe_options = describe_settings
-
 _SHOWN_ANSWERS = 3
+_MOST_NEEDED = (
+    *("model_name_or_path", "dataset_mixer_list", "dataset_mixer_eval_list", "verifier", "reward_fn", "output_dir"),
+    *("num_training_steps", "num_unique_prompts_rollout", "num_samples_per_prompt_rollout", "response_length"),
+    *("learning_rate", "use_peft"),
+)
+
+
+def describe_options() -> str:
+    usual = "\n".join(line for name in _MOST_NEEDED for line in describe_setting(SETTINGS[name]))
+    groups = "\n".join(f"  {name:12}{part.__doc__}" for name, part in PARTS.items())
+    return f"What most runs need:\n{usual}\n\n`--help GROUP` shows a group of settings, and `--help all` all:\n{groups}"
+
+
+def describe_group(name: str) -> str:
+    if name not in (*PARTS, "all"):
+        raise InputError(f"There is no group {name}.{suggest(name, PARTS)} The groups: {', '.join(PARTS)}.")
+    return describe_settings(PARTS.values() if name == "all" else [PARTS[name]])
 
 
 def run(arguments: list[str]) -> None:

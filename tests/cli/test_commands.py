@@ -16,6 +16,14 @@ def test_help_imports_no_torch():
     assert result.returncode == 0 and "--learning_rate" in result.stdout
 
 
+def test_the_help_of_train_is_short_and_has_groups(cli):
+    usual, group, everything = (cli("train", "--help", *words)[1] for words in ([], ["lora"], ["all"]))
+    assert usual.count("\n  --") == 12 and "--lora_r" not in usual
+    assert "--lora_r" in group and "--learning_rate" not in group
+    assert "--lora_r" in everything and "--learning_rate" in everything
+    assert "Did you mean lora" in cli("train", "--help", "lor")[2]
+
+
 @pytest.mark.parametrize("command", ["train", "check"])
 @pytest.mark.parametrize(
     ("flags", "message"),

@@ -130,7 +130,9 @@ def test_an_outage_delays_copies_and_the_last_whole_one_stays(copied, store, tmp
         store.cut_after(100_000)
 
     hooks = {"cut": Hook("pre_step", cut_within_the_second, 2), "remote_copy": {"patience": 0}}
-    folder = copied(keep_last_n_checkpoints=1, callbacks=hooks).output_dir
+    with pytest.raises(RunError, match=r"Copying to .* has failed"):
+        copied(keep_last_n_checkpoints=1, callbacks=hooks)
+    folder = tmp_path / "disk" / "run"
     errors = capsys.readouterr().err
     assert "is not yet copied" in errors and "step3 is NOT copied" in errors
     assert store.listed() == ["step1"]
