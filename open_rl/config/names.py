@@ -115,6 +115,6 @@ def canonical_name(name: str) -> str:
     canonical = name.replace("-", "_")
     canonical = _ALIASES.get(canonical, canonical)
     if canonical not in SETTINGS:
-        hint = suggest(canonical, SETTINGS) or " `open-rl train --help` lists the settings."
+        hint = suggest(canonical, SETTINGS) or " `open-rl train --help all` lists the settings."
         raise InputError(f"Unknown setting {name}.{hint}")
     return canonical

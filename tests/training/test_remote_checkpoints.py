@@ -218,7 +218,7 @@ def test_settings_that_cannot_work_are_refused(fit, settings, message):
 
 @pytest.mark.long
 def test_twenty_kills_with_a_wiped_disk_and_a_cut_line(base_settings, fit, store, tmp_path):
-    common = {"num_training_steps": 300, "checkpoint_state_freq": 2, "keep_last_n_checkpoints": 1, "reward_workers": 0}
+    common = {"num_training_steps": 400, "checkpoint_state_freq": 2, "keep_last_n_checkpoints": 1, "reward_workers": 0}
     folder = tmp_path / "disk" / "run"
     settings = base_settings | common | {"remote_checkpoint_dir": store.url, "output_dir": folder}
     rng = random.Random(0)
@@ -237,5 +237,5 @@ def test_twenty_kills_with_a_wiped_disk_and_a_cut_line(base_settings, fit, store
         store.mend()
         wipe(tmp_path)
         newest.append(max(RemoteCheckpoints(store.url).copies()).steps)
-    assert newest == sorted(newest) and newest[-1] < 300
+    assert newest == sorted(newest) and newest[-1] < 400
     assert_same_run(fit(**settings).output_dir, fit(**common).output_dir)
