@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from open_rl.data.cells import column_key, is_blank, structured
-from open_rl.pictures.picture import Picture
+from open_rl.pictures.picture import SLOT, Picture
 
 _KINDS = "(image|img|picture|photo|video|audio)s?"
 _NAMES_MEDIA = re.compile(rf"{_KINDS}(_?\d+|_(path|url|file|bytes|base64|data)s?)?")
@@ -67,7 +67,13 @@ def may_have_media(fields: dict[str, Any]) -> bool:
 
 
 def has_a_stored_picture(fields: dict[str, Any]) -> bool:
-    """Whether a field of any name holds a picture's bytes, or `datasets`' `Image` feature."""
+    """Whether a field of any name holds a picture's bytes, or `datasets`' `Image` feature.
+
+    A file's name counts too, if the row's text has a place for a picture.
+    """
+    texts = [value for value in fields.values() if isinstance(value, str)]
+    if any(SLOT in text for text in texts) and any(SLOT not in text and names_a_media_file(text) for text in texts):
+        return True
     for value in fields.values():
         for item in value if isinstance(value, list) else [value]:
             if isinstance(item, dict) and item.keys() == {"bytes", "path"}:

@@ -170,6 +170,11 @@ def test_rows_of_one_text_are_held_out_by_their_pictures(prompts, write):
     assert pixels_of(left) == [np.asarray(DOG).tolist()]
 
 
+def test_a_place_for_a_picture_that_is_in_another_column_is_refused(prompts, write):
+    with pytest.raises(InputError, match="read from the columns image and images"):
+        prompts(write({"question": "<image>what?", "figure": "first.png"}))
+
+
 def test_text_that_looks_like_a_mark_stays_text(prompts, write, vision_model):
     text = "what is <image 0123456789abcdef>, or <image>?"
     (prompt,) = prompts(write({"prompt": text}))
