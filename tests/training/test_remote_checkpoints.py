@@ -216,26 +216,45 @@ def test_settings_that_cannot_work_are_refused(fit, settings, message):
         fit(**{"remote_checkpoint_dir": "s3://bucket/run", **settings})
 
 
+PACE = """
+import os, time
+from olmo_core.train.callbacks import Callback
+
+class Pace(Callback):
+    'Takes one step, and one more once a file is there.'
+
+    def pre_train(self):
+        self._first = self.step
+
+    def pre_step(self, batch):
+        taken = self.step - self._first - 1
+        while (go := os.environ.get("GO")) and taken >= 1 + os.path.exists(go):
+            time.sleep(0.01)
+"""
+
+
 @pytest.mark.long
 def test_twenty_kills_with_a_wiped_disk_and_a_cut_line(base_settings, fit, store, tmp_path):
-    common = {"num_training_steps": 400, "checkpoint_state_freq": 2, "keep_last_n_checkpoints": 1, "reward_workers": 0}
+    (tmp_path / "pace.py").write_text(PACE)
+    common = {"num_training_steps": 42, "checkpoint_state_freq": 1, "keep_last_n_checkpoints": 1, "reward_workers": 0}
     folder = tmp_path / "disk" / "run"
     settings = base_settings | common | {"remote_checkpoint_dir": store.url, "output_dir": folder}
     rng = random.Random(0)
-    newest = []
+    newest = 0
     for number in range(20):
-        before = store.listed()[-1:]
-        process = start(settings)
-        wait_until(lambda: set(store.listed()) - set(before), process)  # noqa: B023
-        if number % 2:
-            store.cut_after(rng.randrange(300_000))
-            wait_until(lambda: store.line.bytes_left <= 0, process)
-        time.sleep(rng.uniform(0, 0.2))
+        go = tmp_path / f"go{number}"
+        process = start(settings, "--callbacks.pace.class", f"{tmp_path}/pace.py:Pace", env={"GO": str(go)})
+        wait_until(lambda wanted=f"step{newest + 1}": wanted in store.listed(), process)
+        if is_cut := number % 2:
+            store.cut_after(rng.randrange(100_000))
+        go.touch()
+        wait_until(lambda: not is_cut or store.line.bytes_left <= 0, process)
+        time.sleep(rng.uniform(0, 1.5))
         process.kill()
         output = process.communicate()[0]
-        assert "damaged" not in output and ("is fetched" in output) == (number > 0), output
+        assert "damaged" not in output and (f"Step {newest} is fetched" in output) == (number > 0), output
         store.mend()
         wipe(tmp_path)
-        newest.append(max(RemoteCheckpoints(store.url).copies()).steps)
-    assert newest == sorted(newest) and newest[-1] < 400
+        before, newest = newest, max(RemoteCheckpoints(store.url).copies()).steps
+        assert newest - before in ((1,) if is_cut else (1, 2))
     assert_same_run(fit(**settings).output_dir, fit(**common).output_dir)
