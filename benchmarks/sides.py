@@ -237,7 +237,8 @@ def _run_trl(job, samples=True):
         data = datasets.Dataset.from_dict({"prompt": job.conversations})
         model = job.model
         if job.images:
-            data = data.add_column("image", job.images[: len(data)]).cast_column("image", datasets.Image())
+            images = [[{"bytes": image, "path": None}] if image else [] for image in job.images[: len(data)]]
+            data = data.add_column("images", images).cast_column("images", datasets.List(datasets.Image()))
             model, episodes = _with_frozen_tower(job)
             config.model_init_kwargs = None
         Timed(model, workloads.alternating, config, data, callbacks=[Clock()], **episodes).train()
