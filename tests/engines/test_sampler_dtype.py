@@ -19,6 +19,7 @@ from tests.support import Gradients, assert_same_gradient, load_reference, plain
 def test_bfloat16_samples_get_the_float32_gradient_weighted_by_rho(fit, tiny_model, family):
     gradients = Gradients()
     settings = {"model_name_or_path": tiny_model(family), "num_training_steps": 1}
+    settings["router_replay"] = False  # transformers, below, chooses its own experts.
     samples = traces_of(fit(**settings, sampler_dtype="bfloat16", callbacks={"g": gradients}).output_dir, 1)
 
     model = load_reference(tiny_model(family))

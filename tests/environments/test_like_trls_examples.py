@@ -7,6 +7,7 @@ import socketserver
 import threading
 
 import pytest
+from PIL import Image
 
 from open_rl import InputError
 from open_rl.data.columns import read_example
@@ -73,7 +74,7 @@ class Adder:
         Args:
             number: What to add.
         """
-        picture = [{"type": "image", "image": object()}] if number < 0 else []
+        picture = [{"type": "image", "image": Image.new("RGB", (4, 4))}] if number < 0 else []
         return [*picture, {"type": "text", "text": str(self.client.add(number))}]
 
     @property
@@ -110,5 +111,5 @@ def test_each_episode_has_a_server_to_itself_frees_it_and_is_rewarded_by_a_prope
             assert rewards == list(numbers) and results_of(samples[0]) == [str(numbers[0])]
             assert {sample.interaction.opening for sample in samples} == {f"At {first}.", f"At {second}."}
             wait_until(lambda: not first_sessions and not second_sessions, seconds=20)
-        with pytest.raises(InputError, match=r"returned an image.*ignore_images"):
+        with pytest.raises(InputError, match=r"picture.*ignore_images"):
             own.play(hermes("add", number=-1), "done")
