@@ -100,12 +100,21 @@ def start(settings, *arguments, env=None, **options):
     return subprocess.Popen(command, env={**os.environ, **(env or {})}, **{**pipes, **options})
 
 
-def run_ranks(count, module, *arguments):
+def run_ranks(count, module, *arguments, seconds=900):
     """Runs a module under torchrun, on loopback."""
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", *meeting, "-m", module]
-    done = subprocess.run([*command, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr[-6000:]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    options["env"] = {**os.environ, "PYTHONFAULTHANDLER": "1"}
+    with subprocess.Popen([*command, *arguments], cwd=ROOT, **options) as torchrun:
+        try:
+            output = torchrun.communicate(timeout=seconds)[0]
+        except subprocess.TimeoutExpired:
+            # With the fault handler on, this has each rank print where it is stuck.
+            for rank in psutil.Process(torchrun.pid).children():
+                rank.send_signal(signal.SIGABRT)
+            raise TimeoutError(torchrun.communicate()[0][-12000:]) from None
+    assert torchrun.returncode == 0, output[-12000:]
 
 
 def wait_until(condition, process=None, seconds=240):

@@ -141,8 +141,10 @@ class HookGuard:
         if self._group is None:
             return has_failed
         failures = torch.tensor([int(has_failed)])
-        waiting: Any = dist.all_reduce(failures, group=self._group, async_op=True)
-        waiting.wait(patience)
+        # The limit must end the collective itself. One that is only given up on keeps the process from exiting.
+        options = dist.AllreduceOptions()
+        options.timeout = patience
+        self._group.allreduce([failures], options).wait()
         return bool(failures)
 
 

@@ -360,3 +360,10 @@ def test_masks_centering_and_a_teachers_tokens_give_the_one_process_gradient(run
     gradients = torch.load(settings["output_dir"] / "notes.pt")["gradients"]
     assert_same_gradient(gradients[1], alone[1])
     assert_same_gradient(gradients[2], alone[2], 1e-4)  # Adam magnifies the rounding of the first.
+
+
+def test_a_rank_that_fails_alone_ends_the_job(base_settings, tmp_path):
+    settings = {**base_settings, "output_dir": tmp_path / "run", "reward_workers": 0}
+    (tmp_path / "settings.json").write_text(json.dumps(settings, default=str))
+    with pytest.raises(AssertionError, match="Only this rank fails"):
+        run_ranks(2, "tests.cluster.failing_rank", tmp_path / "settings.json", seconds=240)
