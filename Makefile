@@ -2,7 +2,7 @@ PYTHON ?= python3
 DATA ?= $(or $(OPEN_RL_DATA),../shared/data)
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-slow test-long lint bench bench-short vllm-cpu test-vllm test-vllm-families \
+.PHONY: install quickstart test test-slow test-long lint docs bench bench-short vllm-cpu test-vllm test-vllm-families \
 	test-gpu-emulated test-cookbook test-frameworks test-libraries test-slurm
 
 install: .venv/installed
@@ -96,6 +96,15 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The site needs none of the project's own packages.
+.venv/docs/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet mkdocs==1.6.1 mkdocs-material==9.8.3 pymdown-extensions==14.1
+	touch $@
+
+docs: .venv/docs/installed
+	.venv/docs/bin/mkdocs build
 
 bench: install
 	$(BIN)/python -m benchmarks.against_trl $(DATA) $(ARGS)

@@ -1,6 +1,6 @@
 """Trains beside TRL's GRPOTrainer, with the same flags and prompts, and draws both sides' rewards.
 
-python -m benchmarks.learning_curves docs/learning-curves.svg
+python -m benchmarks.learning_curves curves.svg
 
 The task is that of Hugging Face's LLM course, made small: an answer should have 50 characters.
 """

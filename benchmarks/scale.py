@@ -79,7 +79,7 @@ SPAWN = multiprocessing.get_context("spawn")
 
 def prose():
     """Tokens of real text, so that decoding and the text's memory are as in a run. This project's docs serve."""
-    pages = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
+    pages = sorted((Path(__file__).parents[1] / "docs").rglob("*.md"))
     return AutoTokenizer.from_pretrained(MODEL).encode("".join(page.read_text() for page in pages), verbose=False)
 
 

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # What the launch scripts share. A script sets EXP_NAME, sources this, and calls `submit` or `open_rl`.
-# docs/clusters.md lists the variables.
+# docs/reference/launch.md lists the variables.
 
 set -euo pipefail
 

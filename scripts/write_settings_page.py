@@ -1,4 +1,4 @@
-"""Writes docs/settings.md from the settings' declarations."""
+"""Writes docs/reference/settings.md from the settings' declarations."""
 
 from pathlib import Path
 
@@ -11,14 +11,18 @@ from open_rl.engines.settings import StandaloneOptions
 from open_rl.server.settings import ServerOptions
 from open_rl.settings import declared, default_of
 
-PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "settings.md"
 INTRODUCTION = """# Settings
 
 <!-- Written by scripts/write_settings_page.py. -->
 
 A setting has one name: in a YAML file, as a flag, and as a keyword of `fit()`. Flags win over the file, and the last
 flag wins. They take `--a 1`, `--a=1`, a bare `--a` for true, `--no_a`, `null` for unset, and lists separated by spaces.
-Paths start from the working folder. A setting that could have no effect is refused.
+Paths start from the working folder.
+
+A setting that could have no effect is refused. Two cases only get a notice, so that one recipe serves at any size:
+bounds for clipping while a step has one update, and a file's `vllm_gpu_memory_utilization` where there is no GPU.
+Under `like`, the other trainer's flags that have no effect are listed at the start.
 
 A YAML file may have 1 MiB, 20,000 values and 32 levels of nesting, counted with its anchors written out.
 

@@ -54,7 +54,7 @@ def test_the_order_of_hooks_in_a_real_run(whole_fit, eval_data):
 
 
 def test_the_docs_table_gives_each_built_in_callbacks_priority_and_hooks():
-    lines = (ROOT / "docs" / "callbacks.md").read_text().splitlines()
+    lines = (ROOT / "docs" / "reference" / "callbacks.md").read_text().splitlines()
     known = built_ins(load_config())
     for name, built_in in known.items():
         (row,) = [line for line in lines if line.startswith(f"| `{name}` |")]

@@ -53,7 +53,7 @@ def test_those_that_need_pretraining_are_refused(fit):
 
 
 def test_the_docs_name_every_one():
-    page = (ROOT / "docs" / "callbacks.md").read_text()
+    page = (ROOT / "docs" / "reference" / "callbacks.md").read_text()
     refused = next(line for line in page.splitlines() if line.startswith("| Refused at start"))
     for name, kind in inspect.getmembers(stock, inspect.isclass):
         if name.endswith("Callback") and kind is not stock.Callback:

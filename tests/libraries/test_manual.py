@@ -6,8 +6,8 @@ import pytest
 
 from tests.libraries.support import LIBRARIES, python_of
 from tests.libraries.test_openenv import serving
+from tests.manual import commands
 from tests.support import ROOT, traces_of
-from tests.test_docs import commands
 
 pytestmark = pytest.mark.libraries
 
@@ -24,7 +24,11 @@ def test_the_manuals_command_trains(library, cli, speaker, tmp_path, monkeypatch
         assert status == 0, errors
 
     block = "".join(
-        re.findall(r"<!-- run with the libraries -->\n```bash\n(.*?)```", (ROOT / "docs/tools.md").read_text(), re.S)
+        re.findall(
+            r"<!-- run with the libraries -->\n```bash\n(.*?)```",
+            (ROOT / "docs/reference/libraries.md").read_text(),
+            re.S,
+        )
     )
     if library == "openenv":
         with serving("grid_world_env") as url:
