@@ -9,7 +9,7 @@ from open_rl.secrecy import for_people
 
 
 class _Printable(Exception):
-    """Its message may quote a setting or a model, and whoever catches it may print it."""
+    """An error whose message is safe to print, even if it quotes a secret or a model's escape sequences."""
 
     def __init__(self, message: str) -> None:
         super().__init__(for_people(message))
@@ -24,15 +24,15 @@ class RunError(_Printable, RuntimeError):
 
 
 class RankCrashed(RunError):
-    """A learner raised what nothing foresaw. That may only be the echo of another's death."""
+    """A learner raised an unexpected exception. The cause may just be that another learner has died."""
 
 
 class RankDied(RunError):
-    """A learner ended without a word."""
+    """A learner's process ended without reporting an error."""
 
 
 class LeaderGone(RunError):
-    """The first node has ended without a word."""
+    """The first node has ended without reporting an error."""
 
 
 class Stopped(SystemExit):

@@ -6,7 +6,7 @@ docs/settings.md states the rule for names.
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -57,7 +57,8 @@ _known: dict[str, str] = {}
 def is_secret(name: str, value: str) -> bool:
     """Whether text under a name of the user's is a secret. A reference to a variable is none."""
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    before, last = ["", "", *words][-2:]
+    last = words[-1] if words else ""
+    before = words[-2] if len(words) > 1 else ""
     if value.strip().lower() in _SWITCHES or REFERENCE.search(value) or HIDDEN in value or last in _POINTERS:
         return False
     if (
@@ -86,7 +87,7 @@ def secrets_in(value: Any) -> list[str]:
 
 
 def secrets_in_yaml(text: str) -> list[str]:
-    """For text that no longer parses, such as lines that are commented out."""
+    """Returns the secrets in YAML without parsing it, so that those in commented-out lines are found too."""
     secrets: list[str] = []
     _hide_in_text(text, (*_IN_TEXT, _QUOTED, _IN_YAML), secrets.append)
     return secrets
@@ -100,11 +101,8 @@ def _hide(value: Any, name: str, found: Callable[[str], object]) -> Any:
             return {key: _hide(item, _kind_of_header(str(key)), found) for key, item in value.items()}
         return {key: _hide(item, name if is_all_secret else str(key), found) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        # In a command's words, a flag names the next.
-        names = [str(item) if isinstance(item, str) and item.startswith("--") else name for item in ["", *value]]
-        if len(value) == 2 and str(value[0]).lower().startswith(("authorization", "x-")):  # A header, as a pair.
-            names[1] = value[0]
-        return [_hide(item, own, found) for item, own in zip(value, names, strict=False)]
+        names = _names_of_items(value, name)
+        return [_hide(item, item_name, found) for item, item_name in zip(value, names, strict=True)]
     # A short number is more likely a game's secret than a service's.
     is_long_number = type(value) is int and (abs(value) >= 10 ** (SHORTEST_SECRET - 1) or "pass" in name.lower())
     if is_long_number and is_secret(name, "text"):
@@ -119,6 +117,20 @@ def _hide(value: Any, name: str, found: Callable[[str], object]) -> Any:
         without = _hide(content, "", found)
         return value if without == content else json.dumps(without)
     return _hide_in_text(value, (*_IN_TEXT, _QUOTED), found)
+
+
+def _names_of_items(items: Sequence[Any], list_name: str) -> list[str]:
+    """Returns the name under which each item of a list is judged. Usually that is the list's own."""
+    is_a_header = len(items) == 2 and str(items[0]).lower().startswith(("authorization", "x-"))
+    if is_a_header:
+        return [list_name, items[0]]
+    names = []
+    previous = None
+    for item in items:
+        follows_a_flag = isinstance(previous, str) and previous.startswith("--")  # As in ["--api-key", "..."].
+        names.append(str(previous) if follows_a_flag else list_name)
+        previous = item
+    return names
 
 
 def _kind_of_header(name: str) -> str:

@@ -34,8 +34,14 @@ def setting(
     is_path: bool = False,
 ) -> Any:
     """Declares a field of a `Settings` dataclass."""
-    metadata = {"help": help, "choices": choices, "minimum": minimum, "above": above, "maximum": maximum}
-    metadata["is_path"] = is_path
+    metadata = {
+        "help": help,
+        "choices": choices,
+        "minimum": minimum,
+        "above": above,
+        "maximum": maximum,
+        "is_path": is_path,
+    }
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -48,13 +54,14 @@ class Unused(NamedTuple):
     reason: str
     fix: str = "Remove it, or change that."
     may_be_stored: bool = False
-    """Whether a stored run can have it. That run goes on with it."""
+    """Whether a run that was stored with this setting may resume, although a new run is refused."""
 
     def error(self) -> InputError:
         return InputError(f"{self.name} has no effect {self.reason}. {self.fix}")
 
 
 def refuse(unused: Iterable[Unused]) -> None:
+    """Raises the error of the first of these, if there is one."""
     for each in unused:
         raise each.error()
 
@@ -98,6 +105,7 @@ class Settings:
 
 
 def declared(part: type) -> list[dataclasses.Field]:
+    """Returns the fields of a dataclass that were declared with `setting`."""
     return [field for field in dataclasses.fields(part) if "help" in field.metadata]
 
 
@@ -115,17 +123,18 @@ def without_none(kind: Any) -> Any:
 
 
 def convert(name: str, value: Any, kind: Any) -> Any:
-    """`value` as a `kind`. Types other than plain scalars and lists pass through."""
-    optional = without_none(kind) is not kind
+    """Returns the setting's value as its declared type. Types other than plain scalars and lists pass through."""
+    is_optional = without_none(kind) is not kind or (kind is Any and name in OBJECTS)
     kind = without_none(kind)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if (optional or (kind is Any and name in OBJECTS)) and (
-        value is None or (isinstance(value, str) and value in ("null", "None"))
-    ):
+    means_none = value is None or (isinstance(value, str) and value in ("null", "None"))
+    if is_optional and means_none:
         return None
     if typing.get_origin(kind) is list:
-        items = [] if value is None else value if isinstance(value, list | tuple) else [value]
+        if value is None:
+            return []
+        items = value if isinstance(value, list | tuple) else [value]
         return [convert(name, item, typing.get_args(kind)[0]) for item in items]
     if typing.get_origin(kind) is dict and name in MAPPINGS:
         return as_mapping(name, value)
@@ -148,9 +157,12 @@ def check_url(url: str, subject: str, routes: tuple[str, ...]) -> None:
 
 
 def as_mapping(name: str, value: Any) -> dict[str, Any]:
+    """Reads a setting that is a mapping, the JSON of one, or unset."""
+    if value is None:
+        return {}
     got = f"{value!r:.80}"
     try:
-        content = json.loads(value) if isinstance(value, str) else {} if value is None else value
+        content = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
         content = None
         if value.lstrip().startswith("{"):  # In text that does not parse, a secret cannot be told from the rest.

@@ -27,7 +27,6 @@ OUT_OF_BUDGET = "budget"
 DEFAULT_ROLE = "policy"
 """The role of a turn for which none is named."""
 
-
 MASK_END = -1
 """Ends each token's list of ids in a sampling mask."""
 
@@ -47,7 +46,7 @@ def as_tokens(tokens: Tokens) -> np.ndarray:
 
 
 def joined(arrays: list[np.ndarray]) -> np.ndarray:
-    """A lone array is shared, not copied."""
+    """Concatenates the arrays. A lone one is shared, not copied."""
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
@@ -112,9 +111,12 @@ class Alternatives(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence["Alternatives"]) -> "Alternatives":
-        """Returns those of consecutive stretches of tokens as one. What any stretch lacks is None."""
-        fields = zip(*parts, strict=True)
-        return cls(*(None if any(each is None for each in own) else joined(list(own)) for own in fields))
+        """Concatenates the alternatives of consecutive stretches of tokens. A field that any of them lacks is None."""
+        fields = []
+        for arrays in zip(*parts, strict=True):
+            is_missing = any(array is None for array in arrays)
+            fields.append(None if is_missing else joined(list(arrays)))
+        return cls(*fields)
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,8 +135,8 @@ class Completion:
     """The step of the weights that began it, where an engine may have begun it later than it was asked."""
     alternatives: Alternatives = field(default_factory=Alternatives)
     routing: np.ndarray | None = None
-    """(read, blocks, experts per token): the experts of the last so many tokens that the engine has read. Those end
-    with the sampled token before the last. They start with the prompt, or where the turn before this one has ended."""
+    """(read, blocks, experts per token): the experts that the router chose for each token that the engine read. That
+    is the prompt and all sampled tokens but the last, without those whose routing the previous turn holds."""
 
     @classmethod
     def of(
@@ -173,7 +175,7 @@ class Turn:
         return prompt.startswith(before) and prompt.startswith(sampled, len(before))
 
     def after(self, earlier: "Turn") -> "Turn":
-        """Returns it without the routing that the turn before it holds already."""
+        """Returns this turn without the part of its routing that the earlier turn holds already."""
         routing = self.completion.routing
         if routing is None or earlier.completion.routing is None or not self.extends(earlier):
             return self
@@ -228,8 +230,8 @@ class Interaction:
     opening: str = ""
     """What the environment added to the prompt."""
     messages: list[dict[str, Any]] = field(default_factory=list)
-    """Those after the prompt, in TRL's form. One that the model wrote also has its whole text under `sampled`, and
-    under `pieces` its number of turns, if it was sampled in several."""
+    """The messages after the prompt, in TRL's form. One that the model wrote also has its whole text under `sampled`,
+    and under `pieces` its number of turns, if it was sampled in several."""
     turn_rewards: list[float] = field(default_factory=list)
     """(turns,) what each turn has earned of the environment's reward."""
     turn_roles: list[str] = field(default_factory=list)
@@ -237,7 +239,7 @@ class Interaction:
     reward: float | None = None
     """The environment's or the agent's. None where they give none."""
     role_rewards: dict[str, float | None] = field(default_factory=dict)
-    """Those of which `reward` is the mean, if it is given by role. They are needed only until the episode is scored."""
+    """Each role's reward, if it is given by role; `reward` is their mean. Needed only until the episode is scored."""
     metrics: dict[str, float] = field(default_factory=dict)
     """The numbers that came with that reward. They are needed only until the episode is scored."""
     counts: Counter[str] = field(default_factory=Counter)
@@ -278,7 +280,7 @@ class Sample:
 
     @property
     def completion(self) -> Completion:
-        """The last turn's."""
+        """The completion of the last turn."""
         return self.turns[-1].completion
 
     @property
@@ -341,7 +343,7 @@ class Group:
     """The step of the newest weights when the group was asked for."""
     samples: list[Sample]
     sampling: Sampling
-    """What held when the group was asked for. A callback may have changed it since."""
+    """How the group was sampled. A callback may have changed the task's sampling since."""
     is_filtered: bool = False
     """Whether it is left out of training, since its rewards are all equal."""
     role: str | None = None
@@ -384,9 +386,9 @@ class Datum:
     episode: int = 0
     """Data with the same number are parts of one episode."""
     sampling_mask: np.ndarray | None = None
-    """The targets', as in `Alternatives`. It applies only where the inputs have the sampler's `top_p` and `top_k`."""
+    """The ids kept at each target, as in `Alternatives`. It applies only if the inputs have `top_p` and `top_k`."""
     pictures: Pictures = field(default_factory=dict)
-    """Those that its negative tokens stand for."""
+    """The pictures that its negative tokens stand for."""
     routing: np.ndarray | None = None
     """(length, blocks, experts per token): the experts that the sampler chose."""
 

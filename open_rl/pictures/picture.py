@@ -29,7 +29,7 @@ _QUARTER_TURNS = (5, 6, 7, 8)
 
 
 class BadPicture(ValueError):
-    """Its text goes on from the words "The picture"."""
+    """A picture that cannot be used. The message completes a sentence that begins "The picture"."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +122,7 @@ def _open_file(content: bytes) -> "Image":
 
 
 def _checked_size(content: bytes) -> tuple[int, int]:
+    """Decodes the file, and returns its upright width and height. Raises `BadPicture`."""
     if len(content) > MOST_BYTES:
         raise BadPicture(f"is larger than {MOST_BYTES // 2**20} MiB, which is the limit. Scale it down")
     try:

@@ -60,7 +60,7 @@ class PictureProcessor:
         raise NotImplementedError
 
     def text_of(self, picture: Picture) -> str:
-        """Returns what the processor puts in the place of that."""
+        """Returns the text, with its placeholders, that the processor writes in place of `in_templates`."""
         raise NotImplementedError
 
     def run_lengths(self, picture: Picture) -> list[int]:
@@ -146,18 +146,21 @@ class PictureProcessor:
 
 def _check_option(name: str, value: Any) -> None:
     if name.startswith("do_"):
-        is_right, form = isinstance(value, bool), "true or false"
+        form = "true or false"
+        is_right = isinstance(value, bool)
     elif name == "size":
-        sides = value.values() if isinstance(value, dict) else [None]
-        is_right, form = all(type(side) is int and side > 0 for side in sides), 'like {"longest_edge": 1024}'
+        form = 'like {"longest_edge": 1024}'
+        is_right = isinstance(value, dict) and all(type(side) is int and side > 0 for side in value.values())
     else:
-        is_right, form = type(value) is int and value >= (name != "resample"), "a whole number, and positive"
+        form = "a whole number, and positive"
+        smallest = 0 if name == "resample" else 1  # Pillow numbers its filters from 0.
+        is_right = type(value) is int and value >= smallest
     if not is_right:
         raise InputError(f"In mm_processor_kwargs, {name} must be {form}, but is {value!r:.60}.")
 
 
 class Idefics3(PictureProcessor):
-    """SmolVLM's. It cuts a picture into square tiles, and adds one tile of the whole."""
+    """SmolVLM's processor. It cuts a picture into square tiles, and adds one tile of the whole."""
 
     _OPTIONS = ("do_image_splitting", "size", "do_resize", "resample")
 
@@ -200,7 +203,7 @@ class Idefics3(PictureProcessor):
 
 
 class Gemma3(PictureProcessor):
-    """It scales every picture to one square."""
+    """Gemma 3's processor. It scales every picture to one square."""
 
     sees_both_ways = True
     _OPTIONS = ("resample",)
@@ -217,7 +220,10 @@ class Gemma3(PictureProcessor):
 
 
 class Qwen3_5(PictureProcessor):
-    """It keeps a picture's shape. Its whole processor needs torchvision for videos, so the text is made here."""
+    """Qwen3.5's processor, which keeps a picture's shape.
+
+    transformers' whole processor needs torchvision for videos, so the text is made here.
+    """
 
     has_grid_positions = True
     _OPTIONS = ("min_pixels", "max_pixels", "size", "resample")
@@ -237,8 +243,9 @@ class Qwen3_5(PictureProcessor):
 
         own = self._image_processor
         side = own.patch_size * own.merge_size
+        width, height = picture.size
         try:
-            height, width = smart_resize(*picture.size[::-1], side, own.size.shortest_edge, own.size.longest_edge)
+            height, width = smart_resize(height, width, side, own.size.shortest_edge, own.size.longest_edge)
         except (TypeError, ValueError) as error:
             raise self._refusal(picture, error) from error
         return height // side, width // side

@@ -21,7 +21,7 @@ _SIGNATURES_IN_BASE64 = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")
 
 
 def is_picture_part(part: Any) -> bool:
-    """For a part of a message's content: TRL's, OpenAI's, Anthropic's, MCP's or Qwen's."""
+    """Whether a part of a message's content is a picture, in TRL's, OpenAI's, Anthropic's, MCP's or Qwen's form."""
     if not isinstance(part, dict):
         return False
     kind = part.get("type")
@@ -46,12 +46,13 @@ def are_parts(value: Any) -> TypeGuard[list[Any]]:
 
     if not (isinstance(value, list) and value):
         return False
-    return all(map(is_a_part, value)) or (
-        any(map(is_an_image, value)) and all(isinstance(item, str) or is_a_part(item) for item in value)
-    )
+    if any(map(is_an_image, value)):  # Only beside an image do bare strings count as parts.
+        return all(isinstance(item, str) or is_a_part(item) for item in value)
+    return all(map(is_a_part, value))
 
 
 def is_encoded(text: str) -> bool:
+    """Whether the text is a picture's file in base64, bare or as a data: URL, and so no path."""
     return bool(_DATA_URL.match(text) or (text.startswith(_SIGNATURES_IN_BASE64) and _BARE_BASE64.fullmatch(text)))
 
 
@@ -80,7 +81,9 @@ class PictureReader:
         for part in parts:
             is_text = not (is_picture_part(part) or is_an_image(part))
             if is_text:
-                text += between_texts * follows_text + str(part["text"] if isinstance(part, dict) else part)
+                if follows_text:
+                    text += between_texts
+                text += str(part["text"] if isinstance(part, dict) else part)
             else:
                 text += self.read(part).mark
             follows_text = is_text
@@ -117,22 +120,22 @@ class PictureReader:
     def _of_file(self, path: Path) -> Picture:
         try:
             if not path.is_file():
-                raise BadPicture(f"{path!s:.300} does not exist. Check its path, which starts from {self._start}")
+                start = "the working folder" if self._folder == Path() else "the data file's folder"
+                raise BadPicture(f"{path!s:.300} does not exist. Check its path, which starts from {start}")
             with path.open("rb") as file:
                 content = file.read(MOST_BYTES + 1)
         except OSError as error:
             raise BadPicture(f"{path!s:.300} cannot be read: {error.strerror}. Check its path") from None
         try:
-            return self.found.get(key_of(content)) or Picture.of(content)
+            return self._of_bytes(content)
         except BadPicture as error:
             raise BadPicture(f"{path} {error}") from None
 
-    @property
-    def _start(self) -> str:
-        return "the working folder" if self._folder == Path() else "the data file's folder"
-
     def _of_image(self, image: Any) -> Picture:
-        """A conversation is handed over whole for each turn, so an image is known by its pixels, and written once."""
+        """Reads one of Pillow's images, or an array.
+
+        A conversation is handed over whole for each turn. So the key comes from the pixels, and the PNG is made once.
+        """
         from PIL import Image, ImageOps
 
         try:

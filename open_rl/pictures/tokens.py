@@ -35,7 +35,7 @@ def _ids_of(key: str, tile: int) -> tuple[int, int]:
 
 
 def picture_ids(key: str, run_lengths: Sequence[int]) -> list[int]:
-    """Returns those of all its runs, one after another."""
+    """Returns the ids of all of a picture's runs, one run after another."""
     ids = []
     for tile, length in enumerate(run_lengths):
         first, others = _ids_of(key, tile)
@@ -53,6 +53,7 @@ def continues_a_run(tokens: np.ndarray, index: int) -> bool:
 
 def find_runs(tokens: np.ndarray, pictures: Pictures, run_lengths: Callable[[Picture], Sequence[int]]) -> list[Run]:
     """Returns the runs in a sequence, or in a prefix tree, where each run is one stretch too."""
+    # A run is recognised by its first two ids, or by its only one.
     by_ids = {}
     for picture in pictures.values():
         for tile, length in enumerate(run_lengths(picture)):
@@ -60,9 +61,10 @@ def find_runs(tokens: np.ndarray, pictures: Pictures, run_lengths: Callable[[Pic
 
     runs = []
     for start in run_starts(tokens).tolist():
-        ids = tuple(tokens[start : start + 1 + continues_a_run(tokens, start + 1)].tolist())
+        id_count = 2 if continues_a_run(tokens, start + 1) else 1
+        ids = tuple(tokens[start : start + id_count].tolist())
         if ids not in by_ids:
-            break
+            break  # The check below then refuses the tokens.
         picture, tile, length = by_ids[ids]
         runs.append(Run(start, start + length, picture, tile))
     are_whole = all(run.stop <= len(tokens) and tokens[run.start : run.stop].max() < 0 for run in runs)
