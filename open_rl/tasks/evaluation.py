@@ -15,7 +15,7 @@ from open_rl.data.sources import distinct_short_names
 from open_rl.environments.trace import episode_fields
 from open_rl.errors import RunError
 from open_rl.processes.stopwatch import Stopwatch
-from open_rl.tasks.metrics import named_roles, role_metrics, role_rewards, sample_metrics, tool_time
+from open_rl.tasks.metrics import named_roles, outcomes_of, role_metrics, role_rewards, sample_metrics, tool_time
 from open_rl.tasks.pass_rates import PASS_RATE, PASS_RATE_TASK
 from open_rl.tasks.producer import Producer
 from open_rl.tasks.sample_fields import picture_fields, verdict_fields, with_processors_tokens
@@ -70,7 +70,7 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
 
 
 def eval_metrics(groups: list[Group], prompts: int = 0) -> dict[str, float]:
-    """Returns them pooled under `eval/`, and below that by task, by set and by data source.
+    """Returns an eval's metrics: pooled under `eval/`, and below that by task, by set and by data source.
 
     `prompts` counts the eval's rows, with those that were left out.
     """
@@ -89,7 +89,9 @@ def eval_metrics(groups: list[Group], prompts: int = 0) -> dict[str, float]:
             path.append(data_source)
         for depth in range(len(path) + 1):
             by_prefix["/".join(["eval", *path[:depth], ""])].append(group)
-    metrics = {name: value for prefix, own in by_prefix.items() for name, value in _summarise(own, prefix).items()}
+    metrics: dict[str, float] = {}
+    for prefix, own in by_prefix.items():
+        metrics |= _summarise(own, prefix)
     if prompts > len(groups):
         metrics["eval/bad_rows"] = prompts - len(groups)
     return metrics | tool_time([sample for group in groups for sample in group.samples], "time/tools_in_eval")
@@ -103,9 +105,10 @@ def _data_source(group: Group) -> str | None:
 def _summarise(groups: list[Group], prefix: str) -> dict[str, float]:
     metrics = sample_metrics([sample for group in groups for sample in group.samples], prefix, prefix)
     size = len(groups[0].samples)
-    # An unscored sample is not a wrong one. A prompt that has fewer than k others counts with those.
-    outcomes = [[each.score.correct for each in group.samples if each.score.reward is not None] for group in groups]
-    for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
+    outcomes = [outcomes_of(group) for group in groups]
+    powers_of_two = [2**power for power in range(size.bit_length())]
+    for k in sorted({*powers_of_two, size}):
+        # A prompt that has fewer than k scored samples counts with those that it has.
         if chances := [pass_at_k(len(own), sum(own), min(k, len(own))) for own in outcomes if own]:
             metrics[f"{prefix}pass_at_{k}"] = fmean(chances)
     scored = ([sample.score.reward for sample in group.samples if sample.score.reward is not None] for group in groups)
@@ -118,7 +121,7 @@ def _summarise(groups: list[Group], prefix: str) -> dict[str, float]:
 
 
 def _standard_error(values_by_prompt: Iterable[Sequence[float]], name: str) -> dict[str, float]:
-    """A prompt's samples are not independent, so the error is taken over prompts."""
+    """Returns the metric's standard error over prompts, since one prompt's samples are not independent."""
     means = [fmean(values) for values in values_by_prompt if values]
     return {f"{name}_stderr": stdev(means) / math.sqrt(len(means))} if len(means) > 1 else {}
 

@@ -13,6 +13,7 @@ def batch_metrics(groups: list[Group]) -> dict[str, float]:
     logprobs = sum(float(sample.logprob_array.sum(dtype=float)) for sample in samples)
     zero = [all(set(sample.score.every_reward) == {0} for sample in group.samples) for group in filtered]
     solved = [all(sample.score.correct for sample in group.samples) for group in filtered]
+    neither = [not (is_zero or is_solved) for is_zero, is_solved in zip(zero, solved, strict=True)]
     return {
         **sample_metrics(samples, reward_prefix="", prefix="val/"),
         **_by_outcome(samples),
@@ -23,12 +24,17 @@ def batch_metrics(groups: list[Group]) -> dict[str, float]:
         "batch/filtered_prompts": len(filtered),
         "batch/filtered_prompts_zero": sum(zero),
         "batch/filtered_prompts_solved": sum(solved),
-        "batch/filtered_prompts_nonzero": sum(not any(pair) for pair in zip(zero, solved, strict=True)),
+        "batch/filtered_prompts_nonzero": sum(neither),
         "batch/filtered_prompts_pct": len(filtered) / len(groups),
         "val/total_reward_groups": len(groups) - len(filtered),
         "batch/sampled_prompts": len(groups),
         "batch/sampled_tokens": tokens,
     }
+
+
+def outcomes_of(group: Group) -> list[bool]:
+    """Returns whether each scored sample is correct. An unscored sample is not a wrong one, so it is left out."""
+    return [sample.score.correct for sample in group.samples if sample.score.reward is not None]
 
 
 def named_roles(groups: list[Group]) -> list[str]:
@@ -81,22 +87,20 @@ def sample_metrics(samples: list[Sample], reward_prefix: str, prefix: str) -> di
             values["scores"].append(sample.score.reward)
         for name, value in sample.score.metrics.items():
             values[f"objective/{name}"].append(value)
+        # The terms of the reward that come from verifiers, each of which logs a `_correct_rate`.
         verified = [
             share for name, share in sample.score.shares.items() if f"{name}_correct_rate" in sample.score.metrics
         ]
         if verified:
             values["objective/verifiable_reward"].append(sum(verified))
             values["objective/verifiable_correct_rate"].append(sum(verified) > 0)
+    failures = Counter(sample.score.failure for sample in samples if sample.score.failure)
     return {
         **{reward_prefix + name: fmean(found) for name, found in values.items()},
         f"{prefix}unscored_rate": fmean(sample.score.reward is None for sample in samples),
         f"{prefix}model_failure_rate": fmean(sample.score.blame == "model" for sample in samples),
         f"{prefix}machinery_failure_rate": fmean(sample.score.blame == "machinery" for sample in samples),
-        **{
-            f"{prefix}reward_failures_{cause}": count
-            for cause, count in Counter(sample.score.failure for sample in samples).items()
-            if cause
-        },
+        **{f"{prefix}reward_failures_{cause}": count for cause, count in failures.items()},
         f"{prefix}stop_rate": fmean(sample.finish_reason == "stop" for sample in samples),
         f"{prefix}sequence_lengths": fmean(lengths),
         f"{prefix}sequence_lengths_min": min(lengths),

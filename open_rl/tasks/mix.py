@@ -25,6 +25,8 @@ class Quota(NamedTuple):
 
 
 class Mix:
+    """The tasks' weights, and the quotas that follow from them. The caller keeps what each task is owed."""
+
     def __init__(self, weights: Mapping[str, float], prompts_per_step: int) -> None:
         self._of_settings = dict(weights)
         self._prompts_per_step = prompts_per_step
@@ -52,6 +54,7 @@ class Mix:
         return {name: weight / largest / total for name, weight in weights.items()}
 
     def next_quota(self, owed: Mapping[str, float], available: Collection[str]) -> Quota:
+        """Gives a step's prompts out one by one, each to the task that is owed most. The first task wins a tie."""
         shares = self.shares(available)
         due = self._with_a_step(owed, shares)
         counts = dict.fromkeys(shares, 0)
@@ -64,10 +67,12 @@ class Mix:
         return self.quota_of(counts, owed, available)
 
     def quota_of(self, counts: Mapping[str, int], owed: Mapping[str, float], available: Collection[str]) -> Quota:
+        """Returns the quota of a step that gives the tasks these counts."""
         shares = self.shares(available)
         due = self._with_a_step(owed, shares)
         given = {name: count for name, count in counts.items() if count}
         return Quota(given, shares, {name: debt - given.get(name, 0) for name, debt in due.items()})
 
     def _with_a_step(self, owed: Mapping[str, float], shares: dict[str, float]) -> dict[str, float]:
+        """Returns what each task is owed once its share of one more step is added."""
         return {name: owed.get(name, 0.0) + shares.get(name, 0.0) * self._prompts_per_step for name in self.weights}

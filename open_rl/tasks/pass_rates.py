@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from open_rl.data.cells import column_key
 from open_rl.data.prompts import PromptSet
 from open_rl.data.row_pictures import with_absolute_paths
+from open_rl.tasks.metrics import outcomes_of
 from open_rl.types import Group
 
 PASS_RATE = "pass_rate"
@@ -29,13 +30,8 @@ class InputRows:
         self._has_several_tasks = len(sets) > 1
 
     def with_pass_rates(self, groups: list[Group]) -> list[dict[str, Any]]:
-        """A row without a scored sample gets None."""
-        outcomes = {
-            (group.prompt.task, group.prompt.row): [
-                sample.score.correct for sample in group.samples if sample.score.reward is not None
-            ]
-            for group in groups
-        }
+        """Returns the rows, each with a `pass_rate` column. That is None for a row without a scored sample."""
+        outcomes = {(group.prompt.task, group.prompt.row): outcomes_of(group) for group in groups}
         rated = []
         for cells, task, places in self._rows:
             own = [correct for place in places for correct in outcomes.get((task, place), ())]

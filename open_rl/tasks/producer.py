@@ -40,7 +40,7 @@ _WHOLE_GROUP = -1
 
 
 def sample_seed(run_seed: int, epoch: int, row: int, number: int) -> int:
-    """Depends on what is sampled, and not on batching, rank count or restarts."""
+    """Returns a sample's seed. It depends on what is sampled, and not on batching, rank count or restarts."""
     return int.from_bytes(hashlib.sha256(f"{run_seed} {epoch} {row} {number}".encode()).digest()[:8]) >> 1
 
 
@@ -69,7 +69,7 @@ class PendingGroup:
 
 
 class _Places:
-    """Counts a task's episodes, and lets only so many be under way as its environment allows."""
+    """Counts a task's unfinished episodes, and limits those under way to the most that its environment allows."""
 
     def __init__(self, most: int | None) -> None:
         self._most = most or sys.maxsize
@@ -78,7 +78,10 @@ class _Places:
 
     @property
     def live(self) -> int:
-        """A place goes straight to the oldest episode without one, so this count never depends on timing."""
+        """How many episodes are under way.
+
+        A place goes straight to the oldest episode without one, so this count never depends on timing.
+        """
         return min(self.unfinished, self._most)
 
 
@@ -111,7 +114,7 @@ class Producer:
         return future
 
     def wait(self, job: Future, seconds: float) -> bool:
-        """Waits so long at most for the job to end. Returns early, and True, if the engine needs the learners."""
+        """Waits up to `seconds` for the job to end. Returns True, at once, if the engine needs the learners."""
         deadline = time.monotonic() + seconds
         while True:
             self._changed.clear()

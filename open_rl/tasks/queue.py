@@ -30,12 +30,12 @@ log = logging.getLogger(__name__)
 
 
 class GroupQueue:
-    """Only the first rank's takes groups. The others follow its state."""
+    """The queues of all tasks that are trained on. Only the first rank takes groups, and the others copy its state."""
 
     def __init__(self, tasks: list[Task], seed: int, total_steps: int, stopwatch: Stopwatch) -> None:
         trained = [task for task in tasks if len(task.prompts)]
         self.settings = trained[0].settings
-        """Read only those from here that hold for all tasks."""
+        """The first task's. Read from it only the settings that all tasks share."""
         self.tasks = {task.name: task for task in tasks}
         self.prompts = MixedPrompts([task.prompts for task in trained])
         self.by_task = {
@@ -50,15 +50,17 @@ class GroupQueue:
         self._episodes = 0
         self._owed: dict[str, float] = {}
         self._quotas: deque[Quota] = deque()
-        """Of this step, and of the later ones that are settled."""
+        """The quota of this step, and those of the later steps that are settled."""
         self._policy_step = 0
-        """Of the engine's weights. It is behind `_step` while a step trains."""
+        """The step of the engine's weights. It is behind `_step` while a step trains."""
         self._wanted: Counter[str] = Counter()
         """How many groups each task's queue should hold."""
         self._rounds: list[list[int]] = []
         """The positions of the current step's groups. With `active_sampling` it takes them in several rounds."""
         self._replayed: deque[list[tuple[int, Group]]] | None = None
+        """The rounds of a resumed step that are yet to be taken: each group, with its position."""
         self._given_up = 0
+        """How many groups have been dropped as too stale since the last step."""
         self._has_reached_cap = False
 
     # Steering
@@ -84,7 +86,7 @@ class GroupQueue:
     # A step
 
     def missing(self, groups: list[Group]) -> dict[str, int]:
-        """Returns how many more groups of each task a step needs that has these. Calling it with none begins a step.
+        """Returns how many more groups of each task the step needs, beyond `groups`. With no groups, a step begins.
 
         With `active_sampling`, a filtered group is replaced by one of its own task, until the cap is reached.
         """
@@ -113,6 +115,7 @@ class GroupQueue:
         return {}
 
     def _settle_quotas(self) -> None:
+        """Decides the quotas of this step and of every later one that a group begun now could be trained in."""
         steps_left = max(1, self._total_steps - self._step)
         available = self._available()
         # Steps that have not begun give the places of a task with no rows left to the others, which only gain by that.
@@ -123,34 +126,35 @@ class GroupQueue:
             self._quotas.append(self.mix.next_quota(self._quotas[-1].owed if self._quotas else self._owed, available))
 
     def _replacements(self, groups: list[Group]) -> dict[str, int]:
+        """Returns how many groups each task must sample in place of its filtered ones, within the cap."""
         wanted = self.settings.num_unique_prompts_rollout
         missing = Counter(self._quotas[0].counts)
         missing.subtract(group.prompt.task for group in groups if not self._is_filtered(group))
         available = self._available()
-        turns = _interleaved({name: count for name, count in missing.items() if name in available})
+        short_tasks = _interleaved({name: count for name, count in missing.items() if name in available})
         room = wanted * self.settings.active_sampling_cap - len(groups)
-        if turns and not room and not self._has_reached_cap:
+        if short_tasks and not room and not self._has_reached_cap:
             self._has_reached_cap = True
             log.warning(
                 "Active sampling found %d of %d groups with differing rewards in %d prompts, and trains on "
                 "those. Raise active_sampling_cap, or use prompts nearer the model's level.%s",
-                wanted - len(turns),
+                wanted - len(short_tasks),
                 wanted,
                 len(groups),
-                f" These tasks are short: {', '.join(dict.fromkeys(turns))}." if len(self.by_task) > 1 else "",
+                f" These tasks are short: {', '.join(dict.fromkeys(short_tasks))}." if len(self.by_task) > 1 else "",
             )
-        return Counter(turns[:room])
+        return Counter(short_tasks[:room])
 
     def _is_filtered(self, group: Group) -> bool:
         return self.tasks[group.prompt.task].filters and group.has_equal_rewards
 
     async def take(self, counts: Mapping[str, int], producer: Producer) -> list[Group]:
-        """Returns so many scored groups. The tasks take turns in the list, so that each mini-batch has the mix."""
+        """Returns `counts` scored groups of each task. The tasks alternate, so that each mini-batch has the mix."""
         if self._replayed:
             await self._screen_replayed(producer)
             return self._take_replayed()
         with self._stopwatch.measure("trainer_waiting_for_data"):
-            await self._want(counts, producer)
+            await self._fill_all(counts, producer)
             chosen = {}
             for name, count in counts.items():
                 chosen[name] = await self.by_task[name].choose(count, self._later_places(name))
@@ -176,9 +180,9 @@ class GroupQueue:
     async def sample_ahead(self, producer: Producer) -> None:
         """Begins the groups that the engine's new weights allow, before the next step asks for them."""
         if self.settings.async_steps and self._step < self._total_steps and (counts := self.missing([])):
-            await self._want(counts, producer)
+            await self._fill_all(counts, producer)
 
-    async def _want(self, counts: Mapping[str, int], producer: Producer) -> None:
+    async def _fill_all(self, counts: Mapping[str, int], producer: Producer) -> None:
         """Fills the queues for these groups and for the steps ahead."""
         with self._lock:
             self._policy_step = self._step
@@ -224,18 +228,24 @@ class GroupQueue:
                 producer.run(self._screen_and_fill(name, producer))
 
     async def _screen_and_fill(self, name: str, producer: Producer) -> None:
-        """Nothing waits for this. If it finds too many bad rows, so will the next step."""
+        """Refills a queue in the background. Its error may be lost: the next step finds the same bad rows."""
         while await self._screen([name], producer):
             self._fill(name, producer)
 
     def _later_places(self, name: str) -> Callable[[int], int] | None:
-        """Returns None where no group may overtake another."""
+        """Returns the `later_places` of `TaskQueue.choose`, or None where no group may overtake another."""
         most_stale = self.settings.most_steps_stale
         if most_stale == self.settings.async_steps:
             return None
-        later = (quota.counts.get(name, 0) for quota in itertools.islice(self._quotas, 1, None))
-        within = list(itertools.accumulate(later, initial=0))
-        return lambda policy_step: within[min(policy_step + most_stale - self._step, len(within) - 1)]
+        later_counts = [quota.counts.get(name, 0) for quota in itertools.islice(self._quotas, 1, None)]
+        # At index n: how many of this task's groups the next n steps take.
+        taken_within = list(itertools.accumulate(later_counts, initial=0))
+
+        def later_places(policy_step: int) -> int:
+            steps_until_too_stale = policy_step + most_stale - self._step
+            return taken_within[min(steps_until_too_stale, len(later_counts))]
+
+        return later_places
 
     def finish_step(self, groups: list[Group]) -> dict[str, float]:
         """Moves the state past these groups, marks those that are filtered, and returns the step's metrics."""
@@ -262,7 +272,7 @@ class GroupQueue:
         queue = self.by_task[group.prompt.task]
         settings = queue.task.settings
         if settings.no_resampling_by_reward:
-            rate = fmean(sample.score.reward or 0 for sample in group.samples) / queue.task.highest_reward
+            rate = queue.task.share_of_highest_reward(group)
         else:
             rate = fmean(sample.score.correct for sample in group.samples)
         if settings.no_resampling_pass_rate and rate >= settings.no_resampling_pass_rate:
@@ -339,6 +349,6 @@ class GroupQueue:
 
 
 def _interleaved(counts: Mapping[str, int]) -> list[str]:
-    """Returns each name so often, spread evenly: {a: 2, b: 1} gives a, b, a."""
+    """Returns each name as often as its count, spread evenly: {a: 2, b: 1} gives a, b, a."""
     places = [((index + 0.5) / count, name) for name, count in counts.items() for index in range(count)]
     return [name for _, name in sorted(places, key=lambda place: place[0])]

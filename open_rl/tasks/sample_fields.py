@@ -51,8 +51,9 @@ def is_malformed(sample: Sample, opens_thinking: bool) -> bool:
     if sample.score.correct or sample.score.reward is None:
         return False
 
-    failed = [lacks for name, lacks in LACKS_AN_ANSWER.items() if metrics.get(f"{name}_correct_rate") == 0]
+    # Each verifier that the sample has failed can tell a missing answer from a wrong one.
+    checks = [lacks for name, lacks in LACKS_AN_ANSWER.items() if metrics.get(f"{name}_correct_rate") == 0]
     if sample.interaction:  # Its environment may need no closing words.
-        return any(lacks(without_thinking(sample.last_reply)) for lacks in failed)
+        return any(lacks(without_thinking(sample.last_reply)) for lacks in checks)
     answer = without_thinking(with_its_opening(sample.text, opens_thinking))
-    return not answer.strip() or any(lacks(answer) for lacks in failed)
+    return not answer.strip() or any(lacks(answer) for lacks in checks)

@@ -19,7 +19,7 @@ _HEARTBEAT_SECONDS = 0.5
 
 @dataclass
 class Sampler:
-    """Every rank has one, and only the first rank's has the producer."""
+    """Runs jobs on the producer while all ranks wait. Every rank has one, and only the first has the producer."""
 
     engine: Engine
     halt: Halt
@@ -42,6 +42,7 @@ class Sampler:
         return future.result()
 
     def _attend(self, job: Future | None) -> None:
+        """Waits with the other ranks until the job is done, and meanwhile runs the embedded engine's rounds."""
         try:
             while True:
                 state = from_first_rank(lambda: self._wait(job))

@@ -26,7 +26,7 @@ _SHOWN = "its prompt shows every test, so copying would pass. Add hidden tests, 
 
 
 class Screen:
-    """For one task's training rows, or for its eval's."""
+    """Decides which of a task's training rows, or of its eval's, have tests that are good enough to be sampled."""
 
     def __init__(self, prover: Prover, prompts: PromptSet, is_for_training: bool) -> None:
         self._prover = prover
@@ -39,7 +39,8 @@ class Screen:
         self._faults: dict[int, str] = {}
         """By row, with its place."""
         self._recent_failures: deque[bool] = deque(maxlen=_RECENT)
-        self._enough = _SAMPLE
+        self._fewest_rows_to_judge = _SAMPLE
+        """The share of bad rows is taken of at least this many, so that a few early ones do not stop the run."""
 
     async def try_a_sample(self) -> None:
         """Raises `InputError` if too many rows of a fixed sample are bad."""
@@ -48,7 +49,7 @@ class Screen:
         sample = list(itertools.islice((each for each in prompts if self._prover.truths_of(each.example)), _SAMPLE))
         is_every_row = len(sample) == len(self._prompts)
         if len(self._prompts) <= _SEARCHED_FOR_THE_SAMPLE:
-            self._enough = len(sample)
+            self._fewest_rows_to_judge = len(sample)
         proofs = await self._prove(sorted(sample, key=lambda prompt: prompt.row))
         if proofs and all(proof.failure for proof in proofs):
             raise RunError(f"No row's tests could be run: {proofs[0].failure}.")
@@ -98,7 +99,7 @@ class Screen:
         return proofs
 
     def _tell_of_shown_rows(self, prompts: Sequence[Prompt], proofs: list[Proof]) -> None:
-        """An eval asks about all its rows at once, so it can say how many there are."""
+        """Warns once of how many of an eval's rows show all their tests. An eval asks about all its rows at once."""
         shown = [prompt for prompt, proof in zip(prompts, proofs, strict=True) if proof.shows_every_test]
         if shown and not (self._keeps_shown_rows or self._has_told_of_shown_rows):
             self._has_told_of_shown_rows = True
@@ -116,7 +117,7 @@ class Screen:
     def _too_many_bad_rows(self) -> str | None:
         most = self._prover.settings.code_max_bad_row_share
         most = _USUAL_SHARE if most is None else most
-        if len(self._faults) <= most * max(len(self._proved), self._enough):
+        if len(self._faults) <= most * max(len(self._proved), self._fewest_rows_to_judge):
             return None
         return (
             f"{len(self._faults)} of the {len(self._proved)} rows that were proved are bad, which is more than "

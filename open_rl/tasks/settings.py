@@ -17,7 +17,7 @@ class RolloutSettings(Settings):
     response_length: int = setting(256, "The most new tokens in a sample.", minimum=1)
     temperature: float = setting(1.0, "Sampling temperature. Every log-prob is of the logits divided by it.", above=0)
     vllm_top_p: float = setting(1.0, "Nucleus sampling, for either engine.", above=0, maximum=1)
-    top_k: int = setting(0, "Sample among only so many of the likeliest tokens; 0 or -1 is off.", minimum=-1)
+    top_k: int = setting(0, "Sample only among the k likeliest tokens; 0 or -1 is off.", minimum=-1)
     replay_sampling_mask: bool = setting(
         True, "Train on log-probs among the tokens that vllm_top_p and top_k kept. Off, they are among all tokens."
     )
@@ -30,18 +30,23 @@ class RolloutSettings(Settings):
         "Leave out groups whose rewards are all equal. Unset, it is on for grpo, rloo and maxrl without a teacher.",
     )
     active_sampling: bool = setting(False, "Sample further prompts in place of filtered groups.")
-    active_sampling_cap: int = setting(8, "A step samples at most this many times its prompts.", minimum=1)
+    active_sampling_cap: int = setting(
+        8,
+        "The most prompts that active_sampling tries in a step, as a multiple of num_unique_prompts_rollout.",
+        minimum=1,
+    )
     no_resampling_pass_rate: float | None = setting(
         None, "A prompt is not sampled again once this share of its group is correct.", above=0, maximum=1
     )
     no_resampling_by_reward: bool = setting(
-        False, "Take that share as the group's mean reward over the highest, as open-instruct does."
+        False,
+        "Compare no_resampling_pass_rate with a group's mean reward over the highest reward, as open-instruct does.",
     )
     async_steps: int = setting(0, "How many steps vLLM may sample ahead of training; 0 is synchronous.", minimum=0)
     max_off_policy_steps: int | None = setting(
         None,
-        "How stale a slow group may get while finished ones overtake it. At async_steps, none overtakes. "
-        "Unset, it is 4 times async_steps, and at most 12 above it.",
+        "How many steps old a slow group may get while finished ones overtake it. Equal to async_steps, groups "
+        "stay in order. Unset, it is 4 times async_steps, but at most async_steps + 12.",
         minimum=1,
     )
     inflight_updates: bool = setting(True, "Swap weights under running requests, instead of waiting for them.")

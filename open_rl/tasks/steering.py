@@ -32,6 +32,7 @@ class SamplingControl:
         return dataclasses.replace(self.of_settings, **{_FIELDS[name]: value for name, value in self.held.items()})
 
     def held_after(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns what `held` would be after these changes, of which None undoes one. Raises for a bad value."""
         checked = {name: self._checked(name, value) for name, value in changes.items()}
         return {name: value for name, value in (self.held | checked).items() if value is not None}
 

@@ -42,7 +42,7 @@ def _of_groups(groups: list[Group], queues: Mapping[str, TaskQueue], step: int) 
     is_steered = False
     for group in groups:
         queue = queues[group.prompt.task]
-        solved.append(fmean(sample.score.reward or 0 for sample in group.samples) / queue.task.highest_reward)
+        solved.append(queue.task.share_of_highest_reward(group))
         is_steered |= bool(queue.sampling.held) or group.sampling != queue.task.sampling
     metrics["batch/percent_solved_mean"] = fmean(solved)
     if is_steered:

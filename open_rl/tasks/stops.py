@@ -8,7 +8,7 @@ from open_rl.types import Sampling
 
 
 def make_sampling(settings: RolloutSettings, model_stop_ids: tuple[int, ...], encoder: PromptEncoder) -> Sampling:
-    """A sample ends at the model's own stop ids, and where the chat template ends the assistant's turn."""
+    """Returns a task's `Sampling`. A sample ends at the model's stop ids, and where the template ends its turn."""
     tokenizer = encoder.tokenizer
     stop_ids = set(model_stop_ids)
     marker = encoder.end_of_turn
@@ -33,6 +33,6 @@ def _special_ids(tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
 
 
 def _control_ids(tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
-    """Other tokens that a tokenizer calls special, such as <think>, are part of what the model says."""
+    """Returns the ids of BOS, EOS and their like. Other special tokens, such as <think>, are part of the text."""
     roles = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
     return frozenset(getattr(tokenizer, f"{role}_token_id") for role in roles) - {None}

@@ -23,7 +23,8 @@ class PromptStream:
         """`number` is the task's, so that two tasks on the same data do not go through it in step."""
         self.prompts = prompts
         self._seed = seed
-        self._task = [2, number] if number else []
+        self._task_seed = [2, number] if number else []
+        """What the task adds to the seed of an epoch's order. The 2 keeps that apart from the seed of `_phases`."""
         self._epoch = -1
         self._order = np.empty(0, np.int64)
         self._weights: dict[int, float] = {}
@@ -86,7 +87,7 @@ class PromptStream:
     def _order_of(self, epoch: int) -> np.ndarray:
         if epoch != self._epoch:
             self._epoch = epoch
-            self._order = np.random.default_rng([self._seed, epoch, *self._task]).permutation(len(self.prompts))
+            self._order = np.random.default_rng([self._seed, epoch, *self._task_seed]).permutation(len(self.prompts))
         return self._order
 
     @functools.cached_property

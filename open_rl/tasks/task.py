@@ -1,6 +1,7 @@
 """A task is one kind of work in a run's mix: its prompts, how they are played, and how that is scored."""
 
 from dataclasses import dataclass
+from statistics import fmean
 from typing import NamedTuple
 
 from open_rl.data.prompts import PromptSet
@@ -8,7 +9,7 @@ from open_rl.environments.interface import RunningEnvironment
 from open_rl.rewards.scorer import Scorer
 from open_rl.tasks.screen import Screen
 from open_rl.tasks.settings import RolloutSettings
-from open_rl.types import Sampling
+from open_rl.types import Group, Sampling
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,17 @@ class Task:
     """Whether a group of equal rewards is left out."""
     highest_reward: float = 1.0
     response_lengths: range = range(1, 2**62)
-    """Those that a callback may set: what the length penalty, the model and the engine leave room for."""
+    """The lengths that a callback may set: what the length penalty, the model and the engine leave room for."""
     has_tests: bool = False
     """Whether any row is checked by running code."""
 
     @property
     def group_size(self) -> int:
         return self.settings.num_samples_per_prompt_rollout
+
+    def share_of_highest_reward(self, group: Group) -> float:
+        """Returns the group's mean reward over the highest possible one. An unscored sample counts as 0."""
+        return fmean(sample.score.reward or 0 for sample in group.samples) / self.highest_reward
 
 
 class RunningTask(NamedTuple):

@@ -19,14 +19,15 @@ from open_rl.types import Score
 
 class Queued(NamedTuple):
     position: int
-    """Of its prompt, in the task's stream."""
+    """The position of the group's prompt in the task's stream."""
     group: PendingGroup
 
 
 class TaskQueue:
-    """Its state is how far into the stream training has got, and what callbacks have set.
+    """One task's groups that have begun and are not yet trained on, oldest first.
 
-    What was sampled ahead is sampled again after a resume, so no prompt is lost or trained on twice.
+    It stores only how far into the stream training has got, and what callbacks have set. What was sampled ahead is
+    sampled again after a resume, so no prompt is lost or trained on twice.
     """
 
     def __init__(self, task: Task, stream: PromptStream) -> None:
@@ -38,24 +39,26 @@ class TaskQueue:
         self._passed_over: list[int] = []
         """Positions before that which are yet to be trained on, since younger groups overtook theirs."""
         self.recent_scores: deque[list[Score]] = deque(maxlen=task.settings.num_unique_prompts_rollout)
-        """By group, of the steps that are done."""
+        """The scores of each of the latest groups that steps have finished with."""
         self._queue: list[Queued] = []
         self._queued_to = 0
+        """The position in the stream from which new groups are drawn."""
         self._to_queue_again: deque[int] = deque()
+        """Positions that are drawn before any new one: their groups got too stale, or were lost in a stop."""
         self._taken: list[int] = []
         """The positions of the current step's groups."""
         self._is_usable: dict[int, bool] = {}
-        """By position, for those that have been screened and that training has not got past."""
+        """The screen's verdict on each position that it has seen, until training has got past that."""
 
     # Filling
 
     def fill(self, wanted: int, producer: Producer, policy_step: int) -> list[PendingGroup]:
-        """Begins groups until so many are queued that may be trained on. Returns the new ones."""
+        """Begins groups until `wanted` are queued that may be trained on. Returns the new ones."""
         missing = self._missing(wanted)
         positions = [self._to_queue_again.popleft() for _ in range(min(missing, len(self._to_queue_again)))]
         upcoming = self._upcoming()
-        if producer.screen_of(self.task.name):
-            upcoming = itertools.takewhile(self._is_usable.__contains__, upcoming)
+        if producer.screen_of(self.task.name):  # Then filling stops at the first row that is not yet screened.
+            upcoming = itertools.takewhile(lambda position: position in self._is_usable, upcoming)
         positions += itertools.islice(upcoming, missing - len(positions))
         prompts = [self.stream[position] for position in positions]
         groups = producer.start(prompts, self.task.group_size, self.sampling.current, policy_step)
@@ -121,11 +124,13 @@ class TaskQueue:
     def _can_wait(self, chosen: list[Queued], later_places: Callable[[int], int]) -> bool:
         """Whether each group that is not chosen would still get a place in time."""
         positions = {queued.position for queued in chosen}
-        waiting = -sum(map(self._will_be_replaced, chosen))  # This very step will take as many more.
+        # For each chosen group that is filtered, this very step will take one more.
+        replacements = sum(self._will_be_replaced(queued) for queued in chosen)
+        waiting = 0
         for queued in self._queue:
             if queued.position not in positions and not self._will_be_replaced(queued):
                 waiting += 1
-                if waiting > later_places(queued.group.policy_step):
+                if waiting > replacements + later_places(queued.group.policy_step):
                     return False
         return True
 
@@ -141,7 +146,8 @@ class TaskQueue:
         self.position = self._end_of_step()
         self._taken = []
         past = [position for position in self._is_usable if position < self.position]
-        return sum(not self._is_usable.pop(position) for position in past)
+        verdicts = [self._is_usable.pop(position) for position in past]
+        return verdicts.count(False)
 
     def gaps_among(self, positions: list[int]) -> list[int]:
         """Returns the positions that a stored step, which took these, has neither taken nor passed over."""
