@@ -27,16 +27,16 @@ class Agent:
         self._watch = IdleWatch() if samples_in_rounds else None
 
     async def play(self, prompt: Prompt, policy: Policy) -> Sample:
-        own = AgentEpisode(policy, turns_may_overlap=self._watch is None)
+        episode = AgentEpisode(policy, turns_may_overlap=self._watch is None)
         try:
-            async with self._endpoint.serving(own) as (url, key):
-                result = await self._run_agent(own, prompt, url, key)
+            async with self._endpoint.serving(episode) as (url, key):
+                result = await self._run_agent(episode, prompt, url, key)
         except EpisodeFailed as error:
-            if own.is_spent and error.cause == "timeout" and not own.error:
+            if episode.is_spent and error.cause == "timeout" and not episode.error:
                 raise _out_of_budget(error) from None
-            raise own.error or error from None
-        if own.error:
-            raise own.error
+            raise episode.error or error from None
+        if episode.error:
+            raise episode.error
         if not len(policy.turns):
             policy.record.reward = result.reward
             raise EpisodeFailed(
@@ -44,34 +44,34 @@ class Agent:
             )
         return policy.finish(result)
 
-    async def _run_agent(self, own: AgentEpisode, prompt: Prompt, url: str, key: str) -> EpisodeResult:
-        policy = own.policy
+    async def _run_agent(self, episode: AgentEpisode, prompt: Prompt, url: str, key: str) -> EpisodeResult:
+        policy = episode.policy
         async with self._workers.lend_to_agent(policy.is_replay) as worker:
             if self._watch:
-                own.line.until_all_are_sent = functools.partial(self._watch.until_idle, worker.pid)
+                episode.line.until_all_are_sent = functools.partial(self._watch.until_idle, worker.pid)
             arguments = prompt.example.row, url, key, policy.seed_of("agent")
             running = asyncio.create_task(worker.ask("run_agent", *arguments, seconds=None))
             clock = worker.clock(self._timeout)
-            served_at = own.served_at
+            served_at = episode.served_at
             try:
                 while not (await asyncio.wait([running], timeout=clock.interval))[0]:
-                    if own.served_at != served_at:
-                        served_at = own.served_at
+                    if episode.served_at != served_at:
+                        served_at = episode.served_at
                         clock.restart()
-                    elif not own.line.is_busy:
+                    elif not episode.line.is_busy:
                         clock.tick()
                     if clock.has_run_out:
                         detail = f"the agent made no valid request for {self._timeout:g} s"
                         raise WorkerFailed("timeout", detail, clock.suspect)
-                policy.record.tool_seconds += time.monotonic() - own.idle_since
+                policy.record.tool_seconds += time.monotonic() - episode.idle_since
                 return running.result()
             except WorkerFailed as failure:
-                if not (own.is_spent and failure.cause == "exception"):
+                if not (episode.is_spent and failure.cause == "exception"):
                     raise
                 # It has let our refusal through. No neighbour is at fault, so a shared worker must not hear of it.
                 refused = _out_of_budget(failure)
             finally:
-                own.end()
+                episode.end()
                 running.cancel()
         raise refused
 

@@ -12,7 +12,7 @@ from open_rl.pictures.tokens import find_runs
 
 
 def checked_messages(messages: Any, reader: PictureReader) -> list[Message]:
-    """Returns them with text as their content, in which each picture is a mark."""
+    """Returns the messages with text as their content, in which each picture is a mark."""
     if not (isinstance(messages, list | tuple) and messages):
         raise TypeError(f"reply takes a list of at least one message, but got {messages!r:.80}")
     return [_checked_message(message, reader) for message in messages]
@@ -31,12 +31,12 @@ def _checked_message(message: Any, reader: PictureReader) -> Message:
 
 
 def checked_tokens(tokens: Any, vocabulary: int, pictures: Pictures, processor: PictureProcessor | None) -> np.ndarray:
-    """Returns a copy, since the caller may go on to change its own."""
+    """Returns the tokens as a new array, since the caller may go on to change its own."""
     array = of_text = np.asarray(tokens)
     if array.ndim != 1 or array.dtype.kind not in "iu" or not len(array):
         raise TypeError(f"complete takes a list of at least one token id, but got {tokens!r:.80}")
     if pictures and processor and array[-1] >= 0:
-        find_runs(array, pictures, processor.run_lengths)
+        find_runs(array, pictures, processor.run_lengths)  # Raises unless each picture's tokens are whole.
         of_text = array[array >= 0]
     if of_text.min() < 0 or of_text.max() >= vocabulary:
         raise ValueError(f"token ids go from 0 to {vocabulary - 1}, but these go from {array.min()} to {array.max()}")

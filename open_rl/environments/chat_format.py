@@ -12,7 +12,7 @@ from open_rl.data.columns import Example
 from open_rl.data.messages import Message
 from open_rl.data.sections import ENDINGS, OPENINGS, leading_thought
 from open_rl.data.tool_text import calls_of, describe_tools, results_as_user_turns, schema_lines
-from open_rl.environments.parsers import PARSERS, Call, Parsed
+from open_rl.environments.parsers import PARSERS, Call, Parsed, are_well_formed
 from open_rl.environments.results import encodable
 from open_rl.environments.schemas import Schema, cast_arguments, leading_key, name_of, required_of
 from open_rl.environments.template_form import IN_CONTENT, as_tool_calls, form_of, with_call_ids
@@ -50,8 +50,10 @@ class ChatFormat:
         added = encoder.tokenizer.added_tokens_decoder.values()
         controls = {each.content for each in added if each.special or each.content.startswith(("<", "["))}
         self._controls = frozenset(token for token in (*controls, encoder.end_of_turn) if token and len(token) > 1)
+        """The texts of all control tokens. None in a tool's result may become that token."""
         plain_tags = {each.content for each in added if not each.special and each.content not in form.framing}
         self._controls_of_turns = self._controls - (plain_tags - {encoder.end_of_turn}) - {*OPENINGS, *ENDINGS}
+        """The control tokens that can begin or end a turn, and so not tags such as <think> or <tool_call>."""
         self._endings: dict[tuple, tuple[str, ...]] = {}
 
     def without_data(self) -> "ChatFormat":
@@ -65,7 +67,7 @@ class ChatFormat:
         return len(self.encoder.tokenizer)
 
     def check(self, has_tools: bool, has_later_turns: bool) -> None:
-        """Says at the start what the template lacks."""
+        """Refuses a template that cannot show an episode, and logs what is made up for in one that can."""
         needs_user_turns = has_later_turns or (
             has_tools and not self.parser.is_inline and not self.template_shows_results
         )
@@ -144,7 +146,7 @@ class ChatFormat:
 
         if self._gives_tool_calls:
             parsed = self.read_calls(answer, schemas)
-            if parsed.calls and not any(call.problem for call in parsed.calls):
+            if parsed.calls and are_well_formed(parsed.calls):
                 served["tool_calls"] = as_tool_calls(parsed.calls)
                 answer = parsed.content
 
@@ -189,7 +191,7 @@ class ChatFormat:
         return pattern.sub(lambda first: first[0] + _SEAM, encodable(text).replace(_SEAM, "\N{REPLACEMENT CHARACTER}"))
 
     def as_content(self, sampled_text: str, sampling: Sampling) -> str:
-        """A model may spell an end of turn out, letter by letter. That stays text."""
+        """Returns a sampled text as a message's content. An end of turn that is spelt letter by letter stays text."""
         return self.as_plain_text(sampled_text, frozenset(each for each in self.endings(sampling) if len(each) > 1))
 
     def endings(self, sampling: Sampling) -> tuple[str, ...]:
@@ -201,10 +203,11 @@ class ChatFormat:
         return self._endings[key]
 
     def decode(self, tokens: Tokens) -> str:
-        """Leaves pictures out."""
+        """Returns the tokens' text, without any pictures."""
         return str(self.encoder.tokenizer.decode([token for token in as_tokens(tokens).tolist() if token >= 0]))
 
     def tokens_of(self, text: str, is_start: bool, example: Example) -> list[int]:
+        """Tokenises rendered text, piece by piece between the seams, so that no marked text becomes a control token."""
         first, *others = text.split(_SEAM)
 
         def within(piece: str) -> list[int]:
@@ -214,7 +217,10 @@ class ChatFormat:
         return tokens + [token for piece in others for token in within(piece)]
 
     def tokens_within(self, text: str) -> list[int]:
-        """Some tokenizers put a space before a text's start, so it is encoded as what follows a control token."""
+        """Tokenises text from the middle of a prompt.
+
+        Some tokenizers put a space before a text's start, so it is encoded as what follows a control token.
+        """
         anchor, anchor_length = self._anchor
         return self.encoder.tokenizer.encode(anchor + text, add_special_tokens=False)[anchor_length:]
 

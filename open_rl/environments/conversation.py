@@ -30,7 +30,7 @@ class _Try(NamedTuple):
 
     @property
     def suspect(self) -> Suspect | None:
-        """None where playing it again would change nothing."""
+        """Whom the failure points at. None if there is no failure, or if playing again would change nothing."""
         if self.failure is None or self.failure.is_settled:
             return None
         if self.failure.cause == "exception" and not self.sample.length:
@@ -48,10 +48,14 @@ class _Try(NamedTuple):
         """
         if self.failure is None or not self.sample.length:
             return False
-        has_ended_itself = self.failure.cause == "crash" and self.suspect is Suspect.PROBABLY_MODEL
-        looks_like_the_models = self.failure.cause == "exception" if self.is_in_doubt else has_ended_itself
+        if self.is_in_doubt:
+            looks_like_the_models = self.failure.cause == "exception"
+        else:
+            looks_like_the_models = self.failure.cause == "crash" and self.suspect is Suspect.PROBABLY_MODEL
+        # A replay gets the very same completions from memory, for as long as its prompts are the same.
         pairs = zip(self.sample.turns, replay.sample.turns, strict=False)
-        return looks_like_the_models and any(own.completion is not other.completion for own, other in pairs)
+        has_gone_another_way = any(own.completion is not other.completion for own, other in pairs)
+        return looks_like_the_models and has_gone_another_way
 
     def as_the_models(self) -> "_Try":
         assert self.failure is not None
@@ -59,7 +63,7 @@ class _Try(NamedTuple):
 
 
 class _GoodEpisode(NamedTuple):
-    """One that has come to its end, and so can show whether the machinery works."""
+    """An episode that has come to its end. Playing it again shows whether the machinery still works."""
 
     prompt: Prompt
     completions: list[Completion]
@@ -68,7 +72,7 @@ class _GoodEpisode(NamedTuple):
     group_seed: int
 
     def policy(self) -> Policy:
-        """Returns one that repeats its turns, whatever it is asked. The engine never hears of it."""
+        """Returns a policy that repeats this episode's turns, whatever it is asked. The engine never hears of it."""
         remaining = itertools.chain(self.completions, itertools.repeat(self.completions[-1]))
 
         async def draw(tokens: np.ndarray, sampling: Sampling, seed: int) -> Completion:
@@ -79,7 +83,7 @@ class _GoodEpisode(NamedTuple):
 
 
 class Conversation:
-    """Stands around such an environment. An episode that fails is returned with its failure, and the others go on.
+    """Wraps an environment of several turns. An episode that fails is returned with its failure, and the others go on.
 
     After a failure that may be the machinery's, the episode is played again from its start, as its state is lost.
     """
@@ -150,7 +154,10 @@ async def _cut_short(policy: Policy, failure: EpisodeFailed) -> Sample:
 
 
 def _services_used(prompt: Prompt, sample: Sample) -> Hashable:
-    """An episode is a control only for those that play the same environment, and like it do or do not call tools."""
+    """Returns a key for what an episode relies on: its environment, and whether it calls tools.
+
+    A good episode shows that the machinery works only for episodes with the same key.
+    """
     choice = prompt.example.tool_choice or ToolChoice()
     has_called = bool(sample.interaction and sample.interaction.counts["calls"])
     return choice.routed_to, tuple(choice.environments), has_called

@@ -13,7 +13,10 @@ from open_rl.processes.suspects import Suspect, suspect_of
 
 
 def packed_copy(environment: Any) -> bytes:
-    """Leaves out the attributes that cannot be pickled. Properties may need those, so then they are read here."""
+    """Pickles the environment, without any attributes that cannot be pickled.
+
+    Its properties may need those attributes, so they are then read here, and the copy holds their values.
+    """
     kind = type(environment)
     if not hasattr(kind, "__del__"):
         with contextlib.suppress(Exception):
@@ -28,7 +31,7 @@ def packed_copy(environment: Any) -> bytes:
 
 
 def _read_properties(environment: Any) -> dict[str, Any]:
-    """Returns the public ones, as properties that always give what they have given now."""
+    """Returns the public properties, as ones that always give what they have given now."""
     kind = type(environment)
     read = {}
     for name, member in inspect.getmembers(kind):

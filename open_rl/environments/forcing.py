@@ -17,7 +17,7 @@ from open_rl.types import Completion, as_tokens
 
 
 class SamplePiece(Protocol):
-    """`goes_on` says that the piece belongs to a reply that has begun. Returns None once a budget is spent."""
+    """Samples one piece of a reply, or returns None once a budget is spent. `goes_on` is for all but the first."""
 
     async def __call__(
         self, prompt: np.ndarray, max_tokens: int | None, stop: tuple[str, ...], *, goes_on: bool = False
@@ -67,7 +67,7 @@ class ForcedReply:
         return self._whole(is_cut_off=not has_gone_on)
 
     def _is_about_to_think(self) -> bool:
-        """A prompt may have closed the thinking already, as Qwen3's does without `enable_thinking`."""
+        """Whether the model will begin by thinking. A prompt may prevent that, as with Qwen3's `enable_thinking`."""
         has_closed_it = self._chat.decode(self._prompt[-16:]).rstrip().endswith(ENDINGS)
         return bool(self._chat.form.empty_thinking) and not has_closed_it
 

@@ -114,7 +114,7 @@ def _with_each_text(change: Callable[[str], str], value: Any) -> Any:
 
 
 def _key_of(message: Message) -> str:
-    """A reply is recognised also if its text was stripped. Without its thinking it is another, as for a server."""
+    """Returns what a reply is recognised by. Stripping its text keeps the key; dropping its thinking does not."""
     thinking = str(message.get("reasoning_content") or "").strip()
     parts = [message["role"], thinking, message["content"].strip(), message.get("tool_calls")]
     return json.dumps(parts, sort_keys=True, default=str)

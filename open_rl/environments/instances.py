@@ -16,7 +16,11 @@ _LIST_ITERATORS: tuple[Any, ...] = (type(iter([])), type(iter(())))
 
 
 class Builder:
-    """Calls one factory. The episode in place N gets the Nth item of each iterator that the constructor draws from."""
+    """Builds instances with one factory.
+
+    If the constructor takes, say, a server's address from an iterator in its class, each episode under way has a
+    number of its own, its place. The episode in place N gets the iterator's Nth item.
+    """
 
     def __init__(self, factory: Callable[[], Any]) -> None:
         self._factory = factory
@@ -33,7 +37,10 @@ class Builder:
         return self._factory()
 
     def most_places(self) -> int | None:
-        """Returns how many instances there can be at one time, or None for any number. Build just one before."""
+        """Returns how many instances there can be at one time, or None for any number.
+
+        Call this after building one instance, which shows what iterators the constructor draws from.
+        """
         drawn_from = [
             items
             for name, items in self._items.items()
@@ -58,4 +65,5 @@ class ConnectionWatch:
 
 
 def holds_a_client(environment: Any) -> bool:
+    """Whether any of its attributes has a `close` method."""
     return any(callable(getattr(type(value), "close", None)) for value in getattr(environment, "__dict__", {}).values())

@@ -26,4 +26,4 @@ class RunningEnvironment(NamedTuple):
     most_episodes: int | None = None
     """How many may be under way at once."""
     health: ToolHealth | None = None
-    """Of the tools that we call for it."""
+    """Counts the failures of its tools. None where the user's code makes the calls."""

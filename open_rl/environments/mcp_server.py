@@ -24,24 +24,29 @@ _MOST_SPARE_PROCESSES = 8
 
 @dataclass(frozen=True)
 class MCPSettings(Settings):
-    """Its entry of `tool_configs`, under open-instruct's names."""
+    """What `tool_configs` may give `generic_mcp`. The names are open-instruct's."""
 
-    transport: str | None = setting(None, "Unset, it is stdio with a command.", choices=("http", "sse", "stdio"))
-    server_url: str | None = setting(None, "For http and sse.")
+    transport: str | None = setting(
+        None,
+        "How to reach the server. Unset, it is stdio with a command, and else http.",
+        choices=("http", "sse", "stdio"),
+    )
+    server_url: str | None = setting(None, "The server's address, for http and sse.")
     headers: dict[str, str] = setting({}, "Sent with each request to server_url. Their values are secrets.")
-    command: str | None = setting(None, "For stdio.")
+    command: str | None = setting(None, "The program that starts the server, for stdio.")
     args: list[str] = setting([], "The command's arguments.")
-    env: dict[str, str] = setting({}, "Variables for the command.")
+    env: dict[str, str] = setting({}, "Environment variables for the command.")
     tool_name: str | None = setting(None, "Offer only this one of its tools.")
-    timeout: float | None = setting(None, "Unset, it is tool_timeout.", above=0)
+    timeout: float | None = setting(None, "Seconds for one call. Unset, it is tool_timeout.", above=0)
     max_retries: int = setting(3, "Further tries when the connection is lost, or the server fails.", minimum=0)
     retry_backoff: float = setting(
-        0.5, "Seconds before the first of them; each later one waits twice as long.", minimum=0
+        0.5, "Seconds before the first retry; each later one waits twice as long.", minimum=0
     )
 
     def check(self) -> None:
         needs_command = self.transport == "stdio" or (self.transport is None and self.command is not None)
-        if (bool(self.command), bool(self.server_url)) != (needs_command, not needs_command):
+        needed, other = (self.command, self.server_url) if needs_command else (self.server_url, self.command)
+        if not needed or other:
             raise InputError(
                 'generic_mcp needs one server in tool_configs: {"server_url": "http://HOST/mcp"}, '
                 'or {"command": "python", "args": ["server.py"]}.'
@@ -96,7 +101,7 @@ class _Connection:
                 self.retire()
 
     async def _hold(self) -> None:
-        """The client must be left by the task that entered it. Cancelling this one disconnects."""
+        """Keeps the client connected until this task is cancelled. Only the task that entered it may leave it."""
         from mcp import Client
 
         try:
@@ -109,7 +114,7 @@ class _Connection:
 
 
 class MCPServer:
-    """All episodes share one connection, which is made anew when it is lost, or when a call hangs in it."""
+    """The tools of one MCP server. All episodes share a connection, which is made anew if it is lost or hangs."""
 
     timeout: float | None = math.inf
     """It times each call itself, so that waiting for a connection does not count."""
@@ -126,8 +131,10 @@ class MCPServer:
         self._shared: _Connection | None = None
         self._open: set[_Connection] = set()
         self._lost: set[str] = set()
+        """The calls, as JSON, whose last try lost the connection."""
         self._one_at_a_time = asyncio.Lock()
         self._timed_out: set[str] = set()
+        """The calls that have run out of time, and have not worked since."""
         # Behind an address is one server, which two such calls would share after all.
         self._spare_connections = asyncio.Semaphore(_MOST_SPARE_PROCESSES if settings.command else 1)
 
@@ -191,7 +198,7 @@ class MCPServer:
         return result
 
     async def _call_alone(self, name: str, arguments: dict[str, Any]) -> ToolResult:
-        """For a call that has run out of time. Only this shows whether it hangs, or has waited behind one that does."""
+        """Repeats a call that timed out on a connection of its own, to see if it hangs or only waited for another."""
         async with self._spare_connections:
             connection = self._connect()
             try:

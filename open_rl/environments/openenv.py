@@ -7,6 +7,7 @@ model's turns is one action.
 import asyncio
 import contextlib
 import json
+import math
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
@@ -32,11 +33,11 @@ class ServerRefused(Exception):
 
 
 class ServerFull(ConnectionError):
-    """It takes no further session."""
+    """The server takes no further session."""
 
 
 class ConnectionClosed(Exception):
-    """`suspects.py` knows this name: the server may have died, or the model's action may have ended it."""
+    """The server has died, or the model's action has ended the session. `suspects.py` knows this class by name."""
 
 
 class _Session:
@@ -117,7 +118,7 @@ class OpenEnvServers:
 
     def describe(self) -> tuple[list[dict[str, Any]], int]:
         """Returns the schemas of its tools, if it has any, and how many episodes can be under way at one time."""
-        wanted = -(-self._most_episodes // len(self._urls))
+        wanted = math.ceil(self._most_episodes / len(self._urls))
         offers = []
         for url in self._urls:
             try:
@@ -201,7 +202,7 @@ class OpenEnv:
         return f"{opening}\n\n{instruction_for(self._action_schema)}".lstrip()
 
     def step(self, text: str) -> tuple[str, float | None, bool]:
-        """An action that the server refuses makes the episode wrong.
+        """Sends the model's turn as one action. An action that the server refuses makes the episode wrong.
 
         If the model could try again for nothing, then never moving would be its best way to avoid a step's cost.
         """

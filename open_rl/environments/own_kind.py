@@ -42,7 +42,10 @@ def _accepts(function: Any, arguments: list[str]) -> bool:
 
 
 class OwnKind:
-    """A class gets a new instance for each episode, so that episodes share nothing by accident. An object plays all."""
+    """The environment of `environment_kind`.
+
+    A class gets a new instance for each episode, so that episodes share nothing by accident. An object plays them all.
+    """
 
     def __init__(self, kind: Any, timeout: float) -> None:
         self._kind = kind
@@ -111,7 +114,7 @@ def _copy_of(prompt: Prompt) -> Prompt:
 
 
 def _check_returned(returned: Any, policy: Policy) -> None:
-    """Such a mistake would be in every episode, so it ends the run."""
+    """Ends the run unless `play` has returned what `policy.finish` made. Such a mistake would be in every episode."""
     if not (isinstance(returned, Sample) and returned.interaction is policy.record):
         shown = "a Sample of its own" if isinstance(returned, Sample) else f"{returned!r:.80}"
         raise RunError(f"environment_kind: play returned {shown}. End it with `return policy.finish(reward)`.")
@@ -119,7 +122,7 @@ def _check_returned(returned: Any, policy: Policy) -> None:
         raise RunError("environment_kind: play returned while a turn was still sampled. Await every turn.")
     if returned.score != Score():
         raise RunError("environment_kind: play set the sample's score. Give the reward to `policy.finish`.")
-    if len(policy.turns) and not policy.turns.are(returned.turns):
+    if len(policy.turns) and not policy.turns.holds_exactly(returned.turns):
         raise RunError(
             "environment_kind: play returned other turns than it sampled, and only those can be trained on. "
             "Call `policy.finish` last, and return its Sample as it is."

@@ -13,11 +13,11 @@ from open_rl.processes.ranks import from_first_rank
 from open_rl.terminal.display import Activity
 
 _ROWS_FOR_OPENENV = 1000
-"""Its servers list no tasks. They draw one from the group's seed, so each epoch has new ones."""
+"""OpenEnv's servers list no tasks. They draw one from the group's seed, so each epoch has new ones."""
 
 
 class OwnTasks:
-    """Asks the environment only once, and only if need be. Every rank must make the same calls."""
+    """Lists an environment's own tasks, loading it at most once. Every rank must make the same calls."""
 
     def __init__(self, settings: EpisodeSettings) -> None:
         self._settings = settings

@@ -17,6 +17,7 @@ from open_rl.data.tool_text import USUAL_CALL
 from open_rl.environments.schemas import Schema, name_of, properties_of, required_of
 
 _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+_MOST_CLOSING_TAGS_TRIED = 8
 _JSON = json.JSONDecoder(strict=False)  # Models put real newlines into code.
 _JSON_NAMES = {"true": True, "false": False, "null": None}
 _XML_FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>(.*)</function>\s*", re.DOTALL)
@@ -35,6 +36,10 @@ class Call:
     """Why it is malformed."""
 
 
+def are_well_formed(calls: list[Call]) -> bool:
+    return not any(call.problem for call in calls)
+
+
 class Found(NamedTuple):
     """Calls, and the part of the text that they take."""
 
@@ -47,7 +52,7 @@ class Parsed(NamedTuple):
     """A turn's text, taken apart."""
 
     content: str
-    """Without its well-formed calls."""
+    """The text without its well-formed calls."""
     calls: list[Call]
 
 
@@ -68,12 +73,12 @@ class Parser:
     """Its tags that a tokenizer may call special."""
 
     def parse(self, text: str, schemas: list[Schema], is_thinking: bool = False) -> Parsed:
-        """`is_thinking` says that the prompt has opened a <think>. What is only thought is not called."""
+        """Finds a turn's calls, but not those within thinking. `is_thinking` says that the prompt opened a <think>."""
         start = 0 if self.is_inline else self._end_of_thinking(text, schemas, is_thinking)
         found = list(self.find(text[start:], schemas))
         content = text
         for each in reversed(found):
-            if not any(call.problem for call in each.calls):
+            if are_well_formed(each.calls):
                 content = content[: start + each.start] + content[start + each.stop :]
         return Parsed(content.strip() if found else text, [call for each in found for call in each.calls])
 
@@ -93,12 +98,14 @@ def _between(text: str, opening: str, closing: str, read: Callable[[str], list[C
     position = 0
     while (start := text.find(opening, position)) >= 0:
         inside = start + len(opening)
-        ends = [match.start() for match in re.compile(re.escape(closing)).finditer(text, inside)][:8]
+        closings = re.compile(re.escape(closing)).finditer(text, inside)
+        ends = [match.start() for match in closings][:_MOST_CLOSING_TAGS_TRIED]
         if not ends:
             yield Found(start, len(text), [Call(problem=f"{opening} is not closed by {closing}")])
             return
         readings = [(end, read(text[inside:end])) for end in ends]
-        end, calls = next((each for each in readings if not any(call.problem for call in each[1])), readings[0])
+        well_formed = [(end, calls) for end, calls in readings if are_well_formed(calls)]
+        end, calls = well_formed[0] if well_formed else readings[0]
         position = end + len(closing)
         yield Found(start, position, calls)
 
@@ -226,9 +233,10 @@ def _tags(text: str, schemas: list[Schema]) -> Iterator[Found]:
         if start < 0:
             yield Found(closing.start(), closing.end(), [Call(name, problem=f"</{name}> has no <{name}> before it")])
         else:
-            first = [*required_of(by_name[name]), *properties_of(by_name[name])][:1]
-            inside = text[start + len(name) + 2 : closing.start()]
-            yield Found(start, closing.end(), [Call(name, dict.fromkeys(first, inside))])
+            parameters = [*required_of(by_name[name]), *properties_of(by_name[name])]
+            inside = text[start + len(f"<{name}>") : closing.start()]
+            arguments = {parameters[0]: inside} if parameters else {}
+            yield Found(start, closing.end(), [Call(name, arguments)])
         position = closing.end()
 
 

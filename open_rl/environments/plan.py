@@ -59,11 +59,13 @@ class EpisodePlan:
     def header_tokens(self) -> int:
         """How many tokens the tools' schemas add to a prompt, at most."""
         example = Example([{"role": "user", "content": "Why?"}], None, None, None, is_chat=True, columns={})
-        bare, full = (
-            len(self.chat.tokens_of(self.chat.render(example.messages, example, schemas), True, example))
-            for schemas in ([], self.catalogue.all_schemas)
-        )
-        return max(0, full - bare)
+
+        def length_with(schemas: list[Schema]) -> int:
+            text = self.chat.render(example.messages, example, schemas)
+            return len(self.chat.tokens_of(text, is_start=True, example=example))
+
+        bare_length = length_with([])
+        return max(0, length_with(self.catalogue.all_schemas) - bare_length)
 
     def unused(self) -> Iterator[Unused]:
         if not (self.catalogue.all_schemas or self.settings.has_own_loop):
@@ -129,13 +131,18 @@ def plan_episodes(
 
 
 def _defaults_to_a_mappings_entry(catalogue: Catalogue) -> bool:
+    """Whether the default environment is the only entry of a mapping that `environment_factory` gives."""
     return catalogue.default not in (None, SOLE, *GAMES)
 
 
 def _values(traits: Counter[str], kind: str) -> dict[str, int]:
     """Returns how many rows have each value of a kind of trait."""
-    parts = ((trait.partition(": "), count) for trait, count in traits.items())
-    return {value: count for (own, _, value), count in parts if own == kind and value}
+    counts = {}
+    for trait, count in traits.items():
+        trait_kind, _, value = trait.partition(": ")  # Such as "tool: search".
+        if trait_kind == kind and value:
+            counts[value] = count
+    return counts
 
 
 def _check_parser(chat: ChatFormat, schemas: list[Schema], settings: EpisodeSettings) -> None:
@@ -159,7 +166,7 @@ def _environment_of(choice: ToolChoice, catalogue: Catalogue) -> str | None:
 
 
 def _check_rows(traits: Counter[str], rows: int, catalogue: Catalogue, games_in_data: list[str]) -> bool:
-    """Returns whether every row gets an environment that gives rewards."""
+    """Refuses rows that ask for what the run lacks. Returns whether every row's environment gives rewards."""
     known = catalogue.environments
     tools = {name_of(schema) for schema in catalogue.all_schemas} | known.keys()
     for name, count in _values(traits, "tool").items():

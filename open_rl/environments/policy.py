@@ -23,6 +23,7 @@ from open_rl.environments.parsers import Parsed
 from open_rl.environments.prompter import Prompter
 from open_rl.environments.results import EpisodeFailed, EpisodeResult, encodable
 from open_rl.environments.schemas import Schema
+from open_rl.environments.template_form import as_tool_calls
 from open_rl.environments.turn_log import TurnLog
 from open_rl.errors import RunError
 from open_rl.pictures.picture import Picture
@@ -104,15 +105,22 @@ class Policy:
         self._refusals = 0
         self._prompts_made = 0
         self._replies = 0
-        """Fewer than the turns, if some reply was sampled in pieces."""
+        """How many replies were sampled. A reply that is sampled in pieces is several turns."""
         self._times_asked: Counter[bytes] = Counter()
         self._first_prompt_lengths: dict[str, int] = {}
-        """Of each conversation, since roles may each have their own."""
+        """The length of each conversation's first prompt, since roles may each have their own."""
 
     def for_conversation(self, budget: Budget, prompter: Prompter, is_replay: bool = False) -> "Policy":
         """Returns a policy for the same episode that can also answer messages."""
         policy = Policy(
-            self._draw, self.sampling, self.seed, budget, prompter, is_replay, self.group_seed, self.pictures
+            self._draw,
+            self.sampling,
+            self.seed,
+            budget=budget,
+            prompter=prompter,
+            is_replay=is_replay,
+            group_seed=self.group_seed,
+            pictures=self.pictures,
         )
         policy.mistaken_calls = self.mistaken_calls
         return policy
@@ -233,10 +241,11 @@ class Policy:
             return await self._answer(messages, schemas, max_tokens, stop, reads_calls, inline_result, role, forced)
 
     def limit_of_a_reply(self, max_tokens: int | None) -> int | None:
+        """Returns the lower of `max_tokens` and `per_turn_max_tokens`, or None if neither is set."""
         return min(filter(None, [max_tokens, self._budget.tokens_per_turn]), default=None)
 
     def has_room_for_all(self, limits: list[int]) -> bool:
-        """Whether replies of at most so many tokens each may be sampled at the same time, without passing a budget."""
+        """Whether replies with these token limits may all be sampled at the same time, without passing a budget."""
         has_turns = self._budget.turns is None or self._replies + len(limits) <= self._budget.turns
         has_tokens = self.turns.sampled_tokens + sum(limits) <= self.sampling.max_tokens
         return self.turns_may_overlap and has_turns and has_tokens
@@ -253,7 +262,7 @@ class Policy:
             pass
 
     async def _let_others_run(self) -> None:
-        """A loop that catches every error and tries again would otherwise never give the event loop back."""
+        """Yields to the event loop, which a user's loop that catches every error and tries again would never do."""
         await asyncio.sleep(0)
 
     def _count_refusal(self) -> None:
@@ -266,7 +275,10 @@ class Policy:
 
     @contextlib.asynccontextmanager
     async def _own_turn(self) -> AsyncIterator[None]:
-        """The embedded engine starts a round once it has as many requests as episodes, so each may have only one."""
+        """Lets the episode take one turn at a time, and notes any error that must end the run.
+
+        The embedded engine starts a round once it has as many requests as episodes, so each may have only one.
+        """
         async with self._one_at_a_time:
             if self.error:
                 raise self.error
@@ -298,6 +310,7 @@ class Policy:
         role: str = DEFAULT_ROLE,
         forced: Forced = FREE,
     ) -> ParsedTurn | None:
+        """Renders the messages, samples the reply, and adds it to the record. Returns None once a budget is spent."""
         prompt, is_thinking = await self.prompter.prompt_for(messages, schemas, inline_result, role, self.pictures)
         sample = functools.partial(self._sample, role=role, thread=self.prompter.thread)
         self._prompts_made += 1
@@ -334,6 +347,7 @@ class Policy:
         thread: str,
         goes_on: bool = False,
     ) -> Completion | None:
+        """Samples one turn within what is left of the budgets. Returns None if nothing is."""
         if max_tokens is not None and not (isinstance(max_tokens, int) and max_tokens >= 1):
             raise ValueError(f"max_tokens must be a whole number from 1 up, but is {max_tokens!r:.80}")
         number = len(self.turns)
@@ -362,13 +376,15 @@ class Policy:
             self.error = error
             raise
         self.turns.add(prompt, completion)
-        self._replies += not goes_on
+        if not goes_on:
+            self._replies += 1
         self.record.turn_rewards.append(0.0)
         self.record.turn_roles.append(role)
         self._first_prompt_lengths.setdefault(thread, len(prompt))
         return completion
 
     async def _draw_beside_others(self, prompt: np.ndarray, sampling: Sampling, seed: int) -> Completion:
+        """Awaits the engine. Where turns may overlap, the episode's next turn may begin meanwhile."""
         if not self.turns_may_overlap:
             return await self._draw(prompt, sampling, seed)
         self._one_at_a_time.release()
@@ -393,8 +409,6 @@ class Policy:
 
 def _as_in_trl(text: str, parsed: Parsed) -> Message:
     message: Message = {"role": "assistant", "content": parsed.content, "sampled": text}
-    for call in parsed.calls:
-        if not call.problem:
-            function = {"name": call.name, "arguments": call.arguments}
-            message.setdefault("tool_calls", []).append({"type": "function", "function": function})
+    if well_formed := [call for call in parsed.calls if not call.problem]:
+        message["tool_calls"] = as_tool_calls(well_formed)
     return message

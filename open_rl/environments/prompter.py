@@ -29,6 +29,7 @@ class Prompter:
         """Each conversation's last prompt, and the turn that was sampled after it."""
         self._threads_of_turns: list[str] = []
         self._unreported: tuple[str, np.ndarray] | None = None
+        """The content and tokens of the latest turn, until the transcript has been told of it."""
 
     async def prompt_for(
         self,
@@ -44,7 +45,15 @@ class Prompter:
         self.thread = self._thread_of(messages) or role
         arrived = {key: each.without_content() for key, each in pictures.items() if key not in self._known_pictures}
         self._known_pictures.update(arrived)
-        update = Update(self._unreported, kept, messages[kept:], new_schemas, inline_result, self.thread, arrived)
+        update = Update(
+            sampled=self._unreported,
+            kept_messages=kept,
+            new_messages=messages[kept:],
+            schemas=new_schemas,
+            inline_result=inline_result,
+            thread=self.thread,
+            new_pictures=arrived,
+        )
         self._messages[kept:] = messages[kept:]
         self._schemas = schemas
         self._unreported = None

@@ -41,8 +41,8 @@ class Renderers:
         """`episodes` is how many may be under way at one time."""
         self.chat = chat
         cores = os.cpu_count() or 1
-        self._wanted = max(1, min(math.ceil(episodes / _EPISODES_PER_RENDERER), cores // _CORES_PER_RENDERER))
-        self._wanted = min(self._wanted, _MOST_RENDERERS)
+        needed = math.ceil(episodes / _EPISODES_PER_RENDERER)
+        self._wanted = max(1, min(needed, cores // _CORES_PER_RENDERER, _MOST_RENDERERS))
         self._numbers = itertools.count()
         self._here: dict[int, Transcript] = {}
         self._seconds_here = 0.0

@@ -34,7 +34,7 @@ class ToolResult:
     suspect: Suspect | None = None
     """Whom the failure points at. The model is told only of its own."""
     pictures: dict[str, Picture] = field(default_factory=dict)
-    """Those that the text has marks for."""
+    """The pictures that the text has marks for."""
     retry_after: float = 0.0
     is_over_arguments: bool = False
     """Whether the error is of a kind that wrong arguments cause, as a `ValueError` is."""
@@ -92,14 +92,18 @@ class ToolResult:
         return cls.of_observation("" if observation is None else observation, as_reward(reward), any(endings))
 
     def cut_to(self, length: int) -> "ToolResult":
-        """Returns it with at most so many characters and a note of the rest, in a form that a tokenizer takes."""
+        """Returns the result cut to `length` characters, with a note of the rest, in a form that a tokenizer takes."""
         excess = len(without_marks(self.text, self.pictures)) - length
         if excess <= 0 or self.is_cut:
             return dataclasses.replace(self, text=encodable(self.text))
         text = ""
-        for piece in split_at_marks(self.text, self.pictures):  # Every picture stays.
-            text += piece[:length] if isinstance(piece, str) else piece.mark
-            length = max(0, length - len(piece)) if isinstance(piece, str) else length
+        room = length
+        for piece in split_at_marks(self.text, self.pictures):
+            if isinstance(piece, str):
+                text += piece[:room]
+                room = max(0, room - len(piece))
+            else:
+                text += piece.mark  # Every picture stays.
         return dataclasses.replace(self, text=encodable(f"{text}\n[{excess} characters cut]"), is_cut=True)
 
 
@@ -120,7 +124,9 @@ class EpisodeResult:
         if not isinstance(value, Mapping):
             return cls(as_reward(value))
         key = next((key for key in ("score", "reward") if key in value), None)
-        if (key is None) == ("roles" not in value):
+        has_score = key is not None
+        has_roles = "roles" in value
+        if has_score == has_roles:
             raise ValueError(
                 f'a dict needs either score, or roles as in {{"roles": {{"first": 1, "second": -1}}}}, '
                 f"but this is {value!r:.80}"

@@ -12,7 +12,7 @@ Arguments = dict[str, Any]
 
 
 class RetriedTool:
-    """A tool that belongs to no environment. Its control is the last call that has worked, made once more."""
+    """A tool that belongs to no environment. Repeating the last call that worked shows whether the tool still does."""
 
     def __init__(self, call: Callable[[Arguments, int], Awaitable[ToolResult]], pauses: Sequence[float] = PAUSES):
         """`call` takes the arguments and a seed."""
@@ -21,14 +21,14 @@ class RetriedTool:
         self._last_good: tuple[Arguments, int] | None = None
 
     async def __call__(self, arguments: Arguments, seed: int) -> ToolResult:
-        """The result's suspect is `MODEL`, `MACHINERY` or None."""
+        """Calls the tool until it works, or the blame is clear: the result's suspect is `MODEL` or `MACHINERY`."""
         result, culprit = await try_until_sure(
             lambda: self._call(arguments, seed), self._takes_a_good_call, self._pauses
         )
         if culprit is None:
             self._last_good = arguments, seed
             return result
-        # A control has shown that other arguments work.
+        # The blame has moved to the model because the last good call still works, so the arguments are at fault.
         is_shown = culprit is Suspect.MODEL and result.suspect is not Suspect.MODEL and self._last_good is not None
         return dataclasses.replace(result, suspect=culprit, is_over_arguments=result.is_over_arguments or is_shown)
 

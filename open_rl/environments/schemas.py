@@ -73,9 +73,10 @@ def fits(arguments: dict[str, Any], schema: Schema) -> bool:
 
 
 def cast_arguments(arguments: dict[str, Any], schema: Schema, are_text: bool = False) -> dict[str, Any]:
-    """Tags and XML hold only text, and models quote numbers. What cannot be cast is left for the tool to refuse.
+    """Returns the arguments in the types that the schema declares. What cannot be cast is left for the tool to refuse.
 
-    `are_text` says that the form of the call has no other way to write None than as text.
+    Tags and XML hold only text, and models quote numbers. `are_text` says that the form of the call has no other way
+    to write None than as text.
     """
     properties = properties_of(schema)
     return {name: _cast(value, properties.get(name, {}), are_text) for name, value in arguments.items()}

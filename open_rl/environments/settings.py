@@ -39,21 +39,25 @@ class EpisodeSettings(Settings):
     tool_parser_type: str | None = setting(
         None, "How the model writes a call. Unset, it follows the chat template.", choices=PARSERS
     )
-    pass_tools_to_chat_template: bool = setting(True, "Show the model the tools' schemas. Off, your prompt must.")
+    pass_tools_to_chat_template: bool = setting(
+        True, "Show the model the tools' schemas. Off, your own prompt must describe the tools."
+    )
     environment_factory: Any = setting(
         None,
         f"An environment, as file.py:Class, {OPENENV}URL, {VERIFIERS}ID, {TEXTARENA}GAME, {' or '.join(GAMES)}.",
     )
     environment_python: str | None = setting(
         None,
-        f"The Python that has the library and the environment of {VERIFIERS}ID. {OPENENV}URL needs none.",
+        f"For {VERIFIERS}ID, the Python interpreter in which verifiers and that environment are installed.",
         is_path=True,
     )
     environment_kwargs: dict[str, Any] = setting(
         {}, f"As a mapping or JSON: the config of {VERIFIERS}ID, or further arguments for the reset of {OPENENV}URL."
     )
     sole_environment_is_default: bool = setting(
-        False, "Rows that name no environment play a mapping's only one. Else they are refused, as in TRL."
+        False,
+        "If environment_factory is a mapping with one entry, rows that name no environment play it. "
+        "Off, they are refused, as in TRL.",
     )
     agent_fn: Any = setting(None, "Your own agent, as file.py:function. It gets (row, base_url, api_key).")
     environment_kind: Any = setting(
@@ -79,10 +83,11 @@ class EpisodeSettings(Settings):
         above=0,
         maximum=1e6,
     )
-    tool_max_result_length: int = setting(4096, "Characters of a result that the model gets.", minimum=1)
+    tool_max_result_length: int = setting(4096, "The most characters of a tool's result. The rest is cut.", minimum=1)
     pool_size: int | None = setting(
         None,
-        "Environments, agents or tool calls at one time. Unset, all samples that can be under way, or at least 64.",
+        "The most environments, agents or tool calls at one time. "
+        "Unset, it is the number of samples under way, and at least 64.",
         minimum=1,
     )
 

@@ -49,7 +49,7 @@ class TemplateForm:
     """What a template does with each part of an episode."""
 
     parser: str | None
-    """The one that reads the template's own form of calls. None if it has no form, or one that we cannot read."""
+    """The parser that reads the template's own form of calls. None if it has no form, or one that we cannot read."""
     shows_schemas: bool
     writes_calls: bool
     """Whether it shows a message's `tool_calls`."""
@@ -128,11 +128,13 @@ def with_call_ids(messages: list[Message]) -> list[Message]:
 
 
 class _Probe:
+    """Renders made-up conversations, to see what one template does with them."""
+
     def __init__(self, encoder: PromptEncoder) -> None:
         self._encoder = encoder
 
     def render(self, messages: list[Message], **variables: Any) -> str:
-        """Returns nothing if the template refuses."""
+        """Returns the messages as the template writes them, or an empty text if it refuses."""
         example = Example(messages, None, None, None, is_chat=True, columns={})
         try:
             return self._encoder.text_of(example, messages, variables)
@@ -145,12 +147,13 @@ class _Probe:
         text = self._with_a_call()
         if _QUESTION["content"] not in text:
             return ""
-        after_question = [each.partition(_QUESTION["content"])[2] for each in (prompt, text)]
-        shared = os.path.commonprefix(after_question)  # noqa: RUF071  These are no paths.
+        _, _, rest_of_prompt = prompt.partition(_QUESTION["content"])
+        _, _, rest_of_text = text.partition(_QUESTION["content"])
+        shared = os.path.commonprefix([rest_of_prompt, rest_of_text])  # noqa: RUF071  These are no paths.
         # A prompt's <think> and a turn's <tool_call> begin alike.
         if shared.rfind("<") > shared.rfind(">"):
             shared = shared[: shared.rfind("<")]
-        return after_question[1][len(shared) :].partition(_RESULT["content"])[0]
+        return rest_of_text[len(shared) :].partition(_RESULT["content"])[0]
 
     def takes_as_text(self, call_text: str) -> bool:
         as_text = self.render([_QUESTION, {"role": "assistant", "content": call_text}, _RESULT], tools=[_SCHEMA])

@@ -7,7 +7,7 @@ from open_rl.errors import InputError, first_line
 
 
 class TextArena:
-    """A row's `seed` column picks its game. Without one the row's content does, so a group always plays the same."""
+    """One game. The row's `seed` column picks it, or else the row's content, so a group always plays the same."""
 
     def __init__(self, game: str) -> None:
         try:

@@ -24,7 +24,7 @@ class _Record:
 
 
 class ToolHealth:
-    """Judges whole steps and evals, since within one the failures come back sooner than the results."""
+    """Counts each tool's failures. It judges whole steps and evals, since failures come back sooner than results."""
 
     def __init__(self) -> None:
         self._records: defaultdict[str, _Record] = defaultdict(_Record)
@@ -58,5 +58,5 @@ class ToolHealth:
 
 
 def _quotes_one(error: str, arguments: dict[str, Any]) -> bool:
-    """As in `KeyError: 'kiwi'`."""
+    """Whether the error quotes one of the call's arguments, as `KeyError: 'kiwi'` does."""
     return any(re.search(f"['\"]{re.escape(str(value)[:80])}", error) for value in arguments.values() if value != "")

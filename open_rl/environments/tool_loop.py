@@ -56,7 +56,7 @@ class ToolLoop:
 
 
 class _ToolEpisode:
-    """One such episode. It ends when the model calls nothing, the environment is done, or a budget is spent."""
+    """One episode. It ends when the model calls nothing, the environment is done, or a budget is spent."""
 
     def __init__(
         self, example: Example, policy: Policy, plan: EpisodePlan, toolbox: Toolbox, copies_environment: bool
@@ -74,7 +74,7 @@ class _ToolEpisode:
         self._choice = example.tool_choice
         self._steps_left = (self._choice and self._choice.max_steps) or plan.settings.max_steps or float("inf")
         self._rewards: list[tuple[int, float]] = []
-        """Each step's, with its turn."""
+        """The turn and the reward of each step that gave one."""
         self._is_done = False
         self._worker: LentWorker
         """Holds the environment, if there is one."""
@@ -157,7 +157,7 @@ class _ToolEpisode:
                 messages += replies
 
     async def _answer_calls(self, calls: list[Call]) -> list[Message]:
-        """Runs them one after another, since a later one may rely on an earlier."""
+        """Runs a turn's calls one after another, since a later one may rely on an earlier."""
         replies = []
         for call in calls:
             if self._steps_left and not self._is_done:
@@ -203,7 +203,7 @@ class _ToolEpisode:
         self._policy.pictures.update(result.pictures)
         self._steps_left -= 1
         self._is_done |= result.done
-        self._record.counts["results_cut"] += result.is_cut
+        self._record.counts["results_cut"] += int(result.is_cut)
         if result.failure:
             self._record.counts[f"failures_{result.failure}"] += 1
             result.text = scrubbed(result.text)  # An error often quotes the address that was called, with its key.

@@ -13,7 +13,7 @@ from open_rl.environments.retried_tool import RetriedTool
 from open_rl.environments.schemas import Schema, name_of, schema_of
 from open_rl.environments.settings import FUNCTIONS, GAMES, SERVICES, EpisodeSettings, ToolEntry
 from open_rl.environments.tool_health import ToolHealth
-from open_rl.environments.user_code import EpisodeRecipe
+from open_rl.environments.user_code import EnvironmentTraits, EpisodeRecipe
 from open_rl.environments.workers import EpisodeWorkers
 from open_rl.errors import InputError, suggest
 from open_rl.processes.event_loop import EventLoop
@@ -40,12 +40,12 @@ class ToolService(Protocol):
 
 
 class EnvironmentOffer(NamedTuple):
-    """What one of the run's environments offers."""
+    """What one of the run's environments offers the model, and how it rewards."""
 
     schemas: list[Schema]
     is_text: bool
     rewards_steps: bool
-    """Then an episode in which the model takes no step earns 0."""
+    """Whether its steps give rewards. If so, an episode in which the model takes no step earns 0."""
     gives_rewards: bool
 
 
@@ -54,7 +54,7 @@ class Catalogue:
     """What a run's episodes can use. It is plain data, so that every rank can plan with it."""
 
     tools: list[Schema]
-    """Those that belong to no environment."""
+    """The tools that belong to no environment."""
     environments: dict[str, EnvironmentOffer]
     default: str | None
     """The environment of rows that name none: the only one that the settings give."""
@@ -107,7 +107,7 @@ class Toolbox:
         return result.cut_to(self._settings.tool_max_result_length)
 
     def note_for_health(self, name: str, arguments: dict[str, Any], result: ToolResult) -> None:
-        """However many scripts or sums are wrong, the built-in tool that says so is not broken."""
+        """Counts a call's outcome. A built-in tool that reports a wrong script or sum has worked."""
         if name in self._known_to_work and result.suspect is Suspect.MODEL:
             result = ToolResult("")
         self.health.note(name, arguments, result)
@@ -123,19 +123,10 @@ class Toolbox:
                 tools.append(schema)
                 call = functools.partial(self._call_service, service, name_of(schema))
                 self._calls[name_of(schema)] = RetriedTool(call, service.pauses)
-        environments = {
-            name: EnvironmentOffer(
-                [*map(schema_of, kind.methods), *kind.served_tools],
-                kind.is_text,
-                kind.rewards_steps,
-                kind.rewards_steps or kind.has_get_reward,
-            )
-            for name, kind in description.environments.items()
-        }
-        for own in [[], *(each.schemas for each in environments.values())]:
-            names = [name_of(schema) for schema in tools + own]
-            if twice := next((name for name in names if names.count(name) > 1), None):
-                raise InputError(f"Two tools are called {twice}. Give them other names with tool_call_names.")
+        environments = {name: _offer_of(traits) for name, traits in description.environments.items()}
+        _refuse_equal_names(tools)
+        for offer in environments.values():  # A row has only one environment, so two of those may share a name.
+            _refuse_equal_names(tools + offer.schemas)
         in_settings = [self._settings.environment_factory, *self._settings.tools]
         given = [name for name in environments if name not in GAMES or name in in_settings]
         return Catalogue(tools, environments, given[0] if len(given) == 1 else None)
@@ -153,6 +144,22 @@ class Toolbox:
             return await asyncio.wait_for(asyncio.wrap_future(self._loop.run(service.call(name, arguments))), seconds)
         except TimeoutError:
             return ToolResult.failed("timeout", f"no result within {seconds:g} s", Suspect.PROBABLY_MODEL)
+
+
+def _offer_of(traits: EnvironmentTraits) -> EnvironmentOffer:
+    return EnvironmentOffer(
+        schemas=[*map(schema_of, traits.methods), *traits.served_tools],
+        is_text=traits.is_text,
+        rewards_steps=traits.rewards_steps,
+        gives_rewards=traits.rewards_steps or traits.has_get_reward,
+    )
+
+
+def _refuse_equal_names(schemas: list[Schema]) -> None:
+    names = [name_of(schema) for schema in schemas]
+    for name in names:
+        if names.count(name) > 1:
+            raise InputError(f"Two tools are called {name}. Give them other names with tool_call_names.")
 
 
 def _is_one_of(given: Any, names: Collection[str]) -> bool:

@@ -36,7 +36,7 @@ class Update(NamedTuple):
     kept_messages: int
     new_messages: list[Message]
     schemas: list[Schema] | None
-    """None where they are as before."""
+    """The tools' schemas, or None if they are as before."""
     inline_result: str | None
     """Text that follows that turn within the model's own message. Nothing is rendered then."""
     thread: str
@@ -45,7 +45,7 @@ class Update(NamedTuple):
 
 
 class NextPrompt(NamedTuple):
-    """So many tokens of the last prompt and its turn, and then these."""
+    """The next prompt: the first `kept_tokens` of the last prompt and its turn, followed by `new_tokens`."""
 
     kept_tokens: int
     new_tokens: np.ndarray
@@ -83,7 +83,7 @@ class Transcript:
         self._sampling = sampling
         self._messages: list[Message] = []
         self._served: list[Message] = []
-        """The first of those, as the template gets them."""
+        """`_messages` as the template gets them, as far as they have been converted."""
         self._turns_of_messages: list[list[int]] = []
         self._schemas: list[Schema] = []
         self._text = ""
@@ -97,7 +97,7 @@ class Transcript:
         self._opening = ""
         """The end of the latest prompt from its <think> on, if it ends within thinking."""
         self._openings: list[str] = []
-        """That of each sampled turn's prompt."""
+        """The `_opening` of each sampled turn's prompt."""
 
     def __getstate__(self) -> dict[str, Any]:
         """The process that receives it has a chat format already, with the whole tokenizer."""
@@ -202,7 +202,8 @@ class Transcript:
 
         # Only the pieces after the last mark that holds are looked at one by one.
         if differs_before(self._marks[-1]):
-            del self._marks[bisect.bisect_left(self._marks, True, key=differs_before) :]
+            first_broken = bisect.bisect_left(self._marks, True, key=differs_before)
+            del self._marks[first_broken:]
         count, position, _ = self._marks[-1]
         for piece in self._pieces[count:]:
             if (end := self._end_of(piece, text, position)) is None:
@@ -253,11 +254,13 @@ class Transcript:
             return self.chat.as_content(self.chat.decode(body[first:][is_shown[first:]]), self._sampling)
 
         def place_of(first: int) -> int | None:
-            """Only where a turn ends, or any short answer would be found all over the text."""
+            """Returns where the text has the turn from this token on, if it does."""
+            # An end of turn must follow, or any short answer would be found all over the text.
             remainder = text_from(first)
             places = (text.find(remainder + ending, position) for ending in self.chat.endings(self._sampling))
             return min((place for place in places if place >= 0), default=None)
 
+        # If the text has one end of the turn, it has every shorter one, so bisecting finds the longest.
         first = bisect.bisect_left(range(len(body)), True, key=lambda index: place_of(index) is not None)
         start = place_of(first) if first < len(body) else None
         if start is None:
@@ -272,6 +275,7 @@ def _skip_spaces(text: str, position: int) -> int:
 
 
 def _end_but_for_spaces(wanted: str, text: str, position: int) -> int | None:
+    """Returns where `wanted` ends in the text, if it stands at `position` with any differences in white space."""
     for character in wanted:
         if not character.isspace():
             position = _skip_spaces(text, position)

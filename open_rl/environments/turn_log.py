@@ -6,12 +6,12 @@ from open_rl.types import Completion, Turn
 
 
 class TurnLog:
-    """A turn's prompt is usually the start of the next one. It is then kept as a length alone."""
+    """An episode's turns. A prompt that is the start of the next one, as most are, is kept as a length alone."""
 
     def __init__(self) -> None:
         self.sampled_tokens = 0
         self.largest_token = 0
-        """Of those that were sampled."""
+        """The largest id that was sampled."""
         self._before_fork: list[Turn] = []
         self._since_fork: list[tuple[int, Completion]] = []
         """Each turn whose prompt is a start of the latest one, with that prompt's length."""
@@ -41,7 +41,7 @@ class TurnLog:
     def turns(self) -> list[Turn]:
         return self._before_fork + self._turns_since_fork()
 
-    def are(self, turns: list[Turn]) -> bool:
+    def holds_exactly(self, turns: list[Turn]) -> bool:
         """Whether these are the turns that were sampled."""
         own = self.turns()
         if len(turns) != len(own):

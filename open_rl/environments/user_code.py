@@ -71,8 +71,8 @@ class Signature(NamedTuple):
     """None where it is not given, or is no part of what the model sees."""
 
 
-class EnvironmentKind(NamedTuple):
-    """What one of the run's environments offers."""
+class EnvironmentTraits(NamedTuple):
+    """What a worker finds out about one of the run's environments, by looking at an instance."""
 
     methods: list[Signature]
     is_text: bool
@@ -99,16 +99,16 @@ class Description(NamedTuple):
     """What the trainer knows of the user's code."""
 
     functions: list[Signature]
-    environments: dict[str, EnvironmentKind]
+    environments: dict[str, EnvironmentTraits]
     has_async_agent: bool
     obstacles: dict[str | None, str | None]
     """By environment, and under None for the agent, what would keep its episodes from sharing a worker."""
     has_left_a_connection: bool
-    """Whether the environments that were built for this description have."""
+    """Whether an environment that was built for this description has left a connection open."""
 
 
 class UserCode:
-    """Its public methods are the requests that a worker serves."""
+    """The user's code, loaded in a worker. The public methods are the requests that the worker serves."""
 
     def __init__(self, recipe: EpisodeRecipe) -> None:
         self._result_length = recipe.result_length
@@ -130,13 +130,13 @@ class UserCode:
     async def describe(self) -> bytes:
         """Returns the `Description`, packed with the types that it names."""
         functions = [_signature(function, entry.call_name, entry.config) for function, entry in self._functions]
-        kinds = {}
+        environments = {}
         connections = ConnectionWatch()
         for name, builder in self._builders.items():
             if isinstance(builder, OpenEnvServers):
                 tools, places = builder.describe()
-                kinds[name] = EnvironmentKind(
-                    [],
+                environments[name] = EnvironmentTraits(
+                    methods=[],
                     is_text=not tools,
                     rewards_steps=True,
                     has_get_reward=False,
@@ -146,7 +146,7 @@ class UserCode:
                 )
                 continue
             self._environment = builder.build(place=None)
-            kinds[name] = _kind_of(self._environment)._replace(most_places=builder.most_places())
+            environments[name] = _traits_of(self._environment)._replace(most_places=builder.most_places())
             with contextlib.suppress(AttributeError):  # It may close what only `reset` would have opened.
                 await self.close()
         if self._agent:
@@ -154,8 +154,16 @@ class UserCode:
                 inspect.signature(self._agent).bind("row", "base_url", "api_key")
             except TypeError:
                 raise InputError("agent_fn must take three arguments: (row, base_url, api_key).") from None
-        signatures = [*functions, *(method for kind in kinds.values() for method in kind.methods)]
-        description = Description(functions, kinds, _is_async(self._agent), self._obstacles, connections.has_leaked())
+        description = Description(
+            functions,
+            environments,
+            has_async_agent=_is_async(self._agent),
+            obstacles=self._obstacles,
+            has_left_a_connection=connections.has_leaked(),
+        )
+        signatures = list(functions)
+        for traits in environments.values():
+            signatures += traits.methods
         return pack(description, [each.annotation for own in signatures for each in own.parameters])
 
     async def call_function(self, number: int, arguments: dict[str, Any], seed: int) -> ToolResult:
@@ -172,13 +180,8 @@ class UserCode:
         _seed(seed)
         self._connections = ConnectionWatch()
         self._environment = self._builders[name].build(place)
-        parameters = inspect.signature(self._environment.reset).parameters
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        arguments = {key: value for key, value in {**by_name, **row}.items() if key in parameters}
-        wants_a_seed = "seed" in parameters and parameters["seed"].default in (None, inspect.Parameter.empty)
-        if wants_a_seed and arguments.get("seed") is None:
-            arguments["seed"] = seed  # As in Gymnasium, for an environment with a generator of its own.
-        opening = await result_of(self._environment.reset(**(row | arguments if takes_any else arguments)))
+        arguments = _arguments_of_reset(self._environment.reset, row, by_name, seed)
+        opening = await result_of(self._environment.reset(**arguments))
         if isinstance(opening, tuple):  # Gymnasium's (observation, info).
             opening = opening[0]
         return ToolResult.of_observation("" if opening is None else opening).cut_to(sys.maxsize)
@@ -221,6 +224,17 @@ class UserCode:
         except (Exception, SystemExit) as error:
             result = _failed_call(error, arguments)
         return result.cut_to(self._result_length)
+
+
+def _arguments_of_reset(reset: Callable, row: dict[str, Any], by_name: dict[str, Any], seed: int) -> dict[str, Any]:
+    """Returns the values that `reset` names, and the row's other columns too if it takes `**kwargs`."""
+    parameters = inspect.signature(reset).parameters
+    named = {key: value for key, value in {**by_name, **row}.items() if key in parameters}
+    wants_a_seed = "seed" in parameters and parameters["seed"].default in (None, inspect.Parameter.empty)
+    if wants_a_seed and named.get("seed") is None:
+        named["seed"] = seed  # As in Gymnasium, for an environment with a generator of its own.
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return row | named if takes_any else named
 
 
 def _failed_call(error: BaseException, arguments: dict[str, Any]) -> ToolResult:
@@ -277,20 +291,20 @@ def _load_factories(recipe: EpisodeRecipe) -> dict[str, Any]:
     return factories
 
 
-def _kind_of(environment: Any) -> EnvironmentKind:
+def _traits_of(environment: Any) -> EnvironmentTraits:
     name = type(environment).__name__
     if not callable(getattr(environment, "reset", None)):
         raise InputError(f"The environment {name} has no reset method. Add one that takes **row.")
     has_get_reward = hasattr(environment, "get_reward")
     if callable(getattr(environment, "step", None)) and _return_hint(environment.step) != "str":
-        return EnvironmentKind(
+        return EnvironmentTraits(
             [], is_text=True, rewards_steps=True, has_get_reward=has_get_reward, is_async=_is_async(environment.step)
         )
     not_tools = {"reset", "get_reward", *(["close"] if _has_close(environment) else [])}
     names = [own for own, _ in inspect.getmembers(type(environment), inspect.isfunction)]
     methods = [getattr(environment, own) for own in names if not own.startswith("_") and own not in not_tools]
     returns_steps = any(re.search(r"\bStep\b", _return_hint(method)) for method in methods)
-    return EnvironmentKind(
+    return EnvironmentTraits(
         [_signature(method, None, {}) for method in methods],
         is_text=False,
         rewards_steps=returns_steps,
@@ -309,7 +323,7 @@ def _return_hint(method: Callable) -> str:
 
 
 def _has_close(environment: Any) -> bool:
-    """A `close` that needs arguments or returns text, such as a door's, is a tool like any other."""
+    """Whether it has a `close` that cleans up. One that needs arguments or returns text, as a door's, is a tool."""
     try:
         inspect.signature(environment.close).bind()
     except (AttributeError, TypeError):
@@ -346,7 +360,7 @@ def _is_plain_type(hint: Any) -> bool:
 
 
 def _seed(seed: int) -> None:
-    """Code that draws from the global generators then repeats, whichever worker runs it."""
+    """Seeds the global generators, so that code that draws from them repeats, whichever worker runs it."""
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed % 2**32)

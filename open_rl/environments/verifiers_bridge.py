@@ -40,7 +40,7 @@ class Refused(Exception):
 
 
 def close_the_default_addresses(given: Json) -> None:
-    """For the clients that an environment builds in its own code, where no config shows them."""
+    """Keeps hosted services out of reach of clients that an environment builds itself, which no config shows."""
     for name in ("PRIME_INFERENCE_URL", "OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"):
         os.environ.setdefault(name, _NO_ADDRESS)
     if '"type": "prime"' not in json.dumps(given):  # Else the user has chosen those sandboxes or that tunnel.
@@ -82,7 +82,7 @@ def local_config(taskset: str, given: Json) -> Any:
 
 
 def refuse_hosted_defaults(config: Any, given: Json) -> None:
-    """A service is used only if the user has named it."""
+    """Refuses a hosted service that the user has not named."""
     from verifiers.v1.clients import BaseClientConfig
     from verifiers.v1.runtimes import runtime_is_local
 
@@ -104,7 +104,7 @@ def refuse_hosted_defaults(config: Any, given: Json) -> None:
 
 
 def refuse_unconfined_code(environment: Any, task: Any, given: Json) -> None:
-    """The runtime `subprocess` confines nothing, so only the user may choose it for what runs programs."""
+    """Refuses to run programs in the runtime `subprocess`, which confines nothing, unless the user has chosen it."""
     from verifiers.v1.utils.loaders import load_harness
 
     hooks = [hook for kind in ("reward", "metric", "stop") for hook in task.hooks(kind)]
@@ -150,7 +150,7 @@ def _is_given(given: Any, path: tuple) -> bool:
 
 
 def install_nothing_unasked() -> None:
-    """The library would fetch `uv` from the web, and then its chat program's packages, which it has already."""
+    """Keeps the library from fetching `uv` from the web, and its chat program's packages, which it has already."""
     from verifiers.v1.harnesses.utils.launch import CHAT_PROGRAM_SOURCE
     from verifiers.v1.runtimes import SubprocessRuntime
 
@@ -168,7 +168,7 @@ def install_nothing_unasked() -> None:
 
 
 class EpisodeClients:
-    """Each episode has its own key, and so its own client. The library would keep them all open until it ends."""
+    """Opens a client for each episode's key, and closes it after. The library would keep all open until it ends."""
 
     def __init__(self) -> None:
         from verifiers.v1.interception import InterceptionServer
@@ -255,7 +255,7 @@ def result_of(episode: Any, seats: list[str], has_roles: bool) -> Json:
 
 
 def failure_of(episode: Any) -> Json:
-    """The status says whose it is, as HTTP's would: under 500 the model's, 503 the machinery's, and 500 either's."""
+    """Returns an episode's error. Its status says whose it is: under 500 the model's, 503 machinery's, 500 either's."""
     # A seat's error comes first, since the episode's own is often just its consequence.
     errors = [*(error for trace in episode.traces for error in trace.errors), *episode.errors]
     if not errors:

@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from open_rl.environments.proxies import no_proxy_variables
 from open_rl.environments.settings import TASK_INDEX, VERIFIERS, EpisodeSettings
 from open_rl.errors import InputError
 from open_rl.secrecy import scrubbed
@@ -89,15 +90,14 @@ class Bridge:
 
 
 def _variables_for(python: str) -> dict[str, str]:
-    """As if its virtual environment were active. A taskset may also lie in the working folder."""
+    """Returns the variables that activate this Python's virtual environment, with the working folder importable."""
     variables = dict(os.environ)
     if folder := os.path.dirname(python):
         variables["PATH"] = os.pathsep.join([os.path.abspath(folder), variables.get("PATH", "")])
     # Its tool servers start in other folders.
     modules = [*filter(None, variables.get("PYTHONPATH", "").split(os.pathsep)), "."]
     variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, modules))
-    no_proxy = ",".join(filter(None, [variables.get("no_proxy") or variables.get("NO_PROXY"), "127.0.0.1,localhost"]))
-    return variables | {"no_proxy": no_proxy, "NO_PROXY": no_proxy}
+    return variables | no_proxy_variables("127.0.0.1", "localhost")
 
 
 async def play_a_task(socket: str, row: dict[str, Any], base_url: str, api_key: str) -> dict[str, Any]:

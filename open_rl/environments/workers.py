@@ -2,11 +2,11 @@
 
 import contextlib
 import logging
-import os
 import pickle
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager
 
+from open_rl.environments.proxies import no_proxy_variables
 from open_rl.environments.results import EpisodeFailed
 from open_rl.environments.user_code import Description, EpisodeRecipe
 from open_rl.errors import InputError
@@ -26,11 +26,7 @@ class EpisodeWorkers:
 
     def __init__(self, recipe: EpisodeRecipe) -> None:
         spare_files()
-        # An agent must reach our endpoint directly, also where a proxy is set.
-        no_proxy = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK]))
-        options = HostOptions(
-            _CLOSING_SECONDS, always_forks=True, variables={"no_proxy": no_proxy, "NO_PROXY": no_proxy}
-        )
+        options = HostOptions(_CLOSING_SECONDS, always_forks=True, variables=no_proxy_variables(LOOPBACK))
         try:
             self._pool = WorkerPool(recipe, recipe.objects, options)
         except CannotBeSent as error:
@@ -47,7 +43,7 @@ class EpisodeWorkers:
             raise
         if self.description.has_left_a_connection:
             self._pool.end_idle_workers()
-        limits = {name: kind.most_places for name, kind in self.description.environments.items() if kind.most_places}
+        limits = {name: each.most_places for name, each in self.description.environments.items() if each.most_places}
         self._free_places = {name: list(range(limit)) for name, limit in limits.items()}
         self.most_episodes = min(limits.values(), default=None)
         """How many may be under way at one time, if an environment has only so many servers."""
@@ -77,7 +73,10 @@ class EpisodeWorkers:
     def _lend_to_episode(
         self, name: str | None, is_async: bool, is_replay: bool
     ) -> AbstractAsyncContextManager[LentWorker]:
-        """A shared worker's failure leaves the block as `SharedWorkerFailed`, and the episode is then replayed."""
+        """Lends a share of a worker where the code allows that, and else a whole one.
+
+        A shared worker's failure leaves the block as `SharedWorkerFailed`, and the episode is then replayed.
+        """
         obstacle = self.description.obstacles[name]
         if is_async and obstacle and obstacle not in self._obstacles_told:
             self._obstacles_told.add(obstacle)

@@ -32,7 +32,7 @@ class RolloutSettings(Settings):
     active_sampling: bool = setting(False, "Sample further prompts in place of filtered groups.")
     active_sampling_cap: int = setting(
         8,
-        "The most prompts that active_sampling tries in a step, as a multiple of num_unique_prompts_rollout.",
+        "The most prompts that active_sampling tries in a step, as a multiple of the step's own.",
         minimum=1,
     )
     no_resampling_pass_rate: float | None = setting(
@@ -40,7 +40,7 @@ class RolloutSettings(Settings):
     )
     no_resampling_by_reward: bool = setting(
         False,
-        "Compare no_resampling_pass_rate with a group's mean reward over the highest reward, as open-instruct does.",
+        "Compare no_resampling_pass_rate with mean reward over highest reward, as open-instruct does.",
     )
     async_steps: int = setting(0, "How many steps vLLM may sample ahead of training; 0 is synchronous.", minimum=0)
     max_off_policy_steps: int | None = setting(

@@ -30,14 +30,14 @@ def named_event(event: Fields) -> bytes:
 
 
 def refuse_fields(fields: Fields, names: tuple[str, ...]) -> None:
-    """These refer to what a provider keeps or runs on its own side."""
+    """Refuses a request that sets any of these fields, which refer to what a provider keeps or runs itself."""
     for name in names:
         if fields.get(name):
             raise ValueError(f"{name} is not supported. Remove it")
 
 
 def conversation_of(earlier: Conversations, reply_id: str, field_name: str) -> Fields:
-    """Takes an id with its dialect's prefix, such as resp_."""
+    """Returns the conversation that an earlier reply ended. The id has its dialect's prefix, such as resp_."""
     conversation = earlier.get(reply_id.partition("_")[2])
     if conversation is None:
         raise ValueError(f"{field_name} names no reply of this episode")

@@ -1,7 +1,6 @@
 """Turns one agent's requests into an episode's turns."""
 
 import hashlib
-import itertools
 import time
 from collections import Counter
 
@@ -61,7 +60,7 @@ class AgentEpisode:
         self.line.until_all_are_sent = None
 
     def most_tokens_of(self, request: ChatRequest) -> int | None:
-        """Returns None for a request without a limit, and for one whose reply may be sampled in pieces."""
+        """Returns the most tokens in the reply, or None if it has no limit or may be sampled in pieces."""
         if request.continue_final_message or self._forced_by(request, prefill="") != FREE:
             return None
         return self.policy.limit_of_a_reply(request.token_limit)
@@ -103,9 +102,12 @@ class AgentEpisode:
     def remember(self, chat_fields: Fields, reply: Reply) -> None:
         """Keeps a request with its reply. Equal messages are held once, since each request repeats them."""
         last: Fields = next(reversed(self.conversations.values()), {"messages": [], "tools": None})
-        pairs = itertools.zip_longest(chat_fields["messages"], last["messages"][: len(chat_fields["messages"])])
+        messages = list(chat_fields["messages"])
+        for index, old in enumerate(last["messages"][: len(messages)]):
+            if old == messages[index]:
+                messages[index] = old
         self.conversations[reply.id] = {
-            "messages": [*(old if old == new else new for new, old in pairs), reply.as_chat_message()],
+            "messages": [*messages, reply.as_chat_message()],
             "instructions": chat_fields["instructions"],
             "tools": last["tools"] if last["tools"] == chat_fields["tools"] else chat_fields["tools"],
         }
@@ -115,7 +117,15 @@ class AgentEpisode:
         given, prefill = _without_prefill(request, given)
         messages = _with_instructions(request, [self._history.as_written(message) for message in given])
         transcript = Transcript(self._chat, self.policy.prompter.example, self.policy.sampling)
-        update = Update(None, 0, messages, request.tools or [], None, DEFAULT_ROLE, self.policy.pictures)
+        update = Update(
+            sampled=None,
+            kept_messages=0,
+            new_messages=messages,
+            schemas=request.tools or [],
+            inline_result=None,
+            thread=DEFAULT_ROLE,
+            new_pictures=self.policy.pictures,
+        )
         try:
             prompt = transcript.advance(update)
         except InputError as error:
@@ -160,7 +170,7 @@ class AgentEpisode:
         )
 
     def _id_of(self, turn: Turn) -> str:
-        """Some agents put ids into their prompts, so an id must not depend on the order of requests."""
+        """Returns a reply's id. Some agents put ids into prompts, so it must not depend on the order of requests."""
         digest = hashlib.sha256(turn.prompt.tobytes() + turn.completion.token_array.tobytes()).digest()
         self._equal_turns[digest] += 1
         return f"{digest[:5].hex()}{self._equal_turns[digest]}"
@@ -200,6 +210,6 @@ def _without_stop_string(taken: ParsedTurn, stops: tuple[str, ...]) -> tuple[str
 
 
 def _with_instructions(request: ChatRequest, messages: list[Message]) -> list[Message]:
-    """Sampling is not constrained, so the model has to be told of an answer's schema."""
+    """Adds the schema of the answer, if any, to the system turn. Sampling is not constrained, so it must be told."""
     text = request.response_format.instructions if request.response_format else None
     return [{**messages[0], FOR_SYSTEM: text}, *messages[1:]] if text else messages

@@ -23,9 +23,9 @@ class Line:
     """Lets one episode's requests take turns."""
 
     def __init__(self, may_overlap: Callable[[list[int]], bool]) -> None:
-        """`may_overlap` says whether replies of at most so many tokens each may be sampled at the same time."""
+        """`may_overlap` says whether replies with the given token limits may be sampled at the same time."""
         self.until_all_are_sent: Callable[[], Awaitable[None]] | None = None
-        """Without this, requests are served in the order of their arrival."""
+        """Waits until the agent has sent all that it can. With None, requests are served as they arrive."""
         self._may_overlap = may_overlap
         self._waiting: list[_Ticket] = []
         self._under_way: list[_Ticket] = []
@@ -39,7 +39,7 @@ class Line:
 
     @contextlib.contextmanager
     def arrival(self) -> Iterator[None]:
-        """Stands around the reading of a request that is about to join."""
+        """Wraps the reading of a request, so that no other is chosen until this one has joined."""
         self._arriving += 1
         try:
             yield
@@ -48,9 +48,9 @@ class Line:
 
     @contextlib.asynccontextmanager
     async def turn(self, sort_key: Callable[[], str], most_tokens: int | None) -> AsyncIterator[None]:
-        """Send the reply within this block, so that what the agent asks in return is known before the next choice.
+        """Waits until it is this request's turn. With `most_tokens` None, the request is served alone.
 
-        With `most_tokens` None, the request is served alone.
+        Send the reply within this block, so that what the agent asks in return is known before the next choice.
         """
         own = _Ticket(sort_key, most_tokens)
         self._waiting.append(own)
@@ -70,12 +70,13 @@ class Line:
             await asyncio.wait(self._calls)
 
     async def _call_one(self) -> None:
+        """Lets one waiting request be served. Each request starts one such call, which may choose another request."""
         async with self._choosing:
             while self._under_way and not self._may_join(self._waiting[0]):
                 await self._under_way[0].is_done.wait()
             chosen = await self._choose()
             self._waiting.remove(chosen)
-            if not chosen.is_done.is_set():  # Its handler was cancelled.
+            if not chosen.is_done.is_set():  # It is done already if its handler was cancelled.
                 self._under_way.append(chosen)
             chosen.is_called.set()
         await chosen.is_done.wait()

@@ -28,7 +28,7 @@ class Usage(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """It holds no time and nothing random, which could find its way into a prompt and keep a run from repeating."""
+    """A turn, taken apart. It holds no time and nothing random, which could keep a run from repeating."""
 
     id: str
     thinking: str
@@ -37,7 +37,7 @@ class Reply(NamedTuple):
     calls: list[ReplyCall]
     is_cut_off: bool
     stop_string: str | None
-    """The one of the request's that has ended it."""
+    """The request's stop string that has ended the reply, if one has."""
     usage: Usage
 
     def as_chat_message(self) -> Message:

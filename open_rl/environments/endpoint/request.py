@@ -105,7 +105,7 @@ class _AnswerFormat(BaseModel):
 
 
 class ChatRequest(BaseModel):
-    """Raises pydantic's `ValidationError` for what cannot be served."""
+    """One request. Building it raises pydantic's `ValidationError` for what cannot be served."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -213,7 +213,7 @@ def for_template(chat_message: dict[str, Any]) -> Message:
 
 
 def _after_instructions(instructions: str | None, messages: list[Message]) -> list[Message]:
-    """They join a system turn that is there already, since some templates take only one."""
+    """Puts the instructions first. They join any system turn that is there, since some templates take only one."""
     if not instructions:
         return messages
     if messages[0]["role"] == "system":
@@ -222,7 +222,10 @@ def _after_instructions(instructions: str | None, messages: list[Message]) -> li
 
 
 def _for_template(messages: list[_Message], pictures: PictureReader) -> list[Message]:
-    """Templates show results without their ids, so each is put in the place of its call, and given that call's name."""
+    """Returns the messages as a template takes them.
+
+    Templates show results without their ids, so results are put in the order of their calls, and named after them.
+    """
     read: list[Message] = []
     calls: list[_ToolCall] = []
     for is_result, members in itertools.groupby(messages, key=lambda message: message.role == "tool"):

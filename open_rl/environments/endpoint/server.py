@@ -49,7 +49,7 @@ class _Asked(NamedTuple):
 
 
 class Endpoint:
-    """It starts with the first episode, on that one's event loop, and ends with the loop."""
+    """The server that agents call. It starts with the first episode, on its event loop, and ends with that loop."""
 
     def __init__(self) -> None:
         self._episodes: dict[str, AgentEpisode] = {}
@@ -100,7 +100,7 @@ class Endpoint:
             await runner.cleanup()
 
     def _episode_of(self, http: web.Request) -> AgentEpisode | None:
-        """A client may send both headers, one of them with a key from its environment."""
+        """Finds a request's episode by its key. A client may send both headers, one with a key from its environment."""
         bearer = http.headers.get("Authorization", "").removeprefix("Bearer ")
         return self._episodes.get(bearer) or self._episodes.get(http.headers.get("x-api-key", ""))
 
@@ -187,7 +187,7 @@ async def _respond(asked: _Asked, http: web.Request, dialect: Dialect, episode: 
 
 
 async def _reply_to(asked: _Asked, http: web.Request, episode: AgentEpisode) -> Reply:
-    """No turn is sampled, and so trained on, that the agent can no longer see."""
+    """Samples the reply, or repeats it for a retry. No turn is sampled, and trained on, that the agent cannot see."""
     if episode.has_ended:
         raise Refused("The episode has ended.")
     if not _is_retry(http):
