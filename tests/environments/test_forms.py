@@ -7,7 +7,7 @@ import pytest
 from open_rl.environments import Step
 from open_rl.environments.results import ToolResult
 from open_rl.environments.schemas import _cast
-from open_rl.environments.user_code import SOLE, EpisodeRecipe, UserCode, _kind_of
+from open_rl.environments.user_code import SOLE, EpisodeRecipe, UserCode, _traits_of
 
 
 class RecipeStep: ...
@@ -36,9 +36,9 @@ class OpensInReset:
 
 
 def test_a_step_or_close_that_returns_text_is_a_tool_and_only_our_step_rewards():
-    kind = _kind_of(Maze())
+    kind = _traits_of(Maze())
     assert [method.name for method in kind.methods] == ["close", "recipe", "step"]
-    assert (kind.is_text, kind.rewards_steps, _kind_of(Rewarding()).rewards_steps) == (False, False, True)
+    assert (kind.is_text, kind.rewards_steps, _traits_of(Rewarding()).rewards_steps) == (False, False, True)
 
 
 def test_an_environment_may_open_its_resources_in_reset():
