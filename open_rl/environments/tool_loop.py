@@ -34,7 +34,7 @@ class ToolLoop:
         self._toolbox = toolbox
         self._copies_environments = copies_environments
         self._last_opening: tuple[int, str] | None = None
-        """With its group's seed."""
+        """The group's seed and the opening of the episode that has ended last."""
         self._has_warned = False
 
     async def play(self, prompt: Prompt, policy: Policy) -> Sample:
@@ -43,14 +43,19 @@ class ToolLoop:
         return policy.finish(policy.record.reward)
 
     def _compare_openings(self, group_seed: int, opening: str) -> None:
-        """Notices an environment that no seed reaches. A group's episodes often end one after another."""
+        """Warns once of an environment that no seed reaches. A group's episodes often end one after another.
+
+        It is not refused. The group's other rewards are still independent of what a sample does, so the baseline is
+        noisier but adds no bias. TRL passes no seed at all, and the texts may differ in a mere name or port.
+        """
         if self._last_opening and not self._has_warned:
             last_seed, last_opening = self._last_opening
             if last_seed == group_seed and last_opening != opening:
                 self._has_warned = True
                 log.warning(
                     "The environment opens the episodes of one group with different texts. If those are different "
-                    "tasks, the group's baseline is noise. Have its reset take `seed`, and draw the task with that."
+                    "tasks, training is right on average but noisier, since an easy task passes for good play. "
+                    "Have its reset take `seed`, and draw the task with that."
                 )
         self._last_opening = group_seed, opening
 
@@ -118,7 +123,7 @@ class _ToolEpisode:
         by_name = {"prompt": example.prompt, "messages": example.messages, "ground_truth": example.given_truth}
         if example.pictures:
             by_name = opened(by_name | {"messages": [with_parts(turn, example.pictures) for turn in example.messages]})
-        # A baseline across different tasks would be noise, so the whole group draws the same.
+        # A baseline across different tasks would be noisier, so the whole group draws the same.
         opening = await self._ask("reset", name, row, by_name, self._policy.group_seed, place)
         self._policy.pictures.update(opening.pictures)
         return opening.text
