@@ -34,7 +34,7 @@ class ToolLoop:
         self._toolbox = toolbox
         self._copies_environments = copies_environments
         self._last_opening: tuple[int, str] | None = None
-        """With its group's seed."""
+        """The group's seed and the opening of the episode that has ended last."""
         self._has_warned = False
 
     async def play(self, prompt: Prompt, policy: Policy) -> Sample:
@@ -43,20 +43,25 @@ class ToolLoop:
         return policy.finish(policy.record.reward)
 
     def _compare_openings(self, group_seed: int, opening: str) -> None:
-        """Notices an environment that no seed reaches. A group's episodes often end one after another."""
+        """Warns once of an environment that no seed reaches. A group's episodes often end one after another.
+
+        It is not refused. The group's other rewards are still independent of what a sample does, so the baseline is
+        noisier but adds no bias. TRL passes no seed at all, and the texts may differ in a mere name or port.
+        """
         if self._last_opening and not self._has_warned:
             last_seed, last_opening = self._last_opening
             if last_seed == group_seed and last_opening != opening:
                 self._has_warned = True
                 log.warning(
                     "The environment opens the episodes of one group with different texts. If those are different "
-                    "tasks, the group's baseline is noise. Have its reset take `seed`, and draw the task with that."
+                    "tasks, training is right on average but noisier, since an easy task passes for good play. "
+                    "Have its reset take `seed`, and draw the task with that."
                 )
         self._last_opening = group_seed, opening
 
 
 class _ToolEpisode:
-    """One such episode. It ends when the model calls nothing, the environment is done, or a budget is spent."""
+    """One episode. It ends when the model calls nothing, the environment is done, or a budget is spent."""
 
     def __init__(
         self, example: Example, policy: Policy, plan: EpisodePlan, toolbox: Toolbox, copies_environment: bool
@@ -74,7 +79,7 @@ class _ToolEpisode:
         self._choice = example.tool_choice
         self._steps_left = (self._choice and self._choice.max_steps) or plan.settings.max_steps or float("inf")
         self._rewards: list[tuple[int, float]] = []
-        """Each step's, with its turn."""
+        """The turn and the reward of each step that gave one."""
         self._is_done = False
         self._worker: LentWorker
         """Holds the environment, if there is one."""
@@ -118,7 +123,7 @@ class _ToolEpisode:
         by_name = {"prompt": example.prompt, "messages": example.messages, "ground_truth": example.given_truth}
         if example.pictures:
             by_name = opened(by_name | {"messages": [with_parts(turn, example.pictures) for turn in example.messages]})
-        # A baseline across different tasks would be noise, so the whole group draws the same.
+        # A baseline across different tasks would be noisier, so the whole group draws the same.
         opening = await self._ask("reset", name, row, by_name, self._policy.group_seed, place)
         self._policy.pictures.update(opening.pictures)
         return opening.text
@@ -157,7 +162,7 @@ class _ToolEpisode:
                 messages += replies
 
     async def _answer_calls(self, calls: list[Call]) -> list[Message]:
-        """Runs them one after another, since a later one may rely on an earlier."""
+        """Runs a turn's calls one after another, since a later one may rely on an earlier."""
         replies = []
         for call in calls:
             if self._steps_left and not self._is_done:
@@ -203,7 +208,7 @@ class _ToolEpisode:
         self._policy.pictures.update(result.pictures)
         self._steps_left -= 1
         self._is_done |= result.done
-        self._record.counts["results_cut"] += result.is_cut
+        self._record.counts["results_cut"] += int(result.is_cut)
         if result.failure:
             self._record.counts[f"failures_{result.failure}"] += 1
             result.text = scrubbed(result.text)  # An error often quotes the address that was called, with its key.
