@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+# The numbers of `mallopt`'s parameters, from glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 _DEFAULT_MMAP_MAX = 65536
@@ -37,7 +38,7 @@ def default_dtype_name(on_gpu: bool) -> str:
 
 @contextlib.contextmanager
 def borrowing_free_memory(device: torch.device) -> Iterator[int]:
-    """Yields a GPU's free bytes. Torch's cache is emptied at both ends, so that a large block is left in no piece."""
+    """Yields a GPU's free bytes. Torch's cache is emptied at both ends, so that it is not left fragmented."""
     torch.cuda.empty_cache()
     try:
         yield torch.cuda.mem_get_info(device)[0]
@@ -47,7 +48,7 @@ def borrowing_free_memory(device: torch.device) -> Iterator[int]:
 
 @contextlib.contextmanager
 def limiting_threads(count: int | None) -> Iterator[None]:
-    """Busy processes that have more threads than cores between them slow down tenfold."""
+    """Limits torch to `count` threads. Busy processes with more threads than cores between them slow down tenfold."""
     if count is None:
         yield
         return

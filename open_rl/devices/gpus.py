@@ -54,7 +54,7 @@ def _driver_version() -> str | None:
 
 
 def _refuse_old_gpu() -> None:
-    """CUDA starts on a GPU that is older than all of torch's kernels, and fails only at the first of them."""
+    """Refuses a GPU that is older than all of torch's kernels. CUDA would start, and fail only at the first one."""
     built_for = [int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
     major, minor = torch.cuda.get_device_capability()
     if built_for and 10 * major + minor < min(built_for):

@@ -14,7 +14,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def needing_memory(phase: str, fix: str) -> Iterator[None]:
-    """Notes its advice on the error, for `explaining_out_of_memory` to give once the run has unwound."""
+    """Notes `fix` on an out-of-memory error, for `explaining_out_of_memory` to give once the run has unwound."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -25,6 +25,7 @@ def needing_memory(phase: str, fix: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def explaining_out_of_memory() -> Iterator[None]:
+    """Turns an out-of-memory error into a `RunError` that says what to lower."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from olmo_core.distributed.utils import all_gather_object, get_rank, get_world_size
-from torch import Tensor
+from torch import Tensor, nn
 
 from open_rl.errors import InputError
 from open_rl.learner.micro_batch import Loss, MicroBatch, Read
@@ -31,6 +31,7 @@ from open_rl.model.interface import TreeModel
 from open_rl.model.kernels.cpu_products import accumulating_in_place
 from open_rl.model.lora import Adapter, applying
 from open_rl.model.names import named_parameters
+from open_rl.model.tree import sort_key
 from open_rl.model.weights import hf_tensors, hf_weights
 from open_rl.processes.ranks import gather, scatter
 from open_rl.types import Datum, pictures_of
@@ -79,12 +80,17 @@ class Learner:
         adapter: Adapter | None = None,
         optimizer: type[Optimizer] = Optimizer,
     ) -> None:
-        """`dp_group` holds the ranks that get different rows. Neighbouring ranks outside it split the same ones."""
+        """`dp_group` holds the ranks that get different rows. The ranks that work on one row are neighbours."""
         self.model = model
         self.adapter = adapter
-        self._tower = model.vision if model.vision and model.vision.trained else None
-        self._held_whole = adapter.parameters if adapter else self._tower.trained if self._tower else {}
-        self.parameters = ({} if adapter else named_parameters(model)) | self._held_whole
+        self._trained_tower = model.vision if model.vision and model.vision.trained else None
+        self._unsharded: dict[str, nn.Parameter] = {}
+        """The trained parameters that FSDP does not manage, and that every rank holds whole."""
+        if adapter:
+            self._unsharded = adapter.parameters
+        elif self._trained_tower:
+            self._unsharded = self._trained_tower.trained
+        self.parameters = ({} if adapter else named_parameters(model)) | self._unsharded
         """What is trained and saved."""
         self.dp_group = dp_group
         ranks = get_world_size(dp_group)
@@ -92,6 +98,7 @@ class Learner:
         self.packer = Packer(row_tokens, ranks, CostModel.of(model.hf_config) if ranks > 1 else CostModel())
         self._ranks_per_row = get_world_size() // ranks
         self._averaged_ranks = ranks * (model.sequence_group.size() if model.sequence_group else 1)
+        """Gradients are averaged over this many ranks. Losses are multiplied by it, which makes that a sum."""
         if any(parameter.requires_grad for parameter in self.parameters.values()):
             self.optimizer = optimizer(self.parameters)
 
@@ -99,14 +106,14 @@ class Learner:
     def forward(self, data: Sequence[Datum], read: Read = MicroBatch.logprobs) -> list[np.ndarray]:
         """Returns, on the first rank, what `read` gives for each datum's targets. The other ranks get an empty list."""
         on_device: dict[int, Tensor] = {}
-        share = self._own_share(data)
+        share = self._scatter_rows(data)
         with applying(self.adapter, self.model):
             for row, batch in share.with_batches(self.model):
                 found = read(batch)
                 by_datum = found.split(batch.lengths) if isinstance(found, Tensor) else found
                 on_device.update(zip(row, by_datum, strict=False))  # A filler has no datum.
         self.model.reshard_all()
-        return self._on_the_first_rank(on_device)
+        return self._gather_by_datum(on_device)
 
     def forward_backward(self, data: Sequence[Datum], loss: Loss, whole_episodes: bool = False) -> Output:
         """Adds the gradient of the sum of losses times the input `weights`. To average, put the divisor in those.
@@ -115,7 +122,7 @@ class Learner:
         `whole_episodes` keeps each episode's data in one row, however long that gets, for a loss that compares them.
         """
         totals = _Totals()
-        share = self._own_share(data, "weights", whole_episodes)
+        share = self._scatter_rows(data, needed="weights", whole_episodes=whole_episodes)
         rows = share.rows
         reported: dict[int, Tensor] = {}
         with applying(self.adapter, self.model):
@@ -125,9 +132,10 @@ class Learner:
                     losses = loss(batch)
                 weighted = batch.weighted_sum(losses.per_target)
                 with accumulating_in_place():
-                    (weighted * self._averaged_ranks).backward()  # Gradients are averaged over the ranks.
-                if self._tower:
-                    self._tower.backward(pictures_of(datum for later in rows[number:] for datum in later.values()))
+                    (weighted * self._averaged_ranks).backward()
+                if self._trained_tower:
+                    later_data = (datum for later in rows[number:] for datum in later.values())
+                    self._trained_tower.backward(still_needed=pictures_of(later_data))
                 totals.add(weighted, losses.sums, losses.maxima, batch.packed_tokens)
                 if losses.reported is not None:
                     reported.update(zip(row, losses.reported.detach().split(batch.lengths), strict=False))
@@ -136,10 +144,10 @@ class Learner:
             output.metrics |= self.model.expert_load.take_metrics()
         if self.model.routers and self.replays_routing:
             output.metrics |= self.model.routers.take_metrics(self.model.device)
-        if rows and self._held_whole:
-            average_gradients(list(self._held_whole.values()))
+        if rows and self._unsharded:
+            average_gradients(list(self._unsharded.values()))
         if rows and losses.reported is not None:
-            output.reported = self._on_the_first_rank(reported)
+            output.reported = self._gather_by_datum(reported)
         return output
 
     def gradient_norm(self) -> float:
@@ -152,8 +160,8 @@ class Learner:
         is_finite = math.isfinite(gradient_norm)
         if is_finite:
             self.optimizer.step(adam, gradient_norm)
-        if self._tower:
-            self._tower.note_an_update()
+        if self._trained_tower:
+            self._trained_tower.note_an_update()
         self.zero_grads()
         return StepResult(gradient_norm, is_skipped=not is_finite)
 
@@ -177,22 +185,27 @@ class Learner:
             state["optim"] = self.optimizer.state_dict()
         return state
 
-    def _on_the_first_rank(self, on_device: dict[int, Tensor]) -> list[np.ndarray]:
-        """Gathers the ranks' results, which are by the index of their datum."""
-        is_a_repeat = get_rank() % self._ranks_per_row > 0
-        own = {} if is_a_repeat else {index: values.cpu().numpy() for index, values in on_device.items()}
-        found = {index: values for share in gather(own) for index, values in share.items()}
+    def _gather_by_datum(self, on_device: dict[int, Tensor]) -> list[np.ndarray]:
+        """Gathers the ranks' results on the first rank, in the order of the data. They are keyed by datum index."""
+        own = {}
+        if get_rank() % self._ranks_per_row == 0:  # The other ranks of a row have the same results.
+            own = {index: values.cpu().numpy() for index, values in on_device.items()}
+        found: dict[int, np.ndarray] = {}
+        for of_rank in gather(own):
+            found |= of_rank
         return [found[index] for index in range(len(found))]
 
-    def _own_share(self, data: Sequence[Datum], needed: str | None = None, whole_episodes: bool = False) -> "_Share":
+    def _scatter_rows(self, data: Sequence[Datum], needed: str | None = None, whole_episodes: bool = False) -> "_Share":
+        """Checks and packs the data on the first rank, and returns this rank's rows. `needed` names an input."""
+
         def deal() -> list[_Share]:
             for index, datum in enumerate(data):
                 check_datum(datum, index, self.model.vocab_size, needed)
             sent = data if self.replays_routing else [_without_routing(datum) for datum in data]
             by_rank = shares_by_rank(sent, self.packer, self._ranks_per_row, whole_episodes)
-            if self._tower:
+            if self._trained_tower:
                 # A picture's activations are kept until its last row, so its rows must follow one another.
-                by_rank = [sorted(rows, key=_place_in_the_order) for rows in by_rank]
+                by_rank = [sorted(rows, key=_first_sort_key) for rows in by_rank]
             trunk = find_trunk(data, len(by_rank[0]), self.model)
             return [_Share(rows, trunk) for rows in by_rank]
 
@@ -214,9 +227,9 @@ def _without_routing(datum: Datum) -> Datum:
     return datum if datum.routing is None else replace(datum, routing=None)
 
 
-def _place_in_the_order(row: RowData) -> bytes:
-    """The packer has cut the rows from the data in dictionary order. This puts them back in that."""
-    return min((datum.tokens.astype(">u4").tobytes() for datum in row.values()), default=b"")
+def _first_sort_key(row: RowData) -> bytes:
+    """Returns the key that sorts rows back into the dictionary order in which the packer cut them."""
+    return min((sort_key(datum.tokens) for datum in row.values()), default=b"")
 
 
 def shares_by_rank(
@@ -232,12 +245,12 @@ def shares_by_rank(
 
 
 def check_datum(datum: Datum, index: int, vocab_size: int, needed: str | None) -> None:
-    """On a GPU, an index that is out of range would end the process with no word of its cause."""
+    """Refuses ids and positions that are out of range. On a GPU, they would end the process without saying why."""
     limits = {"tokens": vocab_size, "targets": vocab_size, "positions": len(datum.tokens)}
     for name, limit in limits.items():
         values = getattr(datum, name)
         if name == "tokens" and datum.pictures:
-            values = values.clip(min=0)
+            values = values.clip(min=0)  # A picture's tokens are negative.
         if values.dtype.kind not in "iu" or not len(values) or values.min() < 0 or values.max() >= limit:
             raise InputError(f"The {name} of datum {index} must be integers from 0 to {limit - 1}.")
     if needed and needed not in datum.inputs:
@@ -263,9 +276,13 @@ class _Totals:
             return Output(0.0, {}, 0)
         shares = all_gather_object((self._names, torch.cat(self._values).tolist(), self._packed_tokens), group)
         by_name = defaultdict(list)
-        for names, values, _ in shares:
+        packed_tokens = 0
+        for names, values, tokens in shares:
+            packed_tokens += tokens
             for name, value in zip(names, values, strict=True):
                 by_name[name].append(value)
         loss = float(np.sum(by_name.pop(("loss", ""))))
-        metrics = {name: float(np.max(own) if kind == "max" else np.sum(own)) for (kind, name), own in by_name.items()}
-        return Output(loss, metrics, sum(tokens for *_, tokens in shares))
+        metrics = {}
+        for (kind, name), values in by_name.items():
+            metrics[name] = float(np.max(values) if kind == "max" else np.sum(values))
+        return Output(loss, metrics, packed_tokens)

@@ -44,12 +44,12 @@ class MicroBatch:
         self.data = data
         self._model = model
         group = model.sequence_group
-        filled = data or [_FILLER]
+        self._data_or_filler = data or [_FILLER]
         if group:
-            self._row: Row = SplitRow(filled, model.device, group, trunk, model.vision)
+            self._row: Row = SplitRow(self._data_or_filler, model.device, group, trunk, model.vision)
         else:
-            self._row = Row(filled, model.device, trunk, model.vision)
-        self.lengths = [len(datum.targets) for datum in filled]
+            self._row = Row(self._data_or_filler, model.device, trunk, model.vision)
+        self.lengths = [len(datum.targets) for datum in self._data_or_filler]
         self._uploaded: dict[str, Tensor] = {}
 
     @property
@@ -59,6 +59,7 @@ class MicroBatch:
 
     @contextlib.contextmanager
     def counting_experts(self) -> Iterator[None]:
+        """Has the forward passes within it count towards the metrics of experts and routers."""
         with contextlib.ExitStack() as stack:
             if load := self._model.expert_load:
                 stack.enter_context(load.counting(self._row.own_length if self.data else 0))
@@ -82,12 +83,15 @@ class MicroBatch:
     def episode_numbers(self) -> Tensor:
         """Each target's episode, numbered from 0 within this micro-batch."""
         numbers: dict[int, int] = {}
-        of_data = [numbers.setdefault(datum.episode, len(numbers)) for datum in self.data or [_FILLER]]
+        for datum in self._data_or_filler:
+            numbers.setdefault(datum.episode, len(numbers))
+        of_data = [numbers[datum.episode] for datum in self._data_or_filler]
         return upload(np.repeat(of_data, self.lengths), self._model.device)
 
     def read(self, with_entropy: bool = False, others: Sequence[str] = ()) -> Reading:
-        """Runs the model. So does each of the next four, and a loss calls only one of them.
+        """Runs the model, and returns the targets' log-probs.
 
+        `logprobs`, `likeliest`, `sampling_masks` and `values` run it too, and a loss calls only one of the five.
         The logits are divided by the input `temperature`, if the data have it. `others` names inputs that hold ids.
         """
         if others or any(map(is_truncated, self.data)):
@@ -102,7 +106,7 @@ class MicroBatch:
         return self.read().logprobs
 
     def likeliest(self, count: int, among: int) -> Tensor:
-        """Returns (targets, 2 x count): the likeliest of the first so many ids, as floats, and then their log-probs."""
+        """Returns (targets, 2 x count): the likeliest ids below `among`, as floats, and then their log-probs."""
 
         def summary(logprobs: Tensor, indices: np.ndarray) -> Tensor:
             largest = logprobs[:, :among].topk(count)
@@ -112,7 +116,7 @@ class MicroBatch:
 
     def sampling_masks(self) -> list[Tensor]:
         """Returns each datum's `sampling_mask`, filled in from this model's logits where the sampler gave none."""
-        masks = SamplingMasks(self.data or [_FILLER])
+        masks = SamplingMasks(self._data_or_filler)
 
         def summary(logprobs: Tensor, indices: np.ndarray) -> Tensor:
             return list_kept(masks.kept(logprobs, indices).float())
@@ -146,8 +150,9 @@ class MicroBatch:
             chosen = logprobs.gather(1, upload(ids[indices], logprobs.device))
             return torch.cat([log_mass[:, None], entropy[:, None], chosen], dim=1)
 
-        numbers = self._row.summarise(self._model, self._temperature(), summary)
-        log_mass, entropy, of_targets, *of_others = numbers.split([1, 1, *(each.shape[1] for each in asked)], dim=1)
+        columns = self._row.summarise(self._model, self._temperature(), summary)
+        widths = [1, 1] + [each.shape[1] for each in asked]
+        log_mass, entropy, of_targets, *of_others = columns.split(widths, dim=1)
         return Reading(
             logprobs=(of_targets - log_mass)[:, 0],
             entropy=entropy[:, 0] if with_entropy else None,

@@ -19,7 +19,7 @@ _IN_A_BLOCK = re.compile(r"(^|\.)(blocks|layers)\.\d+\.")
 
 
 class MuonOptimizer(Optimizer):
-    """With Nesterov's momentum, and updates about as large as AdamW's, so that one rate suits both."""
+    """Muon with Nesterov's momentum, and updates about as large as AdamW's, so that one rate suits both."""
 
     def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
         super().__init__(parameters)

@@ -34,10 +34,10 @@ class Optimizer:
     def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
         self._parameters = parameters
         # One call of the fused kernel takes tensors of one mesh. A vision tower has none, and experts their own.
-        by_kind = defaultdict(list)
+        by_mesh = defaultdict(list)
         for parameter in parameters.values():
-            by_kind[getattr(parameter, "device_mesh", None)].append(parameter)
-        first, *others = by_kind.values()
+            by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
+        first, *others = by_mesh.values()
         self.adamw = AdamWConfig(lr=0.0, fused=True).build(nn.ParameterList(first))
         for group in others:
             self.adamw.add_param_group({"params": group})

@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from transformers import PreTrainedConfig
@@ -36,9 +37,10 @@ class CostModel:
         return cls(per_token, 2 * queries, tuple(windows))
 
     def of_prefixes(self, lengths: np.ndarray) -> np.ndarray:
-        """Returns what a sequence's first so many tokens cost."""
+        """Returns the cost of a prefix of each of these lengths."""
         cost = self.per_token * lengths
         for window in self.windows:
+            # Up to the window, token n attends to n keys. Each later token attends to a whole window.
             growing = lengths if window is None else np.minimum(lengths, window)
             attended = growing * (growing + 1) // 2 + (lengths - growing) * growing
             cost = cost + self.per_key * attended
@@ -53,6 +55,16 @@ class PackedRow:
     """Indices of its sequences."""
     tokens: int
     cost: int
+
+
+class _Bundle(NamedTuple):
+    """Sequences that must share a row. In the row of the bundle before them, they save the prefix that both share."""
+
+    members: list[int]
+    tokens_alone: int
+    cost_alone: int
+    tokens_joined: int
+    cost_joined: int
 
 
 @dataclass(frozen=True)
@@ -74,6 +86,18 @@ class Packer:
         """Returns the rows, the costliest first. Sequences with the same number in `bundles` share a row."""
         if not sequences:
             return []
+        measured = self._measure_bundles(sequences, bundles)
+        fullest = self._fill_rows(measured, math.inf)
+        count = math.ceil(len(fullest) / self.ranks) * self.ranks
+        # The lowest limit on a row's cost that needs no more rows than that makes them the most equal.
+        step = self.costs.per_token  # Finer limits than one token's cost would gain nothing.
+        lowest = max(bundle.cost_alone for bundle in measured)  # A lower limit would only repeat work.
+        limits = range(lowest, max(row.cost for row in fullest) + step, step)
+        first_fit = bisect.bisect_left(limits, True, key=lambda limit: len(self._fill_rows(measured, limit)) <= count)
+        return sorted(self._fill_rows(measured, limits[first_fit]), key=lambda row: -row.cost)
+
+    def _measure_bundles(self, sequences: Sequence[np.ndarray], bundles: Sequence[int] | None) -> list[_Bundle]:
+        """Returns the bundles in dictionary order. Without `bundles`, each sequence is one."""
         members: dict[int, list[int]] = {}
         for index in sorted_order(sequences):
             members.setdefault(index if bundles is None else bundles[index], []).append(index)
@@ -82,31 +106,24 @@ class Packer:
         shared = np.array(
             [0, *(shared_length(sequences[before], sequences[index]) for before, index in pairwise(order))]
         )
-        # What a bundle takes when it joins the one before it, and when it starts a row.
-        firsts = np.cumsum([0, *map(len, members.values())])[:-1]
+        firsts = np.cumsum([0, *map(len, members.values())])[:-1]  # Where each bundle starts in `order`.
         shared_cost = self.costs.of_prefixes(shared)
         tokens_joined = np.add.reduceat(lengths - shared, firsts)
         cost_joined = np.add.reduceat(self.costs.of_prefixes(lengths) - shared_cost, firsts)
         cost_alone = cost_joined + shared_cost[firsts]
-        columns = (tokens_joined + shared[firsts], cost_alone, tokens_joined, cost_joined)
-        entries = list(zip(members.values(), *(column.tolist() for column in columns), strict=True))
+        tokens_alone = tokens_joined + shared[firsts]
+        sizes = np.transpose([tokens_alone, cost_alone, tokens_joined, cost_joined]).tolist()
+        return [_Bundle(own, *own_sizes) for own, own_sizes in zip(members.values(), sizes, strict=True)]
 
-        def split(cost_limit: float) -> list[PackedRow]:
-            rows: list[PackedRow] = []
-            for own, tokens, cost, new_tokens, new_cost in entries:
-                last = rows[-1] if rows else None
-                if last and last.tokens + new_tokens <= self.row_tokens and last.cost + new_cost <= cost_limit:
-                    last.members += own
-                    last.tokens += new_tokens
-                    last.cost += new_cost
-                else:
-                    rows.append(PackedRow(list(own), tokens, cost))
-            return rows
-
-        fullest = split(math.inf)
-        count = math.ceil(len(fullest) / self.ranks) * self.ranks
-        # Below the costliest sequence, a tighter limit would only repeat work.
-        step = self.costs.per_token  # Finer limits than one token's cost would gain nothing.
-        limits = range(int(cost_alone.max()), max(row.cost for row in fullest) + step, step)
-        tightest = limits[bisect.bisect_left(limits, True, key=lambda limit: len(split(limit)) <= count)]
-        return sorted(split(tightest), key=lambda row: -row.cost)
+    def _fill_rows(self, bundles: list[_Bundle], cost_limit: float) -> list[PackedRow]:
+        """Adds each bundle to the last row, or starts a new row where that one has no room."""
+        rows: list[PackedRow] = []
+        for members, tokens_alone, cost_alone, tokens_joined, cost_joined in bundles:
+            last = rows[-1] if rows else None
+            if last and last.tokens + tokens_joined <= self.row_tokens and last.cost + cost_joined <= cost_limit:
+                last.members += members
+                last.tokens += tokens_joined
+                last.cost += cost_joined
+            else:
+                rows.append(PackedRow(list(members), tokens_alone, cost_alone))
+        return rows

@@ -37,8 +37,11 @@ class SamplingMasks:
         device = logprobs.device
         kept = torch.zeros_like(logprobs, dtype=torch.bool)
         sizes = self._stops[indices] - self._starts[indices]
-        for top_p, top_k in np.unique(self._rules[indices[sizes == 0]], axis=0).tolist():
-            rows = upload(np.flatnonzero((sizes == 0) & (self._rules[indices] == (top_p, top_k)).all(axis=1)), device)
+        is_unlisted = sizes == 0
+        rules = self._rules[indices]
+        for top_p, top_k in np.unique(rules[is_unlisted], axis=0).tolist():
+            has_this_rule = (rules == (top_p, top_k)).all(axis=1)
+            rows = upload(np.flatnonzero(is_unlisted & has_this_rule), device)
             kept[rows] = kept_probabilities(logprobs[rows], top_p, int(top_k), may_wait=True) > 0
 
         surely_kept = self._surely_kept[indices]

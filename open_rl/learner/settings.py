@@ -27,18 +27,21 @@ class LearnerSettings(Settings):
     )
     num_learners_per_node: list[int] = setting(
         [],
-        "Learners on each node; a lone number is the first node's. Unset, it is 1, or what torchrun started.",
+        "Learners on each node; a single number is for the first node alone. Unset, it is 1, or what torchrun started.",
         minimum=0,
         maximum=10_000,
     )
     num_nodes: int | None = setting(
-        None, "Nodes without learners run engines. Unset, it is the job's.", minimum=1, maximum=10_000
+        None,
+        "The number of nodes; those without learners run engines. Unset, it is the job's.",
+        minimum=1,
+        maximum=10_000,
     )
     fsdp_shard_degree: int | None = setting(None, "Learners that share one copy of the weights. Unset, all.", minimum=1)
     fsdp_num_replicas: int | None = setting(None, "Copies of the sharded weights (HSDP).", minimum=1)
     tensor_parallel_degree: int = setting(1, "Learners that split each layer and train on the same rows.", minimum=1)
     sequence_parallel_size: int = setting(
-        1, "Learners that each hold a stretch of the same rows (Ulysses). They still shard the weights.", minimum=1
+        1, "Learners that split each row between them (Ulysses). They still shard the weights.", minimum=1
     )
     expert_parallel_degree: int = setting(
         1, "Learners that divide a mixture's experts, and send each other their tokens.", minimum=1

@@ -19,7 +19,7 @@ from open_rl.model.interface import TreeModel
 from open_rl.model.rows import TrunkUse
 from open_rl.types import Datum, shared_length
 
-# Starting the first pass takes as long as training on about so many tokens.
+# Starting the first pass takes as long as training on about this many tokens.
 _PASS_COST = 128
 _GPU_PASS_COST = 4096
 # For the keys and values and their gradients, in float32. What is shared beyond that stays in each row.
@@ -43,7 +43,7 @@ def find_trunk(data: Sequence[Datum], rows_per_rank: int, model: TreeModel) -> n
 
 
 def micro_batches(rows: Sequence[list[Datum]], model: TreeModel, trunk: np.ndarray | None) -> Iterator[MicroBatch]:
-    """Yields each row's. Its backward pass, if any, must be done before the next is taken."""
+    """Yields each row's micro-batch. Its backward pass, if any, must be done before the next is taken."""
     if trunk is None:
         yield from (MicroBatch(row, model) for row in rows)
         return
@@ -51,9 +51,8 @@ def micro_batches(rows: Sequence[list[Datum]], model: TreeModel, trunk: np.ndarr
     routing = next((datum.routing[: len(trunk)] for row in rows for datum in row if datum.routing is not None), None)
     with torch.no_grad():
         # A datum's row holds the prompt and all but the last token of the completion, so this one is just the trunk.
-        MicroBatch(
-            [dataclasses.replace(Datum.of(trunk, [0]), routing=routing)], model, TrunkUse(0, states.keep)
-        ).run_blocks()
+        only_the_trunk = dataclasses.replace(Datum.of(trunk, [0]), routing=routing)
+        MicroBatch([only_the_trunk], model, TrunkUse(0, states.keep)).run_blocks()
     model.reshard_all()
 
     filled = [row for row in rows if row]
@@ -67,7 +66,10 @@ def micro_batches(rows: Sequence[list[Datum]], model: TreeModel, trunk: np.ndarr
 
 
 class _TrunkStates:
-    """Each method is given a layer's keys or values, (tokens, heads, head_dim), and returns what is attended to."""
+    """The trunk's keys and values, and the gradient that the rows add up for them.
+
+    Each method is given a layer's keys or values, (tokens, heads, head_dim), and returns what is attended to.
+    """
 
     def __init__(self, length: int) -> None:
         self._length = length

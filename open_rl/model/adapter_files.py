@@ -17,7 +17,7 @@ from open_rl.files import read_json
 from open_rl.model.architecture import build_transformer
 from open_rl.model.lora import Adapter, AdapterSpec, choose_targets
 from open_rl.model.names import EMBEDDINGS
-from open_rl.model.stored_form import is_beside_the_text, text_name
+from open_rl.model.stored_form import is_beside_the_text, share_like_its_folder, text_name
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -47,7 +47,7 @@ class BaseName:
     name_or_path: str
     revision: str | None = None
     text_prefix: str | None = None
-    """For a multimodal model."""
+    """What the names of a multimodal model's text part begin with."""
 
     def own_name(self, name: str) -> str:
         """Returns what the base calls a layer of its text part."""
@@ -88,7 +88,7 @@ class StoredAdapter:
         return Adapter(self.spec, _factors(self.folder)).copy_to(device, is_trained)
 
     def check_base(self, stored: dict[str, Any]) -> None:
-        """Beside an adapted output layer PEFT saves that layer itself. It must be the base model's."""
+        """Refuses an adapter whose copy of the output layer differs from the base's. PEFT saves one if it adapts it."""
         for name, copy in _read_tensors(self.folder).items():
             if name.endswith(_BASE_COPY):
                 own = stored.get(name.replace(_BASE_COPY, ".weight"), stored[EMBEDDINGS])[:]
@@ -121,7 +121,7 @@ def write_adapter(adapter: Adapter, base: BaseName, folder: Path) -> None:
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     tensors = {_PREFIX + base.own_name(name): value.detach().cpu() for name, value in adapter.parameters.items()}
     save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
-    (folder / ADAPTER_WEIGHTS).chmod(folder.stat().st_mode & 0o666)  # safetensors writes for the owner alone.
+    share_like_its_folder(folder / ADAPTER_WEIGHTS)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -144,7 +144,8 @@ def _factors(folder: Path) -> dict[str, Tensor]:
     for name, tensor in _read_tensors(folder).items():
         if is_beside_the_text(name):
             # PEFT gives a vision tower's layers of the same names an adapter too. Training on text leaves its B zero.
-            if ".lora_A." not in name and (".lora_B." not in name or tensor.any()):
+            changes_nothing = ".lora_A." in name or (".lora_B." in name and not tensor.any())
+            if not changes_nothing:
                 raise InputError(
                     f"The adapter in {folder} changes {name}, outside the text part, and exports would lose that. "
                     "Merge it with PEFT first."

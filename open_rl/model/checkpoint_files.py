@@ -75,7 +75,7 @@ class StoredTensor:
             ) from error
 
     def _join_pieces(self) -> torch.Tensor:
-        """Each rank that saved the tensor wrote one block of it."""
+        """Returns the whole tensor. Each rank that saved it wrote one block."""
         whole = torch.zeros(self._entry.size)
         filled = 0
         for chunk in self._entry.chunks:

@@ -17,7 +17,7 @@ _PARTS = ("RMSNorm", "RMSNormGated", "MLP")
 
 
 class _Compilable(nn.Module):
-    """Is mixed into transformers' class."""
+    """A mixin for one of transformers' classes, which compiles its `forward` while `is_compiled` is set."""
 
     is_compiled = False
     plain_forward: Callable

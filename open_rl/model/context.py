@@ -12,7 +12,7 @@ _ORIGINAL = "original_max_position_embeddings"
 
 
 def longest_context(config: PreTrainedConfig, wanted: int | None, name: str) -> int:
-    """`wanted` is the setting `max_position_embeddings`."""
+    """Returns the most tokens that the model may read. `wanted` is the setting `max_position_embeddings`."""
     stretched = _yarn_context(config)
     context = max(config.max_position_embeddings, stretched or 0)
     if wanted is None or wanted <= context:
@@ -26,7 +26,10 @@ def longest_context(config: PreTrainedConfig, wanted: int | None, name: str) -> 
 
 
 def _yarn_context(config: PreTrainedConfig) -> int | None:
-    """Model cards have users add YaRN's factor to config.json, and leave max_position_embeddings as it was."""
+    """Returns the context that YaRN gives the model, or None without YaRN.
+
+    Model cards have users add YaRN's factor to config.json, and leave max_position_embeddings as it was.
+    """
     contexts = []
     for kind in layer_types(config):
         rope = rope_parameters(config, kind)
@@ -46,5 +49,6 @@ def context_fields(config: PreTrainedConfig, raw_config: dict[str, Any], context
         for kind in layer_types(config):
             # Where the original context is left out, transformers would take the new one for it.
             if original := rope_parameters(config, kind).get(_ORIGINAL):
-                fields[field].get(kind, fields[field]).setdefault(_ORIGINAL, original)
+                rope = fields[field].get(kind, fields[field])  # It is given for each kind of layer, or for all.
+                rope.setdefault(_ORIGINAL, original)
     return fields

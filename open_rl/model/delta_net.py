@@ -50,7 +50,7 @@ def state_bytes(config: PreTrainedConfig) -> int:
 
 
 class _TreeDeltaNet(nn.Module):
-    """Is mixed into transformers' class, whose own `forward` still runs where no layout is given."""
+    """A mixin for transformers' class, whose own `forward` still runs where no layout is given."""
 
     names: _Names
     rules: Any
@@ -74,10 +74,10 @@ class _TreeDeltaNet(nn.Module):
     def _advance(self: Any, inputs: Inputs, state: State | None) -> tuple[Tensor, State]:
         qkv, log_decay, strength = inputs
         sequences, length, channels = qkv.shape
-        taps = self.conv1d.weight[:, 0].float().unbind(-1)
-        recent, memory = state or (qkv.new_zeros(sequences, len(taps) - 1, channels), None)
+        kernel = self.conv1d.weight[:, 0].float().unbind(-1)
+        recent, memory = state or (qkv.new_zeros(sequences, len(kernel) - 1, channels), None)
         window = torch.cat([recent, qkv], dim=1)
-        convolved = sum(window[:, shift : shift + length] * tap for shift, tap in enumerate(taps))
+        convolved = sum(window[:, shift : shift + length] * weight for shift, weight in enumerate(kernel))
         activated = ACT2FN[self.activation](convolved).to(qkv.dtype)
 
         q, k, v = activated.split([self.key_dim, self.key_dim, self.value_dim], dim=-1)
@@ -108,7 +108,7 @@ def _over_trees(original: type) -> type:
 
 
 def use_tree_delta_nets(model: nn.Module) -> int:
-    """Returns how many layers it has changed."""
+    """Has the model's delta nets read layouts, and returns how many there are."""
     layers = [module for module in model.modules() if type(module).__name__ in _LAYERS]
     for layer in layers:
         original: type = type(layer)

@@ -64,7 +64,7 @@ def fetch_weights(name: str, folder: Path) -> list[Path]:
 
 
 def _fetch_shards(name: str, index: Path) -> list[Path]:
-    """Only the index knows what the shards are called."""
+    """Returns the files that the index lists, and downloads them if need be."""
     weight_map = read_json(index).get("weight_map")
     if not weight_map:
         raise InputError(f"{index} has no weight_map. Fetch the model again.")

@@ -17,7 +17,7 @@ from open_rl.files import check_path, copy_folder, read_json, replacing_folder, 
 from open_rl.model.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from open_rl.model.lora import Adapter
 from open_rl.model.source import ModelSource, untied
-from open_rl.model.stored_form import FORM_FILE, UNTRAINED_FILE, as_stored
+from open_rl.model.stored_form import FORM_FILE, UNTRAINED_FILE, as_stored, share_like_its_folder
 from open_rl.model.weights import source_weights
 from open_rl.stored import migrations
 from open_rl.stored.folder import check_writable
@@ -55,9 +55,9 @@ def write_model(
 def write_merged_model(
     model_files: Path, base: ModelSource, adapter: Adapter, folder: Path, notes: dict[str, str] | None = None
 ) -> None:
-    """The base comes from its own files, since the learners may hold it rounded to bfloat16."""
+    """Exports the base with the adapter merged in. It is read from its files, since learners may hold it rounded."""
     notes = dict(notes or {})
-    if adapter.unties(base.config):
+    if adapter.spec.unties(base.config):
         notes["config.json"] = json.dumps(untied(read_json(model_files / "config.json")), indent=2) + "\n"
     write_model(model_files, adapter.merge_into(source_weights(base), base.config), folder, notes)
 
@@ -72,7 +72,7 @@ def replacing_adapter(folder: Path, model_files: Path, base_fingerprint: str) ->
 
 @contextlib.contextmanager
 def _replacing_export(folder: Path, model_files: Path, base_fingerprint: str | None = None) -> Iterator[Path]:
-    """`folder` appears whole or not at all. Files that were put beside an earlier export there are kept."""
+    """Yields a folder to fill, which then replaces `folder` whole. Files put beside an earlier export are kept."""
     try:
         with replacing_folder(folder) as partial:
             if folder.is_dir():
@@ -113,8 +113,7 @@ def _write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     flush()
     files = [f"model-{index + 1:05}-of-{len(shards):05}.safetensors" for index in range(len(shards))]
     for index, file in enumerate(files if len(files) > 1 else ["model.safetensors"]):
-        # safetensors writes its files for the owner alone; colleagues should read what the folder lets them.
-        (folder / f"{index}.partial").rename(folder / file).chmod(folder.stat().st_mode & 0o666)
+        share_like_its_folder((folder / f"{index}.partial").rename(folder / file))
     if len(files) > 1:
         weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
         listing = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}

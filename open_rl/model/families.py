@@ -22,7 +22,7 @@ TEXT_PARTS = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
-"""Of multimodal models. The text part runs as that family, and `vision.py` has the rest."""
+"""For each multimodal family, the family that its text part runs as. `vision.py` has the rest."""
 WITH_EXPERTS = ("olmoe", "qwen3_5_moe_text", "qwen3_moe")
 TESTED = (*ON_OLMO_CORE, *WRAPPED, *TEXT_PARTS)
 
@@ -75,7 +75,7 @@ def block_weights(config: PreTrainedConfig) -> int:
 
 
 def rope_parameters(config: PreTrainedConfig, kind: str) -> dict[str, Any]:
-    """Returns nothing for a model without RoPE."""
+    """Returns RoPE's parameters for this kind of layer. They are empty for a model without RoPE."""
     parameters = cast(dict[str, Any], getattr(config, "rope_parameters", None) or {})
     return parameters.get(kind, parameters)
 

@@ -17,7 +17,7 @@ _BLOCK_BYTES = 2**18
 
 
 def model_content(source: ModelSource) -> Content:
-    """Runs store this, so the way in which it is computed must never change."""
+    """Returns the fingerprint of the model and its adapter. Runs store it, so it must always be computed this way."""
     if source.adapter is None:
         return Content(base_fingerprint(source), source.name)
     with (source.adapter.folder / ADAPTER_WEIGHTS).open("rb") as file:
@@ -35,7 +35,7 @@ def base_fingerprint(source: ModelSource) -> str:
 
 
 def files_fingerprint(config: Path, weight_files: list[Path]) -> str:
-    """Files over 256 MiB are sampled."""
+    """Returns a hash of the config and the weights. Files over 256 MiB are sampled."""
     digest = hashlib.sha256(config.read_bytes())
     for path in weight_files:
         try:
@@ -58,7 +58,7 @@ def check_stored_model(source: ModelSource) -> None:
 
 
 def refuse_another_base(source: ModelSource) -> None:
-    """An adapter names its base only by its path, and what lies there may have changed."""
+    """Refuses an adapter whose base has changed since training. The adapter names it only by its path."""
     trained_on = _base_of(source.adapter.folder) if source.adapter else None
     if source.adapter and trained_on and trained_on != base_fingerprint(source):
         raise InputError(

@@ -24,7 +24,7 @@ from open_rl.model.transformer import TreeTransformer
 Part = Callable[[Tensor], Tensor]
 
 
-def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
@@ -45,7 +45,7 @@ class FrozenLinear:
         self.factors = _joined_factors(layers, dtype) if any(adapted) and not merges else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = _as(x, self.dtype)
+        x = _cast(x, self.dtype)
         output = self._multiply(x)
         if self.factors is None:
             return output
@@ -100,7 +100,7 @@ class FrozenNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        return _as((x / length.hypot_(self.least_length)).mul_(self.gain), x.dtype)
+        return _cast((x / length.hypot_(self.least_length)).mul_(self.gain), x.dtype)
 
 
 def _unchanged(x: Tensor) -> Tensor:
@@ -112,7 +112,7 @@ def _frozen_norm(norm: nn.Module | None) -> Part:
 
 
 def _norms_of(block: PreNormBlock) -> list[nn.Module | None]:
-    """Returns those before and after attention, and those before and after the feed-forward."""
+    """Returns the norms before and after attention, and those before and after the feed-forward."""
     if isinstance(block, PostNormBlock):
         return [None, block.attention_norm, None, block.feed_forward_norm]
     if isinstance(block, PeriNormBlock):
@@ -191,7 +191,7 @@ class _AsModule(nn.Module):
 
 
 def fuse(model: TreeModel) -> None:
-    """Gives the model these layers, after which it cannot be trained."""
+    """Replaces the model's layers with those for sampling, after which it cannot be trained."""
     if isinstance(model, TreeTransformer):
         _fuse_blocks(model)
         return

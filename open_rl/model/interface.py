@@ -28,7 +28,7 @@ class Layout(Protocol):
     positions: Tensor
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        """Tensors are (tokens, heads, head_dim). `layer` counts the attention layers alone."""
+        """Returns attention's output. Tensors are (tokens, heads, head_dim). `layer` counts only attention layers."""
 
 
 class PictureInputs:
@@ -44,7 +44,7 @@ class PictureInputs:
         """(3, tokens), in place of the layout's positions, for a family with M-RoPE."""
 
     def put_into(self, of_tokens: Tensor) -> Tensor:
-        """Takes and returns the row's embeddings, (1, tokens, d_model)."""
+        """Returns the row's embeddings, (1, tokens, d_model), with those of the pictures in their places."""
         if self.places is None or self.embeddings is None:
             return of_tokens
         return of_tokens.index_copy(1, self.places, self.embeddings[None].to(of_tokens.dtype))
@@ -109,7 +109,7 @@ class TreeModel(nn.Module):
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16)
 
     def reshard_all(self) -> None:
-        """After a forward pass with no backward pass. FSDP keeps some weights gathered for it, and they go stale."""
+        """Frees the weights that FSDP keeps gathered for a backward pass. Call it if none follows, or they go stale."""
         for module in self.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()

@@ -39,7 +39,10 @@ def token_logprobs(
 def logit_factors(
     hidden: Tensor, weight: Tensor, low_rank: LowRank | None
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    """Returns `hidden`, `weight`, `narrow` and `b`. The logits are `hidden @ weight.T + narrow @ b.T`."""
+    """Returns `hidden`, `weight`, `narrow` and `b`. The logits are `hidden @ weight.T + narrow @ b.T`.
+
+    The last two are an adapter's, and None without one: `narrow` is `hidden` through its scaled A, and `b` is its B.
+    """
     if torch.is_autocast_enabled(hidden.device.type):
         weight = weight.to(torch.get_autocast_dtype(hidden.device.type))
     hidden = hidden.to(weight.dtype)
@@ -67,15 +70,15 @@ def float32_product(rows: Tensor, weight: Tensor) -> Tensor:
     return product(rows.float(), weight.float()).contiguous()  # A CPU has no kernel for `out_dtype`.
 
 
-def logits_of(hidden: Tensor, weight: Tensor, narrow: Tensor | None, b: Tensor, words: slice) -> Tensor:
-    logits = float32_product(hidden, weight[words])
-    return logits if narrow is None else logits.addmm_(narrow, b[words].T)
+def logits_of(hidden: Tensor, weight: Tensor, narrow: Tensor | None, b: Tensor, vocab_slice: slice) -> Tensor:
+    logits = float32_product(hidden, weight[vocab_slice])
+    return logits if narrow is None else logits.addmm_(narrow, b[vocab_slice].T)
 
 
-def _locate(words: slice, position: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _locate(vocab_slice: slice, position: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Whether each target is in the slice, and if so where in the slice's flattened logits."""
-    width = words.stop - words.start
-    column = targets - words.start
+    width = vocab_slice.stop - vocab_slice.start
+    column = targets - vocab_slice.start
     return (column >= 0) & (column < width), position * width + column.clamp(0, width - 1)
 
 
@@ -88,7 +91,7 @@ class _Sums(NamedTuple):
 
 
 def _sum_up_(logits: Tensor, with_entropy: bool) -> tuple[_Sums, tuple[Tensor, Tensor]]:
-    """Uses up the logits. Also returns `exp(logits - largest)` and `largest`, for the backward pass."""
+    """Returns the sums, and for the backward pass `exp(logits - largest)` and `largest`. Overwrites the logits."""
     largest = logits.amax(-1)
     odds = logits.sub_(largest[:, None]).exp()
     total = odds.sum(-1)
@@ -97,7 +100,7 @@ def _sum_up_(logits: Tensor, with_entropy: bool) -> tuple[_Sums, tuple[Tensor, T
 
 
 def _sums_alone(logits: Tensor, with_entropy: bool) -> _Sums:
-    """For the compiler, which then only reads the logits, and writes nothing of their size."""
+    """Returns only the sums, so that the compiled kernel reads the logits and writes nothing of their size."""
     return _sum_up_(logits.clone(), with_entropy)[0]
 
 
@@ -121,7 +124,7 @@ def _gradient_of_logits_(
 
 
 def _in_one_kernel(function: Callable, *arguments: Any) -> Any:
-    """On a GPU, each operation of its own would be another pass over the slice in memory."""
+    """Calls the function, compiled on a GPU. There each separate operation would be another pass over the slice."""
     if not arguments[0].is_cuda:
         return function(*arguments)
     varying = [vary_length(each.detach(), *range(each.ndim)) if torch.is_tensor(each) else each for each in arguments]
@@ -146,17 +149,18 @@ class _SlicedLogprobs(torch.autograd.Function):
         mean_logit = chosen.new_zeros(len(hidden))
         ctx.kept = {}
         ctx.set_materialize_grads(False)
-        for words in _slices(hidden, weight):
-            logits = logits_of(hidden, weight, narrow, b, words)
-            is_inside, place = _locate(words, position, targets)
+        for vocab_slice in _slices(hidden, weight):
+            logits = logits_of(hidden, weight, narrow, b, vocab_slice)
+            is_inside, place = _locate(vocab_slice, position, targets)
             chosen = torch.where(is_inside, logits.view(-1)[place], chosen)
             if logits.is_cuda:
                 own = _in_one_kernel(_sums_alone, logits, with_entropy)
             else:
                 own, odds_and_shift = _sum_up_(logits, with_entropy)
-                if keep and words.stop * len(hidden) <= _KEPT_LOGITS:
-                    ctx.kept[words.start] = odds_and_shift
+                if keep and vocab_slice.stop * len(hidden) <= _KEPT_LOGITS:
+                    ctx.kept[vocab_slice.start] = odds_and_shift
             if own.mean_logit is not None:
+                # The sigmoid is this slice's share of the probability so far.
                 mean_logit.lerp_(own.mean_logit, torch.sigmoid(own.lse - lse))
             lse = torch.logaddexp(lse, own.lse)
         entropy = lse - mean_logit if with_entropy else mean_logit
@@ -173,22 +177,22 @@ class _SlicedLogprobs(torch.autograd.Function):
         grad_weight = torch.zeros_like(weight) if running is None and ctx.needs_input_grad[1] else running
         grad_narrow, grad_b = (None, None) if narrow is None else (torch.zeros_like(narrow), torch.empty_like(b))
         grad_by_position = grad.new_zeros(len(hidden)).index_add_(0, position, grad)
-        for words in _slices(hidden, weight):
+        for vocab_slice in _slices(hidden, weight):
             by_position = lse, grad_by_position, entropy, grad_entropy
-            if words.start in ctx.kept:
-                odds, shift = ctx.kept.pop(words.start)
+            if vocab_slice.start in ctx.kept:
+                odds, shift = ctx.kept.pop(vocab_slice.start)
                 grad_logits = _gradient_of_odds_(odds, shift, *by_position)
             else:
-                logits = logits_of(hidden, weight, narrow, b, words)
+                logits = logits_of(hidden, weight, narrow, b, vocab_slice)
                 grad_logits = _in_one_kernel(_gradient_of_logits_, logits, *by_position)
-            is_inside, place = _locate(words, position, targets)
+            is_inside, place = _locate(vocab_slice, position, targets)
             grad_logits.view(-1).index_add_(0, place, grad * is_inside)
             if grad_narrow is not None and grad_b is not None:
-                grad_narrow.addmm_(grad_logits, b[words])
-                grad_b[words] = grad_logits.T @ narrow
+                grad_narrow.addmm_(grad_logits, b[vocab_slice])
+                grad_b[vocab_slice] = grad_logits.T @ narrow
             grad_logits = grad_logits.to(weight.dtype)
-            add_product_(grad_hidden, grad_logits, weight[words].T)
+            add_product_(grad_hidden, grad_logits, weight[vocab_slice].T)
             if grad_weight is not None:
-                add_product_(grad_weight[words], grad_logits.T, hidden.T)
+                add_product_(grad_weight[vocab_slice], grad_logits.T, hidden.T)
         grad_weight = grad_weight if running is None else None
         return grad_hidden.to(hidden.dtype), grad_weight, grad_narrow, grad_b, None, None, None, None

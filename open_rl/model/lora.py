@@ -44,6 +44,10 @@ class AdapterSpec:
     def has_head(self) -> bool:
         return HEAD in self.targets
 
+    def unties(self, config: PreTrainedConfig) -> bool:
+        """Whether merging gives the model an output layer of its own, where it shared the embeddings before."""
+        return self.has_head and config.tie_word_embeddings
+
     def layers_of(self, model: TreeModel) -> dict[str, nn.Linear]:
         return {name: layer for name, layer in linear_layers(model).items() if _is_named(name, self.targets)}
 
@@ -77,7 +81,7 @@ def choose_targets(model: TreeModel, wanted: Sequence[str]) -> tuple[str, ...]:
 
 
 def resolve_spec(settings: LoraSettings, config: PreTrainedConfig, stored: AdapterSpec | None) -> AdapterSpec:
-    """What the settings leave unset comes from the adapter that the run starts from, or else is our default."""
+    """Returns the shape of the adapter to train. What is unset comes from the `stored` one, or is our default."""
     default = stored or AdapterSpec(16, 32.0, (ALL_LINEAR,))
     targets = choose_targets(build_transformer(config, torch.float32), settings.lora_target_modules or default.targets)
     spec = AdapterSpec(settings.lora_r or default.rank, settings.lora_alpha or default.alpha, targets)
@@ -113,12 +117,13 @@ class Adapter:
         self.parameters = {name: nn.Parameter(tensors[name].float(), is_trained) for name in sorted(tensors)}
         self.layers: dict[str, LowRank] = {}
         for name, a in self.parameters.items():
-            if (layer := name.removesuffix(".lora_A.weight")) != name:
+            if name.endswith(".lora_A.weight"):
+                layer = name.removesuffix(".lora_A.weight")
                 self.layers[layer] = LowRank(a, self.parameters[f"{layer}.lora_B.weight"], spec.alpha / spec.rank)
 
     @classmethod
     def new(cls, spec: AdapterSpec, model: TreeModel, seed: int) -> "Adapter":
-        """Returns one that changes nothing yet: B is zero, and A is random as in PEFT, the same on every rank."""
+        """Returns an adapter that changes nothing yet: B is zero, and A is random as in PEFT, alike on every rank."""
         generator = torch.Generator().manual_seed(seed % 2**64)
         tensors = {}
         for name, layer in spec.layers_of(model).items():
@@ -132,10 +137,6 @@ class Adapter:
         tensors = {name: value.detach().to(device, copy=True) for name, value in self.parameters.items()}
         return Adapter(self.spec, tensors, is_trained)
 
-    def unties(self, config: PreTrainedConfig) -> bool:
-        """Whether merging gives the model an output layer of its own, where it shared the embeddings before."""
-        return self.spec.has_head and config.tie_word_embeddings
-
     def merged(self, name: str, weight: Tensor) -> Tensor:
         """Returns a parameter of the base model with this adapter added, if it changes that one."""
         low_rank = self.layers.get(name.removesuffix(".weight"))
@@ -144,7 +145,7 @@ class Adapter:
     def merge_into(self, base: Iterable[tuple[str, Tensor]], config: PreTrainedConfig) -> Iterator[tuple[str, Tensor]]:
         for name, weight in base:
             yield name, self.merged(name, weight)
-            if name == EMBEDDINGS and self.unties(config):
+            if name == EMBEDDINGS and self.spec.unties(config):
                 yield f"{HEAD}.weight", self.layers[HEAD].added_to(weight)
 
 
@@ -169,7 +170,7 @@ def low_rank_of(layer: nn.Module) -> LowRank | None:
 
 @contextlib.contextmanager
 def applying(adapter: Adapter | None, model: TreeModel) -> Iterator[None]:
-    """The backward pass belongs inside too, since checkpointed blocks run again in it."""
+    """Applies the adapter to the model. The backward pass belongs inside too, since it may run blocks again."""
     if adapter is None:
         yield
         return

@@ -12,7 +12,14 @@ from typing import Any
 from tokenizers import Tokenizer, processors
 
 from open_rl.files import copy_folder, replacing_folder, write_failure
-from open_rl.model.source import PROCESSOR_FILES, PROCESSOR_TEMPLATE, TOKENIZER_FILES, ModelSource, with_text_fields
+from open_rl.model.source import (
+    PROCESSOR_FILES,
+    PROCESSOR_TEMPLATE,
+    TOKENIZER_FILES,
+    ModelSource,
+    as_id_list,
+    with_text_fields,
+)
 from open_rl.model.stored_form import FORM_FILE, UNTRAINED_FILE, keep_trained_tower, write_form
 from open_rl.model.weights import open_files
 from open_rl.pictures.processor import PictureProcessor
@@ -27,7 +34,10 @@ def write_model_files(
     chat_template: str | None = None,
     bos_before_text: bool = False,
 ) -> None:
-    """Exports copy `folder`, so they need no source. The last three are what training used beyond the source's own."""
+    """Writes all of the model's files but its weights. Exports copy `folder`, so they need no source.
+
+    `stop_ids`, `chat_template` and `bos_before_text` are what training used beyond the source's own.
+    """
     try:
         with replacing_folder(folder) as partial:
             _write_config(source, partial)
@@ -66,7 +76,7 @@ def _keep_what_is_not_trained(source: ModelSource, folder: Path) -> None:
 
 
 def _copy_processor(processor: PictureProcessor, folder: Path) -> None:
-    """With `mm_processor_kwargs`, so that an export sees pictures as training did."""
+    """Copies its files with `mm_processor_kwargs` filled in, so that an export sees pictures as training did."""
     for name in PROCESSOR_FILES:
         if (processor.folder / name).is_file():
             shutil.copyfile(processor.folder / name, folder / name)
@@ -91,8 +101,7 @@ def _write_config(source: ModelSource, folder: Path) -> None:
 
 def _write_generation_config(source: ModelSource, folder: Path, stop_ids: Sequence[int]) -> None:
     config = source.generation_config
-    declared = (config or {"eos_token_id": source.config.eos_token_id}).get("eos_token_id")
-    declared = [] if declared is None else declared if isinstance(declared, list) else [declared]
+    declared = as_id_list(config.get("eos_token_id") if config else source.config.eos_token_id)
     if added := [number for number in stop_ids if number not in declared]:
         # Without a file of its own, transformers would have taken these from config.json.
         implied = {key: getattr(source.config, key, None) for key in ("bos_token_id", "pad_token_id")}

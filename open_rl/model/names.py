@@ -56,7 +56,7 @@ def _unwrapped(name: str) -> str:
 
 
 def hf_name(name: str, family: str) -> str:
-    """A name that is Hugging Face's already, as an adapter's are, stays as it is."""
+    """Returns Hugging Face's name for one of OLMo-core's. Any other name, such as an adapter's, stays as it is."""
     module, _, kind = name.rpartition(".")
     if module in _TOP_NAMES:
         return f"{_TOP_NAMES[module]}.{kind}"
@@ -67,5 +67,5 @@ def hf_name(name: str, family: str) -> str:
 
 
 def norm_offset(name: str, family: str) -> float:
-    """Gemma stores a norm's gain minus one."""
+    """Returns what to add to a stored parameter to get ours. Gemma stores a norm's gain minus one."""
     return 1.0 if family == "gemma3_text" and name.endswith("norm.weight") and not name.startswith(VISION) else 0.0

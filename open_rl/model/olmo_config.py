@@ -38,7 +38,7 @@ class _Layer(NamedTuple):
 
 
 def as_hf_config(experiment: dict[str, Any], name: str) -> dict[str, Any]:
-    """`experiment` is what OLMo-core's `ConfigSaverCallback` writes beside `model_and_optim/`."""
+    """Returns Hugging Face's config.json for the one that OLMo-core's `ConfigSaverCallback` writes."""
     try:
         _refuse_foreign_classes(experiment["model"])
         model = TransformerConfig.from_dict(experiment["model"])
@@ -97,15 +97,15 @@ def _model_fields(model: TransformerConfig) -> dict[str, Any]:
     _refuse_other_fields(model, (*known, "embed_scale", "tie_word_embeddings"))
     _refuse_other_fields(model.lm_head, ("layer_norm",))
     layers = [_layer(block, number, model) for number, block in enumerate(model.resolved_block_configs)]
-    fields = dict(_the_same([layer.shared for layer in layers], "blocks"))
-    _the_same([fields["rms_norm_eps"], _norm_eps(model.lm_head.layer_norm)], "norms' eps")
+    fields = dict(_common_value([layer.shared for layer in layers], "blocks"))
+    _common_value([fields["rms_norm_eps"], _norm_eps(model.lm_head.layer_norm)], "norms' eps")
     family = fields["model_type"]
     if model.embed_scale != (model.d_model**0.5 if family == "gemma3_text" else None):
         raise ValueError(f"its embed_scale is {model.embed_scale}")
 
     sliding = [layer for layer in layers if layer.window]
     full = [layer for layer in layers if not layer.window] or sliding
-    theta, scaling = _the_same([(layer.rope_theta, layer.rope_scaling) for layer in full], "RoPE settings")
+    theta, scaling = _common_value([(layer.rope_theta, layer.rope_scaling) for layer in full], "RoPE settings")
     fields |= {"rope_theta": theta, "rope_scaling": scaling}
     if sliding or family == "gemma3_text":
         fields["layer_types"] = ["sliding_attention" if layer.window else "full_attention" for layer in layers]
@@ -122,7 +122,7 @@ def _model_fields(model: TransformerConfig) -> dict[str, Any]:
 
 
 def _sliding_fields(layers: list[_Layer], family: str, theta: float, scaling: dict[str, Any] | None) -> dict[str, Any]:
-    own = _the_same(layers, "sliding-window blocks")
+    own = _common_value(layers, "sliding-window blocks")
     fields: dict[str, Any] = {"sliding_window": own.window}
     if family == "qwen3" and (own.rope_theta, own.rope_scaling) == (theta, scaling):
         return {**fields, "use_sliding_window": True}
@@ -147,7 +147,9 @@ def _layer(block: TransformerBlockConfig, number: int, model: TransformerConfig)
     _refuse_other_fields(attention.rope, ("theta", "scaling"))
     _refuse_other_fields(block.feed_forward, ("hidden_size", "activation", "bias"))
 
-    qk_norm = "none" if attention.qk_norm is None else "head" if attention.use_head_qk_norm else "whole"
+    qk_norm = "none"
+    if attention.qk_norm is not None:
+        qk_norm = "head" if attention.use_head_qk_norm else "whole"
     family = _FAMILIES.get((str(block.name), qk_norm))
     if family is None:
         raise ValueError(f"it has {block.name} blocks whose QK-norm is {qk_norm}")
@@ -163,7 +165,7 @@ def _layer(block: TransformerBlockConfig, number: int, model: TransformerConfig)
         "head_dim": head_dim,
         "attention_bias": attention.bias is not False,
         "intermediate_size": block.feed_forward.hidden_size,
-        "rms_norm_eps": _the_same([_norm_eps(norm) for norm in norms], "norms' eps"),
+        "rms_norm_eps": _common_value([_norm_eps(norm) for norm in norms], "norms' eps"),
         **({"mlp_bias": True} if block.feed_forward.bias is not False else {}),
     }
     if family == "gemma3_text":
@@ -186,14 +188,15 @@ def _norm_eps(norm: Any) -> float:
     return norm.eps or 1e-5
 
 
-def _the_same(values: list[Any], subject: str) -> Any:
+def _common_value(values: list[Any], subject: str) -> Any:
+    """Returns the value that all have, and raises `ValueError` if they differ."""
     if any(value != values[0] for value in values):
         raise ValueError(f"its {subject} differ from each other")
     return values[0]
 
 
 def _refuse_other_fields(config: Any, known: Collection[str]) -> None:
-    """A field that a later OLMo-core adds is refused too, rather than ignored."""
+    """Refuses any field that is set and not known, so also one that a later OLMo-core adds."""
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
         is_off = value is None or value is False or value == field.default

@@ -43,7 +43,7 @@ class TreeScan:
         self._ancestors: list[_Ancestor] = []
 
     def run(self, start: int, inputs: Inputs, advance: Advance) -> Tensor:
-        """The inputs are those of the tokens from `start` on."""
+        """Returns the layer's outputs, given the inputs of the tokens from `start` on."""
         stop = start + len(inputs[0])
         cuts = [start, *self._run_ends[(start < self._run_ends) & (self._run_ends < stop)].tolist(), stop]
         lengths = np.diff(cuts).tolist()
@@ -68,6 +68,6 @@ class TreeScan:
 
 
 def scan_row(subtree_end: np.ndarray, inputs: Inputs, advance: Advance) -> Tensor:
-    """For a training row. Padding after the tree's tokens gets zeros."""
+    """Returns a layer's outputs for a whole training row. Padding after the tree's tokens gets zeros."""
     outputs = TreeScan(subtree_end).run(0, tuple(tensor[: len(subtree_end)] for tensor in inputs), advance)
     return F.pad(outputs, (0, 0, 0, len(inputs[0]) - len(subtree_end)))

@@ -20,13 +20,16 @@ OWN_CHOICE = -1
 
 
 class Routers:
-    """Those of one model. Each returns its logits, the gates of the experts that it has chosen, and their numbers."""
+    """Records and replays the choices of a model's routers, through a hook on each.
+
+    A router returns its logits, the gates of the experts that it has chosen, and their numbers.
+    """
 
     def __init__(self, by_block: dict[int, nn.Module], blocks: int, experts: int, per_token: int) -> None:
         self.shape = (blocks, per_token)
         self.experts = experts
         self.replayed: Tensor | None = None
-        """For the row in hand. It stays set for the backward pass, which may compute the blocks again."""
+        """The routing of the current row. It stays set for the backward pass, which may compute the blocks again."""
         self._recorded: Tensor | None = None
         self._is_counting = False
         self._counts: Tensor | None = None
@@ -63,16 +66,16 @@ class Routers:
         return {"experts/rerouted_share": differing / replayed} if replayed else {}
 
     def _after_router(self, block: int, router: nn.Module, inputs: tuple[Tensor], output: tuple) -> tuple:
-        first, own_gates, own = output
+        own_logits, own_gates, own_choice = output
         if self._recorded is not None:
-            self._recorded[:, block] = own
+            self._recorded[:, block] = own_choice
         if self.replayed is None:
             return output
         given = self.replayed[:, block].long()
         is_given = given[:, 0] != OWN_CHOICE
-        chosen = torch.where(is_given[:, None], given, own)
+        chosen = torch.where(is_given[:, None], given, own_choice)
         if self._is_counting:
-            differs = (chosen.sort().values != own.sort().values).any(1)
+            differs = (chosen.sort().values != own_choice.sort().values).any(1)
             counts = torch.stack([differs.sum(), is_given.sum()])
             self._counts = counts if self._counts is None else self._counts + counts
 
@@ -82,4 +85,4 @@ class Routers:
             gates = logits.gather(1, chosen).softmax(-1)
         else:
             gates = logits.softmax(-1).gather(1, chosen)
-        return first, gates.to(own_gates.dtype), chosen
+        return own_logits, gates.to(own_gates.dtype), chosen

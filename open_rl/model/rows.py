@@ -25,7 +25,7 @@ TargetSummary = Callable[[Tensor, np.ndarray], Tensor]
 
 
 def build_layout(tree: PrefixTree, device: torch.device, skipped: int = 0) -> Layout:
-    """The tree's first `skipped` tokens are only attended to, so `attend` gets more keys than queries."""
+    """Returns the device's layout. The first `skipped` tokens are only attended to: they have keys but no queries."""
     return (TreeLayout if device.type == "cpu" else FlexLayout)(tree, device, skipped)
 
 
@@ -64,7 +64,7 @@ def _routing_of(tree: PrefixTree, data: Sequence[Datum]) -> np.ndarray | None:
 
 
 class Row:
-    """Its results have an entry for each target, datum after datum."""
+    """Data that go through the model in one pass. Its results have an entry for each target, datum after datum."""
 
     def __init__(
         self,
@@ -85,6 +85,7 @@ class Row:
         """The index in the tree of the first token in this rank's layout."""
         self.own_length = self._length
         """The tokens of this rank's layout that are no padding."""
+        # A target's predictor is the token whose hidden state gives its logits.
         predictors = np.concatenate([path[datum.positions] for path, datum in zip(tree.paths, data, strict=True)])
         targets = np.concatenate([datum.targets for datum in data], dtype=np.int64)
         predictors, self._own_targets = self._own_share(predictors - skipped)
@@ -106,13 +107,13 @@ class Row:
         return model(self.layout, readout, self._pictures.inputs(indices, model.device))
 
     def logprobs(self, model: TreeModel, temperature: float | Tensor) -> Tensor:
-        return self.run(model, lambda hidden, head: self._read(hidden, head, temperature, False)[0])
+        return self.run(model, lambda hidden, head: self._read(hidden, head, temperature, with_entropy=False)[0])
 
     def logprobs_and_entropy(self, model: TreeModel, temperature: float | Tensor) -> tuple[Tensor, Tensor]:
-        return self.run(model, lambda hidden, head: self._read(hidden, head, temperature, True))
+        return self.run(model, lambda hidden, head: self._read(hidden, head, temperature, with_entropy=True))
 
     def summarise(self, model: TreeModel, temperature: float | Tensor, summary: TargetSummary) -> Tensor:
-        """For what needs the whole vocabulary at once."""
+        """Returns `summary` of each target's log-probs, for what needs the whole vocabulary at once."""
 
         def of_logits(logits: Tensor, rows: slice) -> Tensor:
             return summary(logits.log_softmax(dim=-1), self._own_targets[rows])

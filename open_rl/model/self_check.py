@@ -22,7 +22,7 @@ _TOLERANCE_WITH_EXPERTS = 0.01  # Rounding may send a token to another of two eq
 
 @torch.no_grad()
 def check_against_transformers(model: WrappedModel, name: str) -> None:
-    """Every rank must call this."""
+    """Refuses a model whose log-probs on a tree differ from transformers'. Every rank must call this."""
     rng = np.random.default_rng(0)
     prompt = rng.integers(model.vocab_size, size=_PROMPT_TOKENS)
     data = [Datum.of(prompt, rng.integers(model.vocab_size, size=length)) for length in _BRANCH_TOKENS]

@@ -16,15 +16,17 @@ class ModelSettings(Settings):
     )
     model_revision: str | None = setting(None, "Branch, tag or commit of a hub model.")
     tokenizer_name_or_path: str | None = setting(None, "Where the tokenizer is, if not with the model.", is_path=True)
-    tokenizer_revision: str | None = setting(None, "Of a hub tokenizer. Unset, the model's own has model_revision.")
+    tokenizer_revision: str | None = setting(
+        None, "Branch, tag or commit of a hub tokenizer. Unset, the model's own follows model_revision."
+    )
     max_position_embeddings: int | None = setting(
         None,
-        "Allows a context this long, if the model's is shorter. RoPE is not rescaled. Exports state it.",
+        "Extends the model's context to this many tokens, also in exports. RoPE is not rescaled.",
         minimum=1,
     )
     trust_remote_code: bool = setting(False, "Let the tokenizer run its own code. A model's code is never run.")
     ignore_config_fields: list[str] = setting(
-        [], "Unknown fields of the model's config.json that you know to change nothing."
+        [], "Unknown fields of the model's config.json to ignore instead of refusing the model."
     )
     try_untested_family: bool = setting(
         False, "Try a model_type that is not among the tested ones. It must still agree with transformers at the start."

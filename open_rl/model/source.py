@@ -50,9 +50,9 @@ class ModelSource:
     """Where the weights are, if they are a checkpoint's."""
     revision: str | None = None
     adapter: StoredAdapter | None = None
-    """Where an adapter was named. The other fields then describe its base model."""
+    """Set if an adapter was named. The other fields then describe its base model."""
     processor: PictureProcessor | None = None
-    """Of a multimodal model."""
+    """A multimodal model's processor of pictures."""
 
     @property
     def is_local(self) -> bool:
@@ -60,7 +60,7 @@ class ModelSource:
 
     @property
     def is_multimodal(self) -> bool:
-        """If so, `config` is that of its text part."""
+        """Whether it has a vision tower. If so, `config` is that of its text part."""
         return self.raw_config["model_type"] in TEXT_PARTS
 
     @property
@@ -71,7 +71,7 @@ class ModelSource:
 
     def as_merged(self) -> "ModelSource":
         """Returns the source of the model with its adapter merged, which may need an output layer of its own."""
-        if not (self.adapter and self.adapter.spec.has_head and self.config.tie_word_embeddings):
+        if not (self.adapter and self.adapter.spec.unties(self.config)):
             return self
         config = copy.deepcopy(self.config)
         config.tie_word_embeddings = False
@@ -80,17 +80,21 @@ class ModelSource:
     @property
     def stop_ids(self) -> tuple[int, ...]:
         """The ids that end a sample. Nothing else is taken from the generation config."""
-        stop_ids: set[int] = set()
         declared = (self.generation_config or {}).get("eos_token_id", self.config.eos_token_id)
-        for ids in (declared, self.tokenizer.eos_token_id):
-            stop_ids.update([] if ids is None else ids if isinstance(ids, list) else [ids])
-        return tuple(sorted(stop_ids))
+        return tuple(sorted({*as_id_list(declared), *as_id_list(self.tokenizer.eos_token_id)}))
 
     def weight_files(self) -> list[Path]:
-        """Downloads the weights if need be."""
+        """Returns the files of the weights, and downloads them if need be."""
         if self.checkpoint:
             return sorted((self.checkpoint / WEIGHTS).glob("*.distcp"))
         return fetch_weights(self.name, self.folder)
+
+
+def as_id_list(ids: int | list[int] | None) -> list[int]:
+    """Returns a field such as `eos_token_id` as a list, whichever of its three forms it has."""
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]
 
 
 def open_relative(name: str, setting_name: str, policy: ModelSource, settings: ModelSettings) -> ModelSource:
@@ -123,13 +127,13 @@ def open_model(settings: ModelSettings, as_critic: bool = False, relative_of: Mo
     if is_checkpoint(folder) and (folder / ADAPTER).is_dir():
         return _open_adapted(folder / ADAPTER, settings, as_critic, relative_of)
     if is_checkpoint(folder) or not (folder / ADAPTER_CONFIG).is_file():
-        return _open_whole(folder, settings, as_critic, relative_of)
+        return _open_without_adapter(folder, settings, as_critic, relative_of)
 
     # As in transformers, an adapter goes on the weights beside it in a local folder, else on the base that it names.
     if not is_local(name):
         find_snapshot(name, folder.name, [ADAPTER_WEIGHTS, *TOKENIZER_FILES])
     elif has_weights(folder) and (folder / "config.json").is_file():
-        source = _open_whole(folder, settings, as_critic, relative_of)
+        source = _open_without_adapter(folder, settings, as_critic, relative_of)
         source.adapter = StoredAdapter.open(folder, source.config)
         return source
     return _open_adapted(folder, settings, as_critic, relative_of)
@@ -142,10 +146,13 @@ def open_base(settings: ModelSettings, as_critic: bool = False, relative_of: Mod
     is_only_an_adapter = (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file()
     if is_only_an_adapter or (is_checkpoint(folder) and (folder / ADAPTER).is_dir()):
         raise InputError(f"{name} is an adapter too. Merge it into its own base first.")
-    return _open_whole(folder, settings, as_critic, relative_of)
+    return _open_without_adapter(folder, settings, as_critic, relative_of)
 
 
-def _open_whole(folder: Path, settings: ModelSettings, as_critic: bool, relative_of: ModelSource | None) -> ModelSource:
+def _open_without_adapter(
+    folder: Path, settings: ModelSettings, as_critic: bool, relative_of: ModelSource | None
+) -> ModelSource:
+    """Opens a Hugging Face folder or a checkpoint, and ignores any adapter in it."""
     name = settings.require_name()
     checkpoint = folder if is_checkpoint(folder) else None
     folder = (checkpoint and our_model_files(checkpoint)) or folder
@@ -197,15 +204,15 @@ def _open_whole(folder: Path, settings: ModelSettings, as_critic: bool, relative
         if not tokenizer.chat_template and (folder / PROCESSOR_TEMPLATE).is_file():
             tokenizer.chat_template = read_json(folder / PROCESSOR_TEMPLATE).get("chat_template")
     return ModelSource(
-        name,
-        folder,
-        config,
-        tokenizer,
-        generation_config,
-        tokenizer_folder,
-        raw_config,
-        checkpoint,
-        settings.model_revision,
+        name=name,
+        folder=folder,
+        config=config,
+        tokenizer=tokenizer,
+        generation_config=generation_config,
+        tokenizer_folder=tokenizer_folder,
+        raw_config=raw_config,
+        checkpoint=checkpoint,
+        revision=settings.model_revision,
         processor=processor,
     )
 
@@ -213,7 +220,10 @@ def _open_whole(folder: Path, settings: ModelSettings, as_critic: bool, relative
 def _open_adapted(
     folder: Path, settings: ModelSettings, as_critic: bool, relative_of: ModelSource | None
 ) -> ModelSource:
-    """The adapter's own tokenizer wins over the base model's, since training may have given it another template."""
+    """Opens an adapter, with the base model that it names.
+
+    The adapter's own tokenizer wins over the base model's, since training may have given it another template.
+    """
     base = base_of(folder)
     changes: dict[str, Any] = {"model_name_or_path": base.name_or_path, "model_revision": base.revision}
     own_files = (is_checkpoint(folder.parent) and our_model_files(folder.parent)) or folder
@@ -275,7 +285,7 @@ def _what_to_name(folder: Path) -> str:
 
 def _tokenizer_folder(name: str, revision: str | None) -> Path:
     """Returns where the tokenizer's files are, once it has been loaded."""
-    if Path(name).expanduser().is_dir():
+    if is_local(name):
         return Path(name).expanduser()
     cached = (
         try_to_load_from_cache(name, file, revision=revision)
@@ -286,11 +296,13 @@ def _tokenizer_folder(name: str, revision: str | None) -> Path:
 
 def _load_tokenizer(name: str, settings: ModelSettings) -> PreTrainedTokenizerBase:
     fix = "Set tokenizer_name_or_path to a hub id or a folder that has one."
+    revision = settings.tokenizer_revision
+    if not revision and name == settings.model_name_or_path:
+        revision = settings.model_revision
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             str(Path(name).expanduser()),
-            revision=settings.tokenizer_revision
-            or (settings.model_revision if name == settings.model_name_or_path else None),
+            revision=revision,
             trust_remote_code=settings.trust_remote_code,
         )
     except Exception as error:

@@ -49,8 +49,9 @@ class SplitLayout:
 
 
 class SplitRow(Row):
-    """Each rank predicts from its own tokens, and gets all results, so that any loss sees the whole row.
+    """A row that several ranks split between them.
 
+    Each rank predicts from its own tokens, and gets all results, so that any loss sees the whole row.
     The gradient reaches only a rank's own results. The ranks' gradients therefore add up to the row's.
     """
 
@@ -80,6 +81,7 @@ class SplitRow(Row):
         return self._of_all_ranks(super().values(critic))
 
     def _own_share(self, predictors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Narrows the layout to this rank's stretch, and returns its predictors and the indices of their targets."""
         self.layout = layout = SplitLayout(self.layout, self._group)
         self._first_token += layout.own.start
         self.own_length = len(range(len(self))[layout.own])
@@ -93,6 +95,7 @@ class SplitRow(Row):
         return F.pad(temperature, (0, 1), value=1)[self._places] if isinstance(temperature, Tensor) else temperature
 
     def _of_all_ranks(self, values: Tensor) -> Tensor:
+        """Returns the values of all the row's targets, given this rank's. Only those keep their gradient."""
         own = values.new_zeros(self._count + 1, *values.shape[1:]).index_copy(0, self._places, values)[:-1]
         total = own.detach().clone()
         dist.all_reduce(total, group=self._group)

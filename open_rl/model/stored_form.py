@@ -36,19 +36,21 @@ _RENAMED = {
     r"\.feedforward_layer_norm\.": ".post_attention_layernorm.",
 }
 _EXPERT_PARTS = {"gate": ("gate_up_proj", 0), "up": ("gate_up_proj", 1), "down": ("down_proj", 0)}
+_NO_EXPERT = -1
 
 
 class _Place(NamedTuple):
     """Where a stored tensor lies in a parameter."""
 
     parameter: str
-    expert: int = -1
+    expert: int = _NO_EXPERT
     """Its index in the stack, if there is one."""
     part: int = 0
     """Among tensors that are joined along their first dimension."""
 
 
 def is_beside_the_text(stored_name: str) -> bool:
+    """Whether the tensor is no part of the text model: a vision tower's, or one for multi-token prediction."""
     return bool(_TOWER.match(stored_name) or _PREDICTS_SEVERAL_TOKENS.match(stored_name))
 
 
@@ -64,6 +66,7 @@ def text_prefix(family: str) -> str:
 
 
 def text_name(stored_name: str) -> str:
+    """Returns the name that a stored tensor has in the text model alone."""
     for pattern, replacement in _RENAMED.items():
         stored_name = re.sub(pattern, replacement, stored_name)
     return stored_name
@@ -90,7 +93,7 @@ def _by_parameter(stored_names: Iterable[str]) -> dict[str, dict[int, list[str]]
 
 
 def shape_of(tensor: Any) -> tuple[int, ...]:
-    """Takes a tensor, or one that is still in its file."""
+    """Returns the shape of a tensor, which may still be in its file."""
     return tuple(tensor.shape if isinstance(tensor, Tensor) else tensor.get_shape())
 
 
@@ -102,7 +105,7 @@ class _Assembled:
 
     def __getitem__(self, index: slice) -> Tensor:
         joined = [torch.cat([piece[:] for piece in parts]) for parts in self._pieces.values()]
-        return (joined[0] if -1 in self._pieces else torch.stack(joined))[index]
+        return (joined[0] if _NO_EXPERT in self._pieces else torch.stack(joined))[index]
 
 
 def as_parameters(stored: dict[str, Any]) -> dict[str, Any]:
@@ -112,7 +115,8 @@ def as_parameters(stored: dict[str, Any]) -> dict[str, Any]:
         pieces = {expert: [stored[name] for name in own] for expert, own in names.items()}
         if len({tuple(map(shape_of, parts)) for parts in pieces.values()}) > 1:
             raise InputError(f"The experts of {parameter} differ in their tensors or shapes. Fetch the model again.")
-        parameters[parameter] = pieces[-1][0] if len(pieces.get(-1, ())) == 1 else _Assembled(pieces)
+        is_stored_whole = len(pieces.get(_NO_EXPERT, ())) == 1
+        parameters[parameter] = pieces[_NO_EXPERT][0] if is_stored_whole else _Assembled(pieces)
     return parameters
 
 
@@ -135,7 +139,12 @@ def keep_trained_tower(stored: dict[str, Any], folder: Path) -> None:
 def _save_untrained(tensors: dict[str, Tensor], folder: Path) -> None:
     partial = partial_file(folder / UNTRAINED_FILE)  # The tensors may be mapped from the file that they replace.
     save_file(tensors, partial)
-    partial.replace(folder / UNTRAINED_FILE).chmod(folder.stat().st_mode & 0o666)
+    share_like_its_folder(partial.replace(folder / UNTRAINED_FILE))
+
+
+def share_like_its_folder(file: Path) -> None:
+    """Lets those use the file who may use its folder. safetensors writes its files for the owner alone."""
+    file.chmod(file.parent.stat().st_mode & 0o666)
 
 
 def _beside_the_text(model_files: Path, trained: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -155,7 +164,7 @@ def as_stored(parameters: Iterable[tuple[str, Tensor]], model_files: Path) -> It
         elif parameter not in stored_names:
             yield parameter, tensor
         for expert, names in stored_names[parameter].items():
-            pieces = (tensor if expert < 0 else tensor[expert]).split([rows[name] for name in names])
+            pieces = (tensor if expert == _NO_EXPERT else tensor[expert]).split([rows[name] for name in names])
             # safetensors refuses tensors that share their memory.
             yield from ((name, piece.clone()) for name, piece in zip(names, pieces, strict=True))
     yield from _beside_the_text(model_files, trained_tower)

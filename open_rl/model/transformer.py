@@ -75,7 +75,7 @@ class TreeTransformer(Transformer, TreeModel):  # type: ignore[misc]
 
 
 def _rotation(positions: Tensor, inverse_frequencies: Tensor, factor: float, dtype: torch.dtype) -> dict[str, Tensor]:
-    """(tokens, 1, head_dim). The sines carry the sign of the half that they multiply."""
+    """Returns RoPE's sines and cosines, (tokens, 1, head_dim). Sines carry the sign of the half that they multiply."""
     angles = positions[:, None, None].float() * inverse_frequencies.to(positions.device, non_blocking=True)
     sin = angles.sin() * factor
     cos = angles.cos() * factor

@@ -28,20 +28,25 @@ class PrefixTree:
     paths: list[np.ndarray]
     """For each sequence, in the order given, the indices of its tokens."""
     sees_until: np.ndarray | None = None
-    """Where a picture's tokens also see its later ones: for each token, the one whose view it has."""
+    """For each token, the last one that it sees. Set only where a picture's tokens also see its later ones."""
 
     def __len__(self) -> int:
         return len(self.tokens)
 
 
+def sort_key(sequence: np.ndarray) -> bytes:
+    """Returns a key that puts sequences in dictionary order. Big-endian bytes compare as the numbers do."""
+    return sequence.astype(">u4").tobytes()
+
+
 def sorted_order(sequences: Sequence[np.ndarray]) -> list[int]:
     """Returns the sequences' indices in dictionary order, which puts those that share a prefix side by side."""
-    # Big-endian bytes compare as the numbers do. The start nearly always decides, which spares a copy of the rest.
-    keys = [sequence[:_DECIDING_LENGTH].astype(">u4").tobytes() for sequence in sequences]
+    # The start nearly always decides, which spares a copy of the rest.
+    keys = [sort_key(sequence[:_DECIDING_LENGTH]) for sequence in sequences]
     counts = Counter(keys)
-    keys = [
-        key if counts[key] == 1 else each.astype(">u4").tobytes() for key, each in zip(keys, sequences, strict=True)
-    ]
+    for index, sequence in enumerate(sequences):
+        if counts[keys[index]] > 1:
+            keys[index] = sort_key(sequence)
     return sorted(range(len(sequences)), key=keys.__getitem__)
 
 

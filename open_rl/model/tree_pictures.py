@@ -13,7 +13,10 @@ from open_rl.pictures.tokens import find_runs
 
 
 class TreePictures:
-    """Two sequences share a run of a picture's tokens whole or not at all, so each run is one stretch of the tree."""
+    """The pictures of one prefix tree.
+
+    Two sequences share a run of a picture's tokens whole or not at all, so each run is one stretch of the tree.
+    """
 
     def __init__(self, tree: PrefixTree, pictures: Pictures, tower: VisionTower) -> None:
         """Where a picture's tokens see each other both ways, this notes that in the tree."""
@@ -42,7 +45,7 @@ class TreePictures:
         return cls(tree, pictures, tower)
 
     def inputs(self, indices: np.ndarray, device: torch.device) -> PictureInputs:
-        """For a layout that has the tree's tokens of these rising indices. Those past the tree's end are padding."""
+        """Returns the inputs for the tree's tokens of these rising indices. Those past the tree's end are padding."""
         places = []
         embeddings = []
         for run in self._runs:

@@ -34,7 +34,7 @@ def build_tower(processor: PictureProcessor) -> Any:
 
 
 class VisionTower:
-    """It is loaded when the first picture comes, and is frozen unless `train` is called."""
+    """Computes and caches pictures' embeddings. It loads with the first picture, and is frozen until `train`."""
 
     def __init__(
         self,

@@ -33,7 +33,9 @@ def load_model(
     as_critic: bool = False,
     as_base: bool = False,
 ) -> TreeModel:
-    """`prepare` may shard the model before it has any memory. Each rank then keeps only its share of each tensor.
+    """Builds the model, and fills it with the source's weights.
+
+    `prepare` may shard the model before it has any memory. Each rank then keeps only its share of each tensor.
 
     The base of adapters is frozen, and holds its matrices in `compute_dtype`. Any other model holds float32, and has
     the source's adapter, if there is one, merged into it.
@@ -65,7 +67,7 @@ def load_model(
 
 
 def _with_untrained(source: ModelSource) -> dict[str, Any]:
-    """A checkpoint holds only what was trained. The rest is among its model's files."""
+    """Returns all stored tensors. A checkpoint holds only the trained ones, and the rest is among its model files."""
     untrained = source.folder / UNTRAINED_FILE
     return (load_file(untrained) if source.checkpoint and untrained.is_file() else {}) | open_files(source)
 
@@ -129,8 +131,11 @@ def open_weights(source: ModelSource) -> dict[str, Any]:
 def source_weights(source: ModelSource) -> Iterator[tuple[str, Tensor]]:
     """Yields the weights of the source's files in float32, as Hugging Face stores them, without any adapter."""
     for name, tensor in open_weights(source).items():
-        if "rotary_emb" not in name and not (name == "lm_head.weight" and source.config.tie_word_embeddings):
-            yield name, tensor[:].float() - (norm_offset(name, source.config.model_type) if source.checkpoint else 0.0)
+        is_tied_head = name == "lm_head.weight" and source.config.tie_word_embeddings
+        if "rotary_emb" in name or is_tied_head:
+            continue
+        offset = norm_offset(name, source.config.model_type) if source.checkpoint else 0.0
+        yield name, tensor[:].float() - offset
 
 
 def open_files(source: ModelSource) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from open_rl.model.lora import LowRank
 
 # Logits in a chunk. While one is worked on, there are about eight tensors of its size.
 _CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}
-_EVERY_WORD = slice(None)
+_WHOLE_VOCABULARY = slice(None)
 
 Summary = Callable[[Tensor, slice], Tensor]
 """Given the logits of some rows, and which rows those are, returns (rows, numbers). Backward calls it again."""
@@ -34,7 +34,7 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
 
 
 def _logits(hidden: Tensor, weight: Tensor, narrow: Tensor | None, b: Tensor, rows: slice) -> Tensor:
-    return logits_of(hidden[rows], weight, None if narrow is None else narrow[rows], b, _EVERY_WORD)
+    return logits_of(hidden[rows], weight, None if narrow is None else narrow[rows], b, _WHOLE_VOCABULARY)
 
 
 class _InChunks(torch.autograd.Function):

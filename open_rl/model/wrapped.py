@@ -58,7 +58,7 @@ AttentionInterface.register(_ATTENTION, _attend)
 
 
 class WrappedModel(TreeModel):
-    """Its parameters have the names that they have in transformers."""
+    """A model made of transformers' own modules. Its parameters keep transformers' names."""
 
     model: Any
 
@@ -88,7 +88,7 @@ class WrappedModel(TreeModel):
             routers = {number: block.mlp.gate for number, block in enumerate(blocks) if hasattr(block.mlp, "gate")}
             self.routers = Routers(routers, len(blocks), self.expert_load.experts, config.num_experts_per_tok)
         self._has_divided_experts = False
-        self._use(_ATTENTION, experts.IMPLEMENTATION)
+        self._set_implementations(_ATTENTION, experts.IMPLEMENTATION)
 
     def forward(self, layout: Layout, readout: Readout, pictures: PictureInputs | None = None) -> Any:
         with self.autocast():
@@ -105,13 +105,13 @@ class WrappedModel(TreeModel):
     def plain_logits(self, tokens: Tensor) -> Tensor:
         """Returns what transformers makes of one sequence, with the same weights and with none of our parts."""
         was_compiled = self.is_compiled
-        self._use("eager", experts.IMPLEMENTATION if self._has_divided_experts else "eager")
+        self._set_implementations("eager", experts.IMPLEMENTATION if self._has_divided_experts else "eager")
         self.compile_blocks(False)
         try:
             with self.autocast():
                 return self._whole(input_ids=tokens[None], use_cache=False).logits[0]  # type: ignore[operator]
         finally:
-            self._use(_ATTENTION, experts.IMPLEMENTATION)
+            self._set_implementations(_ATTENTION, experts.IMPLEMENTATION)
             self.compile_blocks(was_compiled)
 
     def compile_blocks(self, enabled: bool) -> None:
@@ -156,6 +156,6 @@ class WrappedModel(TreeModel):
                     setattr(module, name, torch.empty_like(buffer, device=device))
                 self.model._init_weights(module)
 
-    def _use(self, attention: str, for_experts: str) -> None:
+    def _set_implementations(self, attention: str, for_experts: str) -> None:
         self.model.config._attn_implementation = attention
         self.model.config._experts_implementation = for_experts

@@ -42,7 +42,7 @@ class _Block:
 
 
 class _BlockAttention(torch.autograd.Function):
-    """Tensors are (1, heads, tokens, head_dim).
+    """Attention over a list of blocks. Tensors are (1, heads, tokens, head_dim).
 
     It computes in float32 whatever their type, since many blocks are added up. On a Zen 5 that is also faster than
     bfloat16.
@@ -122,12 +122,12 @@ class TreeLayout:
         return [block for run in [slice(0, self._skipped), *ranges] for block in _cut(run)]
 
     def _block(self, keys: slice, window: int | None) -> _Block | None:
-        """Returns None for skipped keys that lie outside every query's window."""
+        """Returns the queries that see these keys, with their mask, or None if the keys are outside every window."""
         ends = self.tree.subtree_end[keys]
         start, stop = max(keys.start, self._skipped), int(ends.max())
-        views = np.arange(len(self.tree)) if self.tree.sees_until is None else self.tree.sees_until
-        start = int(np.searchsorted(views, start))  # The start of a picture may see keys further on in it.
-        is_causal = start == keys.start and (views[keys] == np.arange(keys.start, keys.stop)).all()
+        last_seen = np.arange(len(self.tree)) if self.tree.sees_until is None else self.tree.sees_until
+        start = int(np.searchsorted(last_seen, start))  # The start of a picture may see keys further on in it.
+        is_causal = start == keys.start and (last_seen[keys] == np.arange(keys.start, keys.stop)).all()
         if window is not None:
             in_reach = np.flatnonzero(self.tree.positions[start:stop] < self.tree.positions[keys].max() + window)
             if not len(in_reach):
@@ -138,7 +138,7 @@ class TreeLayout:
             return _Block(keys, queries, "causal")
         if window is None and keys.stop <= self._skipped:
             return _Block(keys, queries, "none")
-        seeing, seen = torch.from_numpy(views[start:stop, None]), torch.arange(keys.start, keys.stop)
+        seeing, seen = torch.from_numpy(last_seen[start:stop, None]), torch.arange(keys.start, keys.stop)
         distance = self.positions[queries, None] - self._tree_positions[keys]
         mask = visible(seeing, seen, self._subtree_end[keys], distance, window)
         return _Block(keys, queries, as_bias(mask, torch.float32))

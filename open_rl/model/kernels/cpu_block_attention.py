@@ -1,6 +1,6 @@
 """Attention from some queries to one block of keys on a CPU, with the log-sum-exp by which blocks are merged.
 
-Torch's fused kernel always multiplies through MKL. Where oneDNN is the faster, large blocks are multiplied out instead.
+Torch's fused kernel always multiplies through MKL. Where oneDNN is the faster, large blocks use its products instead.
 Tensors are (batch, heads, tokens, head_dim).
 """
 
@@ -20,7 +20,7 @@ Mask = Tensor | Literal["causal", "none"]
 
 
 def attend_block(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor]:
-    if not _multiplies_out(q, k, mask):
+    if not _uses_onednn(q, k, mask):
         fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         return fused(*map(_dense_heads, (q, k, v)), **_fused_options(mask, scale))
     out = q.new_empty(q.shape)
@@ -39,7 +39,7 @@ def block_gradients(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns this block's share of the gradients of `q`, `k` and `v`. `out` and `lse` are those of all blocks."""
-    if not _multiplies_out(q, k, mask):
+    if not _uses_onednn(q, k, mask):
         return _fused_gradients(grad, q, k, v, out, lse, mask, scale)
     grad_q, grad_k, grad_v = (tensor.new_empty(tensor.shape) for tensor in (q, k, v))
     by_query = (q * (scale * _LOG2_E), lse * _LOG2_E, grad, (grad * out).sum(-1))
@@ -76,7 +76,7 @@ def _dense_heads(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def _multiplies_out(q: Tensor, k: Tensor, mask: Mask) -> bool:
+def _uses_onednn(q: Tensor, k: Tensor, mask: Mask) -> bool:
     is_one_row = len(q) == 1 and (isinstance(mask, str) or mask.shape == (q.shape[2], k.shape[2]))
     scores = q.shape[1] // k.shape[1] * q.shape[2] * k.shape[2]
     return is_one_row and scores >= _FEW_SCORES and onednn_is_faster(q, k)

@@ -95,7 +95,10 @@ class _GatedOutput(torch.autograd.Function):
 
 
 class LeanFeedForward(FeedForward):
-    """For SiLU. It multiplies by its layers' weights itself, so it stands back once one is wrapped or has a hook."""
+    """A feed-forward with SiLU that keeps less for the backward pass.
+
+    It multiplies by its layers' weights itself, so the usual code runs once one of them is wrapped or has a hook.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         if not (all(map(_is_bare_matrix, (self.w1, self.w2, self.w3))) and is_plain_cpu(x, self.w2.weight)):
@@ -109,7 +112,7 @@ def _is_bare_matrix(layer: nn.Module) -> bool:
 
 
 def use_cpu_kernels(model: nn.Module) -> None:
-    """Gives the model's layers these classes, which change only `forward`."""
+    """Gives the model's layers the classes for a CPU, which change only `forward`."""
     faster: dict[type, type] = {nn.Linear: FastLinear, nn.Embedding: LeanEmbedding, RMSNorm: LeanNorm}
     for module in model.modules():
         if type(module) is FeedForward and module.activation_fn is F.silu:
