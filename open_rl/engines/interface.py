@@ -26,7 +26,10 @@ class EpisodeId(NamedTuple):
 
 
 class Engine(Protocol):
-    """Every rank has one. `sample` and `needs_learners` are the first rank's, and the other methods are collective."""
+    """Samples continuations of token ids. Every rank has one.
+
+    Only the first rank calls `sample` and `needs_learners`. The other methods are collective.
+    """
 
     @property
     def dtypes(self) -> set[str]:

@@ -6,6 +6,17 @@ from open_rl.errors import InputError
 from open_rl.settings import Settings, Unused, setting
 
 _SAMPLER_DTYPES = ("float32", "bfloat16", "fp8_cache", "fp8")
+# These say how to start a server, so they cannot change one that is running.
+_FIXED_AT_START = [
+    "vllm_num_engines",
+    "vllm_tensor_parallel_size",
+    "vllm_gpu_memory_utilization",
+    "vllm_enable_prefix_caching",
+    "vllm_enforce_eager",
+    "vllm_extra_args",
+    "vllm_startup_timeout",
+    "sampler_dtype",
+]
 
 
 @dataclass(frozen=True)
@@ -13,7 +24,9 @@ class EngineSettings(Settings):
     """Engines"""
 
     engine: str | None = setting(
-        None, "What samples. Unset, it is vllm when engines or servers are given.", choices=("embedded", "vllm")
+        None,
+        "The engine that samples. Unset, it is vllm with vllm_num_engines or vllm_server_urls, and else embedded.",
+        choices=("embedded", "vllm"),
     )
     sampler_dtype: str | None = setting(
         None,
@@ -43,7 +56,7 @@ class EngineSettings(Settings):
     single_gpu_mode: bool = setting(False, "The learner and one engine share a GPU.")
     vllm_timeout: float = setting(60.0, "Seconds without progress after which an engine counts as lost.", above=0)
     vllm_startup_timeout: float = setting(1200.0, "Seconds that an engine may take to start.", above=0)
-    vllm_max_restarts: int = setting(3, "How often each engine may come back after it was lost.", minimum=0)
+    vllm_max_restarts: int = setting(3, "The most times that a lost engine is started again.", minimum=0)
     max_logprob_gap: float | None = setting(
         None,
         "A mean gap between vLLM's log-probs and the trainer's above this stops the run. "
@@ -84,9 +97,7 @@ class EngineSettings(Settings):
         else:
             yield from self.without_effect(["cuda_graphs"], "with vLLM, for which there is vllm_enforce_eager")
         if self.vllm_server_urls:
-            at_start = ["num_engines", "tensor_parallel_size", "gpu_memory_utilization", "enable_prefix_caching"]
-            names = [f"vllm_{name}" for name in [*at_start, "enforce_eager", "extra_args", "startup_timeout"]]
-            yield from self.without_effect([*names, "sampler_dtype"], "on the running servers of vllm_server_urls")
+            yield from self.without_effect(_FIXED_AT_START, "on the running servers of vllm_server_urls")
 
     def check(self) -> None:
         extra_words(self.vllm_extra_args)
@@ -109,7 +120,9 @@ class StandaloneOptions(Settings):
     port: int = setting(8000, "The port to listen on.", minimum=1, maximum=65535)
     model_revision: str | None = setting(None, "Branch, tag or commit of a hub model.")
     model_dtype: str | None = setting(
-        None, "Unset, it is bfloat16 on a GPU and float32 on a CPU.", choices=("float32", "bfloat16")
+        None,
+        "Precision of computation. Unset, it is bfloat16 on a GPU and float32 on a CPU.",
+        choices=("float32", "bfloat16"),
     )
     sampler_dtype: str | None = setting(
         None, "On a GPU, fp8_cache keeps keys and values in FP8, and fp8 the weights too.", choices=_SAMPLER_DTYPES
@@ -120,9 +133,9 @@ class StandaloneOptions(Settings):
     max_lora_rank: int | None = setting(None, "Also serve adapters up to this rank, for runs with use_peft.", minimum=1)
     vllm_tensor_parallel_size: int = setting(1, "GPUs for this engine.", minimum=1)
     vllm_gpu_memory_utilization: float | None = setting(
-        None, "Its share of their memory. Unset, it is 0.9.", above=0, maximum=1
+        None, "The engine's share of its GPUs' memory. Unset, it is 0.9.", above=0, maximum=1
     )
-    kv_cache_gib: float | None = setting(None, "On a CPU, its KV cache in GiB. Unset, it is 2.", above=0, maximum=1e9)
+    kv_cache_gib: float | None = setting(None, "The KV cache on a CPU, in GiB. Unset, it is 2.", above=0, maximum=1e9)
     vllm_enable_prefix_caching: bool = setting(True, "Compute a shared prompt once.")
     vllm_enforce_eager: bool = setting(False, "Start without compiling, as on a CPU it always does.")
 

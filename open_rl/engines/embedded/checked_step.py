@@ -18,7 +18,7 @@ _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.05}
 
 
 class CheckedStep:
-    """Lasts for a run, and is given each round's steps."""
+    """Takes each step of decoding, as a CUDA graph where that has proved right. One lasts for the whole run."""
 
     def __init__(self, uses_graphs: bool, compiles: bool) -> None:
         self._uses_graphs = uses_graphs

@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 _FEW_RUNNING = 8
 _MAX_RUNNING = 256  # Bounds the logits, which the KV budget does not count.
 _LOGIT_COPIES = 8  # Drawing from a nucleus holds about this many tensors of their size.
-_KEPT_SHARE = 0.5  # Of the cache, for what episodes keep between their turns.
+_TURN_CACHE_SHARE = 0.5  # Of the cache, for what episodes keep between their turns.
 _CACHE_SHARE = 0.8  # Of the free memory. The rest is for attention's temporaries.
 
 
@@ -72,7 +72,7 @@ class Decoder:
         self._state_bytes = recurrent_bytes_per_sample(model.hf_config)
         self._step = CheckedStep(cuda_graphs and model.device.type != "cpu", model.is_compiled)
         self._has_warned = False
-        self._kept: TurnCache | None = None
+        self._turn_cache: TurnCache | None = None
         self._expects_turns = False
         self._copy: TreeModel | None = None
 
@@ -80,9 +80,9 @@ class Decoder:
         """Forgets the earlier turns of all other episodes. Every rank must be given the same."""
         self._expects_turns = bool(episodes)
         if not episodes:
-            self._kept = self._copy = None
-        elif self._kept:
-            self._kept.keep_only(episodes)
+            self._turn_cache = self._copy = None
+        elif self._turn_cache:
+            self._turn_cache.keep_only(episodes)
 
     @torch.no_grad()
     @needing_memory("sampling", "Lower kv_cache_gib, or set it if it is unset.")
@@ -102,7 +102,7 @@ class Decoder:
     def _cache_budget(self) -> Iterator[int]:
         """Yields the tokens that the cache may hold, beside those that are kept between turns."""
         if self.cache_tokens is not None:
-            yield self.cache_tokens - (self._kept.capacity if self._kept else 0)
+            yield self.cache_tokens - (self._turn_cache.capacity if self._turn_cache else 0)
             return
         model = self.model
         with borrowing_free_memory(model.device) as free:
@@ -122,24 +122,12 @@ class Decoder:
                 sample.rotary_shift = pictures.rotary_shift(sample.path)
         cache = self._make_cache(model, tree, samples, cache_tokens)
         if model.routers and sampling.reports_routing:
-            cache.routing = self._kept_routing(model.routers.zeros(len(tree)), samples)
-        plain = PlainStep(model, cache, sampling, any(sample.rotary_shift for sample in samples))
+            cache.routing = self._with_earlier_routing(model.routers.zeros(len(tree)), samples)
+        plain = PlainStep(model, cache, sampling, has_rotary_shifts=any(sample.rotary_shift for sample in samples))
         waiting = deque(sorted(samples, key=lambda sample: sample.leaf))
         running: list[RunningSample] = []
         while (waiting or running) and not self.should_stop():
-            while waiting and len(running) < cache.slots:
-                tiles = cache.missing(waiting[0].leaf)
-                if running and not cache.has_room(tiles):
-                    break
-                for tile in tiles:
-                    if len(indices := cache.add(tile, self._kept)):
-                        inputs = pictures.inputs(indices, model.device) if pictures else None
-                        _prefill(plain, indices, inputs)
-                sample = waiting.popleft()
-                cache.recurrent.start(len(running), sample.leaf)
-                if sample.copied:
-                    cache.copy_to_slot(len(running), sample.path[-sample.copied :])
-                running.append(sample)
+            self._admit(plain, waiting, running, pictures)
             self._decode(plain, running)
             before = len(waiting) + len(running)
             if cancelled := self._cancelled():
@@ -148,15 +136,40 @@ class Decoder:
             if len(waiting) + len(running) < before:
                 cache.release([sample.leaf for sample in running], waiting[0].leaf if waiting else None)
 
+    def _admit(
+        self,
+        plain: PlainStep,
+        waiting: deque[RunningSample],
+        running: list[RunningSample],
+        pictures: TreePictures | None,
+    ) -> None:
+        """Moves waiting samples to `running` while the cache has room, and prefills their prompts."""
+        cache = plain.cache
+        while waiting and len(running) < cache.slots:
+            tiles = cache.missing(waiting[0].leaf)
+            if running and not cache.has_room(tiles):
+                break
+            for tile in tiles:
+                if len(indices := cache.add(tile, self._turn_cache)):
+                    inputs = pictures.inputs(indices, plain.model.device) if pictures else None
+                    _prefill(plain, indices, inputs)
+            sample = waiting.popleft()
+            slot = len(running)
+            cache.recurrent.start(slot, sample.leaf)
+            if sample.copied:
+                cache.copy_to_slot(slot, sample.path[-sample.copied :])
+            running.append(sample)
+
     def _make_cache(
         self, model: TreeModel, tree: PrefixTree, samples: list[RunningSample], cache_tokens: int
     ) -> KVCache:
         requests = [sample.request for sample in samples]
         max_tokens = max(sample.max_tokens for sample in samples)
         # A recurrent state cannot be taken back to where a turn parts from the one before, so those turns start anew.
-        if self._kept is None and not self._state_bytes and any(request.episode is not None for request in requests):
-            self._kept = TurnCache(int(_KEPT_SHARE * cache_tokens))
-            cache_tokens -= self._kept.capacity
+        has_turns = any(request.episode is not None for request in requests)
+        if self._turn_cache is None and has_turns and not self._state_bytes:
+            self._turn_cache = TurnCache(int(_TURN_CACHE_SHARE * cache_tokens))
+            cache_tokens -= self._turn_cache.capacity
         state_tokens = self._state_bytes // kv_bytes_per_token(self.model.hf_config, self.dtype)
         slots, prompt_tokens = _divide_cache(cache_tokens, requests, len(tree), max_tokens + state_tokens)
         if self.cache_tokens is None and slots < min(len(requests), _FEW_RUNNING) and not self._has_warned:
@@ -168,20 +181,21 @@ class Decoder:
             )
         # A GPU's kernel reads each sample's tokens wherever they are.
         spare_tokens = max(0, prompt_tokens - len(tree)) if model.device.type == "cpu" else 0
-        copied = _choose_copies(samples, spare_tokens // slots)
-        cache = KVCache(model, tree, prompt_tokens - slots * copied, slots, copied + max_tokens)
-        if self._kept:
+        copied = _choose_copied_tokens(samples, spare_tokens // slots)
+        cache = KVCache(
+            model, tree, prompt_tokens=prompt_tokens - slots * copied, slots=slots, slot_tokens=copied + max_tokens
+        )
+        if self._turn_cache:
             for sample in samples:
-                known = self._kept.slots_of(sample.request.episode, as_tokens(sample.request.prompt)[:-1])
+                known = _slots_from_earlier_turns(self._turn_cache, sample)
                 cache.kept_slots[sample.path[: len(known)]] = known
         return cache
 
-    def _kept_routing(self, of_tree: np.ndarray, samples: list[RunningSample]) -> np.ndarray:
-        """Fills in that of the tokens which earlier turns have left, since those are not computed again."""
+    def _with_earlier_routing(self, of_tree: np.ndarray, samples: list[RunningSample]) -> np.ndarray:
+        """Fills in the routing of the tokens that earlier turns have left, since those are not computed again."""
         for sample in samples:
-            episode = sample.request.episode
-            if self._kept and (known := len(self._kept.slots_of(episode, as_tokens(sample.request.prompt)[:-1]))):
-                of_tree[sample.path[:known]] = self._kept.routing_of(episode)[:known]
+            if self._turn_cache and (known := len(_slots_from_earlier_turns(self._turn_cache, sample))):
+                of_tree[sample.path[:known]] = self._turn_cache.routing_of(sample.request.episode)[:known]
         return of_tree
 
     def _decode(self, plain: PlainStep, running: list[RunningSample]) -> None:
@@ -214,33 +228,33 @@ class Decoder:
                 routing = None
                 if cache.routing is not None:
                     routing = np.concatenate([cache.routing[sample.path], sample.routing]).astype(cache.routing.dtype)
-                self._keep(sample, slot, cache, routing)
+                self._save_turn(sample, slot, cache, routing)
                 reason = "stop" if stopped else "length"
                 completion = make_completion(sample.tokens, sample.logprobs, reason, sampling, self.tokenizer)
                 alternatives = Alternatives.joined(sample.alternatives)
                 completion = dataclasses.replace(completion, alternatives=alternatives, routing=routing)
                 sample.request.result.set_result(completion)
             if is_finished or sample.request.ticket in cancelled:
-                last = running.pop()
+                last = running.pop()  # It fills the gap, so that the samples stay in the first slots.
                 if last is not sample:
                     cache.move(len(running), slot, last.slot_length)
                     running[slot] = last
 
-    def _keep(self, sample: RunningSample, slot: int, cache: KVCache, routing: np.ndarray | None) -> None:
+    def _save_turn(self, sample: RunningSample, slot: int, cache: KVCache, routing: np.ndarray | None) -> None:
         """Saves a finished turn's keys and values for the next, if there is room."""
-        kept = self._kept
-        if kept is None or sample.request.episode is None:
+        turn_cache = self._turn_cache
+        if turn_cache is None or sample.request.episode is None:
             return
         new = sample.path[cache.kept_slots[sample.path] < 0]
-        if not kept.has_room(len(new) + len(sample.tokens)):
+        if not turn_cache.has_room(len(new) + len(sample.tokens)):
             return
         if len(new):
-            cache.kept_slots[new] = kept.write(cache.read(cache.prompt_places(new)))
+            cache.kept_slots[new] = turn_cache.write(cache.read(cache.prompt_places(new)))
         # Its own are the prompt's last token, and each sampled one but the last, which was never read.
-        own_slots = kept.write(cache.read(cache.slot_start(slot) + np.arange(sample.copied, sample.slot_length)))
+        own_slots = turn_cache.write(cache.read(cache.slot_start(slot) + np.arange(sample.copied, sample.slot_length)))
         tokens = np.concatenate([as_tokens(sample.request.prompt), as_tokens(sample.tokens[:-1])])
         slots = np.concatenate([cache.kept_slots[sample.path], own_slots])
-        kept.remember(sample.request.episode, tokens, slots, routing)
+        turn_cache.remember(sample.request.episode, tokens, slots, routing)
 
     def _has_stopped(self, tokens: list[int], sampling: Sampling) -> bool:
         if tokens[-1] in sampling.stop_ids:
@@ -250,6 +264,11 @@ class Decoder:
         # A token holds at least one byte, so this tail holds any stop string that the last token completes.
         tail = self.tokenizer.decode(tokens[-max(len(stop.encode()) for stop in sampling.stop_strings) - 1 :])
         return any(stop in tail for stop in sampling.stop_strings)
+
+
+def _slots_from_earlier_turns(turn_cache: TurnCache, sample: RunningSample) -> np.ndarray:
+    """Returns where the turn cache has the first tokens of the sample's path."""
+    return turn_cache.slots_of(sample.request.episode, as_tokens(sample.request.prompt)[:-1])
 
 
 def _prefill(plain: PlainStep, indices: np.ndarray, pictures: PictureInputs | None) -> None:
@@ -272,7 +291,7 @@ def _divide_cache(
     return slots, max(longest_prompt, cache_tokens - slots * slot_tokens)
 
 
-def _choose_copies(samples: list[RunningSample], room: int) -> int:
+def _choose_copied_tokens(samples: list[RunningSample], room: int) -> int:
     """Has each slot start with the end of its prompt that no other sample shares. Returns the longest such copy.
 
     One call of attention then reads all of those, such as the episodes' earlier turns, and none for another sample.

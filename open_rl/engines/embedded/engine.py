@@ -37,7 +37,7 @@ class EmbeddedEngine:
         self._halt = halt
         self._waiting: list[_Waiting] = []
         self._ranks: dict[int, int] = {}
-        """By group. An episode stays on one rank, which keeps its cache."""
+        """Each group's rank. An episode stays on one rank, which keeps its cache."""
 
     @property
     def dtypes(self) -> set[str]:
@@ -60,8 +60,8 @@ class EmbeddedEngine:
         episode_id: EpisodeId,
         pictures: Pictures = NO_PICTURES,
     ) -> Completion:
-        request = DecodeRequest(tokens, seed, sampling.max_tokens, episode_id if episode_id.has_turns else None)
-        request.pictures = dict(pictures)
+        episode = episode_id if episode_id.has_turns else None
+        request = DecodeRequest(tokens, seed, sampling.max_tokens, episode, pictures=dict(pictures))
         request.result.set_running_or_notify_cancel()  # A round sets it, even if its episode has been cancelled.
         # Requests that differ only in their length share a batch.
         self._waiting.append(_Waiting(episode_id, dataclasses.replace(sampling, max_tokens=1), request))

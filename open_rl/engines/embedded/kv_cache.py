@@ -27,7 +27,7 @@ _GPU_TILE_TOKENS = 4096
 
 
 def _tile_tokens(prompt_tokens: int, device: torch.device) -> int:
-    """Tiles must leave several pages, since one slow sample holds its whole page."""
+    """Returns the size of a tile. It must leave several pages, since one slow sample holds its whole page."""
     usual = max(1, min(_TILE_TOKENS, prompt_tokens // 2))
     if device.type == "cpu":
         return usual
@@ -62,12 +62,12 @@ class KVCache:
             for start in range(0, len(tree), size)
         ]
         self._prefilled = 0
-        self._put_off = np.empty(0, np.int64)
+        self._deferred = np.empty(0, np.int64)
         self.live: list[Tile] = []
         self.kept_slots = np.full(len(tree), -1)
         """For each token of the tree, where the turn cache has it, or -1."""
         self.routing: np.ndarray | None = None
-        """That of the tree's tokens, if it is asked for."""
+        """The experts that each token of the tree has passed, if the sampling asks for them."""
 
         pages = min(len(self._tiles), max(prompt_tokens // size, self._most_tiles_above_a_token()))
         self._free_pages = [page * size for page in range(pages)]
@@ -88,8 +88,13 @@ class KVCache:
         """(layer, key or value, slot, head, token, head_dim)"""
 
     def _most_tiles_above_a_token(self) -> int:
+        """Returns how many tiles a single prompt may need at once."""
         reaches = np.array([tile.reach for tile in self._tiles])
-        return max((int((reaches[: n + 1] > tile.start).sum()) for n, tile in enumerate(self._tiles)), default=0)
+        most = 0
+        for number, tile in enumerate(self._tiles):
+            reaches_this_tile = reaches[: number + 1] > tile.start
+            most = max(most, int(reaches_this_tile.sum()))
+        return most
 
     def missing(self, leaf: int) -> list[Tile]:
         """Returns the tiles to prefill, in order, before a sample can start below token `leaf`."""
@@ -110,9 +115,9 @@ class KVCache:
         if self.tree.sees_until is None:
             return indices
         # A picture whose tokens see each other both ways is computed in one pass, with the tile in which it ends.
-        indices = np.concatenate([self._put_off, indices])
+        indices = np.concatenate([self._deferred, indices])
         is_ready = self.tree.sees_until[indices] < tile.stop
-        self._put_off = indices[~is_ready]
+        self._deferred = indices[~is_ready]
         return indices[is_ready]
 
     def page_of(self, tile: Tile) -> Tensor:

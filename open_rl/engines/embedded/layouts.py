@@ -17,7 +17,7 @@ from open_rl.model.recurrence import Advance, Inputs
 from open_rl.model.tree import visible
 
 _ALIGNMENT = 8  # The fused kernel reads rows whose length is a multiple of this.
-# Starting a call of attention and merging its result take as long as about so many scores of each head.
+# Starting a call of attention and merging its result take as long as about this many scores of each head.
 _CALL_COST = 2**13
 _GPU_CALL_COST = 2**22
 
@@ -61,7 +61,7 @@ def _by_layer(states: Tensor) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
     return states[:, 0].unbind(), states[:, 1].unbind()
 
 
-class _Stretch(NamedTuple):
+class _CachedBlock(NamedTuple):
     """A block, with each layer's keys and values."""
 
     block: Block
@@ -84,24 +84,24 @@ class _PromptReader:
         self._anchors = upload(anchors, cache.device)
         self._positions = positions
         call_cost = _CALL_COST if cache.device.type == "cpu" else _GPU_CALL_COST
-        self._stretches: list[_Stretch] = []
+        self._blocks: list[_CachedBlock] = []
         for tile in cache.live:
             for block in blocks_of(tile, cache.tree.subtree_end, anchors, call_cost):
                 in_page = slice(block.keys.start - tile.start, block.keys.stop - tile.start)
-                self._stretches.append(_Stretch(block, *_by_layer(cache.page_of(tile)[:, :, None, :, in_page])))
+                self._blocks.append(_CachedBlock(block, *_by_layer(cache.page_of(tile)[:, :, None, :, in_page])))
         self._biases: dict[int | None, list[Tensor]] = {}
 
     def merged(self, out: Tensor, lse: Tensor, layer: int, q: Tensor, scale: float, window: int | None) -> Tensor:
-        """Returns `out` with the prompts folded in, and uses it and its log-sum-exp up.
+        """Returns `out` with attention to the prompts merged in. It may overwrite `out` and its log-sum-exp `lse`.
 
         `out` and `q` are (queries, heads, head_dim), and `lse` is (queries, heads).
         """
         if window not in self._biases:
-            self._biases[window] = [self._bias(each.block, window, q.dtype) for each in self._stretches]
+            self._biases[window] = [self._bias(each.block, window, q.dtype) for each in self._blocks]
         if self._order is not None:
             out, lse, q = (tensor.index_select(0, self._order) for tensor in (out, lse, q))
         by_head = [_heads_first(tensor) for tensor in (out, lse, q)]
-        for (block, keys, values), bias in zip(self._stretches, self._biases[window], strict=True):
+        for (block, keys, values), bias in zip(self._blocks, self._biases[window], strict=True):
             is_whole = len(bias) == len(q)
             own_out, own_lse, queries = by_head if is_whole else (tensor[:, :, block.queries] for tensor in by_head)
             merge_(own_out, own_lse, *attend_partially(queries, keys[layer], values[layer], bias, scale))

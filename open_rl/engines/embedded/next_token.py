@@ -54,9 +54,9 @@ def read_choices(drawn: Tensor, sampling: Sampling) -> list[Choice]:
     choices = []
     for row, (token, logprob) in enumerate(chosen.tolist()):
         alternatives = Alternatives(
-            as_sampling_mask(listed[row]) if sampling.has_mask else None,
-            ids[row : row + 1].astype(np.int32) if sampling.likeliest else None,
-            logprobs[row : row + 1].astype(np.float32) if sampling.likeliest else None,
+            sampling_mask=as_sampling_mask(listed[row]) if sampling.has_mask else None,
+            likeliest_ids=ids[row : row + 1].astype(np.int32) if sampling.likeliest else None,
+            likeliest_logprobs=logprobs[row : row + 1].astype(np.float32) if sampling.likeliest else None,
         )
         choices.append(Choice(int(token), logprob, alternatives))
     return choices

@@ -28,17 +28,21 @@ class Block(NamedTuple):
 
 
 def blocks_of(tile: Tile, subtree_end: np.ndarray, anchors: np.ndarray, call_cost: int) -> list[Block]:
-    """`anchors` must be sorted. `call_cost` is the number of scores that take as long as starting a call."""
+    """Returns the blocks in which queries with these sorted `anchors` read the tile.
+
+    `call_cost` is the number of scores that take as long as starting a call.
+    """
     stop = min(tile.stop, int(anchors[-1]) + 1)
     if stop <= tile.start or tile.reach <= anchors[0]:
         return []
     # A run is keys without a branch between them.
     branches = tile.start + 1 + np.flatnonzero(np.diff(subtree_end[tile.start : stop]))
     starts = np.append(tile.start, branches)
-    columns = (starts, np.append(branches, stop), *np.searchsorted(anchors, [starts, subtree_end[starts]]))
+    stops = np.append(branches, stop)
+    query_starts, query_stops = np.searchsorted(anchors, [starts, subtree_end[starts]])
 
     blocks: list[Block] = []
-    for key, key_stop, query, query_stop in np.transpose(columns).tolist():
+    for key, key_stop, query, query_stop in np.transpose([starts, stops, query_starts, query_stops]).tolist():
         if query == query_stop:
             continue
         run = Block(slice(key, key_stop), slice(query, query_stop))

@@ -19,7 +19,7 @@ def recurrent_bytes_per_sample(config: PreTrainedConfig) -> int:
 
 
 class RecurrentCache:
-    """The state after a prompt is kept from its prefill until its last sample has started."""
+    """The running samples' states, and each prompt's from its prefill until its last sample has started."""
 
     def __init__(self, tree: PrefixTree, slots: int, device: torch.device) -> None:
         leaves = {int(path[-1]) for path in tree.paths if len(path)}

@@ -17,11 +17,11 @@ class DecodeRequest:
     prompt: Tokens
     seed: int
     max_tokens: int | None = None
-    """In place of the sampling's."""
+    """Overrides the sampling's `max_tokens`."""
     episode: Hashable | None = None
-    """Under which name its keys and values are kept for a later turn."""
+    """The name under which its keys and values are kept for a later turn."""
     ticket: int | None = None
-    """By which it can be cancelled."""
+    """The number by which it can be cancelled."""
     pictures: Pictures = field(default_factory=dict)
     result: Future[Completion] = field(default_factory=Future)
 
@@ -52,6 +52,7 @@ class RunningSample:
 
     @property
     def leaf(self) -> int:
+        """The last token of its path, or -1 for a prompt of one token."""
         return int(self.path[-1]) if len(self.path) else -1
 
     @property
@@ -71,5 +72,5 @@ class RunningSample:
 
     @property
     def position(self) -> int:
-        """Of `last_token`."""
+        """The position of `last_token` in its sequence."""
         return len(self.path) + len(self.tokens)

@@ -85,7 +85,7 @@ class _PagedLayout:
 
 class _Graph(NamedTuple):
     inputs: Tensor
-    """(token, position, table row, uniform number or rotary shift; row), in float64, which holds each exactly."""
+    """(5, rows): each row's token, position, slot, uniform number and rotary shift. float64 holds each exactly."""
     replay: Callable[[], Drawn]
 
 
@@ -104,7 +104,7 @@ class ReplayedStep:
         width = max(map(len, cache.tree.paths)) + cache.slot_tokens
         self._places = torch.full((cache.slots + 1, width), cache.spare_place, dtype=torch.int32, device=cache.device)
         """For each slot, the places of its sample's tokens. The last row is the fillers'."""
-        self._listed: list[RunningSample | None] = [None] * cache.slots
+        self._slot_owners: list[RunningSample | None] = [None] * cache.slots
         self._recorder = GraphRecorder()
         self._graphs: dict[int, _Graph] = {}
 
@@ -118,19 +118,19 @@ class ReplayedStep:
         inputs[3, :count] = uniforms
         inputs[4, :count] = [sample.rotary_shift for sample in running]
         for slot, sample in enumerate(running):
-            if self._listed[slot] is not sample:
-                self._list(slot, sample)
+            if self._slot_owners[slot] is not sample:
+                self._write_places(slot, sample)
         if rows not in self._graphs:
             self._graphs[rows] = self._record(upload(inputs, self._cache.device))
         graph = self._graphs[rows]
         graph.inputs.copy_(torch.from_numpy(inputs), non_blocking=True)
         return graph.replay()
 
-    def _list(self, slot: int, sample: RunningSample) -> None:
+    def _write_places(self, slot: int, sample: RunningSample) -> None:
         own = self._cache.slot_start(slot) + sample.copied + np.arange(sample.max_tokens)
         places = np.concatenate([self._cache.prompt_places(sample.path), own], dtype=np.int32, casting="same_kind")
         self._places[slot, : len(places)].copy_(torch.from_numpy(places), non_blocking=True)
-        self._listed[slot] = sample
+        self._slot_owners[slot] = sample
 
     def _record(self, inputs: Tensor) -> _Graph:
         model = self._plain.model

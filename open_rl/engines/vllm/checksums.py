@@ -76,7 +76,10 @@ def adapter_mismatches(sent: dict[str, int], held: list[dict[str, int]]) -> list
 
 def receipt_mismatches(sent: Mapping[str, int], received: Sequence[Mapping[str, int]]) -> list[str]:
     """Returns the tensors that any worker did not receive as sent. Each receives them whole."""
-    return sorted({name for sums in received for name in sent.keys() | sums.keys() if sums.get(name) != sent.get(name)})
+    wrong: set[str] = set()
+    for sums in received:
+        wrong.update(name for name in sent.keys() | sums.keys() if sums.get(name) != sent.get(name))
+    return sorted(wrong)
 
 
 def mismatches(
@@ -92,16 +95,16 @@ def mismatches(
     if config.tie_word_embeddings and "lm_head.weight" in workers[0]:
         expected["lm_head.weight"] = expected["model.embed_tokens.weight"]
     names = expected.keys() & workers[0].keys() if is_quantised else expected.keys() | workers[0].keys()
-    return [
-        name
-        for name in sorted(names)
-        if name not in expected
-        or name not in workers[0]
-        or (
-            sum(sums[name] for sums in workers) != expected[name]
-            and any(sums[name] != expected[name] for sums in workers)
-        )
-    ]
+    wrong = []
+    for name in sorted(names):
+        if name not in expected or name not in workers[0]:
+            wrong.append(name)
+            continue
+        is_split_among_them = sum(sums[name] for sums in workers) == expected[name]
+        is_whole_on_each = all(sums[name] == expected[name] for sums in workers)
+        if not (is_split_among_them or is_whole_on_each):
+            wrong.append(name)
+    return wrong
 
 
 def unquantised_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

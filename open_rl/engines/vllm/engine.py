@@ -101,12 +101,12 @@ class VLLMEngine:
         """The servers manage their own caches."""
 
     def drain(self) -> None:
-        """Does not wait for requests that are waiting for weights themselves."""
+        """Waits for the samples that are under way, but not for requests that are waiting for weights themselves."""
         while self.pool and self._unfinished and self.pool.having("live") and not self.halt.cause:
             concurrent.futures.wait(self._unfinished.copy(), 0.2)
 
     def load_weights(self, weights: Weights, version: int) -> None:
-        """Sends them to each server that lacks this version. A broken sync halts the run."""
+        """Sends the weights to each server that lacks this version. A broken sync halts the run."""
         self._last_loaded = weights, version
         if self.sender:
             try:
@@ -123,7 +123,7 @@ class VLLMEngine:
     def probe(
         self, tokens: np.ndarray, sampling: Sampling, version: int, every: int, pictures: Pictures = NO_PICTURES
     ) -> dict[str, Completion]:
-        """Stock servers and new ones are due, and those that have not been probed for `every` versions."""
+        """Samples on each server that is due: a stock one, a new one, or one not probed for `every` versions."""
         samples = {}
         if pool := self.pool:
             context = self._context(tokens, pictures)

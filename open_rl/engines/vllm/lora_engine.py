@@ -36,14 +36,15 @@ class AdapterSender:
 
     def load_everywhere(self, served: ServedAdapter) -> None:
         pool = self._pool
-        for server, loading in {server: pool.run(served.load_on(server)) for server in pool.having("live")}.items():
+        loads = {server: pool.run(served.load_on(server)) for server in pool.having("live")}  # All at once.
+        for server, loading in loads.items():
             try:
                 loading.result()
             except ServerLost as lost:
                 pool.give_up(server, f"while it loaded an adapter, {lost}")
 
     def retire(self, served: ServedAdapter) -> None:
-        """No request may begin with it after this. One that is still in use is removed by a later call."""
+        """Removes a version with which no request will begin. One that is still in use is removed by a later call."""
         self._retired.append(served)
         self._pool.run(self._remove_unused()).result()
 

@@ -26,7 +26,7 @@ _CACHE_BYTES = 2**30
 
 
 class PictureRoute:
-    """ASGI middleware."""
+    """ASGI middleware that answers `GENERATE_WITH_PICTURES`, and passes all other requests on."""
 
     def __init__(self, app: Any) -> None:
         self._app = app
@@ -60,10 +60,12 @@ class PictureRoute:
         return await asyncio.shield(self._tiles[key])
 
     def _make_room(self) -> None:
+        """Forgets the pictures that have failed, and the oldest of those that do not fit the cache."""
         total = 0
         for key, tiles in reversed(list(self._tiles.items())):
             has_failed = tiles.done() and tiles.exception()
-            total += sum(map(len, tiles.result())) if tiles.done() and not has_failed else 0
+            if tiles.done() and not has_failed:
+                total += sum(map(len, tiles.result()))
             if has_failed or total > _CACHE_BYTES:
                 del self._tiles[key]
 

@@ -18,14 +18,16 @@ class Place:
 
 
 def engine_places(settings: EngineSettings, learners: list[int], gpus: int) -> list[Place]:
-    """`learners` has each node's count of those, and every node has `gpus`."""
+    """Returns each engine's place. `learners` has each node's number of learners, and every node has `gpus` GPUs."""
     if gpus:
         return _gpu_places(settings, learners, gpus)
     nodes = _cpu_engine_nodes(settings.vllm_num_engines, learners)
-    return [
-        Place(node, _core_shares(learners[node] + nodes.count(node))[learners[node] + nodes[:number].count(node)])
-        for number, node in enumerate(nodes)
-    ]
+    places = []
+    for number, node in enumerate(nodes):
+        shares = _core_shares(learners[node] + nodes.count(node))
+        taken = learners[node] + nodes[:number].count(node)  # By the node's learners and its earlier engines.
+        places.append(Place(node, shares[taken]))
+    return places
 
 
 def learner_cores(settings: EngineSettings, learners: list[int], node: int) -> int | None:
@@ -62,11 +64,13 @@ def _gpu_places(settings: EngineSettings, learners: list[int], gpus: int) -> lis
 
 
 def _cpu_engine_nodes(engines: int, learners: list[int]) -> list[int]:
+    """Returns each engine's node. They take turns on the nodes without learners, or on all if there is none."""
     nodes = [node for node, count in enumerate(learners) if not count] or list(range(len(learners)))
     return [nodes[number % len(nodes)] for number in range(engines)]
 
 
 def _core_shares(processes: int) -> list[list[int]]:
+    """Returns an equal share of the cores for each process. With too few cores, processes share one."""
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
     size = max(1, len(cores) // processes)
     return [cores[number * size % len(cores) :][:size] for number in range(processes)]

@@ -43,7 +43,7 @@ class _Queued(NamedTuple):
 
 
 class ServerPool:
-    """The servers of a run. Its coroutines must be given to `run`."""
+    """Routes a run's requests to its servers, on an event loop of its own. Start its coroutines with `run`."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class ServerPool:
         self.servers = servers
         self.failure: InputError | RunError | None = None
         self.adapter: ServedAdapter | None = None
-        """What requests that name none are sampled with, from the moment at which they get a server."""
+        """The adapter for requests that name none. A request takes the one that is set when it gets a server."""
         self.required = required
         self._settings = settings
         self._max_load = min(_MAX_LOAD, max(1, spare_files() // 2 // len(servers)))
@@ -191,7 +191,7 @@ class ServerPool:
         self._place_queued()
 
     async def _comes_up(self, server: Server) -> bool:
-        """A server that is not ours is waited for only while others carry the run."""
+        """Waits for the server, and returns whether it is up. A user's is awaited only while others carry the run."""
         deadline = time.monotonic() + self._settings.vllm_startup_timeout
         while server.host or not server.restarts or self.having("live", "needs weights"):
             if await server.is_healthy():
@@ -216,16 +216,16 @@ class ServerPool:
 
     async def _watch(self, server: Server) -> None:
         """Returns when the server is lost."""
-        computed = asked = 0.0
+        computed = asked_at = 0.0
         while server.state != "lost":
             now = time.monotonic()
             if server.host and server.host.has_ended:
                 self._give_up(server, "its process ended")
             elif not server.load or server.is_syncing:
                 server.last_progress = now
-            elif now - max(asked, server.last_progress) > server.timeout / 4:
+            elif now - max(asked_at, server.last_progress) > server.timeout / 4:
                 try:
-                    asked = now
+                    asked_at = now
                     before = computed
                     computed = await server.tokens_computed()
                     if computed != before:

@@ -118,7 +118,7 @@ def routing_arguments(samplings: Sequence[Sampling]) -> list[str]:
 
 
 def lora_arguments(rank: int, at_once: int) -> list[str]:
-    """Returns the further arguments for so many adapters in one batch."""
+    """Returns the further arguments for serving adapters, `at_once` of them in one batch."""
     if rank > _LORA_RANKS[-1]:
         raise InputError(f"vLLM serves adapters up to rank {_LORA_RANKS[-1]}, not {rank}. Lower the rank.")
     room = next(size for size in _LORA_RANKS if size >= rank)

@@ -50,7 +50,7 @@ class ReplyReader:
         self._listening = asyncio.create_task(self._listen())
 
     async def generate(self, call: GenerateCall) -> Completion:
-        """Raises `ServerLost` or `RunError`. Cancelling it closes the call's connection."""
+        """Returns the sample, or raises `ServerLost` or `RunError`. Cancelling it closes the call's connection."""
         if self._failure:
             raise self._failure
         number = next(self._numbers)

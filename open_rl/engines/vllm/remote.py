@@ -26,13 +26,21 @@ def _connect(host: str, port: int) -> dist.Store:
     return dist.PrefixStore(f"open_rl engines {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
+def _key(engine: int, event: str, start: int) -> str:
+    """Returns the store's key for an event of one start of an engine. Starts count from 1.
+
+    Rank 0 sets "start" and "stop". The engine's node sets "url" and "ended".
+    """
+    return f"{engine} {event} {start}"
+
+
 def _access_file(folder: RunFolder) -> Path:
     return folder.engine_log(0).with_name("access.json")
 
 
 @contextlib.contextmanager
 def granting_access(folder: RunFolder, arguments: list[str]) -> Iterator[str]:
-    """Yields the run's token."""
+    """Writes the private file from which other nodes start their engines, and yields the run's token."""
     path = _access_file(folder)
     token = secrets.token_urlsafe(32)
     path.parent.mkdir(exist_ok=True)
@@ -58,22 +66,33 @@ class RemoteEngine:
 
     @property
     def has_ended(self) -> bool:
-        return self._store.check([f"{self._number} ended {self._starts}"])
+        return self._store.check([_key(self._number, "ended", self._starts)])
 
     def start(self) -> str:
         self._starts += 1
-        self._store.set(f"{self._number} start {self._starts}", "")
+        self._store.set(_key(self._number, "start", self._starts), "")
         try:
-            self._store.wait(
-                [f"{self._number} url {self._starts}"], timedelta(seconds=600 if self._starts == 1 else 20)
-            )
-            return self._store.get(f"{self._number} url {self._starts}").decode()
+            url_key = _key(self._number, "url", self._starts)
+            self._store.wait([url_key], timedelta(seconds=600 if self._starts == 1 else 20))
+            return self._store.get(url_key).decode()
         except dist.DistError:
             raise RunError(f"The node of engine {self._number} did not start it. See that node's output.") from None
 
     def stop(self) -> None:
         with contextlib.suppress(dist.DistError):  # Without the store, the node stops its engines by itself.
-            self._store.set(f"{self._number} stop {self._starts}", "")
+            self._store.set(_key(self._number, "stop", self._starts), "")
+
+
+def _engine_process(folder: RunFolder, number: int, place: Place, leader: str) -> EngineProcess:
+    access = json.loads(_access_file(folder).read_bytes())
+    return EngineProcess(
+        access["arguments"],
+        folder.engine_log(number),
+        place.devices,
+        address=address_towards(leader),
+        token=access["token"],
+        variables=access["nccl"],
+    )
 
 
 @contextlib.contextmanager
@@ -89,23 +108,14 @@ def hosting_engines(everywhere: list[Place], folder: RunFolder, node: int, host:
         with contextlib.suppress(dist.DistNetworkError):  # The leader has ended, and so will this node.
             while not leaving.wait(0.25):
                 for number, place in places.items():
-                    if store.check([f"{number} start {starts[number] + 1}"]):
+                    if store.check([_key(number, "start", starts[number] + 1)]):
                         starts[number] += 1
-                        access = json.loads(_access_file(folder).read_bytes())
-                        log = folder.engine_log(number)
-                        fresh = EngineProcess(
-                            access["arguments"],
-                            log,
-                            place.devices,
-                            address_towards(host),
-                            access["token"],
-                            access["nccl"],
-                        )
-                        store.set(f"{number} url {starts[number]}", processes.setdefault(number, fresh).start())
-                    elif store.check([f"{number} stop {starts[number]}"]):
+                        process = processes.setdefault(number, _engine_process(folder, number, place, host))
+                        store.set(_key(number, "url", starts[number]), process.start())
+                    elif store.check([_key(number, "stop", starts[number])]):
                         processes[number].stop()
                     elif number in processes and processes[number].has_ended:
-                        store.set(f"{number} ended {starts[number]}", "")
+                        store.set(_key(number, "ended", starts[number]), "")
 
     thread = threading.Thread(target=serve, name="engine host", daemon=True)
     if places:

@@ -22,7 +22,7 @@ from open_rl.types import Completion, Sampling
 
 
 class ServedAdapter:
-    """Servers read it from a folder, each before its first sample. The coroutines run on the pool's loop."""
+    """A snapshot of an adapter, in a folder that each server loads it from. The coroutines run on the pool's loop."""
 
     def __init__(
         self, adapter: Adapter, folder: Path, dtypes: set[str], step: int | None, text_prefix: str | None = None
@@ -47,7 +47,7 @@ class ServedAdapter:
         return f"{self.folder.name}.{server.restarts}"
 
     async def load_on(self, server: Server) -> None:
-        """Raises `RunError` if the server then holds something else."""
+        """Has the server load it, unless it has already. Raises `RunError` if the server then holds something else."""
         async with server.loading_adapter:
             name = self._name_on(server)
             if name in server.adapters:
@@ -79,7 +79,7 @@ class ServedAdapter:
         return dataclasses.replace(completion, policy_step=self.step)
 
     async def remove(self, servers: list[Server]) -> None:
-        """Only once no request uses it: vLLM reads the folder again if it has had to make room."""
+        """Unloads it and deletes its folder. No request may still use it, since vLLM may read the folder again."""
         for server in servers:
             if (name := self._name_on(server)) in server.adapters:
                 server.adapters.remove(name)
@@ -93,7 +93,7 @@ async def _unload(server: Server, name: str) -> None:
 
 
 def _with_scale_in_b(adapter: Adapter) -> Adapter:
-    """vLLM would multiply B by the scale after rounding it, and its checksum could not be foreseen."""
+    """Returns the same adapter with a scale of 1. vLLM scales B after rounding it, which would spoil its checksum."""
     spec = adapter.spec
     tensors = {
         name: value.detach().cpu() * (spec.alpha / spec.rank if ".lora_B." in name else 1)

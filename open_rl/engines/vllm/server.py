@@ -54,9 +54,9 @@ class Requirements:
     context: int
     temperature: float
     lora_rank: int = 0
-    """The largest that it is sent, if it is sent adapters."""
+    """The largest rank of the adapters that it is sent, or 0 without any."""
     rounds_without_bias: bool = False
-    """For float32 training beside a sampler that was asked to be coarser."""
+    """Whether weights are rounded stochastically, as for float32 training with a sampler in bfloat16."""
     samplings: tuple[Sampling, ...] = ()
     """Each task's. An eval has its task's top-k."""
     tower: VisionTower | None = None
@@ -104,7 +104,7 @@ class Server:
         return str(urlsplit(self.url).hostname)
 
     async def call(self, route: str, body: Any = None, *, get: bool = False, seconds: float | None = None) -> Any:
-        """`seconds` is by default the server's time limit."""
+        """Calls a route, and returns its answer. `seconds` is by default the server's time limit."""
         try:
             return await self._until_given_up(
                 self._call("GET" if get else "POST", route, body, seconds or self.timeout)
@@ -199,7 +199,7 @@ class Server:
                 "router_replay."
             )
         try:
-            await self.call(GENERATE, {})
+            await self.call(GENERATE, {})  # An empty request is refused. The status says whether the route is open.
         except ServerRefusal as refusal:
             if refusal.status in (401, 403, 404):
                 raise InputError(f"{refusal}. {_HOW_TO_SERVE} If it has a key, set VLLM_API_KEY.") from None
@@ -225,7 +225,7 @@ class Server:
             )
 
     def _check_model(self, served: str, wanted: PreTrainedConfig) -> None:
-        """Its weights are replaced, so only the architecture has to match. No route tells that, but the name may."""
+        """Refuses a server of another architecture. No route tells that, so it is read from the model's files."""
         try:
             found = AutoConfig.from_pretrained(served, local_files_only=True, trust_remote_code=False)
         except (OSError, ValueError):
@@ -243,26 +243,35 @@ class Server:
     ) -> Completion:
         priority = -1 if is_urgent and self.has_priorities else 0
         call = GenerateCall(
-            self.name, self.url, self.headers, tokens, sampling, seed, self.has_tokenizer, priority, adapter
+            server_name=self.name,
+            url=self.url,
+            headers=self.headers,
+            tokens=tokens,
+            sampling=sampling,
+            seed=seed,
+            has_tokenizer=self.has_tokenizer,
+            priority=priority,
+            adapter=adapter,
+            returns_masks=self.returns_masks,
         )
-        call.returns_masks = self.returns_masks
         return await self._until_given_up(self.reader.generate(call))
 
     async def warm_up(self, seconds: float) -> None:
-        """The first request may compile kernels, which would look like a hang."""
+        """Sends a first request with a long time limit. It may compile kernels, which would look like a hang."""
         parameters = {"max_tokens": 2, "seed": 0, "logprobs": 0, "detokenize": False}
         if self.returns_masks:
             parameters["top_k"] = 2
         await self.call(GENERATE, {"token_ids": [0], "sampling_params": parameters}, seconds=seconds)
 
     async def tokens_computed(self) -> float:
-        """Rises while the engine works, which its /health does not show."""
+        """Returns the server's count of tokens. It rises while the engine works, which /health does not show."""
         counters = re.findall(
             r"^vllm:(?:prompt|generation)_tokens_total\S* (\S+)$", await self.call("/metrics", get=True), re.M
         )
         return sum(map(float, counters))
 
     def last_words(self) -> str:
+        """Returns why the server is gone, with the end of its log and the first errors before that."""
         if self.host is None or not self.host.log.exists():
             return f"{self.name}: {self.problem}."
         with self.host.log.open("rb") as file:

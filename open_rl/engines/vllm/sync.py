@@ -71,7 +71,7 @@ class WeightSender:
         self._folder = model_files.resolve().with_name("weights_for_engines")
         self._links: list[_Link] = []
         self._unshareable: set[Server] = set()
-        """Those that could not meet in one group although all were well, as when two use the same GPU."""
+        """Servers that could not form one group although all were well, as when two use the same GPU."""
         self._nodes_without_nccl: set[str] = set()
         self._receiving: list[Server] = []
         """The servers that are still in the current pass."""
@@ -79,14 +79,17 @@ class WeightSender:
         """The calls for the last bucket, which has arrived and may not be loaded yet."""
 
     def send(self, gather: Gather, step: int) -> None:
-        """A server that is lost on the way is left out. Raises `RunError` if one is there and holds something else."""
+        """Sends this step's weights to each server that lacks them.
+
+        A server that is lost on the way is left out. Raises `RunError` if one is there and holds something else.
+        """
         version = version_of_step(step)
         servers = [server for server in self._pool.having("live", "needs weights") if server.version != version]
         self._receiving = servers
         for server in servers:
             server.is_syncing = True
         try:
-            self._each(_pause)
+            self._call_each(_pause)
             for shares_groups in (True, False):
                 self._receiving = [server for server in _still_there(servers) if server.version != version]
                 if self._receiving:
@@ -117,13 +120,13 @@ class WeightSender:
                 deque(passing, maxlen=0)
             else:
                 self._reload(passing, version)
-        for server, info in self._each(lambda server: server.call("/weight_info", get=True)).items():
+        for server, info in self._call_each(lambda server: server.call("/weight_info", get=True)).items():
             if info["weight_version"] != version:
                 raise broken_sync(server, f"it holds version {info['weight_version']!r} and not {version!r}")
             server.version = version
 
     def _as_served(self, tensors: Tensors) -> Tensors:
-        """A server starts with no weights, so one that holds a vision tower gets that too, trained or not."""
+        """Yields the tensors under vLLM's names. A server starts empty, so any vision tower is sent, trained or not."""
         of_text = ((name, tensor) for name, tensor in tensors if not name.startswith(VISION))
         tower = self._pool.required.tower
         if tower is None:
@@ -137,12 +140,15 @@ class WeightSender:
     def _resume(self, servers: list[Server]) -> None:
         self._receiving = servers
         with contextlib.suppress(ServerRefusal):  # Then it samples nothing, and is given up for that.
-            self._each(lambda server: server.call("/resume"))
+            self._call_each(lambda server: server.call("/resume"))
         for server in servers:
             server.is_syncing = False
             # A user's server that we have given up on may still be alive, and must not stay paused.
             if server not in self._receiving and server.host is None:
-                for route, body in [_RESET] * server.has_extension + [("/resume", None)]:
+                calls: list[tuple[str, Any]] = (
+                    [_RESET, ("/resume", None)] if server.has_extension else [("/resume", None)]
+                )
+                for route, body in calls:
                     with contextlib.suppress(ServerLost, ServerRefusal):
                         self._pool.run(server.call(route, body, seconds=5)).result()
 
@@ -157,17 +163,17 @@ class WeightSender:
             # A server without a version is a new process, which knows nothing of its old group.
             is_kept = all(server.version for server in servers) and any(link.servers == servers for link in self._links)
             if not is_kept:
-                for link in [link for link in self._links if set(link.servers) & set(servers)]:
-                    self._close(link)
-                self._meet(servers)
+                self._close_links_of(servers)
+                self._form_group(servers)
 
-    def _meet(self, wanted: list[Server]) -> None:
+    def _form_group(self, wanted: list[Server]) -> None:
         servers = list(self._wait_for({server: self._pool.run(server.call(*_RESET)) for server in wanted}))
         if not servers:
             return
-        with self._surviving(servers):
+        with self._handling_failure(servers):
             self._links.append(self._link_by_best_route(servers))
-        if len(servers) > 1 and _still_there(servers) == servers and servers[0] not in self._receiving:
+        has_failed = servers[0] not in self._receiving
+        if has_failed and len(servers) > 1 and _still_there(servers) == servers:
             self._unshareable.update(servers)
             log.warning("The engines on %s cannot share a transfer, so each gets its own copy.", servers[0].node)
 
@@ -193,7 +199,7 @@ class WeightSender:
         return self._link(servers, torch.device("cpu"))
 
     def _link(self, servers: list[Server], device: torch.device) -> _Link:
-        """Raises `RuntimeError` unless all have joined."""
+        """Opens a transfer group with these servers. Raises `RuntimeError` unless all have joined."""
         seconds = servers[0].timeout
         size = 1 + sum(server.workers for server in servers)
         address = address_towards(servers[0].node)
@@ -220,9 +226,9 @@ class WeightSender:
 
     def _stream(self, tensors: Tensors, version: str) -> Generator[tuple[str, Tensor], None, None]:
         """Sends to the servers with our extension. Passes the tensors on, so that one gathering serves both kinds."""
-        each = functools.partial(self._each, has_extension=True)
+        call_each = functools.partial(self._call_each, has_extension=True)
         sums = {server.dtype: Checksums() for server in self._receiving if server.has_extension}
-        each(lambda server: server.call("/start_weight_update"))
+        call_each(lambda server: server.call("/start_weight_update"))
         try:
             # Each bucket is gathered while the engines load the one before it.
             for bucket in buckets(tensors):
@@ -230,14 +236,14 @@ class WeightSender:
                     cast = {name: self._cast(tensor, dtype) for name, tensor in bucket.items()}
                     of_dtype.add(cast.items())
                     self._wait_until_loaded()
-                    self._send_bucket(cast, [link for link in self._whole_links() if link.servers[0].dtype == dtype])
+                    self._send_bucket(cast, [link for link in self._intact_links() if link.servers[0].dtype == dtype])
                 yield from bucket.items()
             self._wait_until_loaded()
         except BaseException:
             self._loading = {}
-            each(lambda server: server.call(*_RESET))
+            call_each(lambda server: server.call(*_RESET))
             raise
-        each(lambda server: server.call("/finish_weight_update", {"weight_version": version}))
+        call_each(lambda server: server.call("/finish_weight_update", {"weight_version": version}))
         self._check({dtype: of_dtype.read() for dtype, of_dtype in sums.items()})
 
     def _cast(self, tensor: Tensor, dtype: str) -> Tensor:
@@ -246,15 +252,15 @@ class WeightSender:
         return tensor.to(getattr(torch, dtype))
 
     def _check(self, sent: dict[str, dict[str, int]]) -> None:
-        """`sent` has the checksums for each dtype."""
-        for server, (held, received) in self._each(_checksums_of, has_extension=True).items():
+        """Raises `RunError` if a server's checksums differ from those in `sent`, which has them for each dtype."""
+        for server, (held, received) in self._call_each(_checksums_of, has_extension=True).items():
             wrong = mismatches(sent[server.dtype], held, self._config, server.has_fp8_weights)
             if wrong := wrong or receipt_mismatches(sent[server.dtype], received):
                 raise broken_sync(
                     server, f"the checksums of {len(wrong)} parameters differ from those sent, such as {wrong[0]}"
                 )
 
-    def _whole_links(self) -> list[_Link]:
+    def _intact_links(self) -> list[_Link]:
         """Returns the groups of this pass that have all their members. The rest of any other leaves the pass."""
         self._receiving = _still_there(self._receiving)
         links = [link for link in self._links if set(link.servers) <= set(self._receiving)]
@@ -263,7 +269,7 @@ class WeightSender:
         return links
 
     def _send_bucket(self, bucket: dict[str, Tensor], links: list[_Link]) -> None:
-        """Returns once it has arrived. A broadcast that ran beside the gathering could block that for good."""
+        """Broadcasts the bucket, and waits for that. A broadcast beside the gathering could block it for good."""
         pieces = [tensor.flatten() for tensor in bucket.values()]
         flat = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
         shapes = {name: list(tensor.shape) for name, tensor in bucket.items()}
@@ -276,44 +282,51 @@ class WeightSender:
         # All start before any is waited for. Otherwise those behind a hung engine would run out of time with it.
         waits = {}
         for link in links:
-            with self._surviving(link.servers):
+            with self._handling_failure(link.servers):
                 waits[link] = link.group.start_broadcast(flat.to(link.group.device))
         for link, wait in waits.items():
-            with self._surviving(link.servers):
+            with self._handling_failure(link.servers):
                 wait()
 
     def _wait_until_loaded(self) -> None:
         loading, self._loading = self._loading, {}
         for link, calls in loading.items():
-            self._wait_for(calls, company=link.servers)
+            self._wait_for(calls, group=link.servers)
 
     def _reload(self, tensors: Tensors, version: str) -> None:
-        """For stock servers. They read the folder themselves, so they need it at the same path."""
+        """Gives stock servers the weights through a folder. They read it themselves, so need it at the same path."""
         write_model(self._model_files, tensors, self._folder)
         body = {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}
-        self._each(lambda server: server.call("/collective_rpc", body, seconds=_RELOAD_SECONDS), has_extension=False)
-        self._each(lambda server: server.call("/update_weight_version", {"new_version": version}), has_extension=False)
+        self._call_each(
+            lambda server: server.call("/collective_rpc", body, seconds=_RELOAD_SECONDS), has_extension=False
+        )
+        self._call_each(
+            lambda server: server.call("/update_weight_version", {"new_version": version}), has_extension=False
+        )
 
-    def _each(self, call: Callable[[Server], Any], has_extension: bool | None = None) -> dict[Server, Any]:
+    def _call_each(self, call: Callable[[Server], Any], has_extension: bool | None = None) -> dict[Server, Any]:
         """Makes the call to every server of the pass, or of one kind, at once. Returns the answers that came."""
         self._receiving = _still_there(self._receiving)
         chosen = [server for server in self._receiving if has_extension in (None, server.has_extension)]
         return self._wait_for({server: self._pool.run(call(server)) for server in chosen})
 
-    def _wait_for(self, calls: dict[Server, Future], company: list[Server] | None = None) -> dict[Server, Any]:
-        """`company` is the servers' group, for calls in which one of them may fail through another's fault."""
+    def _wait_for(self, calls: dict[Server, Future], group: list[Server] | None = None) -> dict[Server, Any]:
+        """Returns the answers that came. Give the servers' `group` if one may fail through another's fault."""
         answers = {}
         for server, call in calls.items():
             try:
-                with self._surviving(company or [server]):
+                with self._handling_failure(group or [server]):
                     answers[server] = call.result()
             except ServerLost as lost:
                 self._lose(server, lost)
         return answers
 
     @contextlib.contextmanager
-    def _surviving(self, servers: list[Server]) -> Iterator[None]:
-        """A failure among several shows no culprit, so it sends them all to the second pass."""
+    def _handling_failure(self, servers: list[Server]) -> Iterator[None]:
+        """Gives up a single server that fails within it, unless that one is well and has only refused.
+
+        A failure among several shows no culprit, so it sends them all to the second pass.
+        """
         try:
             yield
         except RuntimeError as error:  # A refusal, or torch.distributed's own error.
@@ -331,15 +344,17 @@ class WeightSender:
 
     def _leave_pass(self, servers: list[Server]) -> None:
         self._receiving = [server for server in self._receiving if server not in servers]
-        for link in [link for link in self._links if set(link.servers) & set(servers)]:
-            self._close(link)
+        self._close_links_of(servers)
 
-    def _close(self, link: _Link) -> None:
-        self._links.remove(link)
-        link.group.close()
+    def _close_links_of(self, servers: list[Server]) -> None:
+        for link in list(self._links):
+            if set(link.servers) & set(servers):
+                self._links.remove(link)
+                link.group.close()
 
 
 def _pause(server: Server) -> Any:
+    """Pauses the server. Its running requests are kept, unless it has had no weights from this run yet."""
     return server.call(f"/pause?mode={'keep' if server.version else 'abort'}&clear_cache=true")
 
 

@@ -19,7 +19,7 @@ BACKEND = "open_rl"
 
 
 class TransferGroup:
-    """Rank 0 is the trainer, and the others are the engines' tensor-parallel workers."""
+    """A process group in which rank 0 is the trainer, and the others are the engines' tensor-parallel workers."""
 
     def __init__(self, store: dist.TCPStore, rank: int, size: int, device: torch.device, seconds: float) -> None:
         self.device = device
@@ -40,7 +40,7 @@ class TransferGroup:
         self._connect()
 
     def _connect(self) -> None:
-        """NCCL connects in its first collective, which no time limit bounds."""
+        """Makes a first broadcast, in a thread so that it can time out. NCCL connects in it, with no time limit."""
         greeting: Future[None] = Future()
 
         def greet() -> None:

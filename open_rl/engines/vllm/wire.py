@@ -137,7 +137,7 @@ class _FullReply(msgspec.Struct):
 
 
 def read_reply(reply: bytes, sampling: Sampling, tokenizer: "PreTrainedTokenizerBase") -> Completion:
-    """Raises `ValueError` for what is no sample."""
+    """Returns the sample in a server's reply. Raises `ValueError` if it holds none."""
     kind: Any = _FullReply if sampling.likeliest else _Reply
     (choice,) = msgspec.json.decode(reply, type=kind).choices
     reason = choice.finish_reason

@@ -24,7 +24,7 @@ class Meeting(WeightTransferInitInfo):
     port: int
     size: int
     first_rank: int
-    """Of this engine's workers."""
+    """The rank of this engine's first worker."""
     on_gpu: bool
     seconds: float
 
@@ -108,7 +108,7 @@ class Extension:
         return self.weight_transfer_engine.received.read()
 
     def open_rl_adapter_checksums(self: Any) -> dict[str, int]:
-        """Of the newest adapter. What vLLM has loaded under a name that no layer has is never applied, so left out."""
+        """Returns the newest adapter's checksums. Matrices that match no layer are never applied, so left out."""
         manager = self.model_runner.lora_manager._adapter_manager
         adapters = manager.list_adapters()
         sums = {}
