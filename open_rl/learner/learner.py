@@ -279,8 +279,8 @@ class _Totals:
         packed_tokens = 0
         for names, values, tokens in shares:
             packed_tokens += tokens
-            for name, value in zip(names, values, strict=True):
-                by_name[name].append(value)
+            for kind_and_name, value in zip(names, values, strict=True):
+                by_name[kind_and_name].append(value)
         loss = float(np.sum(by_name.pop(("loss", ""))))
         metrics = {}
         for (kind, name), values in by_name.items():
