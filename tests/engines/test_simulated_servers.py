@@ -268,6 +268,25 @@ def test_a_group_stays_on_one_server_and_a_lost_servers_requests_go_to_the_other
     assert [each.text for each in sample_groups(engine, 8, 3)] == expected
 
 
+def test_a_request_that_is_cancelled_just_as_it_gets_an_engine_leaves_no_load(start):
+    """With a load and nothing to compute, a healthy engine would be given up as stuck."""
+    engine, _ = start([SimulatedEngine(echo)])
+    (server,) = engine.pool.servers
+
+    async def cancel_before_it_wakes():
+        request = asyncio.create_task(engine.pool.sample(np.array([3]), Sampling(4), seed=0, group=0))
+        await asyncio.sleep(0)  # It waits in the queue, since the engine has no weights yet.
+        server.state = "live"
+        engine.pool._place_queued()
+        assert server.load == 1
+        request.cancel()
+        await asyncio.wait([request])
+        assert request.cancelled()
+
+    engine.pool.run(cancel_before_it_wakes()).result()
+    assert server.load == 0
+
+
 def test_an_engine_counts_as_idle_only_while_it_has_no_request(start):
     async def take_long(route):
         if route.endswith("generate"):

@@ -89,10 +89,7 @@ class ServerPool:
         """Returns one sample from whichever server has room, and asks another if that one is lost."""
         ticket = next(self._tickets)
         while True:
-            queued = _Queued(group, ticket, asyncio.get_running_loop().create_future())
-            heapq.heappush(self._queue, queued)
-            self._place_queued()
-            server = await queued.server
+            server = await self._take_server(group, ticket)
             try:
                 if server.state == "live":  # It may have been lost since it was chosen.
                     completion = await _generate(server, adapter or self.adapter, tokens, sampling, seed)
@@ -101,8 +98,7 @@ class ServerPool:
             except ServerLost as lost:
                 self._give_up(server, str(lost))
             finally:
-                server.load -= 1
-                self._place_queued()
+                self._release(server)
 
     async def sample_on(self, server: Server, tokens: Context, sampling: Sampling, seed: int) -> Completion:
         """Returns one sample from this very server, ahead of the requests that wait there."""
@@ -110,8 +106,7 @@ class ServerPool:
         try:
             return await _generate(server, self.adapter, tokens, sampling, seed, is_urgent=True)
         finally:
-            server.load -= 1
-            self._place_queued()
+            self._release(server)
 
     def mark_live(self, servers: list[Server]) -> None:
         async def on_the_loop() -> None:
@@ -127,6 +122,23 @@ class ServerPool:
             self._give_up(server, problem)
 
         self.run(on_the_loop()).result()
+
+    async def _take_server(self, group: int, ticket: int) -> Server:
+        """Waits in the queue for a server. The request counts in its load until `_release`."""
+        chosen: asyncio.Future[Server] = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._queue, _Queued(group, ticket, chosen))
+        self._place_queued()
+        try:
+            return await chosen
+        except asyncio.CancelledError:
+            # The request may have been given a server, and been cancelled before it woke.
+            if chosen.done() and not chosen.cancelled() and chosen.exception() is None:
+                self._release(chosen.result())
+            raise
+
+    def _release(self, server: Server) -> None:
+        server.load -= 1
+        self._place_queued()
 
     def _place_queued(self) -> None:
         """Gives the oldest requests a server while there is room. It wakes no others, however many are waiting."""
