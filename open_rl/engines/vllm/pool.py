@@ -43,7 +43,7 @@ class _Queued(NamedTuple):
 
 
 class ServerPool:
-    """The servers of a run. Its coroutines must be given to `run`."""
+    """Routes a run's requests to its servers, on an event loop of its own. Start its coroutines with `run`."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class ServerPool:
         self.servers = servers
         self.failure: InputError | RunError | None = None
         self.adapter: ServedAdapter | None = None
-        """What requests that name none are sampled with, from the moment at which they get a server."""
+        """The adapter for requests that name none. A request takes the one that is set when it gets a server."""
         self.required = required
         self._settings = settings
         self._max_load = min(_MAX_LOAD, max(1, spare_files() // 2 // len(servers)))
@@ -89,10 +89,7 @@ class ServerPool:
         """Returns one sample from whichever server has room, and asks another if that one is lost."""
         ticket = next(self._tickets)
         while True:
-            queued = _Queued(group, ticket, asyncio.get_running_loop().create_future())
-            heapq.heappush(self._queue, queued)
-            self._place_queued()
-            server = await queued.server
+            server = await self._take_server(group, ticket)
             try:
                 if server.state == "live":  # It may have been lost since it was chosen.
                     completion = await _generate(server, adapter or self.adapter, tokens, sampling, seed)
@@ -101,8 +98,7 @@ class ServerPool:
             except ServerLost as lost:
                 self._give_up(server, str(lost))
             finally:
-                server.load -= 1
-                self._place_queued()
+                self._release(server)
 
     async def sample_on(self, server: Server, tokens: Context, sampling: Sampling, seed: int) -> Completion:
         """Returns one sample from this very server, ahead of the requests that wait there."""
@@ -110,8 +106,7 @@ class ServerPool:
         try:
             return await _generate(server, self.adapter, tokens, sampling, seed, is_urgent=True)
         finally:
-            server.load -= 1
-            self._place_queued()
+            self._release(server)
 
     def mark_live(self, servers: list[Server]) -> None:
         async def on_the_loop() -> None:
@@ -127,6 +122,23 @@ class ServerPool:
             self._give_up(server, problem)
 
         self.run(on_the_loop()).result()
+
+    async def _take_server(self, group: int, ticket: int) -> Server:
+        """Waits in the queue for a server. The request counts in its load until `_release`."""
+        chosen: asyncio.Future[Server] = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._queue, _Queued(group, ticket, chosen))
+        self._place_queued()
+        try:
+            return await chosen
+        except asyncio.CancelledError:
+            # The request may have been given a server, and been cancelled before it woke.
+            if chosen.done() and not chosen.cancelled() and chosen.exception() is None:
+                self._release(chosen.result())
+            raise
+
+    def _release(self, server: Server) -> None:
+        server.load -= 1
+        self._place_queued()
 
     def _place_queued(self) -> None:
         """Gives the oldest requests a server while there is room. It wakes no others, however many are waiting."""
@@ -191,7 +203,7 @@ class ServerPool:
         self._place_queued()
 
     async def _comes_up(self, server: Server) -> bool:
-        """A server that is not ours is waited for only while others carry the run."""
+        """Waits for the server, and returns whether it is up. A user's is awaited only while others carry the run."""
         deadline = time.monotonic() + self._settings.vllm_startup_timeout
         while server.host or not server.restarts or self.having("live", "needs weights"):
             if await server.is_healthy():
@@ -216,16 +228,16 @@ class ServerPool:
 
     async def _watch(self, server: Server) -> None:
         """Returns when the server is lost."""
-        computed = asked = 0.0
+        computed = asked_at = 0.0
         while server.state != "lost":
             now = time.monotonic()
             if server.host and server.host.has_ended:
                 self._give_up(server, "its process ended")
             elif not server.load or server.is_syncing:
                 server.last_progress = now
-            elif now - max(asked, server.last_progress) > server.timeout / 4:
+            elif now - max(asked_at, server.last_progress) > server.timeout / 4:
                 try:
-                    asked = now
+                    asked_at = now
                     before = computed
                     computed = await server.tokens_computed()
                     if computed != before:
