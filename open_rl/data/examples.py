@@ -7,6 +7,7 @@ import logging
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,8 @@ from open_rl.data.messages import has_question
 from open_rl.data.mixer import Ingredient
 from open_rl.data.row_pictures import FILES, are_files_unchanged, digest_of_pictures, files_cell
 from open_rl.data.settings import DataSettings
-from open_rl.data.sources import Source, open_source
+from open_rl.data.sources import Source, header_names, open_source
+from open_rl.data.unread_pictures import NAMED_FILES, first_unread_picture, named_files_cell
 from open_rl.errors import InputError
 from open_rl.terminal.display import Activity
 
@@ -51,8 +53,10 @@ _SCHEMA = pa.schema(
         "columns_digest": pa.uint64(),  # Of all but the prompt.
         "choice_digest": pa.uint64(),  # Of its choice of tools and environments.
         FILES: pa.large_string(),
+        NAMED_FILES: pa.large_string(),
     }
 )
+_MOST_ROWS_SEARCHED_FOR_PICTURES = 1000
 
 
 def short_hash(content: bytes) -> int:
@@ -92,6 +96,8 @@ class Examples:
         """An eval set is a benchmark, so a row that cannot be used is refused, and not dropped."""
         self.remarks: set[str] = set()
         """What was out of the ordinary in making its prompts."""
+        self._is_played = False
+        """Whether an environment or an agent gets the rows, and makes their prompts."""
         self._causes: list[str] = []
         self._given_up = np.zeros(len(self.rows), bool)
         self._stored = self.table["example"]
@@ -110,6 +116,7 @@ class Examples:
     def require(self, needs_answer: NeedsAnswer, needs_prompt: bool = True) -> "Examples":
         """Drops the rows that lack what the run needs of them. An environment or an agent may bring the prompt."""
         settings = self._settings
+        self._is_played = not needs_prompt
         if needs_prompt:
             fix = self._why_none(settings.sft_messages_key, PROMPT_COLUMNS, "name one with sft_messages_key")
             self.drop(~self.column("has_prompt"), "with no prompt", fix)
@@ -130,6 +137,22 @@ class Examples:
         )
         self.drop(lacking, "with no answer", fix)
         return self
+
+    def refuse_unread_pictures(self) -> None:
+        """Refuses rows that name a picture in a column that is not read. Call it for a model that takes pictures."""
+        if self._settings.ignore_images or self._is_played:  # An environment may show the picture itself.
+            return
+        cells = self.table[NAMED_FILES]
+        rows = self.rows[self.kept & cells.is_valid().to_numpy()[self.rows]]
+        folders = {*self.source.folders, Path()}
+        for row in rows[:_MOST_ROWS_SEARCHED_FOR_PICTURES].tolist():
+            if found := first_unread_picture(cells[row].as_py(), folders):
+                column, file = found
+                raise InputError(
+                    f"{self.place_of(row)} names the picture {file:.100} in its column {column}, which the model would "
+                    "not get. Pictures are read from the columns image and images, so move it there. If the text is "
+                    "enough, set ignore_images or remove that column."
+                )
 
     def _columns(self) -> str:
         return f"its columns are {', '.join(self[0].columns):.200}"
@@ -223,7 +246,8 @@ class Examples:
 
 
 def _read_rows(source: Source, settings: DataSettings) -> Iterator[tuple]:
-    with Activity(f"Reading {source.name}", None) as task:
+    text_columns = header_names(settings)
+    with Activity(f"Reading {source.name}", None) as activity:
         for number, (place, row) in enumerate(source.rows(), 1):
             check_depth(row, place)
             example = read_example(row, place, settings)
@@ -251,9 +275,10 @@ def _read_rows(source: Source, settings: DataSettings) -> Iterator[tuple]:
                 digest_of(example.columns),
                 digest_of(example.tool_choice),
                 files_cell(example.pictures),
+                None if example.pictures else named_files_cell(row, text_columns),
             )
             if number % 1000 == 0:
-                task.advance(1000)
+                activity.advance(1000)
 
 
 def _digests(example: Example, content: bytes) -> tuple[int, int, int]:

@@ -85,6 +85,8 @@ class PromptSet:
         contents = hashlib.sha256()
         offset = first_row
         for number, part in enumerate(self.parts):
+            if encoder.pictures.processor:
+                part.refuse_unread_pictures()
             table, place = tokenised(part, encoder, shows_own_tools)
             lengths = table["length"].to_numpy()[place]
             _drop_long_ones(part, lengths, encoder.settings.max_prompt_token_length, room)

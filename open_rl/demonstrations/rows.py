@@ -21,10 +21,12 @@ from open_rl.data.files import MAX_ROW_SIZE, check_depth, too_large
 from open_rl.data.holdout import hold_out
 from open_rl.data.media import has_a_stored_picture, has_media, may_have_media, prompt_has_media, without_origins
 from open_rl.data.mixer import Ingredient, mixers_of
+from open_rl.data.row import named
 from open_rl.data.row_pictures import FILES, are_files_unchanged, files_cell
 from open_rl.data.sameness import RowUse
 from open_rl.data.settings import DataSettings
-from open_rl.data.sources import Source, open_source
+from open_rl.data.sources import Source, header_names, open_source
+from open_rl.data.unread_pictures import NAMED_FILES, named_files_cell
 from open_rl.demonstrations.calls import fits_plain_tags
 from open_rl.demonstrations.forms import IS_TRAINED, Conversation, Reading
 from open_rl.demonstrations.reading import COLUMNS, NO_COMMON_START, RowReader
@@ -51,6 +53,7 @@ _SCHEMA = pa.schema(
         "prompt_digest": pa.uint64(),
         "text_digest": pa.uint64(),
         FILES: pa.large_string(),
+        NAMED_FILES: pa.large_string(),
     }
 )
 _RAW_SCHEMA = pa.schema({"row": pa.large_binary()})
@@ -145,6 +148,7 @@ def read_sources(data: DataSettings, settings: SupervisedSettings) -> tuple[list
 
 
 def _read_rows(source: Source, data: DataSettings, settings: SupervisedSettings) -> Iterator[tuple]:
+    text_columns = {*header_names(data), *COLUMNS, *named(settings.completion_key)}
     with Activity(f"Reading {source.name}", None) as activity:
         for number, (place, row) in enumerate(source.rows(), 1):
             check_depth(row, place)
@@ -158,7 +162,8 @@ def _read_rows(source: Source, data: DataSettings, settings: SupervisedSettings)
                 raise too_large(place)
             asked = digest_of(reading.asked)
             traits = json.dumps(_traits(reader.row, reading))
-            yield stored, reading.problem, traits, asked, asked, files_cell(reading.pictures)
+            named_files = None if reading.pictures else named_files_cell(row, text_columns)
+            yield stored, reading.problem, traits, asked, asked, files_cell(reading.pictures), named_files
             if number % 1000 == 0:
                 activity.advance(1000)
 

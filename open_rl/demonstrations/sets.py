@@ -54,6 +54,8 @@ class DemonstrationSet:
         sizes = [np.empty(0, np.int64)]
         contents = hashlib.sha256()
         for number, part in enumerate(parts):
+            if encoder.chat.encoder.pictures.processor:
+                part.refuse_unread_pictures()
             table, places = _tokenised(part, encoder)
             longest = table["longest"].to_numpy()[places]
             self._fit_to_the_limit(part, settings, longest, table["shortest_cut"].to_numpy()[places])

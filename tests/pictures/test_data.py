@@ -244,6 +244,49 @@ def test_a_rows_only_picture_is_not_lost_in_a_column_of_another_name(cli, tmp_pa
     assert cli("data", tmp_path / "beside.parquet", *objective)[0] == 0
 
 
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"img": "cat.png"},
+        {"image_path": "cat.png"},
+        {"file_name": "cat.png"},
+        {"frames": ["cat.png", "more/dog.png"]},
+        {"extra_info": {"file": "more/dog.png"}},
+        {"imagePath": "elsewhere.jpg"},
+        {"figure": "elsewhere.jpg"},
+    ],
+    ids=lambda cells: next(iter(cells)),
+)
+def test_a_pictures_path_in_a_column_of_another_name_is_refused(prompts, write, cells):
+    data = write({"prompt": "so?"}, {"prompt": "why?"} | cells)
+    with pytest.raises(InputError, match=r"which the model would not get.*image and images.*ignore_images"):
+        prompts(data)
+    assert len(prompts(data, ignore_images=True)) == 2
+
+
+def test_a_demonstrations_picture_in_a_column_of_another_name_is_refused(write, vision_model, tmp_path):
+    data = write({"prompt": "why?", "completion": "So.", "file_name": "cat.png"})
+    settings = {"model_name_or_path": vision_model(), "dataset_mixer_list": [data], "output_dir": tmp_path / "run"}
+    with pytest.raises(InputError, match=r"row 1 names the picture cat\.png in its column file_name"):
+        make_plan(load_config(None, settings | {"objective": "sft"}))
+
+
+def test_text_that_only_names_a_picture_file_is_not_refused(prompts, write, tmp_path):
+    data = write({"prompt": "cat.png", "answer": "cat.png"}, {"prompt": "why?", "source": "scan.png"})
+    assert len(prompts(data)) == 2
+    CAT.save(tmp_path / "data" / "scan.png")  # The rows are cached by now.
+    with pytest.raises(InputError, match=r"row 2 names the picture scan\.png in its column source"):
+        prompts(data)
+
+
+def test_a_pictures_path_is_left_to_a_text_model_or_an_environment(cli, write, vision_model, tiny_model):
+    data = write({"prompt": "why?", "answer": "1", "file_name": "cat.png"})
+    flags = ["data", data, "--response_length", 8, "--model_name_or_path"]
+    assert "would not get" in cli(*flags, vision_model())[2]
+    assert cli(*flags, vision_model(), "--environment_factory", "game.py:Game")[0] == 0
+    assert cli(*flags, tiny_model())[0] == 0
+
+
 def test_score_does_not_ask_a_judge_about_a_picture_that_it_would_not_get(cli, write):
     data = write({"prompt": "why?", "image_path": "cat.png", "completion": "1", "answer": "1"})
     judge = ["--verifier", "general-quality", "--llm_judge_model", "any", "--llm_judge_url", "http://127.0.0.1:9/v1"]
