@@ -9,6 +9,8 @@ from pathlib import Path
 
 from open_rl.errors import InputError
 
+_PACKAGE = Path(__file__).resolve().parents[1]
+
 
 def with_imported_files(path: Path, root: Path | None = None) -> list[Path]:
     """Returns a Python file and all that it imports from `root`, by default its own folder, directly or not."""
@@ -64,8 +66,7 @@ def normalised(files: list[Path]) -> list[str]:
 
 def is_ours(path: Path) -> bool:
     """Whether a file is of this package, or one of the callbacks that ship with it."""
-    package = Path(__file__).resolve().parents[1]
-    return path.resolve().is_relative_to(package) or path.resolve().parent == package.with_name("callbacks")
+    return path.resolve().is_relative_to(_PACKAGE) or path.resolve().parent == _PACKAGE.with_name("callbacks")
 
 
 def is_installed(path: Path) -> bool:
@@ -84,11 +85,12 @@ def _imported_files(file: Path, root: Path, within: ast.AST | None = None) -> It
     for node in ast.walk(within or _parse(file)):
         if not isinstance(node, ast.Import | ast.ImportFrom):
             continue
-        level = getattr(node, "level", 0)
+        level = getattr(node, "level", 0)  # The dots before a relative import.
+        module = getattr(node, "module", None) or ""
         for alias in node.names:
-            parts = [part for part in f"{getattr(node, 'module', None) or ''}.{alias.name}".split(".") if part]
-            if not level and parts[0] == __package__:
-                continue  # The file lies in a checkout of ours.
+            parts = [part for part in f"{module}.{alias.name}".split(".") if part]
+            if not level and parts[0] == _PACKAGE.name:
+                continue  # The user's file may lie in a checkout of ours, whose code is not theirs.
             place = Path(os.path.normpath(file.parent / ("../" * (level - 1)))) if level else root
             for part in parts:
                 place /= part

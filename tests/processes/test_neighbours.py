@@ -12,6 +12,7 @@ from open_rl.environments.settings import EpisodeSettings
 from open_rl.environments.toolbox import Toolbox
 from open_rl.errors import InputError
 from open_rl.files import lookup
+from open_rl.files.code import with_imported_files
 from open_rl.files.lookup import load_object
 from open_rl.rewards.loaded import RewardRecipe
 from open_rl.run.planning import make_plan
@@ -65,3 +66,11 @@ def test_a_late_import_is_refused_where_one_process_has_two_of_that_name():
     settings = {"model_name_or_path": "unread", "dataset_mixer_list": ["builtin:arithmetic"]}
     with pytest.raises(**refused):
         make_plan(load_config(None, settings | {"environment_kind": late, "callbacks": {"mine": other}}))
+
+
+def test_our_own_package_is_no_neighbour_of_a_file_in_a_checkout(tmp_path):
+    (tmp_path / "open_rl").mkdir()
+    (tmp_path / "open_rl" / "__init__.py").touch()
+    (tmp_path / "helper.py").touch()
+    (tmp_path / "reward.py").write_text("import helper\nfrom open_rl import InputError\n")
+    assert with_imported_files(tmp_path / "reward.py") == [tmp_path / "reward.py", tmp_path / "helper.py"]
