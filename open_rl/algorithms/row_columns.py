@@ -20,7 +20,7 @@ _TRIED_ROWS = 1000
 _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 
 
-def some_of(sets: Iterable[PromptSet]) -> list[Prompt]:
+def prompts_to_check(sets: Iterable[PromptSet]) -> list[Prompt]:
     """Returns evenly spaced prompts of each task, for a check at the start that must not read millions of rows."""
     prompts = []
     for own in sets:
@@ -30,15 +30,13 @@ def some_of(sets: Iterable[PromptSet]) -> list[Prompt]:
 
 
 def cell_of(prompt: Prompt, column: str) -> Any:
-    """Returns None for a blank one."""
-    example = prompt.example
-    cells = {**example.columns, **({example.prompt_column: example.prompt} if example.prompt_column else {})}
-    value = Row(cells, prompt.source).get(column_key(column))
+    """Returns what the prompt's row has in this column, or None if that is blank."""
+    value = Row(prompt.example.all_columns, prompt.source).get(column_key(column))
     return None if is_blank(value) else value
 
 
 def _as_number(value: Any) -> float | None:
-    """A table's cells are all text, so text that spells a number counts."""
+    """Returns the value as a number, or None. Text that spells one counts, since a table's cells are all text."""
     try:
         return float(_TRUTH_VALUES.get(str(value).strip().lower(), value))
     except (TypeError, ValueError, OverflowError):
@@ -62,12 +60,12 @@ class RowColumns(Estimator):
     """Adds the columns to the episodes' inputs, and nothing to their advantages."""
 
     are_numbers: dict[str, bool]
-    """By column."""
+    """For each column, whether it holds numbers."""
 
     @classmethod
     def of(cls, columns: list[str], sets: Iterable[PromptSet]) -> "RowColumns":
         """Refuses a parameter that is no column of the data."""
-        prompts = some_of(sets)
+        prompts = prompts_to_check(sets)
         are_numbers = {}
         for column in columns:
             for prompt in prompts:
@@ -94,6 +92,7 @@ class RowColumns(Estimator):
                 f"loss_fn takes {column}, but row {prompt.row}, of {prompt.source}, has {cell!r:.80} there. "
                 "Give that row a value like the others'."
             )
+        # `np.asarray` would make a list into an array of its items, and this must be one value for all tokens.
         held = np.empty((), np.float32 if self.are_numbers[column] else object)
         held[()] = value
         return held

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from open_rl.algorithms.episode import Episode
-from open_rl.algorithms.row_columns import cell_of, some_of
+from open_rl.algorithms.row_columns import cell_of, prompts_to_check
 from open_rl.data.cells import as_text, column_key, with_plain_floats
 from open_rl.data.chat import PromptEncoder
 from open_rl.data.prompts import Prompt, PromptSet
@@ -42,8 +42,8 @@ class TeacherContext:
     _last: tuple[Prompt, _Edit] | None = None
 
     def check(self, sets: Iterable[PromptSet], room_for_samples: Mapping[str, int]) -> None:
-        """Tries it on some rows. `room_for_samples` is by task."""
-        prompts = some_of(sets)
+        """Refuses a column that is empty, or that makes a prompt too long. `room_for_samples` is by task."""
+        prompts = prompts_to_check(sets)
         if all(cell_of(prompt, self.column) is None for prompt in prompts):
             columns = {column_key(name) for prompt in prompts for name in prompt.example.columns}
             raise InputError(
@@ -94,7 +94,8 @@ class TeacherContext:
         context = cell_of(prompt, self.column)
         users = [place for place, message in enumerate(example.messages) if message["role"] == "user"]
         if context is None or not users:
-            return _Edit(*[as_tokens([])] * 3)
+            nothing = as_tokens([])
+            return _Edit(removed=nothing, inserted=nothing, ending=nothing)
         messages = list(example.messages)
         texts = {"prompt": messages[users[-1]]["content"], "privileged_context": _as_text(context)}
         content = _PLACEHOLDER.sub(lambda found: texts[found[1]], self.template)
@@ -116,7 +117,7 @@ class TeacherContext:
 
 
 def _as_text(cell: Any) -> str:
-    """A column may also hold several texts, or messages."""
+    """Returns a cell as text. It may also hold several texts, or messages."""
     if isinstance(cell, list):
         return "\n".join(map(_as_text, cell))
     if isinstance(cell, dict):

@@ -43,7 +43,7 @@ def read_verifier(cells: Row, place: str, settings: DataSettings) -> str | list[
 
 
 def read_answer(cells: Row, usual: str | None, verifier: Any, settings: DataSettings) -> RowAnswer:
-    """Its `raw` is the cell itself, but for text that the answer may have to be cut out of."""
+    """Finds a row's ground truth. Its `raw` is the cell itself, but for text that the answer may be cut out of."""
     keys = list(ANSWER_COLUMNS)
     if any(key in cells for key in ("ground_truth", "reward_model", "answer", "expected_answer")):
         keys.remove("solution")  # Where an answer column is blank, a worked solution beside it is no stand-in.
@@ -78,11 +78,13 @@ def read_answer(cells: Row, usual: str | None, verifier: Any, settings: DataSett
         answer = [humaneval_test(*map(cells.get, _HUMANEVAL_COLUMNS))]
         usual = "code"
     if key == "final_answer" and isinstance(solution := cells.get("solution"), str):
-        usual = "math" if last_boxed(solution) is not None else "gsm8k" if _GSM8K_ENDING.search(solution) else usual
+        if last_boxed(solution) is not None:
+            usual = "math"
+        elif _GSM8K_ENDING.search(solution):
+            usual = "gsm8k"
     if key is None and answer is None:  # A verifier has no use for an empty answer, but a function may.
-        return RowAnswer(
-            None, next((cell for cell in map(cells.get, keys) if isinstance(cell, str | list)), None), usual
-        )
+        empty = next((cell for cell in map(cells.get, keys) if isinstance(cell, str | list)), None)
+        return RowAnswer(None, empty, usual)
     is_passed_on = key in ("ground_truth", "reward_model") or (
         settings.raw_reward_arguments is not False and not isinstance(raw, str | None)
     )

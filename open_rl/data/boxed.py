@@ -35,7 +35,7 @@ def boxes(text: str) -> list[PlacedBox]:
 
 
 def last_boxed(text: str) -> str | None:
-    """None without a box. A last box that is never closed gives an empty answer, not the box before it."""
+    """Returns the last box's content, or None. One that is never closed gives an empty answer, not the box before."""
     openings = list(_BOX.finditer(text))
     return _read_box(text, openings[-1].end()).content if openings else None
 

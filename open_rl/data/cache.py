@@ -19,8 +19,18 @@ T = TypeVar("T")
 _BATCH_ROWS = 4096
 _BATCH_SIZE = 2**20
 
-_CODE = [path for name in ("data", "pictures") for path in sorted((Path(__file__).parents[1] / name).glob("*.py"))]
-READER = hashlib.sha256(b"".join(path.read_bytes() for path in _CODE)).hexdigest()
+
+def code_digest(*patterns: str) -> str:
+    """Returns a digest of this package's files that match the patterns, such as `data/*.py`."""
+    package = Path(__file__).parents[1]
+    digest = hashlib.sha256()
+    for pattern in patterns:
+        for path in sorted(package.glob(pattern)):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+READER = code_digest("data/*.py", "pictures/*.py")
 """A digest of the code that reads rows. A change to that code makes the cached tables anew."""
 
 
@@ -51,6 +61,7 @@ def cached_table(
     rows: Callable[[], Iterable[tuple]],
     is_current: Callable[[pa.Table], bool] = lambda table: True,
 ) -> pa.Table:
+    """Returns the table that is cached under `key`. If it is missing, damaged or not current, it is made of `rows`."""
     path = cache_path(f"{key}.arrow")
     with FileLock(path.with_suffix(".lock")):  # The other ranks wait for the first.
         with contextlib.suppress(OSError, pa.ArrowInvalid):
@@ -60,7 +71,8 @@ def cached_table(
         try:
             with pa.ipc.new_file(str(partial), schema) as writer:
                 for batch in in_batches(rows(), _row_size):
-                    writer.write_batch(pa.record_batch(list(map(list, zip(*batch, strict=True))), schema=schema))
+                    columns = [list(column) for column in zip(*batch, strict=True)]
+                    writer.write_batch(pa.record_batch(columns, schema=schema))
             return _map(partial.replace(path))
         except OSError as error:
             raise write_failure(path, error) from error

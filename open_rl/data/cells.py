@@ -16,16 +16,17 @@ class WrittenFloat(float):
 
 
 def column_key(name: Any) -> str:
-    """Headers are typed by people: `Ground Truth` is `ground_truth`."""
+    """Returns a header in its normal spelling: `Ground Truth` is `ground_truth`."""
     return "_".join(str(name).replace("-", " ").split()).casefold()
 
 
 def is_blank(value: Any) -> bool:
-    return value is None or value != value or value == [] or (isinstance(value, str) and not value.strip())
+    is_nan = value != value
+    return value is None or is_nan or value == [] or (isinstance(value, str) and not value.strip())
 
 
 def structured(value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON, or as Python prints it."""
+    """Returns the list or mapping that a text spells, as JSON or as Python prints it. Any other value stays."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         for parse in (json.loads, ast.literal_eval):
             try:
@@ -36,13 +37,16 @@ def structured(value: Any) -> Any:
 
 
 def as_text(value: Any) -> Any:
+    """Returns a cell as text, a list item by item, a mapping as it is, and None for a blank."""
     if is_blank(value):
         return None
     if isinstance(value, list):
         return [as_text(item) for item in value]
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")
-    return value if isinstance(value, dict) else json.dumps(value) if isinstance(value, bool) else str(value).strip()
+    if isinstance(value, dict):
+        return value
+    return json.dumps(value) if isinstance(value, bool) else str(value).strip()
 
 
 def with_plain_floats(value: Any) -> Any:

@@ -73,6 +73,7 @@ class PromptEncoder:
 
     @property
     def is_plain(self) -> bool:
+        """Whether messages are only joined, with no chat markers."""
         return self.template == TEMPLATES["plain"] or self.settings.apply_chat_template == "never"
 
     @property
@@ -183,6 +184,7 @@ class PromptEncoder:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def takes_as_it_is(self, example: Example) -> bool:
+        """Whether the row's plain text skips the template, as `apply_chat_template messages` has it."""
         return self.settings.apply_chat_template == "messages" and not example.is_chat
 
     def text_of(
@@ -294,7 +296,7 @@ def _with_fixed_date(template: str) -> str:
 
 
 def opens_thinking(text: str, turns: list[Message]) -> bool:
-    """Only what follows the last question counts, since instructions often name the tag."""
+    """Whether a prompt ends within thinking. Only what follows the question counts, as instructions name the tag."""
     question = next((turn["content"].strip() for turn in reversed(turns) if turn["role"] != "assistant"), "")
     if question and question in text:
         tail = text.rpartition(question)[2]

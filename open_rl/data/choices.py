@@ -76,6 +76,7 @@ def with_options(messages: list[Message], texts: list[str], cells: Row) -> list[
 
 
 def _shows(prompt: str, texts: list[str]) -> bool:
+    """Whether the prompt already lists every option after its letter."""
     prompt = " ".join(prompt.split())
     for letter, text in zip(LETTERS, texts, strict=False):
         marks = re.finditer(rf"\b{letter}(?:[).:\]]|\*\*| -)[*:]* ?", prompt, re.IGNORECASE)
@@ -183,7 +184,11 @@ def _with_answer(options: Options, answer: Any, place: str) -> Choices:
         by_text = next((number for number, text in enumerate(texts) if text.casefold() == written.casefold()), None)
     if type(answer) is int and not options.are_numbers:
         by_text = None  # MMLU's answer is a number, and its options are text even where they are digits.
-    by_place = LETTERS.index(label) if marked else int(written) if re.fullmatch(r"[0-9]{1,2}", written) else None
+    by_place = None
+    if marked:
+        by_place = LETTERS.index(label)
+    elif re.fullmatch(r"[0-9]{1,2}", written):
+        by_place = int(written)
     if by_place is not None and by_place < len(texts):
         if by_text in (None, by_place):
             return Choices(texts, LETTERS[by_place])

@@ -62,7 +62,7 @@ class Example:
     ground_truth: Any
     """For verifiers: text, or a list of texts. An object stays one, for a reward function."""
     verifier: str | list[str] | None
-    """What the row names."""
+    """The verifier that the row names."""
     usual_verifier: str | None
     """What rows of its layout are checked with, if neither it nor the settings name one."""
     is_chat: bool
@@ -72,7 +72,7 @@ class Example:
     template_variables: dict[str, Any] = field(default_factory=dict)
     """From its columns `tools`, `functions` and `chat_template_kwargs`."""
     raw: RawCells | None = None
-    """With `raw_reward_arguments` true."""
+    """Set only with `raw_reward_arguments` true."""
     raw_truth: Any = None
     """The ground truth as the data has it, unless `raw_reward_arguments` is false."""
     traits: tuple[str, ...] = ()
@@ -95,11 +95,11 @@ class Example:
     truth_for: dict[str, Any] = field(default_factory=dict)
     """What `choice` or `rubric` checks in place of `ground_truth`, which then is for the other verifiers."""
     pictures: dict[str, Picture] = field(default_factory=dict)
-    """Those that its messages have marks for, and those in its columns."""
+    """By key, the pictures that its messages have marks for, and those in its columns."""
 
     @property
     def prompt(self) -> str | list[Message]:
-        """In the form that the source has it."""
+        """The prompt in the form that the source has it: text or messages."""
         messages = self.own_messages or self.messages
         if self.is_chat:
             return [with_parts(turn, self.pictures) for turn in copy.deepcopy(messages)]
@@ -107,7 +107,7 @@ class Example:
 
     @property
     def shown_pictures(self) -> list[Picture]:
-        """Those that the model gets, each once, in the order of its messages."""
+        """The pictures that the model gets, each once, in the order of its messages."""
         text = "".join(turn["content"] for turn in self.messages)
         return list(dict.fromkeys(pictures_in(text, self.pictures)))
 
@@ -118,9 +118,15 @@ class Example:
         return without_marks(last, self.pictures)
 
     @property
+    def all_columns(self) -> dict[str, Any]:
+        """`columns`, with the prompt under its own header."""
+        prompt = {self.prompt_column: self.prompt} if self.prompt_column else {}
+        return prompt | self.columns
+
+    @property
     def row(self) -> dict[str, Any]:
-        """All its columns, for an environment or an agent."""
-        row = {**({self.prompt_column: self.prompt} if self.prompt_column else {}), **with_plain_floats(self.columns)}
+        """All its columns as an environment or an agent gets them: with plain floats, and with opened pictures."""
+        row = with_plain_floats(self.all_columns)
         return opened(row) if self.pictures else row
 
     @property
@@ -130,13 +136,16 @@ class Example:
 
 
 def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Example:
+    """Finds a row's prompt, ground truth and verifier, whichever of the known layouts it has."""
     found = RowPictures(row, place, settings.ignore_images)
     row = found.row
     cells = Row(row, place)
     # These two columns are verl's own, so where no setting decides, such a row is read as verl reads it.
-    is_verls = "reward_model" in cells and "data_source" in cells
-    prefers_prompt = is_verls if settings.prefer_prompt_column is None else settings.prefer_prompt_column
-    last_turn = settings.last_assistant_turn or ("keep" if is_verls else None)
+    is_verl_row = "reward_model" in cells and "data_source" in cells
+    prefers_prompt = is_verl_row if settings.prefer_prompt_column is None else settings.prefer_prompt_column
+    last_turn = settings.last_assistant_turn or ("keep" if is_verl_row else None)
+
+    # The prompt's column, and the answer.
     prompt_keys: tuple[str, ...] = ("prompt", *PROMPT_COLUMNS) if prefers_prompt else PROMPT_COLUMNS
     prompt_key, prompt = cells.first(*named(settings.sft_messages_key) or prompt_keys)
     is_mbpp = prompt_key is None and not settings.sft_messages_key and "text" in cells and "test_list" in cells
@@ -146,8 +155,8 @@ def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Exa
     code = read_code_row(cells)
     if code and not settings.sft_messages_key and prompt_key in code.in_place_of:
         prompt_key, prompt = code.prompt_key, code.prompt
-    is_nemos = prompt_key == nemo_gym.PROMPT
-    if is_nemos:
+    is_nemo_gym_row = prompt_key == nemo_gym.PROMPT
+    if is_nemo_gym_row:
         prompt = nemo_gym.as_chat(cells)
         last_turn = last_turn or "keep"
     elif prompt_key == "question" and cells.get("question.stem"):  # As in ARC's own files.
@@ -159,6 +168,7 @@ def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Exa
     if code and not settings.ground_truths_key:
         answer = RowAnswer(code.tests, code.tests, code.verifier)
 
+    # The messages that the model gets.
     messages = found.placed(read_messages(prompt, place))
     ends_with_assistant = bool(messages) and messages[-1]["role"] == "assistant"
     is_transcript = prompt_key not in ("prompt", nemo_gym.PROMPT) and not settings.sft_messages_key
@@ -173,21 +183,25 @@ def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Exa
     columns = {str(name).strip(): value for name, value in row.items() if column_key(name) != prompt_key}
     example = Example(messages, as_text(answer.text), verifier, answer.usual_verifier, is_chat, columns)
     example.pictures = found.pictures
+
+    # What some layouts add: starter code, options, a passage or a rubric.
     if code:
         example.starter_code = code.starter_code
     elif is_humaneval(cells) and is_python(cells.get("prompt")):
         example.starter_code = cells.get("prompt")
     if settings.show_choices and (choices := read_choices(cells, answer.raw, bool(settings.ground_truths_key))):
         _add_choices(example, choices)
-        if not is_nemos:  # Its prompts are complete, in forms of their own.
+        if not is_nemo_gym_row:  # Its prompts are complete, in forms of their own.
             example.messages = with_options(messages, choices.texts, cells)
-    elif is_nemos and messages and not answer.usual_verifier and "rubric" not in cells:
+    elif is_nemo_gym_row and messages and not answer.usual_verifier and "rubric" not in cells:
         example.usual_verifier = nemo_gym.usual_verifier(messages[-1]["content"], example.ground_truth)
     passage = None if is_chat or not messages else unseen_passage(cells, prompt_key, example.question)
     if passage and settings.show_passage:
         example.messages = [{"role": "user", "content": f"{passage}\n\n{example.messages[-1]['content']}"}]
     if (rubric := read_rubric(cells)) and not settings.ground_truths_key:
         _add_rubric(example, rubric)
+
+    # What tools, reward functions and the chat template get.
     example.prompt_column = next((str(name).strip() for name in row if column_key(name) == prompt_key), None)
     if any(key in cells for key in _TOOL_COLUMNS):
         example.tool_choice = read_tool_choice(*map(cells.get, _TOOL_COLUMNS))
@@ -209,6 +223,7 @@ def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Exa
         is_continued = messages[-1]["role"] == "assistant" and settings.last_assistant_turn == "continue"
         example.opens_thinking = ending.endswith(OPENINGS) or (is_continued and bool(open_thinking(ending)))
 
+    # The traits, which are counted and checked at the start.
     has_two_prompts = (
         prompt_key == "messages" and settings.prefer_prompt_column is None and not settings.sft_messages_key
     )
@@ -220,8 +235,8 @@ def read_example(row: dict[str, Any], place: str, settings: DataSettings) -> Exa
         guesses.TWO_PROMPTS: has_two_prompts and _asks_something_else(cells, messages, found),
         guesses.PASSAGE: bool(passage) and settings.show_passage is None,
         guesses.LAST_ASSISTANT_TURN: ends_with_assistant and prompt_key == "prompt" and last_turn is None,
-        guesses.VERL_GSM8K: is_verls and str(verifier).lower() == "openai/gsm8k",
-        guesses.GRADED_LAYOUT: is_nemos or bool(rubric) or "expected_answer" in cells,
+        guesses.VERL_GSM8K: is_verl_row and str(verifier).lower() == "openai/gsm8k",
+        guesses.GRADED_LAYOUT: is_nemo_gym_row or bool(rubric) or "expected_answer" in cells,
         guesses.PICTURES: bool(example.pictures),
         guesses.MEDIA: is_media,
         guesses.MEDIA_OR_CONTAINER: not is_media and (may_have_media(unread) or has_a_stray_picture),

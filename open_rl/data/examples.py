@@ -120,12 +120,12 @@ class Examples:
         if needs_prompt:
             fix = self._why_none(settings.sft_messages_key, PROMPT_COLUMNS, "name one with sft_messages_key")
             self.drop(~self.column("has_prompt"), "with no prompt", fix)
-        if (totals := self._have(guesses.TOTAL)).any():
+        if (totals := self._rows_with_trait(guesses.TOTAL)).any():
             self.remarks.add("has a total")
             self.drop(totals, "with a table's total in place of a prompt", "give prompts")
-        if self._have(guesses.FUNCTIONS).any():
+        if self._rows_with_trait(guesses.FUNCTIONS).any():
             self.remarks.add("has functions")
-        if self._have(guesses.GRADED_LAYOUT).any():
+        if self._rows_with_trait(guesses.GRADED_LAYOUT).any():
             self.remarks.add("has a graded layout")
         verifiers = self.table["verifier"].combine_chunks().dictionary_encode()
         if settings.verifier_key and verifiers.dictionary.to_pylist() == ["null"]:
@@ -165,7 +165,7 @@ class Examples:
                 return f"its column {name} is empty; fill that, or {fix}"
         return f"{self._columns()}; {fix}"
 
-    def _have(self, trait: str) -> np.ndarray:
+    def _rows_with_trait(self, trait: str) -> np.ndarray:
         return pc.match_substring(self.table["traits"], json.dumps(trait)).to_numpy()[self.rows]
 
     def __getitem__(self, row: int) -> Example:
@@ -174,9 +174,11 @@ class Examples:
         return example
 
     def column(self, name: str) -> np.ndarray:
+        """Returns a column of the cached table, with an entry for each of `rows`."""
         return self.table[name].to_numpy()[self.rows]
 
     def drop(self, unwanted: np.ndarray, cause: str, fix: str) -> None:
+        """Drops the `unwanted` ones of `rows`. That is an error if none is left, or if every row must be kept."""
         dropped = self.rows[unwanted & self.kept]
         if count := len(dropped):
             self._causes.append(f"{count} {cause}")
@@ -214,7 +216,14 @@ class Examples:
         """The numbers of the rows that were not dropped, each once. Leaving rows to an eval does not change them."""
         return np.flatnonzero(np.bincount(self.rows[self.kept | self._given_up]))  # Far quicker than `np.unique`.
 
+    @property
+    def places_among_usable(self) -> np.ndarray:
+        """For each of `rows`, its index in `usable_rows`. A dropped row gets a valid index that means nothing."""
+        usable = self.usable_rows
+        return np.searchsorted(usable, self.rows).clip(max=len(usable) - 1)
+
     def report(self) -> None:
+        """Warns of the rows that were dropped."""
         if self._causes:
             log.warning(
                 "Dropped %d of %d rows of %s: %s.",
@@ -241,7 +250,7 @@ class Examples:
         firsts = rows[np.unique(tasks.indices.to_numpy(), return_index=True)[1]]
         for row, task in zip(firsts, tasks.dictionary, strict=True):
             truth, verifier, usual, *others = json.loads(task.as_py())
-            example = Example([], truth, verifier, usual, False, {}, truth_for=dict(others))
+            example = Example([], truth, verifier, usual, is_chat=False, columns={}, truth_for=dict(others))
             yield int(row), example
 
 
@@ -282,9 +291,10 @@ def _read_rows(source: Source, settings: DataSettings) -> Iterator[tuple]:
 
 
 def _digests(example: Example, content: bytes) -> tuple[int, int, int]:
-    """Returns the three digests by which two rows can be the same. A row without a prompt has only its `content`."""
+    """Returns `text_digest`, `prompt_digest` and `row_digest`. Without a prompt, all three are of `content`."""
     if not example.messages:
-        return (short_hash(content),) * 3
+        digest = short_hash(content)
+        return digest, digest, digest
 
     text = short_hash(json.dumps([[turn["role"], turn["content"].strip()] for turn in example.messages]).encode())
     fields = [{**turn, "content": None} for turn in example.messages]

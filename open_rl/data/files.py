@@ -11,7 +11,7 @@ import json
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -43,7 +43,7 @@ def format_of(path: Path) -> str:
 
 
 def read_file(path: Path, header_names: Collection[str]) -> Iterator[PlacedRow]:
-    """A table's header is the line that has the most of `header_names`."""
+    """Yields a data file's rows. A table's header is the line that has the most of `header_names`."""
     for place, cells in _read_rows(path, header_names):
         row = FileRow(cells)
         row.path = path
@@ -66,7 +66,7 @@ def _read_rows(path: Path, header_names: Collection[str]) -> Iterator[PlacedRow]
 
 
 def rows_at_once(schema: pa.Schema) -> int:
-    """Rows that hold files, such as pictures, are taken a few at a time."""
+    """Returns how many rows to read at a time: few, if they hold files such as pictures."""
 
     def holds_files(kind: pa.DataType) -> bool:
         is_binary = pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
@@ -149,7 +149,7 @@ def _parse(text: str, path: Path, line: int | None) -> Any:
 
 
 def _is_one_row_a_line(path: Path) -> bool:
-    """Either kind of JSON comes under either name."""
+    """Whether the file is JSON lines, and not one JSON document. Either kind comes under either ending."""
     with _open_text(path) as file:
         start = file.read(MAX_TEXT_SIZE).lstrip()
     first, _, rest = start.partition("\n")
@@ -173,7 +173,7 @@ def _read_json(path: Path) -> Iterator[PlacedRow]:
 
 
 def _rows_within(content: Any, path: Path) -> list[Any]:
-    """A list of rows, one under a key, an object of columns, or a single row."""
+    """Returns a JSON document's rows. It is a list of them, such a list under a key, an object of columns, or a row."""
     if not isinstance(content, dict):
         return content if isinstance(content, list) else [content]
     lists = {name: value for name, value in content.items() if isinstance(value, list) and value}
@@ -203,15 +203,32 @@ def _records(path: Path, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
         raise InputError(f"{path}, line {line} has a stray or unclosed quote ({error}). Mend that row.") from None
 
 
-def _read_table(path: Path, header_names: Collection[str]) -> Iterator[PlacedRow]:
-    candidates = [
-        (sum(column_key(cell) in header_names for cell in cells), -line, len(cells), delimiter, cells)
-        for delimiter in ",;\t|"
-        for line, cells in itertools.islice(_records(path, delimiter=delimiter), _HEADER_WITHIN)
-    ]
+class _Header(NamedTuple):
+    """A line of a table that may be its header, as one delimiter splits it."""
+
+    names: list[str]
+    line: int
+    delimiter: str
+    known_columns: int
+
+
+def _find_header(path: Path, header_names: Collection[str]) -> _Header | None:
+    """Returns the line with the most known columns, and of those the earliest and widest. None for an empty file."""
+    candidates = []
+    for delimiter in ",;\t|":
+        for line, cells in itertools.islice(_records(path, delimiter=delimiter), _HEADER_WITHIN):
+            known = sum(column_key(cell) in header_names for cell in cells)
+            candidates.append(_Header(cells, line, delimiter, known))
     if not candidates:
+        return None
+    return max(candidates, key=lambda each: (each.known_columns, -each.line, len(each.names), each.delimiter))
+
+
+def _read_table(path: Path, header_names: Collection[str]) -> Iterator[PlacedRow]:
+    found = _find_header(path, header_names)
+    if found is None:
         return
-    known, negated_line, _, delimiter, header = max(candidates)
+    header, header_line, delimiter, known = found
     if not known:
         raise InputError(
             f"{path} has no header with a known column; its first row is {', '.join(header):.200}. "
@@ -220,11 +237,13 @@ def _read_table(path: Path, header_names: Collection[str]) -> Iterator[PlacedRow
         )
     named = [name for name in header if name]
     if len(set(map(column_key, named))) < len(named):
-        raise InputError(f"{path}, line {-negated_line} names a column twice. Rename one.")
+        raise InputError(f"{path}, line {header_line} names a column twice. Rename one.")
     keys = list(map(column_key, header))
     needed = max(index for index, name in enumerate(header) if name) + 1
     for line, cells in _records(path, delimiter=delimiter, strict=True):
-        if line > -negated_line and not (len(cells[0]) == len(header[0]) and list(map(column_key, cells)) == keys):
+        # Files that were joined have a header each. The first cell's length rules most rows out cheaply.
+        repeats_the_header = len(cells[0]) == len(header[0]) and list(map(column_key, cells)) == keys
+        if line > header_line and not repeats_the_header:
             if cells == [_FENCE]:
                 raise _fenced(f"{path}, line {line}")
             if delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):

@@ -50,10 +50,10 @@ def hold_out(
     benchmarks = []
     if settings.hold_out_eval and parts:
         benchmarks = _benchmarks(parts, eval_parts, (written, written), (given, given))
-    _leave(parts, benchmarks, written, written)
+    _give_up_shared_rows(parts, benchmarks, written, written)
     held = _split_off_share(parts, settings.holdout_share, same_by) if settings.holdout_share and parts else []
     if settings.hold_out_eval and for_training:
-        _leave(parts, benchmarks + held, given, given)
+        _give_up_shared_rows(parts, benchmarks + held, given, given)
     return held
 
 
@@ -66,14 +66,16 @@ def leave_to_another_task(parts: list[Examples], use: RowUse, eval_parts: list[E
     ways = [(written, written), (_as_given(use, with_columns), _as_given(eval_use, with_columns))]
     benchmarks = _benchmarks(parts, eval_parts, *ways)
     for of_training, of_eval in ways:
-        _leave(parts, benchmarks, of_training, of_eval)
+        _give_up_shared_rows(parts, benchmarks, of_training, of_eval)
 
 
 def _as_written(with_columns: bool) -> _Digests:
+    """Compares rows by what the source has."""
     return lambda part: part.column("row_digest" if with_columns else "prompt_digest")
 
 
 def _as_given(use: RowUse, with_columns: bool) -> _Digests:
+    """Compares rows by what the run makes of them, such as their tokens."""
     return lambda part: use.digests(part, with_columns)
 
 
@@ -99,7 +101,9 @@ def _benchmarks(parts: list[Examples], eval_parts: list[Examples], *ways: tuple[
     return others
 
 
-def _leave(parts: list[Examples], eval_parts: list[Examples], of_training: _Digests, of_eval: _Digests) -> None:
+def _give_up_shared_rows(
+    parts: list[Examples], eval_parts: list[Examples], of_training: _Digests, of_eval: _Digests
+) -> None:
     if not eval_parts:
         return
     evaluated = _distinct(eval_parts, of_eval)
@@ -116,10 +120,10 @@ def _leave(parts: list[Examples], eval_parts: list[Examples], of_training: _Dige
 
 
 def _split_off_share(parts: list[Examples], share: float, same_by: str) -> list[Examples]:
-    """The choice follows a hash of each row, over the whole source.
+    """Takes `share` of each part out of training, and returns those rows as eval sources.
 
-    So it is the same for any seed, model, order of rows or amount, and all copies of a row go the same way, also those
-    in another source.
+    The choice follows a hash of each row, over the whole source. So it is the same for any seed, model, order of rows
+    or amount, and all copies of a row go the same way, also those in another source.
     """
     held_digests = np.concatenate([_lowest_digests(part, share, same_by) for part in parts])
     held = []

@@ -16,6 +16,8 @@ _MOST_ROWS = 10**9
 
 @dataclass
 class Ingredient:
+    """One source of a mixer, and how much of it is taken."""
+
     source: Any
     amount: int | float
     """A row count, or as a float a fraction of the source."""
@@ -48,24 +50,30 @@ def mixers_of(settings: DataSettings) -> tuple[list[Ingredient], list[Ingredient
 
 
 def parse_mixer(items: list[Any], splits: list[str], setting_name: str, usual_split: str) -> list[Ingredient]:
-    """A source without an amount is used whole. {NAME: SOURCE} and {NAME: [SOURCE, AMOUNT]} give it a name."""
-    pairs: list[list[Any]] = []
+    """Returns the ingredients of a mixer's list.
+
+    A source without an amount is used whole. {NAME: SOURCE} and {NAME: [SOURCE, AMOUNT]} give it a name.
+    """
+    ingredients: list[Ingredient] = []
+    may_be_an_amount = False
     for name, item in _with_names(items, setting_name):
         if not isinstance(item, str | int | float) or not re.fullmatch(r"-?(\d+\.?\d*|\.\d+)", str(item)):
-            pairs.append([item, None, name])
-        elif not pairs or pairs[-1][1] is not None or float(item) <= 0:
+            ingredients.append(Ingredient(item, 1.0, None, usual_split, setting_name, name))
+            may_be_an_amount = True
+        elif not may_be_an_amount or float(item) <= 0:
             raise InputError(f"{setting_name} takes SOURCE AMOUNT pairs with amounts above 0; {item} does not fit.")
         else:
-            pairs[-1][1] = float(item) if "." in str(item) else int(item)
-    chosen: list[str | None] = [*splits] if len(splits) > 1 else [splits[0] if splits else None] * len(pairs)
-    if len(chosen) != len(pairs):
+            ingredients[-1].amount = float(item) if "." in str(item) else int(item)
+            may_be_an_amount = False
+    if len(splits) == 1:
+        splits = splits * len(ingredients)
+    elif splits and len(splits) != len(ingredients):
         raise InputError(
-            f"{setting_name}_splits has {len(splits)} splits for {len(pairs)} sources. Give one, or one each."
+            f"{setting_name}_splits has {len(splits)} splits for {len(ingredients)} sources. Give one, or one each."
         )
-    return [
-        Ingredient(source, amount or 1.0, split, usual_split, setting_name, name)
-        for (source, amount, name), split in zip(pairs, chosen, strict=True)
-    ]
+    for ingredient, split in zip(ingredients, splits, strict=False):
+        ingredient.split = split
+    return ingredients
 
 
 def _with_names(items: list[Any], setting_name: str) -> Iterator[tuple[str | None, Any]]:

@@ -6,7 +6,7 @@ PASSAGE_COLUMNS = ("article", "passage", "context")
 
 
 def unseen_passage(cells: Row, prompt_key: str | None, shown: str) -> str | None:
-    """A column named `prompt` or `messages` is taken to hold all that the model gets."""
+    """Returns the passage that a `question` does not show. Other prompt columns are taken to be complete."""
     passage = cells.first(*PASSAGE_COLUMNS).value
     if prompt_key == "question" and isinstance(passage, str) and passage.strip() not in shown:
         return passage.strip()

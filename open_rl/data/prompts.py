@@ -23,6 +23,7 @@ from open_rl.terminal.display import Activity
 log = logging.getLogger(__name__)
 
 _PICTURE_SIZE = 4096  # In characters that give about as many tokens.
+_ROW, _ROW_IN_SOURCE = 1, 2  # Columns of `PromptSet._entries`.
 _SCHEMA = pa.schema(
     {
         "tokens": pa.large_list(pa.int32()),
@@ -72,10 +73,8 @@ class PromptSet:
         self.task = task
         self.parts = parts
         self._placeholder = encoder.pictures.processor.placeholder if encoder.pictures.processor else None
-        self.sources = [part.name for part in self.parts]
-        self.sources = [
-            name if self.sources.count(name) == 1 else f"{name}_{n + 1}" for n, name in enumerate(self.sources)
-        ]
+        names = [part.name for part in parts]
+        self.sources = [name if names.count(name) == 1 else f"{name}_{n}" for n, name in enumerate(names, 1)]
         self.longest = self.largest_token = 0
         self.templated = 0
         """How many of the prompts had been through the chat template already."""
@@ -115,19 +114,20 @@ class PromptSet:
                 )
             offset += len(part.rows)
         self._entries = np.concatenate(entries)
+        """For each prompt: its part's number, its `row`, its row in the source, and its place in the part's table."""
         self.row_range = range(first_row, offset)
         """Its rows of the mixed data, counting dropped ones too."""
         self.lengths = np.concatenate(all_lengths)
-        """Each prompt's tokens."""
+        """How many tokens each prompt has."""
         self.fingerprint = contents.hexdigest()[:16]
 
     @property
     def rows(self) -> np.ndarray:
         """Each prompt's `row`."""
-        return self._entries[:, 1]
+        return self._entries[:, _ROW]
 
     def row_in_its_source(self, prompt: Prompt) -> int:
-        return int(self._entries[np.searchsorted(self.rows, prompt.row), 2])
+        return int(self._entries[np.searchsorted(self.rows, prompt.row), _ROW_IN_SOURCE])
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -154,7 +154,7 @@ class MixedPrompts(Sequence[Prompt]):
         return sum(map(len, self.sets))
 
     def __getitem__(self, index: int) -> Prompt:  # type: ignore[override]
-        index = range(len(self))[index]
+        index = range(len(self))[index]  # This resolves a negative index, and refuses one out of range.
         for prompts in self.sets:
             if index < len(prompts):
                 break
@@ -186,7 +186,7 @@ class MixedPrompts(Sequence[Prompt]):
 
 
 def _drop_long_ones(part: Examples, lengths: np.ndarray, limit: int | None, room: int | None) -> None:
-    """The plan refuses what is kept and does not fit the model, and says what to change."""
+    """Drops prompts beyond `limit`, or else beyond `room`. The plan refuses any that stay and do not fit the model."""
     if part.keeps_every_row:
         return
     shortest = f"the shortest has {lengths[part.kept].min()} tokens"
@@ -222,12 +222,12 @@ def tokenised(part: Examples, encoder: PromptEncoder, shows_own_tools: bool) -> 
         return example
 
     def encode() -> Iterator[tuple]:
-        with Activity(f"Tokenising {part.name}", len(rows)) as task:
+        with Activity(f"Tokenising {part.name}", len(rows)) as activity:
             for batch in in_batches(map(checked, rows), size_of):
                 shown = [shown_whole(example, encoder, shows_own_tools) for example in batch]
                 for example, encoded in zip(shown, encoder.encode(shown), strict=True):
                     yield entry(example, *encoded)
-                task.advance(len(batch))
+                activity.advance(len(batch))
 
     key = cache_key(part.key, short_hash(rows.tobytes()), encoder.fingerprint, shows_own_tools)
-    return cached_table(key, _SCHEMA, encode), np.searchsorted(rows, part.rows).clip(max=len(rows) - 1)
+    return cached_table(key, _SCHEMA, encode), part.places_among_usable

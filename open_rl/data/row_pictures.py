@@ -22,7 +22,7 @@ from open_rl.pictures.picture import SLOT, BadPicture, Picture, Pictures, key_of
 from open_rl.pictures.reader import PictureReader, is_encoded, is_picture_part, source_of
 
 PICTURE_COLUMNS = ("images", "image")
-"""As in TRL, the first wins."""
+"""Of a row with both, the model gets only the first, as in TRL."""
 _MAY_BE_A_COLUMN = re.compile(r"\s*images?\s*", re.IGNORECASE)
 _WRITTEN_PART = re.compile(r"""\s*\[\s*\{.*["'](input_)?image(s|_url)?["']""", re.DOTALL)
 
@@ -61,7 +61,7 @@ def _in_the_cache(picture: Picture) -> Picture:
 
 
 class RowPictures:
-    """One row. In `row`, its columns hold `Picture`s, and the pictures among its messages' parts are marks."""
+    """Reads one row's pictures. In `row`, its columns hold `Picture`s, and its messages' picture parts are marks."""
 
     def __init__(self, row: dict[str, Any], place: str, are_ignored: bool = False) -> None:
         self._place = place
@@ -104,12 +104,12 @@ class RowPictures:
             )
 
         marks = (picture.mark for picture in given)
-        return [
-            turn
-            if turn["role"] == "assistant"
-            else turn | {"content": re.sub(SLOT, lambda _: next(marks), turn["content"])}
-            for turn in messages
-        ]
+        placed = []
+        for turn in messages:
+            if turn["role"] != "assistant":
+                turn = turn | {"content": re.sub(SLOT, lambda _: next(marks), turn["content"])}
+            placed.append(turn)
+        return placed
 
     def _read_cell(self, name: str, cell: Any) -> Any:
         if _MAY_BE_A_COLUMN.fullmatch(str(name)):
@@ -126,7 +126,7 @@ class RowPictures:
         return self._read_turn(cell)
 
     def _read_column(self, key: str, cell: Any) -> Any:
-        """Any other cell, such as a container's name, is returned as it is."""
+        """Returns the `Picture`s in a cell of `image` or `images`. Any other, such as a container's name, stays."""
         parsed = structured(cell)
         items = parsed if isinstance(parsed, list) else [parsed]
         items = [item for item in items if not is_blank(source_of(item))]
@@ -230,7 +230,7 @@ def are_files_unchanged(table: pa.Table) -> bool:
 
 
 def digest_of_pictures(table: pa.Table) -> str:
-    """Returns nothing for a table without any."""
+    """Returns a digest of the content of a table's pictures, or an empty text if it has none."""
     digest = hashlib.sha256()
     for key, *_ in _files_of(table):
         digest.update(key.encode())

@@ -60,13 +60,13 @@ class DataSettings(Settings):
     )
     template_columns: str | None = setting(
         None,
-        "For a row's tools, functions and chat_template_kwargs. Unset, a row is refused if they cannot reach its "
-        "prompt. With optional, they are left out of such a prompt. With ignore, they are left out of all, as in TRL.",
+        "What to do with a row's tools, functions and chat_template_kwargs. Unset, a row whose prompt cannot show "
+        "them is refused. optional: that prompt goes without them. ignore: every prompt does, as in TRL.",
         choices=("optional", "ignore"),
     )
     apply_chat_template: str | None = setting(
         None,
-        "Which prompts go through the template. With messages, a prompt that is text is tokenised as it is. "
+        "Which prompts go through the chat template. With messages, a prompt that is plain text does not. "
         "Unset, all do but those that have been through it already.",
         choices=("always", "messages", "never"),
     )

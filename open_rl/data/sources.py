@@ -49,7 +49,7 @@ class Source:
 
 
 def open_source(ingredient: Ingredient, settings: DataSettings, more_headers: Iterable[str] = ()) -> Source:
-    """A table's header is found by the columns of prompts, and by `more_headers`."""
+    """Opens an ingredient's source. A table's header is found by the columns of prompts, and by `more_headers`."""
     headers = header_names(settings) | set(map(column_key, more_headers))
     source = ingredient.source
     if isinstance(source, GivenRows):
@@ -107,7 +107,7 @@ def _choose_split(name: str, splits: Iterable[Any], ingredient: Ingredient) -> s
 
 
 def _files_by_split(folder: Path) -> dict[str, list[Path]]:
-    """By the naming rules of `datasets`: train.jsonl, test/part-1.parquet, and so on."""
+    """Returns each split's files, by the naming rules of `datasets`: train.jsonl, test/part-1.parquet, and so on."""
     try:
         patterns = datasets.data_files.get_data_patterns(str(folder.resolve()))
         found = datasets.data_files.DataFilesDict.from_patterns(patterns, str(folder.resolve()))
@@ -142,6 +142,7 @@ def _from_files(name: str, paths: list[Path], headers: set[str]) -> Source:
 
 
 def header_names(settings: DataSettings) -> set[str]:
+    """Returns the columns that may hold a prompt, an answer or a verifier's name."""
     named = filter(None, (settings.sft_messages_key, settings.ground_truths_key, settings.verifier_key))
     paths = {*PROMPT_COLUMNS, *ANSWER_COLUMNS, *VERIFIER_COLUMNS, "test_list", *map(column_key, named)}
     return paths | {path.partition(".")[0] for path in paths}

@@ -19,7 +19,10 @@ _ANY_TEMPLATES_START = re.compile(
 
 
 class TemplateMarks:
-    """What one template writes before and after a user's question."""
+    """What one template writes before and after a user's question.
+
+    The part after it is the "call on the assistant", such as `<|im_end|>\\n<|im_start|>assistant`.
+    """
 
     def __init__(self, render: Callable[[list[Message], dict[str, Any]], str], bos: str, eos: str) -> None:
         """`render` gives the prompt for some messages and variables."""
@@ -120,6 +123,7 @@ class TemplateMarks:
         return False
 
     def _begins_alike(self, text: str) -> bool:
+        """Whether the text begins as one of this template's prompts does."""
         start = text.removeprefix(self._bos).lstrip()
         marker = _MARKER.match(start)
         if marker and any(marker[0] in opening for opening in self._openings):

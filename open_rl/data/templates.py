@@ -59,14 +59,14 @@ def names_one_of_theirs(name: str) -> bool:
 
 
 def open_instruct_file() -> Path | None:
-    """Finding a top-level package runs none of its code."""
+    """Returns the file with open-instruct's templates, if there is one, without running any of its code."""
     spec = find_spec("open_instruct")
     installed = [Path(folder, OPEN_INSTRUCT_FILE.name) for folder in (spec and spec.submodule_search_locations) or []]
     return next((file for file in (OPEN_INSTRUCT_FILE, *installed) if file.is_file()), None)
 
 
 def _templates_in(file: Path) -> dict[str, str]:
-    """The file is parsed, and never run."""
+    """Returns the file's `CHAT_TEMPLATES`. It is parsed, and never run."""
     try:
         for node in ast.parse(file.read_bytes()).body:
             match node:

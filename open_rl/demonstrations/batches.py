@@ -13,7 +13,7 @@ from open_rl.types import Datum
 
 @dataclass(frozen=True, eq=False)
 class Batches:
-    """Every pass has each row once, so its last batch may be smaller."""
+    """A run's batches, by number. Every pass has each row once, so its last batch may be smaller."""
 
     rows: DemonstrationSet
     size: int
@@ -28,10 +28,11 @@ class Batches:
 
     def indices(self, number: int) -> np.ndarray:
         epoch, within = divmod(number, self.per_pass)
-        return _order(len(self.rows), self.seed, epoch)[within * self.size :][: self.size]
+        start = within * self.size
+        return _order(len(self.rows), self.seed, epoch)[start : start + self.size]
 
     def data(self, number: int) -> list[Datum]:
-        """The data of one row have the same `episode`, which is its place in the batch."""
+        """Returns a batch's data. Those of one row have the same `episode`, which is the row's place in the batch."""
         data = []
         for episode, index in enumerate(self.indices(number)):
             answers = self.rows[index]

@@ -15,7 +15,7 @@ def as_schemas(tools: list[Any]) -> list[Schema]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every mapping every key that any has, as None."""
+    """Drops the keys that hold None. Arrow gives every mapping every key that any has."""
     if isinstance(value, dict):
         return {name: _without_nulls(item) for name, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
@@ -32,7 +32,9 @@ def checked_calls(turn: Message, place: str, schemas: list[Schema], is_from_arro
         schema = _schema_of(call["name"], schemas)
         if is_from_arrow and isinstance(given, dict):
             required = required_of(schema) if schema else []
-            arguments = _without_nulls(arguments) | {name: None for name in required if given.get(name, 0) is None}
+            arguments = _without_nulls(arguments) | {
+                name: None for name in required if name in given and given[name] is None
+            }
         elif schema:  # Wherever it is from, a null that the tool does not take cannot be meant.
             taken = properties_of(schema)
             arguments = {name: value for name, value in arguments.items() if value is not None or name in taken}
@@ -46,7 +48,7 @@ def _schema_of(name: str, schemas: list[Schema]) -> Schema | None:
 
 
 def with_results_in_order(turns: list[Message]) -> list[Message]:
-    """In an episode, only its place tells which call a result answers. In data, its `tool_call_id` may."""
+    """Sorts results by `tool_call_id` into their calls' order, since in an episode only the order pairs them."""
     ordered: list[Message] = []
     for is_result, members in itertools.groupby(turns, key=lambda turn: turn["role"] == "tool"):
         group = list(members)

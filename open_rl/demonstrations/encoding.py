@@ -5,15 +5,16 @@ import functools
 from dataclasses import dataclass
 
 from open_rl.data.columns import Example
+from open_rl.data.messages import Message
 from open_rl.data.unshown import shown_whole
 from open_rl.demonstrations.forms import (
-    IS_TRAINED,
     Conversation,
     Demonstration,
     Sequence,
     StoredSample,
     Text,
     sequences_of,
+    without_training_marks,
 )
 from open_rl.demonstrations.replay import Replay, end_of_text, without_ending
 from open_rl.demonstrations.turns import THINKING_FIELDS
@@ -33,7 +34,7 @@ class DemonstrationEncoder:
     sampling: Sampling
     """Says what ends a turn."""
     schemas: list[Schema]
-    """Of the run's tools. Where it has any, they take the place of a row's own."""
+    """The run's tools. Where it has any, they take the place of a row's own."""
     fingerprint: str
     """Changes whenever the same row could give other tokens."""
 
@@ -51,7 +52,7 @@ class DemonstrationEncoder:
                 return self._of_conversation(demonstration)
 
     def _of_text(self, text: Text) -> Sequence:
-        """It starts as the tokenizer starts any text, and gets the token that ends one."""
+        """Tokenises plain text. It starts as the tokenizer starts any text, and gets the token that ends one."""
         tokenizer = self.chat.encoder.tokenizer
         ending = end_of_text(self.chat, self.sampling)
         # A text that has been through a chat template has its end of turn already.
@@ -67,7 +68,8 @@ class DemonstrationEncoder:
         encoder = self.chat.encoder
         messages = conversation.messages
         prompt = conversation.prompt
-        example = Example(prompt, None, None, None, conversation.is_chat, {}, conversation.template_variables)
+        example = _example_of(prompt, conversation.is_chat)
+        example.template_variables = conversation.template_variables
         example.pictures = conversation.pictures
         if example.pictures:
             encoder.pictures.check(messages, example.pictures)
@@ -76,7 +78,7 @@ class DemonstrationEncoder:
 
         schemas = self.schemas or conversation.template_variables.get("tools", [])
         if conversation.trains_every_token:
-            unmarked = [{name: value for name, value in turn.items() if name != IS_TRAINED} for turn in messages]
+            unmarked = without_training_marks(messages)
             for name in THINKING_FIELDS:
                 if any(turn.get(name) for turn in messages) and not encoder.reads(name):
                     raise InputError(
@@ -85,14 +87,14 @@ class DemonstrationEncoder:
                     )
             example = shown_whole(dataclasses.replace(example, messages=unmarked), encoder, shows_own_tools=False)
             text = self.chat.render(example.messages, example, schemas, is_whole=True)
-            tokens = as_tokens(self.chat.tokens_of(text, True, example))
+            tokens = as_tokens(self.chat.tokens_of(text, is_start=True, example=example))
             return [Sequence(tokens, is_trained=tokens >= 0)]  # Nothing predicts a picture.
         replay = Replay(self.chat, self.sampling, shown_whole(example, encoder, shows_own_tools=False), schemas)
         replay.play(messages[len(prompt) :])
         return sequences_of(replay.turns)
 
     def _continuing_text(self, example: Example, completion: str) -> Sequence:
-        """For a prompt that is taken as it is."""
+        """Tokenises a completion after a prompt that goes through no template."""
         encoder = self.chat.encoder
         ending = (encoder.is_templated(example) and encoder.end_of_turn) or end_of_text(self.chat, self.sampling)
         prompt = encoder.encode([shown_whole(example, encoder, shows_own_tools=True)])[0].tokens
@@ -100,7 +102,7 @@ class DemonstrationEncoder:
         return Sequence.of(prompt, self.chat.tokens_within(completion + ending))
 
     def _of_sample(self, sample: StoredSample) -> list[Sequence]:
-        """Its tokens suit this model if they spell its prompt, and that goes on as this template's prompts do."""
+        """Returns a sample's stored tokens if they suit this tokenizer and template, and else renders it anew."""
         prompt = self.chat.decode(sample.prompt_tokens)
         has_its_system_prompt = (self.chat.encoder.system_prompt or "") in prompt
         if sample.prompt_text in prompt and self._end_of_a_prompt in prompt and has_its_system_prompt:
@@ -114,7 +116,11 @@ class DemonstrationEncoder:
 
     @functools.cached_property
     def _end_of_a_prompt(self) -> str:
-        example = Example([{"role": "user", "content": _PROBE}], None, None, None, is_chat=True, columns={})
+        example = _example_of([{"role": "user", "content": _PROBE}], is_chat=True)
         if self.chat.encoder.settings.apply_chat_template == "messages":  # A prompt may then be plain text.
             return ""
         return self.chat.render(example.messages, example, []).partition(_PROBE)[2]
+
+
+def _example_of(prompt: list[Message], is_chat: bool) -> Example:
+    return Example(prompt, ground_truth=None, verifier=None, usual_verifier=None, is_chat=is_chat, columns={})

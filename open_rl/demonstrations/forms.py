@@ -13,6 +13,10 @@ IS_TRAINED = "open_rl_trained"
 """The key that marks a message of the assistant's as one to train on."""
 
 
+def without_training_marks(messages: list[Message]) -> list[Message]:
+    return [{name: value for name, value in turn.items() if name != IS_TRAINED} for turn in messages]
+
+
 @dataclass
 class Conversation:
     """Messages for the chat template."""
@@ -60,7 +64,7 @@ class Sequence(NamedTuple):
 
     @property
     def target_places(self) -> np.ndarray:
-        """The first token is never one, since nothing predicts it."""
+        """The indices of the tokens that are trained on. The first token is never one, since nothing predicts it."""
         return 1 + np.flatnonzero(self.is_trained[1:]).astype(np.int32)
 
     def to_datum(self, episode: int, pictures: Pictures = NO_PICTURES) -> Datum:
@@ -69,7 +73,7 @@ class Sequence(NamedTuple):
 
 
 def sequences_of(turns: list[tuple[np.ndarray, np.ndarray]]) -> list[Sequence]:
-    """Takes each turn's prompt and completion. As in RL, a turn joins the sequence that its prompt begins with."""
+    """Joins turns' prompts and completions into sequences. As in RL, a turn extends the one its prompt begins with."""
     sequences: list[Sequence] = []
     for prompt, completion in turns:
         if sequences and np.array_equal(prompt[: len(sequences[-1].tokens)], sequences[-1].tokens):

@@ -18,7 +18,13 @@ from open_rl.data.template_variables import read_functions, read_template_variab
 from open_rl.demonstrations.calls import as_schemas
 from open_rl.demonstrations.forms import IS_TRAINED, Conversation, Reading, Sequence, Text
 from open_rl.demonstrations.samples import is_a_stored_sample, read_stored_sample, too_low
-from open_rl.demonstrations.turns import THINKING_FIELDS, marked_after_the_greeting, marked_as_trained, read_turns
+from open_rl.demonstrations.turns import (
+    THINKING_FIELDS,
+    marked_after_the_greeting,
+    marked_as_trained,
+    questions_in,
+    read_turns,
+)
 from open_rl.errors import InputError
 from open_rl.pictures.picture import pictures_in
 from open_rl.types import as_tokens
@@ -43,8 +49,8 @@ class RowReader:
     """Reads one row. A cell that holds text stays text, and one that holds messages becomes a list of them."""
 
     def __init__(self, row: dict[str, Any], place: str, data: DataSettings, settings: SupervisedSettings) -> None:
-        self._found = RowPictures(row, place, data.ignore_images)
-        row = self.row = self._found.row
+        self._row_pictures = RowPictures(row, place, data.ignore_images)
+        row = self.row = self._row_pictures.row
         request = row.get("input")
         if isinstance(request, dict) and "messages" in request:  # OpenAI's pairs have their messages and tools there.
             row = request | row
@@ -60,7 +66,7 @@ class RowReader:
 
     def read(self) -> Reading:
         reading = self._pair() if self._settings.has_pairs else self._demonstration()
-        if self._found.pictures and not all(isinstance(answer, Conversation) for answer in reading.answers):
+        if self._row_pictures.pictures and not all(isinstance(answer, Conversation) for answer in reading.answers):
             raise InputError(
                 f"{self._place} has a picture beside plain text or tokens, in which it has no place. "
                 "Give the row as messages, or as a prompt and its completion."
@@ -68,8 +74,8 @@ class RowReader:
         return reading
 
     def _of_conversation(self, conversation: Conversation) -> Reading:
-        conversation.messages = self._found.placed(conversation.messages)
-        conversation.pictures = self._found.pictures
+        conversation.messages = self._row_pictures.placed(conversation.messages)
+        conversation.pictures = self._row_pictures.pictures
         trained = [turn for turn in conversation.messages if turn.get(IS_TRAINED)]
         if any(pictures_in(turn["content"], conversation.pictures) for turn in trained):
             raise InputError(f"{self._place} has a picture in an answer, and a model writes only text. Remove it.")
@@ -78,12 +84,12 @@ class RowReader:
             problem = NO_ANSWER
         elif not has_question(conversation.prompt):
             problem = _NO_PROMPT
-        return Reading((conversation,), _asked(conversation.messages), problem)
+        return Reading((conversation,), questions_in(conversation.messages), problem)
 
     def _demonstration(self) -> Reading:
         cells = self._cells
         if is_a_stored_sample(cells):
-            return read_stored_sample(cells, self._settings.min_reward, self._found.pictures)
+            return read_stored_sample(cells, self._settings.min_reward, self._row_pictures.pictures)
         if any(str(cells.get(key)).lower() == "false" for key in ("label", "kto_tag")):
             raise InputError(
                 f"{self._place} is labelled false, which in data for KTO marks an answer as bad, and sft would learn "
@@ -100,11 +106,11 @@ class RowReader:
         key, prompt = self._prompt(is_answered=False)
         is_whole = isinstance(prompt, list) and any(turn["role"] == "assistant" for turn in prompt)
         # Beside whole conversations, such a column usually repeats their last turn.
-        repeats_it = is_whole and key != "prompt" and prompt[-1]["role"] == "assistant"
-        repeats_it = repeats_it and not self._settings.completion_key
-        if completion is not None and not repeats_it:
+        repeats_last_turn = is_whole and key != "prompt" and prompt[-1]["role"] == "assistant"
+        repeats_last_turn = repeats_last_turn and not self._settings.completion_key
+        if completion is not None and not repeats_last_turn:
             return self._answered(self._prompt(is_answered=True)[1], completion)
-        has_a_blank_answer = any(key in self._cells for key in completion_keys) and not repeats_it
+        has_a_blank_answer = any(key in self._cells for key in completion_keys) and not repeats_last_turn
         if is_whole and not has_a_blank_answer and not self._is_a_question(prompt):
             conversation = Conversation(marked_after_the_greeting(prompt), self._variables)
             conversation.trains_every_token = not self._settings.assistant_only_loss
@@ -114,21 +120,21 @@ class RowReader:
         text = self._cells.first("text").value
         if isinstance(text, str) and not has_a_blank_answer:
             return Reading((Text("", text),), text)
-        return Reading((), _asked(self._as_messages(prompt)), NO_ANSWER)
+        return Reading((), questions_in(self._as_messages(prompt)), NO_ANSWER)
 
     def _is_a_question(self, messages: list[Message]) -> bool:
-        """A row for RL may have worked examples before its question."""
+        """Whether these are an RL row's prompt, whose assistant turns are only worked examples."""
         return messages[-1]["role"] == "user" and read_answer(self._cells, None, None, self._data).text is not None
 
     def _pair(self) -> Reading:
         chosen, rejected = self._cell(*_CHOSEN), self._cell(*_REJECTED)
         _, prompt = self._prompt(is_answered=True)
         if chosen is None or rejected is None:
-            return Reading((), _asked(self._as_messages(prompt)), NO_PAIR)
+            return Reading((), questions_in(self._as_messages(prompt)), NO_PAIR)
         if type(chosen) is not type(rejected):
             raise InputError(f"{self._place}: chosen and rejected must both be text, or both be messages.")
         if chosen == rejected:
-            return Reading((), _asked(self._as_messages(prompt)), "whose two answers are the same")
+            return Reading((), questions_in(self._as_messages(prompt)), "whose two answers are the same")
 
         has_a_prompt_column = any(key in self._cells for key in named(self._data.sft_messages_key) or PROMPT_KEYS)
         if isinstance(chosen, str) and prompt is None and not has_a_prompt_column:
@@ -143,7 +149,7 @@ class RowReader:
         return Reading(first.answers + second.answers, first.asked, first.problem or second.problem)
 
     def _split_off_prompt(self, chosen: list[Message], rejected: list[Message]) -> tuple[list[Message], ...]:
-        """The prompt of two whole conversations ends where they part, which must be at a turn of the assistant's."""
+        """Returns the prompt that two conversations share, and each one's rest. They must part at an answer."""
         shared = 0
         while shared < min(len(chosen), len(rejected)) and chosen[shared] == rejected[shared]:
             shared += 1
@@ -155,7 +161,7 @@ class RowReader:
         return self._with_system(chosen[:shared]), chosen[shared:], rejected[shared:]
 
     def _answered(self, prompt: str | list[Message] | None, answer: str | list[Message]) -> Reading:
-        """Only the answer is trained on, whatever turns the prompt has."""
+        """Reads a prompt with its answer. Only the answer is trained on, whatever turns the prompt has."""
         before = self._as_messages(prompt)
         if isinstance(answer, str):
             turns = [{"role": "assistant", "content": answer}]
@@ -167,7 +173,7 @@ class RowReader:
         return self._of_conversation(Conversation([*before, *marked_as_trained(turns)], self._variables, is_chat))
 
     def _prompt(self, is_answered: bool) -> tuple[str | None, Any]:
-        """With the answer in a column of its own, `prompt` wins over `messages`, which may hold both."""
+        """Returns the prompt's column and the prompt. Beside an answer's column, `prompt` wins over `messages`."""
         prefers_prompt = is_answered if self._data.prefer_prompt_column is None else self._data.prefer_prompt_column
         keys = named(self._data.sft_messages_key) or (("prompt", *PROMPT_KEYS) if prefers_prompt else PROMPT_KEYS)
         key = self._cells.first(*keys).key
@@ -215,7 +221,7 @@ class RowReader:
         return cell if isinstance(cell, str) else as_text(cell)
 
     def _of_tokens(self) -> Reading:
-        """TRL's and open-instruct's tokenised rows."""
+        """Reads a row that is tokenised already, as TRL and open-instruct write them."""
         tokens = self._numbers("input_ids")
         is_trained = np.ones(len(tokens), bool)
         if self._cells.first("labels").key:
@@ -249,7 +255,7 @@ class RowReader:
 
 
 def _without_its_answer(messages: list[Message], chosen: str | list[Message]) -> list[Message]:
-    """`messages` may end with the chosen answer too."""
+    """Returns the messages without the chosen answer, if they end with it."""
     if isinstance(chosen, list):
         return messages[: -len(chosen)] if messages[-len(chosen) :] == chosen else messages
     last = messages[-1]
@@ -258,11 +264,6 @@ def _without_its_answer(messages: list[Message], chosen: str | list[Message]) ->
 
 def _has_more_than_text(turn: Message) -> bool:
     return any(turn.get(name) for name in ("tool_calls", "function_calls", *THINKING_FIELDS))
-
-
-def _asked(messages: list[Message]) -> list[str]:
-    """Several answers to the same questions are held out together."""
-    return [turn["content"].strip() for turn in messages if turn["role"] in ("system", "user")]
 
 
 def _shared_words(first: str, second: str) -> str:

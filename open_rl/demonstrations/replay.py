@@ -29,7 +29,7 @@ _PROBE = "Answer 12345"
 
 
 class Replay:
-    """One conversation. `turns` gets the prompt and the tokens of each turn that is trained on."""
+    """Plays one conversation. `turns` gets the prompt and the tokens of each turn that is trained on."""
 
     def __init__(self, chat: ChatFormat, sampling: Sampling, example: Example, schemas: list[Schema]) -> None:
         """The example has the messages before the first of those turns."""
@@ -40,12 +40,12 @@ class Replay:
         self._schemas = schemas
         self._transcript = Transcript(chat, example, sampling)
         self._messages = list(example.messages)
-        self._messages_told = 0
+        self._messages_in_transcript = 0
         self._context = as_tokens([])
-        self._untold_turn: tuple[str, np.ndarray] | None = None
+        self._pending_turn: tuple[str, np.ndarray] | None = None
 
     def play(self, messages: list[Message]) -> None:
-        """Takes the messages after the example's."""
+        """Plays the messages that follow the example's, up to the last one that is trained on."""
         chat = self._chat
         place = 0
         while any(later.get(IS_TRAINED) for later in messages[place:]):
@@ -57,19 +57,19 @@ class Replay:
             elif chat.parser.is_inline:
                 place = self._write_with_inline_calls(messages, place)
             else:
-                opens_thinking = self._prompt()
+                opens_thinking = self._advance_context()
                 following = messages[place + 1]["role"] if place + 1 < len(messages) else "user"
                 text, ending = self._as_written(message, opens_thinking)
                 self._messages.append(self._write(text, ending or self._usual_ending(following)))
                 place += 1
 
-    def _prompt(self, inline_result: str | None = None) -> bool:
+    def _advance_context(self, inline_result: str | None = None) -> bool:
         """Brings the context up to where the model writes next. Returns whether that is within its thinking."""
-        # An inline result changes the last message, so that one is told again.
-        kept = max(0, self._messages_told - 1) if self._chat.parser.is_inline else self._messages_told
-        update = Update(self._untold_turn, kept, self._messages[kept:], self._schemas, inline_result, DEFAULT_ROLE)
+        # An inline result changes the last message, so the transcript gets that one again.
+        kept = max(0, self._messages_in_transcript - 1) if self._chat.parser.is_inline else self._messages_in_transcript
+        update = Update(self._pending_turn, kept, self._messages[kept:], self._schemas, inline_result, DEFAULT_ROLE)
         following = self._transcript.advance(update)
-        self._messages_told = len(self._messages)
+        self._messages_in_transcript = len(self._messages)
         self._context = np.concatenate([self._context[: following.kept_tokens], following.new_tokens])
         return following.opens_thinking
 
@@ -78,7 +78,7 @@ class Replay:
         tokens = as_tokens(self._chat.tokens_of(text + ending, is_start=False, example=self._example))
         self.turns.append((self._context, tokens))
         self._context = np.concatenate([self._context, tokens])
-        self._untold_turn = text, tokens
+        self._pending_turn = text, tokens
         return {"role": "assistant", "content": text, TURNS: [len(self.turns) - 1]}
 
     def _as_written(self, message: Message, opens_thinking: bool) -> tuple[str, str | None]:
@@ -115,7 +115,7 @@ class Replay:
 
     @property
     def _thinking_tags(self) -> tuple[str, str]:
-        """With the line breaks that such models write around them."""
+        """The opening and the ending of thinking, with the line breaks that such models write around them."""
         tags = self._chat.form.think_tags or THINK_TAGS[0]
         return (f"{tags.opening}\n", f"\n{tags.ending}\n\n") if tags == THINK_TAGS[0] else tags
 
@@ -141,7 +141,7 @@ class Replay:
         return text + separator + "\n".join(calls)
 
     def _usual_ending(self, following_role: str) -> str:
-        """Some templates end a turn only with the next one's first token, and some not at all."""
+        """Returns what ends a turn. Some templates end one only with the next one's first token, some not at all."""
         turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": _PROBE}]
         turns.append({"role": following_role, "content": "Go on."})
         try:
@@ -161,7 +161,7 @@ class Replay:
         result = None
         whole: Message = {"role": "assistant", "content": "", TURNS: []}
         for message, next_result in self._inline_pieces(messages[place:end]):
-            opens_thinking = self._prompt(result)
+            opens_thinking = self._advance_context(result)
             if result is None:
                 self._messages.append(whole)
             text = self._spelled_out(message, opens_thinking) if result is None else message["content"]
@@ -210,7 +210,7 @@ def end_of_text(chat: ChatFormat, sampling: Sampling) -> str:
 
 
 def without_ending(text: str, endings: tuple[str, ...]) -> str:
-    """Some data has the end of the turn already, with the line break that a template puts after it."""
+    """Removes the end of the turn that some data has already, and the line break that a template puts after it."""
     for ending in endings:
         if text.rstrip().endswith(ending):
             text = text.rstrip().removesuffix(ending)

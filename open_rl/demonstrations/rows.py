@@ -1,12 +1,10 @@
 """The rows that a mixer takes from one source of demonstrations, understood but not yet tokenised."""
 
-import hashlib
 import itertools
 import json
 import pickle
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,7 @@ import pyarrow.compute as pc
 
 from open_rl.algorithms.supervised_settings import SupervisedSettings
 from open_rl.data import guesses
-from open_rl.data.cache import READER, cache_key, cached_table
+from open_rl.data.cache import cache_key, cached_table, code_digest
 from open_rl.data.examples import Examples, digest_of, short_hash
 from open_rl.data.files import MAX_ROW_SIZE, check_depth, too_large
 from open_rl.data.holdout import hold_out
@@ -34,14 +32,17 @@ from open_rl.environments.schemas import required_of
 from open_rl.errors import InputError
 from open_rl.terminal.display import Activity
 
-_PACKAGE = Path(__file__).parents[1]
-_RENDERING = ("transcript", "chat_format", "template_form", "parsers", "schemas")
-_CODE = [
-    *sorted(Path(__file__).parent.glob("*.py")),
-    *(_PACKAGE / "environments" / f"{name}.py" for name in _RENDERING),
-]
-CODE_DIGEST = hashlib.sha256(READER.encode() + b"".join(path.read_bytes() for path in _CODE)).hexdigest()
-"""Of all the code that makes tokens of these rows. A change to that code makes the cached tables anew."""
+CODE_DIGEST = code_digest(
+    "data/*.py",
+    "pictures/*.py",
+    "demonstrations/*.py",
+    "environments/transcript.py",
+    "environments/chat_format.py",
+    "environments/template_form.py",
+    "environments/parsers.py",
+    "environments/schemas.py",
+)
+"""A digest of all the code that makes tokens of these rows. A change to that code makes the cached tables anew."""
 
 HAS_TOOLS = "has tools or calls"
 NEEDS_NAMED_ARGUMENTS = "has a tool or a call that plain tags cannot express"
@@ -58,10 +59,8 @@ _SCHEMA = pa.schema(
 )
 _RAW_SCHEMA = pa.schema({"row": pa.large_binary()})
 _MOST_WITHOUT_A_COMMON_START = 0.1
-_FIXES = {
-    False: "sft reads messages, prompt and completion, or text; name others with sft_messages_key and completion_key",
-    True: "dpo reads chosen and rejected, with or without a prompt",
-}
+_SFT_READS = "sft reads messages, prompt and completion, or text; name others with sft_messages_key and completion_key"
+_DPO_READS = "dpo reads chosen and rejected, with or without a prompt"
 
 
 class DemonstrationRows(Examples):
@@ -121,11 +120,13 @@ class DemonstrationRows(Examples):
             )
         for problem in filter(None, pc.unique(problems).to_pylist()):
             columns = ", ".join(map(str, next(self.raw_rows(np.array([0])))))
-            fix = f"its columns are {columns:.200}; {_FIXES[self._supervised.has_pairs]}"
+            fix = f"its columns are {columns:.200}; {_DPO_READS if self._supervised.has_pairs else _SFT_READS}"
             self.drop(pc.equal(problems, problem).to_numpy()[self.rows], problem, fix)
 
 
 class _ByWhatIsAsked(RowUse):
+    """Takes two demonstrations for the same row if they ask the same, whatever their answers are."""
+
     def digests(self, part: Examples, with_columns: bool) -> np.ndarray:
         return part.column("prompt_digest")
 
@@ -169,6 +170,7 @@ def _read_rows(source: Source, data: DataSettings, settings: SupervisedSettings)
 
 
 def _traits(row: dict, reading: Reading) -> list[str]:
+    """Returns what about the row is counted and checked at the start."""
     schemas = []
     calls = []
     renders_a_call = False

@@ -8,7 +8,7 @@ from open_rl.data.messages import Message
 from open_rl.data.row import Row
 from open_rl.data.sections import ENDINGS, OPENINGS, with_its_opening
 from open_rl.demonstrations.forms import IS_TRAINED, Conversation, Reading, StoredSample, sequences_of
-from open_rl.demonstrations.turns import read_turns
+from open_rl.demonstrations.turns import questions_in, read_turns
 from open_rl.errors import InputError
 from open_rl.pictures.picture import MARK, Picture
 from open_rl.types import as_tokens
@@ -41,7 +41,7 @@ def read_stored_sample(cells: Row, min_reward: float | None, pictures: dict[str,
 def _read(cells: Row, min_reward: float | None, pictures: dict[str, Picture]) -> Reading:
     messages = read_turns(cells.get("messages"), cells.place, []) if cells.get("messages") else []
     prompt_text = messages[-1]["content"].strip() if messages else cells.get("prompt")
-    asked = [turn["content"].strip() for turn in messages if turn["role"] in ("system", "user")] or prompt_text
+    asked = questions_in(messages) or prompt_text
     lowest = _USUAL_MIN_REWARD if min_reward is None else min_reward
     roles = cells.get("roles") or {}
     good_roles = [role for role, reward in roles.items() if not too_low(reward, lowest)]

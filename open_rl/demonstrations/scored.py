@@ -14,7 +14,7 @@ from open_rl.data.row import Row, named
 from open_rl.data.row_pictures import PICTURE_COLUMNS, with_absolute_paths
 from open_rl.data.settings import DataSettings
 from open_rl.data.sources import GivenRows
-from open_rl.demonstrations.forms import IS_TRAINED, Conversation, Reading
+from open_rl.demonstrations.forms import Conversation, Reading, without_training_marks
 from open_rl.demonstrations.reading import PROMPT_KEYS
 from open_rl.demonstrations.rows import DemonstrationRows
 from open_rl.pictures.picture import pictures_in
@@ -36,8 +36,10 @@ def prompts_to_sample(
     first = list(itertools.islice(asked, _ROWS_TO_LOOK_AT))
 
     def can_be_scored(place: str, row: dict[str, Any] | None) -> bool:
-        if row is None or scores_any_row:
-            return row is not None
+        if row is None:
+            return False
+        if scores_any_row:
+            return True
         example = read_example(row, place, data)
         has_verifier = example.verifier or example.usual_verifier or rewards.names_a_verifier
         has_truth = example.ground_truth is not None or rewards.llm_judge_model
@@ -47,7 +49,8 @@ def prompts_to_sample(
         return None
     by_number = dict(itertools.chain(first, asked))
     prompts = [by_number[number] or {} for number in np.sort(rows).tolist()]
-    ingredient = Ingredient(GivenRows(part.name, lambda: prompts), 1.0, None, "test", "dataset_mixer_eval_list")
+    source = GivenRows(part.name, lambda: prompts)
+    ingredient = Ingredient(source, amount=1.0, split=None, usual_split="test", setting_name="dataset_mixer_eval_list")
     return Examples(ingredient, data, is_eval=True)
 
 
@@ -63,7 +66,7 @@ def _as_a_prompt(row: dict[str, Any], reading: Reading, data: DataSettings) -> d
         return row
     questions = [place for place, turn in enumerate(conversation.messages) if turn["role"] == "user"]
     turns = conversation.messages[: questions[-1] + 1] if questions else conversation.prompt
-    messages = [{name: value for name, value in turn.items() if name != IS_TRAINED} for turn in turns]
+    messages = without_training_marks(turns)
     key = next(iter(named(data.sft_messages_key)), "messages")
     others = {name: value for name, value in row.items() if column_key(name) not in (*PROMPT_KEYS, key)}
     if conversation.pictures:

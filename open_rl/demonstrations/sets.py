@@ -33,7 +33,7 @@ _SCHEMA = pa.schema(
         "longest": pa.int64(),
         "shortest_cut": pa.int64(),  # The fewest tokens that leave each answer a target.
         "packed": pa.int64(),  # Its tokens, counting a shared prefix once.
-        "largest": pa.int64(),
+        "largest": pa.int64(),  # Its largest token id.
         "digest": pa.uint64(),
     }
 )
@@ -70,6 +70,7 @@ class DemonstrationSet:
             self.largest_token = max(self.largest_token, int(table["largest"].to_numpy()[kept].max()))
             contents.update(table["digest"].to_numpy()[kept].tobytes() + lengths.tobytes())
         self._entries = np.concatenate(entries)
+        """For each row: its part's number, its place in the part's table, and its row in the source."""
         self.sizes = np.concatenate(sizes)
         """About how many tokens each row takes in a training row."""
         self.fingerprint = contents.hexdigest()[:16]
@@ -125,10 +126,11 @@ def _tokenised(part: DemonstrationRows, encoder: DemonstrationEncoder) -> tuple[
                 activity.advance()
 
     table = cached_in_pieces(cache_key(part.key, encoder.fingerprint), _SCHEMA, rows, encode)
-    return table, np.searchsorted(rows, part.rows).clip(max=len(rows) - 1)
+    return table, part.places_among_usable
 
 
 def _entry(answers: Answers) -> tuple:
+    """Returns one row of a table of `_SCHEMA`."""
     sequences = [sequence for answer in answers for sequence in answer]
     if not all(len(sequence.target_places) for sequence in sequences):
         raise InputError("The tokenizer leaves nothing of it to train on. Mend or remove that row.")

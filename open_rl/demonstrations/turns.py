@@ -23,7 +23,7 @@ _SAYS_NOT_TO_TRAIN = {"train": False, "training": False, "trainable": False, "lo
 
 
 def read_turns(cell: Any, place: str, schemas: list[Schema]) -> list[Message]:
-    """Takes a list of messages, or one."""
+    """Returns a cell's messages in OpenAI's form. The cell holds a list of them, or one."""
     given = cell if isinstance(cell, list) else [cell]
     is_from_arrow = all(isinstance(turn, dict) and "tool_calls" in turn for turn in given)
     turns = read_messages([_in_the_usual_form(turn, place) for turn in given], place)
@@ -39,8 +39,14 @@ def read_turns(cell: Any, place: str, schemas: list[Schema]) -> list[Message]:
         if turn["role"] == "assistant":
             calls = checked_calls(turn, place, schemas, is_from_arrow)
             turn.pop("tool_calls", None)
-            turn |= {"tool_calls": calls} if calls else {}
+            if calls:
+                turn["tool_calls"] = calls
     return turns
+
+
+def questions_in(messages: list[Message]) -> list[str]:
+    """Returns the system's and the user's texts. Rows that share them are held out together."""
+    return [turn["content"].strip() for turn in messages if turn["role"] in ("system", "user")]
 
 
 def marked_as_trained(turns: list[Message]) -> list[Message]:
@@ -65,7 +71,7 @@ def _in_the_usual_form(turn: Any, place: str) -> Any:
 
 
 def _has_weight(fields: dict[str, Any], place: str) -> bool:
-    """Each trainer has its own name for the field that leaves a turn out."""
+    """Whether the turn is to be trained on. Each trainer has its own name for the field that leaves one out."""
     weights = [fields[name] for name in _WEIGHTS if name in fields]
     for weight in weights:
         if weight not in (0, 1):
