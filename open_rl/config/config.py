@@ -87,7 +87,7 @@ class Config:
 
     @functools.cached_property
     def tasks(self) -> tuple[TaskSettings, ...]:
-        """Flat settings build one. Read data, sampling, episodes and rewards from here, and not from the flat parts."""
+        """The run's tasks; flat settings make one. Read data, sampling, episodes and rewards from these alone."""
         return build_tasks(vars(self), self.run.tasks)
 
     def task(self, name: str) -> TaskSettings:
@@ -106,7 +106,7 @@ class Config:
         return min(task.rollout.samples_per_step for task in self.trained_tasks or self.tasks)
 
     def check_training(self) -> None:
-        """What matters only to training, and needs neither the model nor the data."""
+        """Checks what matters only to training, and needs neither the model nor the data."""
         self.model.require_name()
         if not self.trained_tasks:
             raise InputError("There is no training data. Set dataset_mixer_list to a file or a hub id.")
@@ -121,7 +121,7 @@ class Config:
                 f"num_mini_batches is more than a step's {self.fewest_samples_per_step} samples. Lower it."
             )
         if not is_launched():
-            _ = self.learner.replicas_and_shards
+            _ = self.learner.replicas_and_shards  # Reading it checks the sharding.
 
     def _check_group_size(self, task: TaskSettings) -> None:
         teacher = self.algorithm.has_teacher
@@ -193,7 +193,7 @@ class Config:
         return config.settled()
 
     def _without_one(self, unused: Unused, task: str | None) -> "Config":
-        """The user's own setting is refused. A peer's default or flag is not, since their scripts have many such."""
+        """Resets a setting without effect if it is a default or a peer's flag, and refuses it if the user gave it."""
         name = unused.name
         default = default_of(SETTINGS[name])
         if task in self.run.tasks and name in TASK_SETTINGS:
@@ -249,7 +249,7 @@ class Config:
         return _plain(values)
 
     def values_to_store(self) -> dict[str, Any]:
-        """Returns them with each `${env:NAME}` as it was written, and without the secrets that were given by value."""
+        """Returns the settings with each `${env:NAME}` as it was written, and without secrets given by value."""
         return self._each_value(self.variables.as_written)
 
     def values_without_credentials(self) -> dict[str, Any]:
@@ -277,8 +277,10 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
-    if dataclasses.is_dataclass(value) and hasattr(value, "post_step") and not isinstance(value, type):
+    is_a_callback = hasattr(value, "post_step")  # Importing OLMo-core's class would import torch.
+    if dataclasses.is_dataclass(value) and is_a_callback and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if field.init and not field.name.startswith("_")]
-        names += ["priority"] if "priority" in vars(value) else []
+        if "priority" in vars(value):
+            names.append("priority")
         return {"class": reference_to(type(value)), **{name: _plain(getattr(value, name)) for name in names}}
     return reference_to(value)

@@ -64,6 +64,6 @@ def _advice_for(name: str) -> str | None:
 
 
 def refuse_foreign(names: Iterable[str]) -> None:
-    """Names them all at once."""
+    """Refuses other trainers' settings among the names, all in one message."""
     if found := [f"{name} has no meaning here. {advice}" for name in names if (advice := _advice_for(name))]:
         raise InputError("\n".join(found))

@@ -12,10 +12,11 @@ from open_rl.errors import InputError
 
 
 def merge_layers(file: ConfigFile, overrides: Mapping[str, Any], peer: Peer) -> Translation:
+    """Returns the file's settings and flags with the overrides on top, ready for the peer to translate."""
     # What we wrote ourselves has our names, also where the peer has the same name for something else.
     file_has_our_names = file.is_recipe or file.is_of_a_run
-    values, flags = _sort_names(file.values, Peer() if file_has_our_names else peer)
-    own_values, own_flags = _sort_names(overrides, peer)
+    values, flags = _split_settings_from_flags(file.values, Peer() if file_has_our_names else peer)
+    own_values, own_flags = _split_settings_from_flags(overrides, peer)
 
     callbacks = _merge_callbacks(values.get("callbacks") or {}, own_values.get("callbacks") or {})
     tasks = _merged_tasks(file.values, overrides)
@@ -75,7 +76,7 @@ def _replaced_by(overrides: dict[str, Any], values: dict[str, Any]) -> list[str]
     return replaced
 
 
-def _sort_names(layer: Mapping[str, Any], peer: Peer) -> tuple[dict[str, Any], dict[str, Any]]:
+def _split_settings_from_flags(layer: Mapping[str, Any], peer: Peer) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns our settings by their proper names, with `callbacks.NAME.FIELD` folded in, and the peer's flags."""
     layer = {name: value for name, value in layer.items() if name.partition(".")[0] != "tasks"}
     refuse_foreign(name for name in layer if not peer.flag_of(name))

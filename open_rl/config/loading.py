@@ -65,10 +65,10 @@ def load_config(
 
 
 def _keep_the_runs_choices(stored: dict[str, Any], given: Translation) -> None:
-    """A run's file already holds what its preset gave it, and a setting that it lacks is newer than the run.
+    """Cuts the preset down to the values that had no effect on the stored run whose config.yaml is being read.
 
-    So only those of the preset's values stay that had no effect on the run. An override may give them one, as `beta`
-    does to the peer's form of the KL.
+    That file already holds what its preset gave it, and a setting that it lacks is newer than the run. An override may
+    give the remaining values an effect, as `beta` does to the peer's form of the KL.
     """
     preset, given.preset = given.preset, {}
     preset.pop("async_steps", None)  # Another engine must not make it another run.
@@ -88,7 +88,7 @@ def _unused_among(values: dict[str, Any]) -> set[str]:
 
 
 def _with_preset(given: Translation, peer: Peer, objective: str) -> Config:
-    """A preset's value that the user's own settings leave without effect is dropped, and a peer's flag is listed."""
+    """Builds the config on top of the preset. Its values without effect are dropped, and such flags are listed."""
     values = dict(given.values)
     if convert("learning_rate", values.get("learning_rate"), float | None) is None:
         values.pop("learning_rate", None)

@@ -52,7 +52,7 @@ class RunSettings(Settings):
     total_episodes: int | None = setting(None, "Length of the run in samples, instead of steps.", minimum=1)
     num_train_epochs: float | None = setting(
         None,
-        "Length of the run in passes over the data, instead. In RL, a pass is its whole batches.",
+        "Length of the run in passes over the data, instead of steps. In RL, a pass counts only full batches.",
         above=0,
         maximum=1e15,
     )

@@ -2,9 +2,9 @@
 
 import os
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
-from open_rl.config.translation import Translation
+from open_rl.config.translation import Fixed, Translation
 from open_rl.errors import InputError
 from open_rl.settings import convert
 
@@ -22,13 +22,6 @@ world_size max_possible_score data_loader_seed gradient_accumulation_steps max_s
 cp_strategy logging_steps report_to checkpointing_steps ephemeral_save_interval
 """
 _TRANSLATED = ("deepspeed_stage", "deepspeed_zpg", "hf_entity", "tokenizer_name")
-
-
-class Fixed(NamedTuple):
-    """A flag that changes what is learned, and of which we have one value."""
-
-    value: Any
-    advice: str
 
 
 FIXED = {
@@ -67,7 +60,7 @@ def translate(run: Translation) -> None:
 
 
 def translate_shared(run: Translation, fixed: dict[str, Fixed]) -> None:
-    """For the flags that their scripts of RL, SFT and DPO have in common."""
+    """Translates the flags that their scripts of RL, SFT and DPO have in common."""
     values, theirs = run.values, run.flags
     _refuse_what_we_lack(theirs, values, fixed)
 
@@ -95,13 +88,14 @@ def translate_shared(run: Translation, fixed: dict[str, Fixed]) -> None:
 
 def _refuse_what_we_lack(theirs: dict[str, Any], values: dict[str, Any], always_fixed: dict[str, Fixed]) -> None:
     has_lora = convert("use_peft", values.get("use_peft", False), bool)
-    problems = [
-        f"{name} {theirs[name]} is not supported. {fixed.advice}"
-        for name, fixed in (always_fixed | _FIXED_WITH_LORA if has_lora else always_fixed).items()
-        if theirs.get(name) not in (None, {})
-        and convert(name, theirs[name], list[str] if isinstance(fixed.value, list) else type(fixed.value))
-        != fixed.value
-    ]
+    fixed_flags = always_fixed | _FIXED_WITH_LORA if has_lora else always_fixed
+    problems = []
+    for name, fixed in fixed_flags.items():
+        if theirs.get(name) in (None, {}):
+            continue
+        kind = list[str] if isinstance(fixed.value, list) else type(fixed.value)
+        if convert(name, theirs[name], kind) != fixed.value:
+            problems.append(f"{name} {theirs[name]} is not supported. {fixed.advice}")
     for tool in convert("tools", values.get("tools"), list[Any]):
         problems += [
             f"The tool {tool} needs {need}, and is not built in. Give your own as file.py:function, or use generic_mcp."

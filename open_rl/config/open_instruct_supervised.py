@@ -3,8 +3,7 @@
 from typing import Any
 
 from open_rl.config import open_instruct
-from open_rl.config.open_instruct import Fixed
-from open_rl.config.translation import Peer, Translation
+from open_rl.config.translation import Fixed, Peer, Translation
 from open_rl.config.trl import sizes
 from open_rl.settings import as_mapping
 
@@ -64,9 +63,7 @@ _FIXED_IN_DPO = _FIXED | dict.fromkeys(["dataset_transform_fn", "transform_fn"],
 
 
 def _translate_both(run: Translation, fixed: dict[str, Fixed]) -> None:
-    for flag in run.given(*_RENAMED):
-        name, kind = _RENAMED[flag]
-        run.give(name, run.flag(flag, kind), flag)
+    run.give_renamed(_RENAMED)
     if run.given("zero_stage"):
         run.flags["deepspeed_stage"] = run.flags.pop("zero_stage")
     renamed = dict(run.origins)

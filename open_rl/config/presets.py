@@ -8,7 +8,7 @@ from open_rl.config.translation import Peer, Translation
 from open_rl.config.trl import supervised as trl_supervised
 from open_rl.errors import InputError
 
-_BOTH: dict[str, Any] = {
+_TRL_AND_VERL: dict[str, Any] = {
     "prefer_prompt_column": True,
     "raw_reward_arguments": True,
     "show_choices": False,
@@ -51,7 +51,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "wandb_project": "open_instruct_internal",
     },
     "trl": {
-        **_BOTH,
+        **_TRL_AND_VERL,
         "apply_chat_template": "messages",
         "template_columns": "ignore",
         "last_assistant_turn": "continue",
@@ -73,7 +73,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "eval_pass_at_k": 8,
     },
     "verl": {
-        **_BOTH,
+        **_TRL_AND_VERL,
         "last_assistant_turn": "keep",
         "gsm8k_needs_marker": True,
         "max_prompt_token_length": 512,
@@ -103,7 +103,7 @@ _ASKING_FOR_RHO = (
     *("rho_mask_sequence_level", "rho_sequence_product", "async_steps", "sampler_dtype", "score_centering"),
 )
 _GIVING_WAY_IN_ALL = {"replay_sampling_mask": ("score_centering",)}
-_GIVING_WAY_IN_BOTH = {
+_GIVING_WAY_IN_TRL_AND_VERL = {
     **_GIVING_WAY_IN_ALL,
     "use_rho_correction": _ASKING_FOR_RHO,
     "filter_zero_std_samples": ("active_sampling",),
@@ -123,9 +123,9 @@ PEERS = {
         PRESETS["trl"],
         trl.FLAGS,
         trl.translate,
-        gives_way={"num_train_epochs": ["num_training_steps", "total_episodes"], **_GIVING_WAY_IN_BOTH},
+        gives_way={"num_train_epochs": ["num_training_steps", "total_episodes"], **_GIVING_WAY_IN_TRL_AND_VERL},
     ),
-    "verl": Peer(PRESETS["verl"], translate=_fit_verls_preset, gives_way=_GIVING_WAY_IN_BOTH),
+    "verl": Peer(PRESETS["verl"], translate=_fit_verls_preset, gives_way=_GIVING_WAY_IN_TRL_AND_VERL),
 }
 PEERS_BY_OBJECTIVE = {
     RL: PEERS,

@@ -71,7 +71,7 @@ class TaskSettings:
 
 
 def build_tasks(flat: Mapping[str, Any], tasks: Mapping[str, Mapping[str, Any]]) -> tuple[TaskSettings, ...]:
-    """`flat` has the run's parts of settings by name."""
+    """Returns the checked settings of each task. `flat` has the run's parts of settings by name."""
     if not tasks:
         task = _with_own_tasks(TaskSettings(DEFAULT_TASK, None, **{part: flat[part] for part in _PARTS}))
         task.check()

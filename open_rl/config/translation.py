@@ -2,10 +2,17 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from open_rl.errors import InputError
 from open_rl.settings import convert
+
+
+class Fixed(NamedTuple):
+    """A peer's flag that changes what is learned, and of which we have one value. None means that it must be unset."""
+
+    value: Any
+    advice: str
 
 
 @dataclass
@@ -20,7 +27,7 @@ class Translation:
     """The peer's defaults, for the settings that are not in `values`."""
     overriding_values: Collection[str] = ()
     overriding_flags: Collection[str] = ()
-    """Those of each that were given on top of the config file."""
+    """The names among `values` and `flags` that were given on top of the config file."""
     files_tasks: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """The tasks as the config file has them."""
     is_of_a_run: bool = False
@@ -59,6 +66,12 @@ class Translation:
         elif self.wins_over(name, given, value):
             self.values[name] = value
             self.origins[name] = given[0]
+
+    def give_renamed(self, renamed: Mapping[str, tuple[str, Any]]) -> None:
+        """Takes the flags that are our settings under other names. `renamed` has each one's setting and type."""
+        for flag in self.given(*renamed):
+            name, kind = renamed[flag]
+            self.give(name, self.flag(flag, kind), flag)
 
     def wins_over(self, name: str, flags: list[str], value: Any = None) -> bool:
         """Whether the flags come later than our setting `name`. In one place, the two must agree on `value`."""

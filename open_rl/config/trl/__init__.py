@@ -8,7 +8,7 @@ __all__ = ["FLAGS", "translate"]
 
 
 def translate(run: Translation) -> None:
-    """The order matters: the schedule needs the batch's shape, and rho needs the engine."""
+    """Turns TRL's flags into settings. The order matters: the schedule needs the batch, and rho needs the engine."""
     samples_before = sizes.samples_of_our_settings(run)
     has_dropout = bool(run.setting("use_peft", bool)) and not run.flag("disable_dropout", bool, False)
     common.take_plain_flags(run, FIXED, RENAMED, has_dropout)

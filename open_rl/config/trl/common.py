@@ -3,22 +3,20 @@
 from pathlib import Path
 from typing import Any
 
-from open_rl.config.translation import Translation
-from open_rl.config.trl.flags import FIXED_WITH_LORA, SAME_HERE, Fixed
+from open_rl.config.translation import Fixed, Translation
+from open_rl.config.trl.flags import FIXED_WITH_LORA, SAME_HERE
 from open_rl.settings import convert
 
 
 def take_plain_flags(
     run: Translation, fixed: dict[str, Fixed], renamed: dict[str, tuple[str, Any]], has_dropout: bool
 ) -> None:
-    """Takes those that are our settings, under their own name or another, and refuses those that we lack."""
+    """Takes the flags that are our settings, under their own name or another, and refuses those that we lack."""
     for name in SAME_HERE:
         if name in run.values:
             run.origins[name] = name
     _refuse_what_we_lack(run, fixed, has_dropout)
-    for flag in run.given(*renamed):
-        name, kind = renamed[flag]
-        run.give(name, run.flag(flag, kind), flag)
+    run.give_renamed(renamed)
 
 
 def _refuse_what_we_lack(run: Translation, always_fixed: dict[str, Fixed], has_dropout: bool) -> None:

@@ -1,6 +1,8 @@
 """The flags of TRL 1.20's `trl grpo`, sorted by what `like trl` makes of them. A few are from older releases."""
 
-from typing import Any, NamedTuple
+from typing import Any
+
+from open_rl.config.translation import Fixed
 
 _SAME_HERE = """
 model_name_or_path model_revision trust_remote_code output_dir run_name seed resume_from_checkpoint learning_rate
@@ -68,13 +70,6 @@ bnb_4bit_quant_storage bnb_4bit_quant_type use_bnb_nested_quant entropy_coef_del
 entropy_target vespo_k_neg vespo_k_pos vespo_lambda_neg vespo_lambda_pos
 """
 WITHOUT_EFFECT = _WITHOUT_EFFECT.split()
-
-
-class Fixed(NamedTuple):
-    """A flag that changes what is learned, and of which we have one value. None means that it must be unset."""
-
-    value: Any
-    advice: str
 
 
 _SAMPLING = "Sampling has temperature, top_p, top_k and stop_strings. Remove it."

@@ -31,7 +31,7 @@ def translate_model(run: Translation) -> None:
 
     # bf16 is on unless it is turned off, and then computes in bfloat16 whatever the weights are kept in.
     if dtype == "bfloat16" or run.flag("bf16", bool):
-        run.flag("bf16", bool)
+        run.flag("bf16", bool)  # This marks it as used, also where dtype has decided.
         run.give("model_dtype", "bfloat16", "bf16", "dtype", "torch_dtype", "model_init_kwargs")
     elif run.given("bf16"):
         run.give("model_dtype", "float32", "bf16")

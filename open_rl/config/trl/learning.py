@@ -67,7 +67,7 @@ def _translate_aggregation(run: Translation) -> None:
 
 
 def _translate_loss_fn(run: Translation) -> None:
-    """Two flags choose it, and either may be given alone."""
+    """Sets loss_fn from loss_type and importance_sampling_level, either of which may be given alone."""
     if not run.given("loss_type", "importance_sampling_level"):
         return
     ours = run.setting("loss_fn", str, "dapo")
@@ -136,7 +136,7 @@ def translate_reference(run: Translation) -> None:
 
 
 def translate_rho(run: Translation) -> None:
-    """TRL weighs samples by rho only where vLLM has sampled them."""
+    """Translates the importance sampling flags. TRL weighs samples by rho only where vLLM has sampled them."""
     uses_vllm = (
         run.setting("vllm_num_engines", int)
         or run.setting("vllm_server_urls", list[str])

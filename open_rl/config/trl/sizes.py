@@ -14,7 +14,8 @@ from open_rl.config.translation import Translation
 from open_rl.errors import InputError
 from open_rl.processes.launcher import is_launched, launched_learners
 
-_OF_AN_UPDATE = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_processes")
+_OF_A_PROCESS = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_OF_AN_UPDATE = (*_OF_A_PROCESS, "num_processes")
 _OF_A_STEP = ("generation_batch_size", "steps_per_generation")
 _LENGTHS = ("num_training_steps", "total_episodes", "num_train_epochs")
 
@@ -48,7 +49,7 @@ def translate_batch(run: Translation, samples_before: int | None) -> int:
             run.preset["num_unique_prompts_rollout"] = max(1, update // group)
         return processes
 
-    if run.is_of_a_run and len(run.given(*_OF_AN_UPDATE[:2])) < 2:
+    if run.is_of_a_run and len(run.given(*_OF_A_PROCESS)) < 2:
         raise InputError(
             f"A run's config.yaml holds the batch as num_unique_prompts_rollout and num_mini_batches, so {sizing[0]} "
             "alone cannot change it. Set those, or give both per_device_train_batch_size and "
@@ -76,7 +77,7 @@ def translate_batch(run: Translation, samples_before: int | None) -> int:
 def rows_of_a_step(run: Translation) -> tuple[int, list[str]]:
     """For SFT and DPO, returns the rows of one update over all processes, and the flags that have said so."""
     flags = run.given(*_OF_AN_UPDATE)
-    if run.is_of_a_run and len(run.given(*_OF_AN_UPDATE[:2])) == 1:
+    if run.is_of_a_run and len(run.given(*_OF_A_PROCESS)) == 1:
         raise InputError(
             f"A run's config.yaml holds the batch as train_batch_size, so {flags[0]} alone cannot change it. Set that, "
             "or give both per_device_train_batch_size and gradient_accumulation_steps."
@@ -124,7 +125,9 @@ def translate_length(run: Translation) -> None:
     updates = run.flag("max_steps", int, -1)
     if updates > 0:
         steps, rest = divmod(updates, updates_per_step(run))
-        if _replace_length(run, "max_steps", "num_training_steps", steps + bool(rest)) and rest:
+        if rest:
+            steps += 1  # The last one ends early.
+        if _replace_length(run, "max_steps", "num_training_steps", steps) and rest:
             run.give("last_step_updates", rest, "max_steps")
     elif flags := run.given("num_train_epochs", *(["max_steps"] if run.is_of_a_run else [])):
         _replace_length(run, flags[0], "num_train_epochs", run.flag("num_train_epochs", float, 3.0))

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from open_rl.config.translation import Peer, Translation
+from open_rl.config.translation import Fixed, Peer, Translation
 from open_rl.config.trl import common, inputs, learning, sizes
-from open_rl.config.trl.flags import FIXED, FIXED_WITH_LORA, RENAMED, WITHOUT_EFFECT, Fixed
+from open_rl.config.trl.flags import FIXED, FIXED_WITH_LORA, RENAMED, WITHOUT_EFFECT
 
 _PRESET: dict[str, Any] = {
     "apply_chat_template": "messages",
@@ -21,14 +21,11 @@ _PRESET: dict[str, Any] = {
     "lora_alpha": 32.0,
     "lora_target_modules": ["q_proj", "v_proj"],
 }
+_RENAMED_AS_IN_GRPO = """
+model eval_on_start activation_checkpointing save_total_limit hub_model_id hub_revision test_split_size
+"""
 _RENAMED = {
-    **{
-        flag: RENAMED[flag]
-        for flag in (
-            *("model", "eval_on_start", "activation_checkpointing", "save_total_limit", "hub_model_id"),
-            *("hub_revision", "test_split_size"),
-        )
-    },
+    **{flag: RENAMED[flag] for flag in _RENAMED_AS_IN_GRPO.split()},
     "chat_template_path": ("chat_template_name", str),
 }
 _TRANSLATED = """
@@ -43,14 +40,12 @@ precompute_ref_log_probs precompute_ref_batch_size remove_unused_columns f_alpha
 ref_model_mixup_alpha ref_model_sync_steps
 """
 _CUTTING = "Only max_length cuts a row, at its end. Remove it."
+_FIXED_AS_IN_GRPO = """
+fp16 load_in_8bit load_in_4bit neftune_noise_alpha optim_args optim_target_modules auto_find_batch_size
+load_best_model_at_end env
+"""
 _FIXED = {
-    **{
-        flag: FIXED[flag]
-        for flag in (
-            *("fp16", "load_in_8bit", "load_in_4bit", "neftune_noise_alpha", "optim_args", "optim_target_modules"),
-            *("auto_find_batch_size", "load_best_model_at_end", "env"),
-        )
-    },
+    **{flag: FIXED[flag] for flag in _FIXED_AS_IN_GRPO.split()},
     "truncation_mode": Fixed("keep_start", _CUTTING),
     "max_prompt_length": Fixed(None, _CUTTING),
     "max_completion_length": Fixed(None, _CUTTING),
