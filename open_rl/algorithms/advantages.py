@@ -53,7 +53,10 @@ def whiten_rewards(rewards: list[float], lengths: list[int]) -> list[float]:
 
 
 def gae(values: Tensor, rewards: list[float], gamma: float, lam: float) -> Tensor:
-    """`values[t]` is of the state before token t, and `rewards[t]` comes with that token. Nothing follows the last."""
+    """Returns each token's generalised advantage estimate.
+
+    `values[t]` is of the state before token t, and `rewards[t]` comes with that token. Nothing follows the last.
+    """
     advantages = []
     running = upcoming = 0.0
     for value, reward in zip(reversed(values.tolist()), reversed(rewards), strict=True):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from open_rl.algorithms.episode import count_unmasked
 from open_rl.algorithms.settings import AlgorithmSettings
 from open_rl.learner.micro_batch import MicroBatch
 from open_rl.types import Datum
@@ -39,8 +40,7 @@ def shares_of_averages(
 
 
 def trained_tokens(datum: Datum) -> int:
-    mask = datum.inputs["mask"]
-    return int(np.count_nonzero(mask)) if mask.ndim else int(mask) * len(datum.targets)
+    return count_unmasked(datum.inputs["mask"], len(datum.targets))
 
 
 def with_weights(data: list[Datum], denominator: str | float, counts_masked: bool = False) -> list[Datum]:

@@ -26,12 +26,12 @@ class Comparison(NamedTuple):
 
     @property
     def rewards(self) -> Tensor:
-        """NaN marks an unscored sample, or one in which the role took no turn."""
+        """Each episode's reward. NaN marks an unscored sample, or one in which the role took no turn."""
         rewards = [episode.sample.reward_of(self.role) for episode in self.episodes]
         return torch.tensor([torch.nan if reward is None else reward for reward in rewards], dtype=torch.float64)
 
     def add_advantages(self, advantages: Tensor) -> None:
-        """Takes one for each episode."""
+        """Adds an advantage to each episode, or to this role's tokens in it."""
         for episode, advantage in zip(self.episodes, advantages.tolist(), strict=True):
             if self.role is None or self.role in episode.sample.turn_roles:
                 episode.add_advantages(advantage, self.role)
@@ -63,7 +63,9 @@ class Batch(dict[str, Any]):
             is_cut_off = settings.mask_truncated_completions and sample.finish_reason == "length"
             keeps_its_place = settings.keep_all_samples or (sample.score.reward is not None and not is_cut_off)
             is_trained = keeps_its_place and sample.length > 0 and not group.is_filtered
-            episode = Episode(sample, group.sampling.temperature, is_cut_off or not is_trained, group.prompt)
+            episode = Episode(
+                sample, group.sampling.temperature, is_masked=is_cut_off or not is_trained, prompt=group.prompt
+            )
             if group.sampling.has_mask:
                 episode.inputs |= {"top_p": np.asarray(group.sampling.top_p), "top_k": np.asarray(group.sampling.top_k)}
             episodes.append(episode)
@@ -72,12 +74,12 @@ class Batch(dict[str, Any]):
         self.by_group.append(episodes)
 
     def every_episode(self) -> Iterator[Episode]:
-        """Yields one for each sample, group by group."""
+        """Yields every sample's episode, trained on or not, group by group."""
         for episodes in self.by_group:
             yield from episodes
 
     def comparisons(self) -> list[Comparison]:
-        """Returns one for each group, or for each of its roles."""
+        """Returns a comparison for each group, or for each of its roles."""
         groups = zip(self["groups"], self.by_group, strict=True)
         return [Comparison(group, role, episodes) for group, episodes in groups for role in group.roles]
 

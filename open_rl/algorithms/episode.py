@@ -19,6 +19,13 @@ from open_rl.errors import RunError
 from open_rl.types import Datum, Sample
 
 
+def count_unmasked(mask: np.ndarray, length: int) -> int:
+    """Returns how many of `length` tokens a mask keeps. It has a value for each token, or one for them all."""
+    if mask.ndim:
+        return int(np.count_nonzero(mask))
+    return length if mask else 0
+
+
 class Credit(NamedTuple):
     """Advantages and a mask. Each has a value for each sampled token, or one value for them all. Neither is changed."""
 
@@ -30,7 +37,7 @@ class Credit(NamedTuple):
         return all(np.array_equal(own, theirs, equal_nan=True) for own, theirs in pairs)
 
     def trained_tokens(self, length: int) -> int:
-        return int(np.count_nonzero(self.mask)) if self.mask.ndim else int(self.mask) * length
+        return count_unmasked(self.mask, length)
 
     def wholly_masked(self) -> "Credit":
         return self._replace(mask=np.asarray(False))
@@ -88,8 +95,9 @@ class Episode:
         self._credit = self._credit._replace(advantages=np.asarray(total))
 
     def token_rewards(self, role: str | None = None) -> list[float]:
-        """An environment's reward comes with the last token of the turn that earned it, and the rest at the end.
+        """Returns a reward for each sampled token.
 
+        An environment's reward comes with the last token of the turn that earned it, and the rest at the end.
         With a role, they are for that role's tokens alone, and its reward comes with its own last one.
         """
         if role is not None:

@@ -13,6 +13,7 @@ Losses = tuple[Tensor, Tensor]
 
 
 def dapo(ratio: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> Losses:
+    """PPO's clipped loss, with bounds of their own below and above."""
     unclipped = -advantages * ratio
     clipped = -advantages * ratio.clamp(1 - settings.clip_lower, 1 + settings.clip_higher)
     if settings.delta is None:
@@ -23,6 +24,7 @@ def dapo(ratio: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> Loss
 
 
 def cispo(logprobs: Tensor, ratio: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> Losses:
+    """REINFORCE weighed by the capped ratio, so that a clipped token still has a gradient."""
     limit = 1 + settings.clip_higher
     return -advantages * ratio.detach().clamp(max=limit) * logprobs, ratio > limit
 
@@ -40,6 +42,7 @@ def gspo(
 
 
 def sapo(ratio: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> Losses:
+    """A smooth gate on the ratio takes the clip's place."""
     temperature = torch.where(advantages > 0, settings.sapo_temperature_pos, settings.sapo_temperature_neg)
     gate = torch.sigmoid(temperature * (ratio - 1)) * 4 / temperature
     return -advantages * gate, torch.zeros_like(ratio, dtype=torch.bool)
@@ -87,12 +90,13 @@ def kl_estimate(logprobs: Tensor, reference: Tensor, ratio: Tensor, settings: Al
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> Losses:
+    """PPO's clipped squared error for the critic."""
     unclipped = (values - returns) ** 2 / 2
     clipped = (values.clamp(old_values - clip, old_values + clip) - returns) ** 2 / 2 if clip else unclipped
     return torch.where(clipped > unclipped, clipped, unclipped), clipped > unclipped
 
 
 def explained_variance(values: Tensor, returns: Tensor) -> float | None:
-    """None where the returns do not vary."""
+    """Returns the share of the returns' variance that the values explain, or None if they do not vary."""
     variance = returns.var(correction=0)
     return float(1 - (returns - values).var(correction=0) / variance) if variance > 0 else None

@@ -6,7 +6,7 @@ from open_rl.learner.micro_batch import Losses, MicroBatch
 from open_rl.types import Datum
 
 OLD_LOGPROBS = "old_logprobs"
-"""The policy's, before the step. A step of one update lacks them, since the loss's own log-probs are those."""
+"""The input with the policy's log-probs before the step. A step of one update lacks it, since nothing has moved."""
 REFERENCE_LOGPROBS = "reference_logprobs"
 
 # These two inputs are (targets, k): the teacher's likeliest tokens.
@@ -30,4 +30,4 @@ class Objective(Protocol):
         """Returns one update's data with the input `weights`. The loss is the weighted sum over their targets."""
 
     def __call__(self, batch: MicroBatch) -> Losses:
-        """A metric is averaged over the step's updates. Of one whose name ends in `_max`, the largest is kept."""
+        """Returns each target's loss, and metrics. Over a step's updates these are averaged, but for `*_max`."""

@@ -33,15 +33,20 @@ class OptimizerSettings(Settings):
         "a warm-up starts at 0. verl: like that, but with each step.",
         choices=("olmo_core", "transformers", "verl"),
     )
-    min_lr_rate: float = setting(0.1, "The share of the peak at which cosine ends.", minimum=0, maximum=1)
+    min_lr_rate: float = setting(
+        0.1, "The share of the peak rate at which the cosine schedule ends.", minimum=0, maximum=1
+    )
     warmup_ratio: float = setting(
         0.0, "The share of steps over which the rate rises. SFT and DPO default to 0.03.", minimum=0, maximum=1
     )
     warmup_steps: int = setting(
-        0, "Their number, instead. With lr_scheduler_style transformers it counts updates.", minimum=0, maximum=1e15
+        0,
+        "Steps of warm-up, instead of warmup_ratio. With lr_scheduler_style transformers it counts updates.",
+        minimum=0,
+        maximum=1e15,
     )
     weight_decay: float = setting(0.0, "Decoupled weight decay.", minimum=0)
-    decay_bias_and_norm: bool = setting(True, "Off, biases and the norms' weights do not decay.")
+    decay_bias_and_norm: bool = setting(True, "Apply weight_decay to biases and the norms' weights too.")
     adam_beta1: float = setting(0.9, "AdamW's decay of the mean gradient.", minimum=0, maximum=0.999999)
     adam_beta2: float = setting(0.999, "AdamW's decay of the mean squared gradient.", minimum=0, maximum=0.999999)
     adam_epsilon: float = setting(1e-8, "AdamW adds this to its divisor.", minimum=1e-30, maximum=1)

@@ -21,7 +21,7 @@ LARGEST_GAP = "sampler/logprob_diff_max"
 
 
 class PolicyGradient(Objective):
-    """Its data have the inputs `advantages`, `mask` and `sampler_logprobs`."""
+    """RL's loss. Its data have the inputs `advantages`, `mask` and `sampler_logprobs`."""
 
     def __init__(self, settings: AlgorithmSettings, averaging: Averaging) -> None:
         self.settings = settings

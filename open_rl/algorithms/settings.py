@@ -16,13 +16,11 @@ _OF_LOSSES = {
 }
 _RHO_OF_SEQUENCES = ("rho_mask_sequence_level", "rho_mask_tv_divergence", "rho_sequence_product")
 _RHO = (
-    "clamp_lower_bound",
-    "clamp_upper_bound",
-    "mask_lower_bound",
-    "mask_upper_bound",
-    "mask_sequence_level",
-    "mask_tv_divergence",
-    "sequence_product",
+    "rho_clamp_lower_bound",
+    "rho_clamp_upper_bound",
+    "rho_mask_lower_bound",
+    "rho_mask_upper_bound",
+    *_RHO_OF_SEQUENCES,
 )
 
 
@@ -40,7 +38,9 @@ ESTIMATORS = {
     "grpo": EstimatorTraits(has_group_baseline=True, has_no_use_for=()),
     "rloo": EstimatorTraits(has_group_baseline=True, has_no_use_for=("advantage_normalization_type",)),
     "maxrl": EstimatorTraits(has_group_baseline=True, has_no_use_for=("advantage_normalization_type",)),
-    "gdpo": EstimatorTraits(True, has_no_use_for=("advantage_normalization_type",), compares_terms=True),
+    "gdpo": EstimatorTraits(
+        has_group_baseline=True, has_no_use_for=("advantage_normalization_type",), compares_terms=True
+    ),
     "reinforce_pp": EstimatorTraits(),
     "gae": EstimatorTraits(has_critic=True),
 }
@@ -62,11 +62,11 @@ class AlgorithmSettings(Settings):
     )
     advantage_std_correction: int = setting(
         0,
-        "That deviation's divisor is the count minus this: 0 is the population's, 1 the sample's.",
+        "Which standard deviation divides advantages: 0 is the population's, 1 the sample's.",
         minimum=0,
         maximum=1,
     )
-    advantage_std_epsilon: float = setting(1e-8, "This is added to that deviation.", minimum=0)
+    advantage_std_epsilon: float = setting(1e-8, "Added to the standard deviation that divides advantages.", minimum=0)
     mask_truncated_completions: bool = setting(
         False, "Leave samples that reached response_length out of the loss. They still count in a group's baseline."
     )
@@ -96,12 +96,15 @@ class AlgorithmSettings(Settings):
         choices=("tv", "kl"),
     )
     dppo_threshold: float | None = setting(
-        None, "A token that has moved further gets no push that way. Unset, 0.15, or 0.05 for kl.", above=0, maximum=100
+        None,
+        "dppo stops pushing a token once it has moved this far. Unset, 0.15, or 0.05 for kl.",
+        above=0,
+        maximum=100,
     )
     dppo_ratio_cap: float = setting(20.0, "dppo weighs a token by its ratio, up to this.", minimum=1, maximum=1e38)
     score_centering: int = setting(
         0,
-        "Take the sampler's drift out of the gradient, from so many of its likeliest tokens; 0 is off. "
+        "Take the sampler's drift out of the gradient, estimated from this many of its likeliest tokens; 0 is off. "
         "It replaces loss_fn.",
         minimum=0,
         maximum=1024,
@@ -120,7 +123,7 @@ class AlgorithmSettings(Settings):
         "response_length), or a number to divide by.",
     )
     num_mini_batches: int = setting(1, "Parts of a batch, each with an update of its own.", minimum=1)
-    shuffle_mini_batches: bool = setting(False, "Deal the samples to those parts at random, and not group by group.")
+    shuffle_mini_batches: bool = setting(False, "Deal the samples to mini-batches at random, and not group by group.")
     num_epochs: int = setting(1, "Passes over each batch.", minimum=1, maximum=10_000)
     last_step_updates: int | None = setting(
         None, "The run's last step ends after this many updates. Unset, it has them all.", minimum=1
@@ -129,8 +132,8 @@ class AlgorithmSettings(Settings):
     entropy_coef: float = setting(0.0, "This times the entropy is taken off the loss.", minimum=0)
     router_replay: bool | None = setting(
         None,
-        "Train a mixture with the experts that the sampler chose. Unset, it is on where the two round differently and "
-        "the engine can report them.",
+        "Train a mixture of experts with those that the sampler chose. Unset, it is on where sampler and trainer round "
+        "differently and the engine can report them.",
     )
     router_aux_loss_coef: float | None = setting(
         0.0,
@@ -140,19 +143,33 @@ class AlgorithmSettings(Settings):
         maximum=0,
     )
     beta: float = setting(0.0, "This times the KL to the reference policy is added to the loss.", minimum=0)
-    kl_estimator: int = setting(2, "0: d. 1: d^2 / 2. 2: exp(-d) - 1 + d. 3: ratio x d.", minimum=0, maximum=3)
-    use_bias_correction_kl: bool = setting(False, "Multiply estimator 2 by the ratio, with its gradient, as TRL does.")
+    kl_estimator: int = setting(
+        2,
+        "The KL's estimate, from d = the policy's log-prob minus the reference's. "
+        "0: d. 1: d^2 / 2. 2: exp(-d) - 1 + d. 3: ratio x d.",
+        minimum=0,
+        maximum=3,
+    )
+    use_bias_correction_kl: bool = setting(
+        False, "Multiply kl_estimator 2 by the ratio, with its gradient, as TRL does."
+    )
     kl_max: float | None = setting(
-        None, "A token's value of estimator 2 is capped at this, as in verl. Unset, it is not.", above=0, maximum=1e38
+        None,
+        "A token's value of kl_estimator 2 is capped at this, as in verl. Unset, it is not.",
+        above=0,
+        maximum=1e38,
     )
     load_ref_policy: bool | None = setting(
-        None, "Unset, it is on when beta is above 0 or loss_fn needs it. Otherwise it only logs the KL."
+        None,
+        "Load a reference policy, if only to log the KL. Unset, it is on when beta is above 0 or loss_fn needs it.",
     )
     ref_model_name_or_path: str | None = setting(
         None, "The KL reference, or DPO's. Unset, it is the model that the run starts from.", is_path=True
     )
-    ref_policy_update_freq: int | None = setting(None, "Steps between moves of the reference. Unset, never.", minimum=1)
-    alpha: float = setting(0.6, "The policy's share in such a move.", above=0, maximum=1)
+    ref_policy_update_freq: int | None = setting(
+        None, "Steps between moves of the reference towards the policy. Unset, never.", minimum=1
+    )
+    alpha: float = setting(0.6, "The policy's share in each move of the reference.", above=0, maximum=1)
     teacher_name_or_path: str | None = setting(
         None, "The teacher of on-policy distillation. It must share the model's vocabulary.", is_path=True
     )
@@ -165,7 +182,7 @@ class AlgorithmSettings(Settings):
     )
     distillation_topk: int = setting(
         0,
-        "Learn from so many of the teacher's likeliest tokens at each position. 0: from the sampled one alone.",
+        "Learn from this many of the teacher's likeliest tokens at each position. 0: from the sampled one alone.",
         minimum=0,
         maximum=1024,
     )
@@ -173,23 +190,24 @@ class AlgorithmSettings(Settings):
         None, "A column that only the teacher sees. Without teacher_name_or_path, the model teaches itself."
     )
     teacher_prompt_template: str = setting(
-        "{prompt}\n\n{privileged_context}", "The teacher's version of the user's last message, with that column."
+        "{prompt}\n\n{privileged_context}",
+        "The user's last message as the teacher sees it. {privileged_context} is the column teacher_context_key.",
     )
     teacher_model_kind: str = setting(
         "base",
-        "Which weights teach the model itself. base: those that it starts from. live: its current ones. "
+        "Which weights teach when the model teaches itself. base: those that it starts from. live: its current ones. "
         "ema: their moving average.",
         choices=("base", "live", "ema"),
     )
-    teacher_update_rate: float = setting(0.05, "The policy's share in each step of that average.", above=0, maximum=1)
+    teacher_update_rate: float = setting(
+        0.05, "The policy's share in each step of the ema teacher's average.", above=0, maximum=1
+    )
     use_vllm_logprobs: bool = setting(False, "Take the ratio against the sampler's log-probs, not the trainer's.")
     use_rho_correction: bool | None = setting(
         None, "Weigh tokens by rho, the trainer's probability over the sampler's. Unset: on, unless use_vllm_logprobs."
     )
-    rho_clamp_lower_bound: float = setting(0.0, "Smaller weights are raised to this; 0 is off.", minimum=0)
-    rho_clamp_upper_bound: float = setting(
-        2.0, "Larger weights are lowered to this; 0 is off.", minimum=0, maximum=1e38
-    )
+    rho_clamp_lower_bound: float = setting(0.0, "A smaller rho is raised to this; 0 is off.", minimum=0)
+    rho_clamp_upper_bound: float = setting(2.0, "A larger rho is lowered to this; 0 is off.", minimum=0, maximum=1e38)
     rho_mask_lower_bound: float = setting(0.0, "Tokens with a smaller rho get no weight; 0 is off.", minimum=0)
     rho_mask_upper_bound: float = setting(0.0, "Tokens with a larger rho get no weight; 0 is off.", minimum=0)
     rho_mask_sequence_level: bool = setting(False, "Take rho as its geometric mean over each response.")
@@ -235,7 +253,7 @@ class AlgorithmSettings(Settings):
         return self.num_mini_batches * self.num_epochs
 
     def updates_in(self, steps: int) -> int:
-        """Returns how many updates a run of so many steps takes."""
+        """Returns how many updates a run of this many steps takes."""
         return (steps - 1) * self.updates_per_step + (self.last_step_updates or self.updates_per_step)
 
     def check(self) -> None:
@@ -341,7 +359,7 @@ class AlgorithmSettings(Settings):
 
     def _unused_of_rho(self) -> Iterator[Unused]:
         if not self.corrects_rho:
-            yield from self.without_effect([f"rho_{name}" for name in _RHO], "while use_rho_correction is off")
+            yield from self.without_effect(_RHO, "while use_rho_correction is off")
         if self.rho_mask_sequence_level:
             yield from self.without_effect(["rho_sequence_product"], "while rho_mask_sequence_level takes the mean")
         if not (self.rho_mask_lower_bound or self.rho_mask_upper_bound):
@@ -379,6 +397,6 @@ class CriticSettings(Settings):
     value_clip: float | None = setting(0.2, "How far a value may move within a batch; null turns that off.", above=0)
     gamma: float = setting(1.0, "Discount for each token.", minimum=0, maximum=1)
     gae_lambda: float = setting(
-        0.95, "1 uses the final reward alone, and 0 the next value alone.", minimum=0, maximum=1
+        0.95, "GAE's lambda: 1 uses the final reward alone, and 0 the next value alone.", minimum=0, maximum=1
     )
     whiten_advantages: bool = setting(True, "Give the batch's advantages a mean of 0 and a variance of 1.")

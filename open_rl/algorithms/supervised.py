@@ -98,7 +98,7 @@ class Preference(SupervisedObjective):
         """Returns the loss and its metrics for each pair, in the order in which the data first have them."""
         answers = answer_numbers(data)
         lengths = [len(datum.targets) for datum in data]
-        is_part_of = np.zeros((answers.max() + 1, len(data)))
+        is_part_of = np.zeros((answers.max() + 1, len(data)))  # (answers, data): 1 where a datum is of an answer.
         is_part_of[answers, np.arange(len(data))] = 1
         reference = np.zeros(len(is_part_of))
         reference[answers] = [datum.inputs[REFERENCE_TOTAL] for datum in data]

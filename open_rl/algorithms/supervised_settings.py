@@ -22,17 +22,19 @@ class SupervisedSettings(Settings):
         32, "Rows in a step, over all learners. The last step of a pass has the rest.", minimum=1, maximum=1_000_000
     )
     train_batch_tokens: int | None = setting(
-        None, "Instead, a step has as many rows as hold this many tokens on average.", minimum=1, maximum=1e12
+        None, "Tokens in a step, on average, instead of train_batch_size.", minimum=1, maximum=1e12
     )
     max_seq_length: int | None = setting(
         None, "Rows of more tokens are dropped and counted. Unset, it is the model's context.", minimum=2
     )
-    truncate_long_rows: bool = setting(False, "Cut such rows at max_seq_length instead, and count them.")
+    truncate_long_rows: bool = setting(
+        False, "Cut long rows at max_seq_length instead of dropping them, and count them."
+    )
     completion_key: str | None = setting(
         None, "For sft, the column or path that holds what the model is to write. Unset, it is recognised."
     )
     assistant_only_loss: bool = setting(
-        True, "For sft. Off, every token of a whole conversation is trained on, as in TRL."
+        True, "For sft, train only on the assistant's turns of a conversation. Off, on every token, as in TRL."
     )
     min_reward: float | None = setting(
         None,

@@ -27,7 +27,9 @@ class TurnEnds:
     """The tokens with which the two models end a turn."""
 
     of_student: tuple[int, ...]
+    """The student's stop ids that the teacher has in its vocabulary."""
     of_either: tuple[int, ...]
+    """Those, and the teacher's own ends."""
     teachers_own: int
     """What the teacher expects to read after an earlier turn."""
     students_own: int
@@ -93,7 +95,7 @@ class TeacherLearner(RelativeLearner):
         return np.flatnonzero(np.isin(datum.targets, self._ends.of_student))
 
     def _with_teachers_ends(self, datum: Datum) -> Datum:
-        """In an episode, the teacher would take the student's end of an earlier turn for the end of the document."""
+        """Ends earlier turns with the teacher's own token. It would take the student's for the end of the document."""
         places = datum.positions[self._stops(datum)] + 1
         tokens = datum.tokens.copy()
         tokens[places[places < len(tokens)]] = self._ends.teachers_own
@@ -156,6 +158,7 @@ class TopTokensTeacher(Estimator):
         among = min(self.students_vocabulary, self.learner.model.vocab_size)
         count = min(self.count, among)
         found = read_episodes(self.learner, episodes, lambda batch: batch.likeliest(count, among), self.sequences_of)
+        # For each position, `likeliest` gives the ids and then their log-probs.
         ids = [both[:, :count].astype(np.int32) for both in found]
         if self.ends:  # The student is to stop where the teacher would, but with its own token.
             for own in ids:

@@ -40,11 +40,11 @@ class TermByTerm(Estimator):
                 comparison.add_advantages(own)
 
     def _sums(self, comparison: Comparison) -> Tensor:
-        """NaN marks an unscored sample."""
+        """Returns each sample's weighted sum of standardised terms, and NaN for an unscored one."""
         samples = [episode.sample for episode in comparison.episodes]
         terms = [_terms_of(sample, comparison.role) for sample in samples]
         weights = self.weights.get(comparison.group.prompt.task, {})
-        sums = comparison.rewards * 0
+        sums = comparison.rewards * 0  # Zeros, but NaN stays.
         for name in sorted({name for own in terms for name in own}):
             values = torch.tensor([own.get(name, torch.nan) for own in terms], dtype=torch.float64)
             if weight := weights.get(name, 1.0):  # A score holds each term times its weight.
