@@ -71,7 +71,7 @@ def _write_pieces(path: Path, pieces: Iterable[bytes]) -> None:
 
 
 def write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    """A row's values may be NumPy arrays, which are written as lists."""
+    """Writes a line of JSON for each row. NumPy arrays are written as lists."""
     _write_pieces(path, map(_json_line, rows))
 
 
@@ -101,8 +101,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_jsonl(path: Path) -> list[dict[str, Any]]:
     """Returns the rows of a file of ours; none if it is missing. A last line that a kill cut short is left out."""
+    if not path.exists():
+        return []
     rows = []
-    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+    whole_lines = path.read_bytes().split(b"\n")[:-1]
+    for number, line in enumerate(whole_lines, 1):
         try:
             rows.append(json.loads(line))
         except ValueError:
@@ -146,9 +149,9 @@ def copy_folder(source: Path, target: Path, left_out: Collection[str] = ()) -> N
 
 
 def short_digest(content: str | bytes) -> str:
-    return hashlib.sha256(content.encode(errors="surrogatepass") if isinstance(content, str) else content).hexdigest()[
-        :16
-    ]
+    if isinstance(content, str):
+        content = content.encode(errors="surrogatepass")
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def checksums(folder: Path, files: list[Path]) -> dict[str, int]:

@@ -69,9 +69,13 @@ def is_ours(path: Path) -> bool:
     return path.resolve().is_relative_to(_PACKAGE) or path.resolve().parent == _PACKAGE.with_name("callbacks")
 
 
+def library_folders() -> tuple[str, ...]:
+    """Returns the folders of the standard library and of installed packages."""
+    return (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+
+
 def is_installed(path: Path) -> bool:
-    folders = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-    return any(map(path.is_relative_to, folders))
+    return any(map(path.is_relative_to, library_folders()))
 
 
 def _parse(file: Path) -> ast.Module:
@@ -82,6 +86,7 @@ def _parse(file: Path) -> ast.Module:
 
 
 def _imported_files(file: Path, root: Path, within: ast.AST | None = None) -> Iterator[Path]:
+    """Yields the files under `root` that a file's `import` statements name, or only those `within` one node."""
     for node in ast.walk(within or _parse(file)):
         if not isinstance(node, ast.Import | ast.ImportFrom):
             continue

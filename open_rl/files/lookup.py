@@ -49,7 +49,7 @@ def shipped(folder: str) -> Path:
 
 
 def child_environment() -> dict[str, str]:
-    """Returns ours, such that a child process finds this package, also from a checkout that is not installed."""
+    """Returns the environment variables with which a child process finds this package, even if not installed."""
     folders = filter(None, [os.environ.get("PYTHONPATH"), str(_PACKAGE.parent)])
     return {**os.environ, "PYTHONPATH": os.pathsep.join(folders)}
 
@@ -80,7 +80,7 @@ def load_object(reference: str, setting_name: str) -> Any:
 
 
 def find_object_file(location: str, setting_name: str) -> Path | None:
-    """Returns None for a location that is a module's name."""
+    """Returns the file that a reference's location names, or None if it names a module."""
     if not location.endswith(".py"):
         return None
     if path := find_file(location, "callbacks", ".py"):
@@ -143,7 +143,7 @@ def _prefer_neighbour(name: str, path: Path) -> None:
 
 
 def _is_a_namesake(file: str | None, name: str, folder: Path) -> bool:
-    """A library is none: it keeps its name, whatever lies beside the user's file."""
+    """Whether `file` is another module of the user's than the one of this name in `folder`. A library never is."""
     if not file or is_installed(Path(file)) or is_ours(Path(file)):
         return False
     own = _files_of(name, folder)
@@ -166,7 +166,10 @@ def _unless_broken(find: Callable[..., set[str]], *arguments: Any) -> list[str]:
 
 
 def refuse_clashing_neighbours(code: Iterable[Any]) -> None:
-    """`code` is what settings give for one process. Its files take turns at a neighbour's name only while they load."""
+    """Refuses two of the user's files that have different neighbours of one name, if one imports it in a function.
+
+    `code` is what settings give for one process. Each file is sure to get its own neighbour only while it loads.
+    """
     objects = set()
     for reference in code:
         location, _, object_name = reference.rpartition(":") if isinstance(reference, str) else ("", "", "")
@@ -186,7 +189,7 @@ def refuse_clashing_neighbours(code: Iterable[Any]) -> None:
 
 
 def _note_imports(folder: Path, names: set[str]) -> None:
-    """What the user has imported already stays theirs to reload."""
+    """Notes which of the newly imported modules come from `folder`, so that a later run can import them anew."""
     for name in names:
         file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
         top = name.partition(".")[0]

@@ -6,16 +6,14 @@ a function, and for workers that must load the code for themselves.
 
 import contextlib
 import os
-import site
 import sys
-import sysconfig
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
 from open_rl.errors import InputError
-from open_rl.files.code import with_imported_files
+from open_rl.files.code import library_folders, with_imported_files
 
 _snapshot: dict[str, bytes] = {}
 """What this process imports in place of the files, by their real paths."""
@@ -23,7 +21,7 @@ _snapshot: dict[str, bytes] = {}
 
 def take_snapshot() -> dict[str, bytes]:
     """Reads the user's files that this process has imported, and those that their `import` statements name."""
-    libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+    libraries = library_folders()
     not_the_users = tuple(f"{folder}{os.sep}" for folder in (*libraries, Path(__file__).parents[1]))
     not_the_users += _installed_elsewhere(libraries)
     files: set[Path] = set()
@@ -34,14 +32,16 @@ def take_snapshot() -> dict[str, bytes]:
         path = Path(file)
         if path not in files and path.is_file():
             files.add(path)
-            depth = name.count(".") + (path.name == "__init__.py")
+            depth = name.count(".")  # Of the file below the folder that it was imported from.
+            if path.name == "__init__.py":
+                depth += 1
             with contextlib.suppress(InputError, IndexError):  # A broken file may be one that is never imported.
                 files.update(with_imported_files(path, root=path.parents[depth]))
     return {os.path.realpath(path): path.read_bytes() for path in files}
 
 
 def _installed_elsewhere(usual_folders: tuple[str, ...]) -> tuple[str, ...]:
-    """Returns how the paths begin of what pip has put into other folders on the path, as with --target."""
+    """Returns the path prefixes of packages that pip has installed outside the usual folders, as with --target."""
     starts = set()
     for folder in set(sys.path) - set(usual_folders):
         for record in Path(folder).glob("*.dist-info/RECORD"):

@@ -23,6 +23,7 @@ def check_limits(content: bytes | str, subject: object) -> None:
     if len(content) > MOST_BYTES:
         raise refuse("1 MiB")
     values = size = 0
+    # Each open collection with its anchor and the two counts before it, and what each anchor adds to the counts.
     open_collections: list[tuple[str | None, int, int]] = []
     anchors: dict[str | None, tuple[int, int]] = {}
     for event in yaml.parse(content, yaml.SafeLoader):

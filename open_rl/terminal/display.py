@@ -48,8 +48,10 @@ class Activity:
 
     @property
     def summary(self) -> str:
-        if self.note or self.total:
-            return self.note or f"{self.done:,} of {self.total:,}"
+        if self.note:
+            return self.note
+        if self.total:
+            return f"{self.done:,} of {self.total:,}"
         return f"{self.done:,} so far" if self.done else "still going"
 
     def advance(self, count: int = 1, note: str = "") -> None:
@@ -83,7 +85,7 @@ class _Bars(Progress):
 
 def _report_plainly(leaving: threading.Event) -> None:
     while not leaving.wait(_PLAIN_REPORT_SECONDS / 10):
-        for task in _plain_activities[-1:]:
+        for task in _plain_activities[-1:]:  # The innermost, if any. Another thread may close it meanwhile.
             if time.monotonic() - task.reported > _PLAIN_REPORT_SECONDS:
                 task.reported = time.monotonic()
                 log.info("%s: %s", task.description, task.summary)
@@ -96,8 +98,10 @@ class _ConsoleHandler(logging.Handler):
             and record.levelno > logging.DEBUG
             and not getattr(record, "is_on_screen", False)
         ):
-            is_warning = record.levelno >= logging.WARNING
-            console.print("Warning: " * is_warning + record.getMessage(), style="yellow" if is_warning else None)
+            if record.levelno >= logging.WARNING:
+                console.print(f"Warning: {record.getMessage()}", style="yellow")
+            else:
+                console.print(record.getMessage())
 
 
 class _LogFile(logging.FileHandler):
@@ -187,7 +191,7 @@ def reporting(show: bool = True) -> Iterator[RunLog]:
 
 @contextlib.contextmanager
 def _scrubbing_records() -> Iterator[None]:
-    """A user's own handlers, and those of libraries, get the same records as ours."""
+    """Hides secrets as log records are made, so that users' and libraries' handlers get none either."""
     make = logging.getLogRecordFactory()
 
     def make_scrubbed(*arguments: Any, **options: Any) -> logging.LogRecord:
@@ -205,7 +209,7 @@ def _scrubbing_records() -> Iterator[None]:
 
 
 def _send_libraries_to_the_log(stack: contextlib.ExitStack) -> None:
-    """These libraries print through handlers and progress bars of their own."""
+    """Turns off the log handlers and progress bars that Hugging Face's libraries print through."""
     for name in ("datasets", "huggingface_hub", "transformers"):
         if name in sys.modules:
             logger = logging.getLogger(name)
