@@ -7,6 +7,7 @@ import logging
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,8 @@ from open_rl.data.messages import has_question
 from open_rl.data.mixer import Ingredient
 from open_rl.data.row_pictures import FILES, are_files_unchanged, digest_of_pictures, files_cell
 from open_rl.data.settings import DataSettings
-from open_rl.data.sources import Source, open_source
+from open_rl.data.sources import Source, header_names, open_source
+from open_rl.data.unread_pictures import NAMED_FILES, first_unread_picture, named_files_cell
 from open_rl.errors import InputError
 from open_rl.terminal.display import Activity
 
@@ -51,8 +53,10 @@ _SCHEMA = pa.schema(
         "columns_digest": pa.uint64(),  # Of all but the prompt.
         "choice_digest": pa.uint64(),  # Of its choice of tools and environments.
         FILES: pa.large_string(),
+        NAMED_FILES: pa.large_string(),
     }
 )
+_MOST_ROWS_SEARCHED_FOR_PICTURES = 1000
 
 
 def short_hash(content: bytes) -> int:
@@ -92,6 +96,8 @@ class Examples:
         """An eval set is a benchmark, so a row that cannot be used is refused, and not dropped."""
         self.remarks: set[str] = set()
         """What was out of the ordinary in making its prompts."""
+        self._is_played = False
+        """Whether an environment or an agent gets the rows, and makes their prompts."""
         self._causes: list[str] = []
         self._given_up = np.zeros(len(self.rows), bool)
         self._stored = self.table["example"]
@@ -110,15 +116,16 @@ class Examples:
     def require(self, needs_answer: NeedsAnswer, needs_prompt: bool = True) -> "Examples":
         """Drops the rows that lack what the run needs of them. An environment or an agent may bring the prompt."""
         settings = self._settings
+        self._is_played = not needs_prompt
         if needs_prompt:
             fix = self._why_none(settings.sft_messages_key, PROMPT_COLUMNS, "name one with sft_messages_key")
             self.drop(~self.column("has_prompt"), "with no prompt", fix)
-        if (totals := self._have(guesses.TOTAL)).any():
+        if (totals := self._rows_with_trait(guesses.TOTAL)).any():
             self.remarks.add("has a total")
             self.drop(totals, "with a table's total in place of a prompt", "give prompts")
-        if self._have(guesses.FUNCTIONS).any():
+        if self._rows_with_trait(guesses.FUNCTIONS).any():
             self.remarks.add("has functions")
-        if self._have(guesses.GRADED_LAYOUT).any():
+        if self._rows_with_trait(guesses.GRADED_LAYOUT).any():
             self.remarks.add("has a graded layout")
         verifiers = self.table["verifier"].combine_chunks().dictionary_encode()
         if settings.verifier_key and verifiers.dictionary.to_pylist() == ["null"]:
@@ -131,6 +138,22 @@ class Examples:
         self.drop(lacking, "with no answer", fix)
         return self
 
+    def refuse_unread_pictures(self) -> None:
+        """Refuses rows that name a picture in a column that is not read. Call it for a model that takes pictures."""
+        if self._settings.ignore_images or self._is_played:  # An environment may show the picture itself.
+            return
+        cells = self.table[NAMED_FILES]
+        rows = self.rows[self.kept & cells.is_valid().to_numpy()[self.rows]]
+        folders = {*self.source.folders, Path()}
+        for row in rows[:_MOST_ROWS_SEARCHED_FOR_PICTURES].tolist():
+            if found := first_unread_picture(cells[row].as_py(), folders):
+                column, file = found
+                raise InputError(
+                    f"{self.place_of(row)} names the picture {file:.100} in its column {column}, which the model would "
+                    "not get. Pictures are read from the columns image and images, so move it there. If the text is "
+                    "enough, set ignore_images or remove that column."
+                )
+
     def _columns(self) -> str:
         return f"its columns are {', '.join(self[0].columns):.200}"
 
@@ -142,7 +165,7 @@ class Examples:
                 return f"its column {name} is empty; fill that, or {fix}"
         return f"{self._columns()}; {fix}"
 
-    def _have(self, trait: str) -> np.ndarray:
+    def _rows_with_trait(self, trait: str) -> np.ndarray:
         return pc.match_substring(self.table["traits"], json.dumps(trait)).to_numpy()[self.rows]
 
     def __getitem__(self, row: int) -> Example:
@@ -151,9 +174,11 @@ class Examples:
         return example
 
     def column(self, name: str) -> np.ndarray:
+        """Returns a column of the cached table, with an entry for each of `rows`."""
         return self.table[name].to_numpy()[self.rows]
 
     def drop(self, unwanted: np.ndarray, cause: str, fix: str) -> None:
+        """Drops the `unwanted` ones of `rows`. That is an error if none is left, or if every row must be kept."""
         dropped = self.rows[unwanted & self.kept]
         if count := len(dropped):
             self._causes.append(f"{count} {cause}")
@@ -191,7 +216,14 @@ class Examples:
         """The numbers of the rows that were not dropped, each once. Leaving rows to an eval does not change them."""
         return np.flatnonzero(np.bincount(self.rows[self.kept | self._given_up]))  # Far quicker than `np.unique`.
 
+    @property
+    def places_among_usable(self) -> np.ndarray:
+        """For each of `rows`, its index in `usable_rows`. A dropped row gets a valid index that means nothing."""
+        usable = self.usable_rows
+        return np.searchsorted(usable, self.rows).clip(max=len(usable) - 1)
+
     def report(self) -> None:
+        """Warns of the rows that were dropped."""
         if self._causes:
             log.warning(
                 "Dropped %d of %d rows of %s: %s.",
@@ -218,12 +250,13 @@ class Examples:
         firsts = rows[np.unique(tasks.indices.to_numpy(), return_index=True)[1]]
         for row, task in zip(firsts, tasks.dictionary, strict=True):
             truth, verifier, usual, *others = json.loads(task.as_py())
-            example = Example([], truth, verifier, usual, False, {}, truth_for=dict(others))
+            example = Example([], truth, verifier, usual, is_chat=False, columns={}, truth_for=dict(others))
             yield int(row), example
 
 
 def _read_rows(source: Source, settings: DataSettings) -> Iterator[tuple]:
-    with Activity(f"Reading {source.name}", None) as task:
+    text_columns = header_names(settings)
+    with Activity(f"Reading {source.name}", None) as activity:
         for number, (place, row) in enumerate(source.rows(), 1):
             check_depth(row, place)
             example = read_example(row, place, settings)
@@ -251,15 +284,17 @@ def _read_rows(source: Source, settings: DataSettings) -> Iterator[tuple]:
                 digest_of(example.columns),
                 digest_of(example.tool_choice),
                 files_cell(example.pictures),
+                None if example.pictures else named_files_cell(row, text_columns),
             )
             if number % 1000 == 0:
-                task.advance(1000)
+                activity.advance(1000)
 
 
 def _digests(example: Example, content: bytes) -> tuple[int, int, int]:
-    """Returns the three digests by which two rows can be the same. A row without a prompt has only its `content`."""
+    """Returns `text_digest`, `prompt_digest` and `row_digest`. Without a prompt, all three are of `content`."""
     if not example.messages:
-        return (short_hash(content),) * 3
+        digest = short_hash(content)
+        return digest, digest, digest
 
     text = short_hash(json.dumps([[turn["role"], turn["content"].strip()] for turn in example.messages]).encode())
     fields = [{**turn, "content": None} for turn in example.messages]
