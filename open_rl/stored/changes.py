@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from open_rl.files.lookup import is_placeholder
-from open_rl.stored import effects, migrations
+from open_rl.stored import earlier_releases, effects
 from open_rl.stored.effects import Effect
 from open_rl.stored.record import Content, Identity
 
@@ -36,7 +36,7 @@ def compare(before: Identity, now: Identity, raw_rows: RawRows) -> list[Change]:
     changes = [_milder_for_a_watcher(change, before, now) for change in changes]
     if before.release != now.release:
         changes.append(Change("open-rl", before.release, now.release, Effect.NOTED))
-    for name, was, became in migrations.corrections_since(before.reader, before.settings):
+    for name, was, became in earlier_releases.corrections_since(before.reader, before.settings):
         changes.append(Change(name, was, became, Effect.NOTED))
     return changes
 
@@ -96,7 +96,7 @@ def _is_only_read_otherwise(name: str, before: Identity, now: Identity, raw_rows
     stored, digest = before.contents[name].raw_rows, now.contents[name].raw_rows
     if stored is not None:
         return stored == digest
-    return migrations.may_have_had_these_rows(name, before.reader, before.settings, now.settings, *raw_rows(name))
+    return earlier_releases.may_have_had_these_rows(name, before.reader, before.settings, now.settings, *raw_rows(name))
 
 
 def _of_settings(before: Identity, now: Identity, left_out: list[str]) -> Iterator[Change]:

@@ -1,6 +1,6 @@
 """Brings what earlier releases stored up to date as it is read. No other module knows that older forms existed.
 
-Each function takes a stored form of any version, and returns today's. None of them changes a stored file.
+A function that is named after a form takes it in any version, and returns today's. It changes no stored file.
 Releases 0.1.0 and 0.2.0 both wrote version 1, the second with more in it.
 """
 
@@ -14,7 +14,6 @@ import shutil
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast
 
@@ -69,15 +68,6 @@ _AS_FORMAT_1_DID_IT = {
     "router_replay": False,
 }
 """Settings that version 1 left unset or did not have, with the values that do today what it did."""
-_MADE_OTHERWISE_BY_FORMAT_1 = {
-    "rewritten for the template",
-    "rows share a text",
-    "has functions",
-    "has a total",
-    "has a graded layout",
-}
-"""Remarks on data whose prompts were others in version 1, with no setting that gives those."""
-_SHAREGPT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["']from["']""")
 
 
 # Configs
@@ -89,14 +79,14 @@ def _format_1_defaults() -> dict[str, Any]:
 
 
 def config(values: dict[str, Any], path: object) -> dict[str, Any]:
-    """Takes any YAML file of settings. Scalars may be typed, or still be text."""
+    """Migrates a YAML file of settings, if a run wrote it. Scalars may be typed, or still be text."""
     if version_of(values, path) == FORMAT_VERSION:
         return values
     values = {name: value for name, value in values.items() if name != "read_as_release"}
     if not _was_written_by_a_run(values):
         return values
 
-    values = _written_out({**_defaults_under(values.get("like")), **values})
+    values = _with_format_1_behaviour({**_defaults_under(values.get("like")), **values})
     # Release 0.1.0 wrote its default down whatever the engine, and 0.2.0 accepted a size that vLLM did not use.
     is_on_a_gpu = values["model_dtype"] == "bfloat16"
     is_unused = values["vllm_server_urls"] or (values["engine"] == "vllm" and is_on_a_gpu)
@@ -122,20 +112,21 @@ def config(values: dict[str, Any], path: object) -> dict[str, Any]:
 
 
 def _was_written_by_a_run(values: dict[str, Any]) -> bool:
-    """A run wrote down every setting, and 0.1.0 had two thirds of 0.2.0's. Nobody types so many."""
+    """Tells a run's config.yaml of version 1 from a user's own by its size: a run wrote down over 100 settings."""
     has_later_settings = {"hf_repo_overwrite", "hold_out_eval", "ignore_images"} <= values.keys()
     return len(values) > 100 and {"engine", "model_dtype", "compile_model"} <= values.keys() and not has_later_settings
 
 
 def _defaults_under(like: str | None) -> dict[str, Any]:
+    """Returns the defaults of version 1, with the preset `like`."""
     stored = _format_1_defaults()
     defaults = {**stored["defaults"], **stored["presets"].get(like, {})}
     del defaults["read_as_release"]
     defaults["llm_judge_key_variable"] = None
-    return _written_out(defaults)
+    return _with_format_1_behaviour(defaults)
 
 
-def _written_out(values: dict[str, Any]) -> dict[str, Any]:
+def _with_format_1_behaviour(values: dict[str, Any]) -> dict[str, Any]:
     unset = {name: value for name, value in _AS_FORMAT_1_DID_IT.items() if values.get(name) is None}
     if values.get("like") == "verl":
         unset.pop("gsm8k_needs_marker", None)  # There it was unset only where it had no effect.
@@ -146,7 +137,7 @@ def _written_out(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def record(content: dict[str, Any], path: Path) -> forms.RecordForm:
-    """Takes the run.json or the checkpoint's open_rl.json at `path`."""
+    """Migrates the run.json or the checkpoint's open_rl.json at `path`."""
     if version_of(content, path) == FORMAT_VERSION:
         return cast(forms.RecordForm, content)
 
@@ -187,9 +178,11 @@ def record(content: dict[str, Any], path: Path) -> forms.RecordForm:
 
 
 def _format_1_settings(content: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Version 1 had the settings in the run's config.yaml alone. Without that file, they are unknown."""
+    """Returns a record's settings, which version 1 had in the run's config.yaml alone. Without that file, none."""
     folder = path.parent if path.name == forms.RUN_RECORD else _run_folder_of(path.parent, content)
-    for place in (folder / _FORMAT_1_FILES, folder) if folder else ():
+    if folder is None:
+        return {}
+    for place in (folder / _FORMAT_1_FILES, folder):
         try:
             values = read_stored_settings(place / forms.CONFIG)
         except (OSError, yaml.YAMLError):
@@ -211,7 +204,7 @@ def _run_folder_of(checkpoint: Path, content: dict[str, Any]) -> Path | None:
 
 
 def _what_model_files_tell(folder: Path) -> dict[str, dict[str, str]]:
-    """Version 1 recorded neither the template nor the stop ids, but it wrote both into the files for exports."""
+    """Returns the template and the stop ids, which version 1 did not record, from the files kept for exports."""
     told = {}
     try:
         if (folder / "chat_template.jinja").is_file():
@@ -230,8 +223,11 @@ def _what_model_files_tell(folder: Path) -> dict[str, dict[str, str]]:
     return told
 
 
+# Folders of runs
+
+
 def keep_older_files(folder: Path) -> None:
-    """Call this before a run's run.json and config.yaml are replaced, so that an older form is never lost."""
+    """Sets aside copies of a run.json and config.yaml of version 1. Call it before those are replaced."""
     record_file = folder / forms.RUN_RECORD
     if record_file.exists() and version_of(read_json(record_file), record_file) < FORMAT_VERSION:
         for name in (forms.CONFIG, forms.RUN_RECORD):
@@ -275,78 +271,13 @@ def copy_run_from_among_checkpoints(folder: Path, checkpoint_dir: Path) -> bool:
     return True
 
 
-# Data
-
-
-def may_have_had_these_rows(
-    name: str,
-    reader: str,
-    before: dict[str, Any],
-    now: dict[str, Any],
-    rows: Iterable[dict[str, Any]],
-    remarks: set[str],
-) -> bool:
-    """Whether data whose prompts are no longer a run's own can still be its rows. Version 1 has no digest of them.
-
-    The benefit of the doubt goes only to data that the settings name as they did, with a row that the release misread.
-    """
-    naming = (name, f"{name}_splits", "chat_template_name", "tokenizer_name_or_path", "system_prompt_override_file")
-    if any(before.get(each, now[each]) != now[each] for each in naming):
-        return False
-    return bool(remarks & _MADE_OTHERWISE_BY_FORMAT_1) or (reader == "0.1.0" and any(map(_was_misread_by_0_1_0, rows)))
-
-
-def _was_misread_by_0_1_0(row: dict[str, Any]) -> bool:
-    cells = {re.sub(r"[\s-]+", "_", str(name).strip().lower()): cell for name, cell in row.items() if cell is not None}
-    if cells.keys() & {"conversations", "tools", "chat_template_kwargs", "final_answer", "test_list", "entry_point"}:
-        return True
-    if str(cells.get("solution")).count("\\boxed") > 1:  # It took the last box alone.
-        return True
-    for cell in cells.values():
-        if isinstance(cell, str) and (_SHAREGPT_AS_TEXT.match(cell) or "tool_calls" in cell):
-            return True
-        # It dropped all of a message but its role and content.
-        for turn in cell if isinstance(cell, list) else ():
-            if isinstance(turn, dict) and "role" in turn and len(turn) > 2:
-                return True
-    return False
-
-
-def what_was_not_recorded(release: str) -> str | None:
-    if release not in ("0.1.0", "0.2.0"):
-        return None
-    return (
-        f"Release {release} recorded neither code nor teacher, and kept the settings in config.yaml alone. "
-        "An edit of any of those since then cannot be seen."
-    )
-
-
-def corrections_since(reader: str, settings: dict[str, Any]) -> list[tuple[str, str, str]]:
-    """Returns what is done otherwise today with no setting for the old way: its name, the old way and the new."""
-    corrections = []
-    if reader == "0.1.0":
-        corrections += [
-            ("The end of a sample", "the model's stop ids alone", "also the end of the template's turn"),
-            ("The text of a sample", "without any special token", "with tags such as <think>"),
-        ]
-    if reader not in ("0.1.0", "0.2.0"):
-        return corrections
-    if settings.get("loss_denominator") == "sequence" and settings.get("callbacks"):
-        corrections.append(("An episode that a callback masks wholly", "counted in the loss's mean", "left out of it"))
-    if settings.get("llm_judge_model"):
-        corrections.append(("An answer that the judge refuses or cannot grade", "unscored", "wrong"))
-    if settings.get("teacher_name_or_path"):
-        corrections.append(("A teacher's other token for the end of a turn", "taught as text", "taken as the end"))
-    return corrections
-
-
 # Evals
 
 
 def sampling_of_eval(path: Path) -> dict[str, Any] | None:
-    """Version 1 did not say how an eval was sampled. For one that lies in its run's folder, the settings tell."""
-    record_file = path.absolute().parent.with_name(forms.RUN_RECORD) if path.absolute().parent.name == "evals" else None
-    settings = _format_1_settings({}, record_file) if record_file else {}
+    """Returns how an eval of version 1 was sampled. Its file does not say, but the settings of its run do."""
+    evals = path.absolute().parent
+    settings = _format_1_settings({}, evals.with_name(forms.RUN_RECORD)) if evals.name == "evals" else {}
     if not settings:
         return None
 
@@ -366,7 +297,7 @@ def sampling_of_eval(path: Path) -> dict[str, Any] | None:
 
 
 def train_state(state: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Takes a train/rank{N}.pt, or its later copy in after_step.pkl."""
+    """Migrates a train/rank{N}.pt, or its later copy in after_step.pkl."""
     if version_of(state, path) == FORMAT_VERSION:
         return state
     import numpy as np
@@ -386,13 +317,14 @@ def train_state(state: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def after_step(stored: bytes, first_state: dict[str, Any]) -> bytes:
-    """Takes after_step.pkl, and the checkpoint's train/rank0.pt as it is stored."""
+    """Migrates after_step.pkl. `first_state` is the checkpoint's train/rank0.pt, as it is stored."""
     if "format_version" in first_state or first_state.get("after_step_has_checksum"):
         return stored
     # Release 0.1.0 wrote no checksum, but torch's archives have their own.
-    content = pickle.dumps(archives := pickle.loads(stored))
+    archives = pickle.loads(stored)
+    content = pickle.dumps(archives)
     if any(zipfile.ZipFile(io.BytesIO(archive)).testzip() for archive in archives):
-        return content
+        return content  # Without a checksum, it counts as damaged.
     return content + forms.BEFORE_CHECKSUM + b"%08x" % zlib.crc32(content)
 
 
@@ -442,7 +374,10 @@ def _add_roles(sample: forms.SampleForm) -> None:
 
 
 def _credits_among(data: list[forms.DatumForm], samples: list[forms.SampleForm]) -> list[forms.CreditForm]:
-    """Version 1 had advantages and masks in the data alone. An episode's tokens and log-probs tell its sample."""
+    """Returns each sample's advantages and mask, which version 1 had in the data alone.
+
+    An episode is matched to its sample by its tokens and log-probs.
+    """
     import numpy as np
 
     places = defaultdict(list)
@@ -492,7 +427,7 @@ def server_record(content: dict[str, Any], path: Path) -> forms.ServerRecord:
 
 
 def export_mark(folder: Path, run_folder: Path | None = None) -> forms.ExportMark | None:
-    """Returns None for a folder that is no export of ours."""
+    """Returns the mark of the export in `folder`, or None if that is no export of ours."""
     path = folder / forms.EXPORT_MARK
     if not path.exists():
         # Release 0.1.0 left no mark, so within the run's folder any weights count as an export.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from open_rl.errors import InputError
 from open_rl.files import checksums, read_jsonl
-from open_rl.stored import effects, migrations
+from open_rl.stored import earlier_releases, effects, migrations
 from open_rl.stored.changes import Change, RawRows, compare, listed
 from open_rl.stored.checkpoints import (
     CheckpointFolder,
@@ -101,7 +101,7 @@ def find_start(request: Request, folder: RunFolder) -> Start:
     else:
         changes = request.changes_from(record)
         _refuse_another_run(changes, folder)
-        if unseen := migrations.what_was_not_recorded(record.identity.release):
+        if unseen := earlier_releases.what_was_not_recorded(record.identity.release):
             log.info(unseen)
         _refuse_forgotten_checkpoints(record, folder, checkpoint_dir)
         # A run that a callback ended early stays finished too, until it is asked for more than it had planned.
