@@ -16,7 +16,7 @@ import pickle
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -72,6 +72,17 @@ def checkpoints_in(folder: Path) -> dict[Position, Path]:
     """Returns everything in `folder` that is named like a checkpoint, the oldest first."""
     found = ((Position.named(path.name), path) for path in folder.glob("step*"))
     return dict(sorted((position, path) for position, path in found if position))
+
+
+def positions_to_prune(positions: Iterable[Position], keep: int | None) -> list[Position]:
+    """Returns the checkpoints that are no longer needed, on a disk or in a bucket.
+
+    The newest `keep` whole steps stay, or with None all of them. An unfinished step stays only while it is the newest.
+    """
+    oldest_first = sorted(positions)
+    unfinished = [position for position in oldest_first[:-1] if position.updates]
+    whole = [position for position in oldest_first if not position.updates]
+    return unfinished + (whole[:-keep] if keep else [])
 
 
 @dataclass
@@ -290,12 +301,11 @@ class CheckpointFolder:
                 shutil.rmtree(path)
 
     def prune(self, keep: int | None, spared: Container[Path] = ()) -> None:
-        """Keeps the newest `keep` whole steps, or with None all, and an unfinished step only while it is the newest."""
-        unfinished = [path for position, path in list(self.by_position().items())[:-1] if position.updates]
-        old = list(self.complete().values())[:-keep] if keep else []
-        for path in unfinished + old:
-            if path not in spared:
-                self._remove(path)
+        """Removes the checkpoints that `positions_to_prune` names, but for those in `spared`."""
+        paths = self.by_position()
+        for position in positions_to_prune(paths, keep):
+            if paths[position] not in spared:
+                self._remove(paths[position])
 
     def _remove(self, path: Path) -> None:
         """The rename is atomic, so a kill never leaves what looks like a checkpoint and is none."""

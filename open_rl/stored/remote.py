@@ -1,6 +1,6 @@
 """Copies of a run's checkpoints in object storage, through OLMo-core's I/O.
 
-    step200.json                  lists one copy's objects. It is written last and removed first.
+    step200.json                  the manifest of one copy's objects. It is written last and removed first.
     checkpoints/step200-DIGEST/   the checkpoint, file for file
     run/metrics.jsonl.DIGEST      a file of the run's folder. Copies share those that have not changed.
 
@@ -15,13 +15,22 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple, cast
 
 from olmo_core import io
 
 from open_rl.errors import InputError
-from open_rl.stored.checkpoints import Position, damage
+from open_rl.stored.checkpoints import Position, damage, positions_to_prune
 from open_rl.stored.folder import RunFolder
-from open_rl.stored.forms import AFTER_STEP, CHECKPOINT_RECORD, CHECKSUMS, FORMAT_VERSION, RemoteCopy, version_of
+from open_rl.stored.forms import (
+    AFTER_STEP,
+    CHECKPOINT_RECORD,
+    CHECKSUMS,
+    FORMAT_VERSION,
+    NewerFormat,
+    RemoteCopy,
+    version_of,
+)
 
 _OUR_OBJECT = re.compile(r"checkpoints/step[\d+]+-[0-9a-f]{16}/.+|run/.+\.[0-9a-f]{16}")
 _RANGE_BYTES = 2**26
@@ -29,7 +38,18 @@ _DOWNLOADS_AT_ONCE = 8
 
 
 class DamagedCopy(Exception):
-    """An object of a listed copy is missing or has changed."""
+    """A copy's manifest cannot be read, or one of its objects is missing or has changed."""
+
+
+Manifests = dict[Position, RemoteCopy | None]
+"""None stands for a manifest that cannot be read."""
+
+
+class _Inventory(NamedTuple):
+    """What the remote folder holds."""
+
+    manifests: Manifests
+    objects: set[str]
 
 
 class RemoteCheckpoints:
@@ -39,15 +59,18 @@ class RemoteCheckpoints:
         self.url = url.rstrip("/")
         self._keys: dict[tuple[Path, int, int], str] = {}
         """By a file's path, size and time, so that old traces are not read again for each copy."""
+        self._after_send: _Inventory | None = None
+        """What `send` has left in the folder, so that the `prune` after it need not list all of that again."""
 
-    def copies(self) -> dict[Position, RemoteCopy]:
-        """Returns the whole copies, the oldest first."""
+    def manifests(self) -> Manifests:
+        """Returns each copy's manifest, the oldest first."""
         found = {}
         for url in io.list_directory(self.url, include_dirs=False):
             name = url.rpartition("/")[2]
             if name.endswith(".json") and (position := Position.named(name.removesuffix(".json"))):
-                found[position] = json.loads(io.get_bytes_range(url, 0, io.get_file_size(url)))
-                version_of(found[position], Path(name))
+                size = io.get_file_size(url)
+                content = io.get_bytes_range(url, 0, size) if size else b""  # A store refuses an empty range.
+                found[position] = _parse_manifest(content, name)
         return dict(sorted(found.items()))
 
     def check_writable(self) -> None:
@@ -55,9 +78,12 @@ class RemoteCheckpoints:
         self._remove("probe.tmp")
 
     def send(self, checkpoint: Path, folder: RunFolder, run_id: str) -> None:
-        if other := next((each for each in self.copies().values() if each["run_id"] != run_id), None):
-            raise InputError(f"it now holds the run of {other['output_dir']}. Choose another remote_checkpoint_dir")
-        present = self._objects()
+        """Uploads what the store lacks of the checkpoint and of the run's files, and then their manifest."""
+        self._after_send = None
+        manifests, present = self._take_inventory()
+        for other in manifests.values():
+            if other and other["run_id"] != run_id:
+                raise InputError(f"it now holds the run of {other['output_dir']}. Choose another remote_checkpoint_dir")
         identity = hashlib.sha256(b"".join((checkpoint / name).read_bytes() for name in (CHECKPOINT_RECORD, CHECKSUMS)))
         prefix = f"checkpoints/{checkpoint.name}-{identity.hexdigest()[:16]}"
         own = {name: f"{prefix}/{name}" for name in _files_in(checkpoint, checkpoint)}
@@ -75,24 +101,29 @@ class RemoteCheckpoints:
         }
         if checkpoint.exists():  # Or it was pruned while its files were being listed.
             self._write(f"{checkpoint.name}.json", json.dumps(copy))
+            manifests[cast(Position, Position.named(checkpoint.name))] = copy
+        self._after_send = _Inventory(manifests, present | _objects_of(copy))
 
     def prune(self, keep: int | None) -> None:
-        """Follows the rule of `CheckpointFolder.prune`, and removes what unfinished copies have left."""
-        copies = self.copies()
-        unfinished = [position for position in list(copies)[:-1] if position.updates]
-        old = [position for position in copies if not position.updates][:-keep] if keep else []
-        for position in unfinished + old:
-            self.unlist(position)
-            del copies[position]
-        needed = {key for copy in copies.values() for key in (*copy["checkpoint"].values(), *copy["run"].values())}
-        for key in self._objects() - needed:
+        """Removes the copies that `positions_to_prune` names, and all that belongs to no whole copy."""
+        manifests, present = self._after_send or self._take_inventory()
+        self._after_send = None
+        whole = {position: copy for position, copy in manifests.items() if copy}
+        old = positions_to_prune(whole, keep)
+        needed: set[str] = set()
+        for position, copy in manifests.items():
+            if copy is None or position in old:
+                self.remove_manifest(position)
+            else:
+                needed |= _objects_of(copy)
+        for key in present - needed:
             self._remove(key)
 
-    def unlist(self, position: Position) -> None:
+    def remove_manifest(self, position: Position) -> None:
         self._remove(f"{position.folder_name}.json")
 
     def fetch(self, copy: RemoteCopy, checkpoint: Path, run_files: Path) -> None:
-        """Fills two empty folders. Raises `DamagedCopy`."""
+        """Downloads a copy into two empty folders, and checks it. Raises `DamagedCopy`."""
         targets = {checkpoint / name: key for name, key in copy["checkpoint"].items()}
         targets |= {run_files / name: key for name, key in copy["run"].items()}
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
@@ -104,6 +135,7 @@ class RemoteCheckpoints:
             raise DamagedCopy(problem)
 
     def _send_run_file(self, root: Path, name: str, present: set[str]) -> str:
+        """Uploads a file of the run's folder, unless its content is there already. Returns its key."""
         status = (root / name).stat()
         version = (root / name, status.st_size, status.st_mtime_ns)
         if self._keys.get(version) not in present:
@@ -115,9 +147,11 @@ class RemoteCheckpoints:
             self._keys[version] = key
         return self._keys[version]
 
-    def _objects(self) -> set[str]:
+    def _take_inventory(self) -> _Inventory:
+        manifests = self.manifests()
         urls = io.list_directory(self.url, recurse=True, include_dirs=False)
-        return set(filter(_OUR_OBJECT.fullmatch, (url.removeprefix(f"{self.url}/") for url in urls)))
+        keys = (url.removeprefix(f"{self.url}/") for url in urls)
+        return _Inventory(manifests, {key for key in keys if _OUR_OBJECT.fullmatch(key)})
 
     def _upload(self, path: Path, key: str) -> None:
         io.upload(path, f"{self.url}/{key}", save_overwrite=True, quiet=True)
@@ -131,7 +165,7 @@ class RemoteCheckpoints:
         io.remove_file(f"{self.url}/{key}")
 
     def _download(self, key: str, path: Path) -> None:
-        """In ranges, since OLMo-core's `copy_file` would keep a second copy in its cache."""
+        """Downloads in ranges, since OLMo-core's `copy_file` would keep a second copy in its cache."""
         url = f"{self.url}/{key}"
         try:
             size = io.get_file_size(url)
@@ -141,6 +175,22 @@ class RemoteCheckpoints:
         with path.open("wb") as file:
             for start in range(0, size, _RANGE_BYTES):
                 file.write(io.get_bytes_range(url, start, min(_RANGE_BYTES, size - start)))
+
+
+def _parse_manifest(content: bytes, name: str) -> RemoteCopy | None:
+    """Returns None for one that is damaged, and refuses one from a later release."""
+    try:
+        manifest = json.loads(content)
+        version_of(manifest, name)
+    except NewerFormat:
+        raise
+    except (ValueError, TypeError, AttributeError):
+        return None
+    return manifest if manifest.keys() >= RemoteCopy.__required_keys__ else None
+
+
+def _objects_of(copy: RemoteCopy) -> set[str]:
+    return {*copy["checkpoint"].values(), *copy["run"].values()}
 
 
 def _run_key(name: str, path: Path) -> str:

@@ -10,7 +10,7 @@ from open_rl.files import set_aside
 from open_rl.stored.checkpoints import CheckpointFolder, Position
 from open_rl.stored.folder import RunFolder, locked
 from open_rl.stored.forms import RUN_RECORD, RemoteCopy
-from open_rl.stored.remote import DamagedCopy, RemoteCheckpoints
+from open_rl.stored.remote import DamagedCopy, Manifests, RemoteCheckpoints
 from open_rl.stored.resume import begun_run
 from open_rl.terminal.display import Activity
 
@@ -18,13 +18,13 @@ log = logging.getLogger(__name__)
 
 
 def restore(url: str, folder: RunFolder, checkpoint_dir: Path) -> None:
-    """Afterwards the run resumes as any other does. Call it on the first rank."""
+    """Fetches the newest whole copy, if the disk has nothing as new. Call it on the first rank."""
     remote = RemoteCheckpoints(url)
     record = begun_run(folder, checkpoint_dir)
     local = CheckpointFolder(checkpoint_dir, record.run_id).by_position() if record else {}
     try:
         with Activity(f"Looking for checkpoints in {url}", None):
-            copies = remote.copies()
+            copies = remote.manifests()
             remote.check_writable()
     except InputError:
         raise
@@ -37,7 +37,7 @@ def restore(url: str, folder: RunFolder, checkpoint_dir: Path) -> None:
             "credentials and the network. The run does not start, since its checkpoints may be there."
         ) from None
 
-    for copy in copies.values():
+    for copy in filter(None, copies.values()):
         _refuse_another_run(copy, url, folder, record.run_id if record else None)
     newer = {position: copy for position, copy in copies.items() if position > max(local, default=Position(0))}
     if not newer or folder.foreign_file():  # The start refuses such a folder.
@@ -50,7 +50,7 @@ def restore(url: str, folder: RunFolder, checkpoint_dir: Path) -> None:
 
 
 def _refuse_another_run(copy: RemoteCopy, url: str, folder: RunFolder, local_id: str | None) -> None:
-    """An empty disk knows no run, so there the folder's name tells one experiment from the next."""
+    """Refuses a copy of another run. An empty disk has no run's id, so there the folder's name decides."""
     name = Path(copy["output_dir"]).name
     if local_id not in (None, copy["run_id"]):
         raise InputError(f"{url} holds another run than {folder.path} does. Choose another remote_checkpoint_dir.")
@@ -62,11 +62,14 @@ def _refuse_another_run(copy: RemoteCopy, url: str, folder: RunFolder, local_id:
 
 
 def _fetch_newest(
-    remote: RemoteCheckpoints, copies: dict[Position, RemoteCopy], folder: RunFolder, checkpoints: Path, has_local: bool
+    remote: RemoteCheckpoints, copies: Manifests, folder: RunFolder, checkpoints: Path, has_local: bool
 ) -> None:
+    """Fetches the newest copy that is whole, and removes the damaged ones that are newer."""
     damaged = []
     for position, copy in reversed(copies.items()):
         try:
+            if copy is None:
+                raise DamagedCopy(f"{position.folder_name}.json cannot be read")
             with Activity(f"Fetching {position.folder_name} from {remote.url}", None):
                 _fetch(remote, copy, folder, checkpoints / position.folder_name)
         except DamagedCopy as problem:
@@ -85,12 +88,12 @@ def _fetch_newest(
             raise InputError(f"No copy in {remote.url} is whole. To start anew, choose another remote_checkpoint_dir.")
     if damaged:  # Or the steps that are trained again would find their damaged objects, and not send them.
         for position in damaged:
-            remote.unlist(position)
+            remote.remove_manifest(position)
         remote.prune(None)
 
 
 def _fetch(remote: RemoteCheckpoints, copy: RemoteCopy, folder: RunFolder, checkpoint: Path) -> None:
-    """The record arrives first and the checkpoint last, so that after a kill the next start fetches it all again."""
+    """Puts a copy in place: the record first and the checkpoint last, so that after a kill all is fetched again."""
     partial = checkpoint.with_name(f"{checkpoint.name}-tmp")
     run_files = folder.path / ".fetched"
     for each in (partial, run_files):
@@ -112,7 +115,7 @@ def _fetch(remote: RemoteCheckpoints, copy: RemoteCopy, folder: RunFolder, check
 
 
 def _link_traces(folder: RunFolder, target: Path) -> None:
-    """If this machine cannot have that place, they stay in the run's own folder."""
+    """Links traces/ to `target`. If this machine cannot have that place, they stay in the run's own folder."""
     with suppress(OSError):
         target.mkdir(parents=True, exist_ok=True)
         folder.traces.symlink_to(target)

@@ -164,6 +164,43 @@ def test_a_damaged_copy_gives_way_to_the_one_before_and_is_sent_again(copied, st
         wipe(tmp_path)
 
 
+@pytest.mark.slow_after_first_case
+@pytest.mark.parametrize("content", [b'{"format_version": 2, "run', b"", b"[]", b"{}"])
+def test_a_manifest_that_cannot_be_read_is_a_damaged_copy(copied, store, tmp_path, capsys, content):
+    shutil.move(copied().output_dir, tmp_path / "first")
+    for name in ("step1.json", "step3.json"):
+        store.put(name, content)
+    assert_same_run(copied().output_dir, tmp_path / "first")
+    errors = capsys.readouterr().err
+    assert "step3.json cannot be read" in errors and "Step 2 is fetched" in errors
+    assert store.listed() == ["step2", "step3"]
+
+    wipe(tmp_path)
+    for name in ("step2.json", "step3.json"):
+        store.put(name, content)
+    before = store.objects()
+    with pytest.raises(InputError, match=r"No copy in .* is whole"):
+        copied()
+    assert store.objects() == before
+
+
+def test_each_copy_lists_the_objects_once(copied, monkeypatch):
+    listings = []
+    list_directory = io.list_directory
+
+    def counting(url, recurse=False, **options):
+        if recurse and str(url).startswith("s3://"):
+            listings.append(url)
+        return list_directory(url, recurse, **options)
+
+    sent = []
+    send = RemoteCheckpoints.send
+    monkeypatch.setattr(io, "list_directory", counting)
+    monkeypatch.setattr(RemoteCheckpoints, "send", lambda *arguments: sent.append(send(*arguments)))
+    copied(num_training_steps=1)
+    assert len(listings) == len(sent) > 0
+
+
 @pytest.mark.slow
 def test_a_disk_that_is_behind_takes_the_newer_copy(copied, tmp_path, capsys):
     with pytest.raises(Stopped):
@@ -255,6 +292,6 @@ def test_twenty_kills_with_a_wiped_disk_and_a_cut_line(base_settings, fit, store
         assert "damaged" not in output and (f"Step {newest} is fetched" in output) == (number > 0), output
         store.mend()
         wipe(tmp_path)
-        before, newest = newest, max(RemoteCheckpoints(store.url).copies()).steps
+        before, newest = newest, max(RemoteCheckpoints(store.url).manifests()).steps
         assert newest - before in ((1,) if is_cut else (1, 2))
     assert_same_run(fit(**settings).output_dir, fit(**common).output_dir)
