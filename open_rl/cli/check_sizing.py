@@ -1,6 +1,5 @@
 """The lines of `open-rl check --gpus` that propose a split of learners and engines, and checkpointing."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from open_rl.engines.vllm.splits import Split
@@ -18,20 +17,17 @@ _WORTH_A_CHANGE = 0.95  # Of the step's time. The estimate cannot tell smaller g
 
 def sizing_rows(plan: Plan, options: "CheckOptions", gpus: int) -> dict[str, str]:
     config = plan.config
+    gpu_bytes = options.gpu_gib * 2**30
     if config.supervised.is_used:  # There is no split to propose.
         options.refuse_unused(_OF_A_SPLIT, f"with objective {config.supervised.objective}")
-        return {
-            "Recompute": _checkpointing(
-                lambda checkpoints: learners_have_room(plan, options.gpu_gib * 2**30, checkpoints)
-            )
-        }
+        return {"Recompute": _checkpointing(plan, gpu_bytes)}
     assumed = _assumptions(plan, options)
     sizing = Sizing(plan, assumed)
     rows = {
         "Assumed": f"GPUs of {options.gpu_gib:g} GiB that train at {assumed.flop_per_second / 1e12:g} TFLOP/s and "
         f"read {options.sampling_tb_per_second:g} TB/s; answers of {assumed.mean_length:.0f} tokens; "
         f"{assumed.signal_share:.0%} of groups with differing rewards",
-        "Recompute": _checkpointing(sizing.learners_have_room),
+        "Recompute": _checkpointing(plan, gpu_bytes),
     }
     engine = config.engine
     if engine.vllm_server_urls or engine.single_gpu_mode or gpus * len(config.learner.learners_by_node) == 1:
@@ -45,7 +41,7 @@ def sizing_rows(plan: Plan, options: "CheckOptions", gpus: int) -> dict[str, str
         rows["Step"] = _times(now)
     if best is None:
         rows["Proposed"] = "no split has room on so few GPUs. Add nodes, lower pack_length, or try use_peft."
-    elif now and sizing.learners_have_room(recomputes) and best.seconds > _WORTH_A_CHANGE * now.seconds:
+    elif now and learners_have_room(plan, gpu_bytes, recomputes) and best.seconds > _WORTH_A_CHANGE * now.seconds:
         rows["Proposed"] = "keep this split"
     else:
         rows["Proposed"] = f"{_flags(plan, best)}\n{'':11}{_times(best)}"
@@ -66,11 +62,10 @@ def _assumptions(plan: Plan, options: "CheckOptions") -> Assumptions:
     )
 
 
-def _checkpointing(have_room: Callable[[bool], bool]) -> str:
-    """`have_room` is asked whether the learners have room without and with checkpointing."""
-    if have_room(False):
+def _checkpointing(plan: Plan, gpu_bytes: float) -> str:
+    if learners_have_room(plan, gpu_bytes, checkpoints=False):
         return "these learners have room without gradient_checkpointing"
-    if have_room(True):
+    if learners_have_room(plan, gpu_bytes, checkpoints=True):
         return "these learners need gradient_checkpointing"
     return "these learners lack room even with gradient_checkpointing"
 

@@ -19,7 +19,7 @@ from open_rl.stored import siblings
 from open_rl.stored.changes import listed
 from open_rl.stored.checkpoints import owner
 from open_rl.stored.effects import REFERENCE, Effect, of_setting
-from open_rl.stored.folder import RunFolder, locked
+from open_rl.stored.folder import RunFolder, locked_run
 from open_rl.stored.record import RunRecord
 from open_rl.stored.restoring import restore
 from open_rl.stored.resume import Request, Start, begun_run, find_checkpoint, find_start, refuse_missing_mount
@@ -40,7 +40,7 @@ def open_run(config: Config, stack: ExitStack) -> OpenRun:
     """Every rank must call this. The scorers and the locks last until `stack` closes."""
     if url := config.checkpoint.remote_checkpoint_dir:
         folder = RunFolder(config.run.folder)
-        from_first_rank(lambda: restore(url, folder, folder.checkpoints(config.checkpoint.checkpoint_state_dir)))
+        from_first_rank(lambda: restore(url, folder, config.checkpoint.checkpoint_state_dir))
     stored = from_first_rank(lambda: with_stored_settings(config).stored)
     config = dataclasses.replace(config, stored=stored)
     # A stored run keeps its own defaults, so only a plan that has those can tell whether this is that run.
@@ -183,10 +183,9 @@ def _tell_of_sibling(config: Config, request: Request, runs: list[tuple[RunFolde
 
 def _start_in(folder: RunFolder, request: Request, stack: ExitStack) -> Start:
     checkpoint_dir = folder.checkpoints(request.checkpoint_state_dir)
-    stack.enter_context(locked(folder.path, "output_dir"))
-    if request.checkpoint_state_dir and checkpoint_dir.resolve() != folder.path.resolve():
+    if request.checkpoint_state_dir:
         refuse_missing_mount(folder, checkpoint_dir)
-        stack.enter_context(locked(checkpoint_dir, "checkpoint_state_dir"))
+    stack.enter_context(locked_run(folder, request.checkpoint_state_dir))
     is_new = begun_run(folder, checkpoint_dir) is None
     start = find_start(request, folder)
     if is_new:

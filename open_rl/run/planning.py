@@ -61,7 +61,7 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
     if source.adapter and not for_training:
         config = config.with_values(use_peft=True)  # Merged into bfloat16, most of it would be rounded away.
     config, source = with_lora(config, source)
-    config, feed, tasks = _read_data(config, source, for_training)
+    config, feed, tasks = _read_data(config, source, for_training, on_gpu)
     chooses_rows = config.learner.pack_length is None
     config = with_machine_and_lengths(config, feed, on_gpu)
     tell_of_left_out(config)
@@ -85,11 +85,13 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
     return plan
 
 
-def _read_data(config: Config, source: ModelSource, for_training: bool) -> tuple[Config, Feed, list[TaskPlan]]:
+def _read_data(
+    config: Config, source: ModelSource, for_training: bool, on_gpu: bool
+) -> tuple[Config, Feed, list[TaskPlan]]:
     if config.supervised.is_used:
         config, demonstrations = plan_demonstrations(config, source, for_training)
         return config, demonstrations, demonstrations.tasks
-    config, tasks = plan_tasks(config, source, for_training)
+    config, tasks = plan_tasks(config, source, for_training, on_gpu)
     return config, TaskFeed(tasks, config.rollout.num_unique_prompts_rollout), tasks
 
 

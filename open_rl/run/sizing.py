@@ -15,7 +15,7 @@ from open_rl.engines.embedded.recurrent_cache import recurrent_bytes_per_sample
 from open_rl.engines.vllm.model_arguments import USUAL_SEQUENCES, cache_room, weight_bytes
 from open_rl.engines.vllm.splits import Split, splits
 from open_rl.learner.packer import CostModel
-from open_rl.run.expert_settings import why_experts_do_not_divide
+from open_rl.run.expert_settings import expert_shapes, why_experts_do_not_divide
 from open_rl.run.plan import Plan
 
 STEPS_AHEAD = 4
@@ -112,30 +112,27 @@ class Sizing:
     def best(self, gpus: int) -> Estimate | None:
         """Returns the fastest split of the plan's nodes that fits their memory."""
         learner = self._plan.config.learner
+        source = self._plan.source
         team = learner.tensor_parallel_degree * math.lcm(learner.sequence_parallel_size, learner.expert_parallel_degree)
         estimates: list[Estimate] = []
         for width in _ENGINE_WIDTHS:
-            if self._plan.source.config.num_attention_heads % width == 0:
+            if source.config.num_attention_heads % width == 0:
                 for split in splits(len(learner.learners_by_node), gpus, width, team):
                     estimates += filter(None, [self.estimate(split, False), self.estimate(split, True)])
-        # Sizing the memory builds the model on the meta device, so as few as possible are sized.
-        most_that_failed = {False: 0, True: 0}
-        for each in sorted(estimates, key=lambda each: (each.seconds, each.training_seconds)):
-            if each.split.learners > most_that_failed[each.checkpoints]:
-                plan = self._with_split(each.split)
-                if why_experts_do_not_divide(plan.config.learner, plan.source):
-                    continue
-                if self._has_room(plan, each.checkpoints):
-                    return each
-                most_that_failed[each.checkpoints] = each.split.learners
+        divided_experts = expert_shapes(source) if learner.expert_parallel_degree > 1 else []
+
+        # Sizing the memory builds the model, so that is skipped where even more learners have had no room.
+        most_learners_without_room = {False: 0, True: 0}  # Without checkpointing, and with it.
+        for estimate in sorted(estimates, key=lambda each: (each.seconds, each.training_seconds)):
+            if estimate.split.learners <= most_learners_without_room[estimate.checkpoints]:
+                continue
+            plan = self._with_split(estimate.split)
+            if why_experts_do_not_divide(plan.config.learner, source.name, divided_experts):
+                continue
+            if learners_have_room(plan, self._assumed.gpu_bytes, estimate.checkpoints):
+                return estimate
+            most_learners_without_room[estimate.checkpoints] = estimate.split.learners
         return None
-
-    def learners_have_room(self, checkpoints: bool) -> bool:
-        """Whether the plan's own learners do."""
-        return self._has_room(self._plan, checkpoints)
-
-    def _has_room(self, plan: Plan, checkpoints: bool) -> bool:
-        return learners_have_room(plan, self._assumed.gpu_bytes, checkpoints)
 
     def _with_split(self, split: Split) -> Plan:
         counts = list(split.learners_by_node)

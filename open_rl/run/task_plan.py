@@ -100,8 +100,13 @@ class _Rows(NamedTuple):
         return RowUse(self.encoder, episodes.brings_prompts, shows_own_tools, episodes.taken_from)
 
 
-def plan_tasks(config: Config, source: ModelSource, for_training: bool) -> tuple[Config, list[TaskPlan]]:
-    """Returns the config with what the data has settled, and the tasks. Every rank must call this."""
+def plan_tasks(
+    config: Config, source: ModelSource, for_training: bool, on_gpu: bool = False
+) -> tuple[Config, list[TaskPlan]]:
+    """Returns the config with what the data has settled, and the tasks. Every rank must call this.
+
+    `on_gpu` matters only to a caller that samples.
+    """
     rows: dict[str, _Rows] = {}
     for task in config.tasks:
         if for_training or task.data.has_eval:
@@ -112,7 +117,8 @@ def plan_tasks(config: Config, source: ModelSource, for_training: bool) -> tuple
     plans: list[TaskPlan] = []
     for name, own in rows.items():
         with naming(config.task(name).label):
-            plans.append(_tokenised(config, config.task(name), source, own, plans[-1] if plans else None))
+            first_row = plans[-1].prompts.row_range.stop if plans else 0
+            plans.append(_tokenised(config, config.task(name), source, own, first_row, on_gpu))
         if for_training:
             config = config.without(plans[-1].verifiers.unused(), name)
     return config, [dataclasses.replace(plan, settings=config.task(plan.name)) for plan in plans]
@@ -120,8 +126,8 @@ def plan_tasks(config: Config, source: ModelSource, for_training: bool) -> tuple
 
 def plan_eval_task(config: Config, source: ModelSource, eval_parts: list[Examples]) -> tuple[Config, TaskPlan]:
     """Plans the task of flat settings with these eval sources, and no training data."""
-    config, rows = _read(config, DEFAULT_TASK, source, False, eval_parts)
-    return config, _tokenised(config, config.task(DEFAULT_TASK), source, rows, None)
+    config, rows = _read(config, DEFAULT_TASK, source, for_training=False, given_eval=eval_parts)
+    return config, _tokenised(config, config.task(DEFAULT_TASK), source, rows)
 
 
 def _read(
@@ -194,9 +200,9 @@ def _hold_out_across_tasks(config: Config, rows: dict[str, _Rows]) -> None:
 
 
 def _tokenised(
-    config: Config, task: TaskSettings, source: ModelSource, rows: _Rows, before: TaskPlan | None
+    config: Config, task: TaskSettings, source: ModelSource, rows: _Rows, first_row: int = 0, on_gpu: bool = False
 ) -> TaskPlan:
-    """Its training rows are numbered on from the task `before` it. Its eval is the same whatever is beside it."""
+    """Tokenises a task's rows. Training rows are numbered from `first_row`, and eval rows always from 0."""
     episodes = rows.episodes
     context = source.config.max_position_embeddings - (episodes.header_tokens if episodes else 0)
     length = task.rollout.response_length
@@ -207,7 +213,7 @@ def _tokenised(
         room=context - length,
         shows_own_tools=shows_own_tools,
         task=task.name,
-        first_row=before.prompts.row_range.stop if before else 0,
+        first_row=first_row,
     )
     eval_prompts = PromptSet(
         rows.eval_parts,
@@ -229,8 +235,12 @@ def _tokenised(
     if len(prompts):
         # What one last token lacks of 1 is known without it, and vLLM lists one more than is needed.
         likeliest = min(config.algorithm.score_centering, source.config.vocab_size - 1)
-        sampling = dataclasses.replace(sampling, replays_mask=task.rollout.replay_sampling_mask, likeliest=likeliest)
-        sampling = dataclasses.replace(sampling, reports_routing=replays_routing(config, source))
+        sampling = dataclasses.replace(
+            sampling,
+            replays_mask=task.rollout.replay_sampling_mask,
+            likeliest=likeliest,
+            reports_routing=replays_routing(config, source, on_gpu),
+        )
     if episodes:
         sampling = episodes.adapt(sampling)
     return TaskPlan(task, prompts, eval_prompts, verifiers, rows.encoder, sampling, episodes)

@@ -166,3 +166,14 @@ def locked(folder: Path, setting_name: str) -> Iterator[None]:
                 f"Another live run is using {folder}. Stop it, or choose another {setting_name}."
             ) from None
         yield
+
+
+@contextlib.contextmanager
+def locked_run(folder: RunFolder, checkpoint_state_dir: str | None) -> Iterator[None]:
+    """Keeps other runs out of a run's folder, and out of its `checkpoint_state_dir`."""
+    checkpoint_dir = folder.checkpoints(checkpoint_state_dir)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(locked(folder.path, "output_dir"))
+        if checkpoint_state_dir and checkpoint_dir.resolve() != folder.path.resolve():
+            stack.enter_context(locked(checkpoint_dir, "checkpoint_state_dir"))
+        yield

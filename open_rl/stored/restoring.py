@@ -2,13 +2,13 @@
 
 import logging
 import shutil
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from open_rl.errors import InputError, RunError, first_line
 from open_rl.files import set_aside
 from open_rl.stored.checkpoints import CheckpointFolder, Position
-from open_rl.stored.folder import RunFolder, locked
+from open_rl.stored.folder import RunFolder, locked_run
 from open_rl.stored.forms import RUN_RECORD, RemoteCopy
 from open_rl.stored.remote import DamagedCopy, Manifests, RemoteCheckpoints
 from open_rl.stored.resume import begun_run
@@ -17,9 +17,10 @@ from open_rl.terminal.display import Activity
 log = logging.getLogger(__name__)
 
 
-def restore(url: str, folder: RunFolder, checkpoint_dir: Path) -> None:
+def restore(url: str, folder: RunFolder, checkpoint_state_dir: str | None) -> None:
     """Fetches the newest whole copy, if the disk has nothing as new. Call it on the first rank."""
     remote = RemoteCheckpoints(url)
+    checkpoint_dir = folder.checkpoints(checkpoint_state_dir)
     record = begun_run(folder, checkpoint_dir)
     local = CheckpointFolder(checkpoint_dir, record.run_id).by_position() if record else {}
     try:
@@ -42,10 +43,7 @@ def restore(url: str, folder: RunFolder, checkpoint_dir: Path) -> None:
     newer = {position: copy for position, copy in copies.items() if position > max(local, default=Position(0))}
     if not newer or folder.foreign_file():  # The start refuses such a folder.
         return
-    with ExitStack() as stack:
-        stack.enter_context(locked(folder.path, "output_dir"))
-        if checkpoint_dir.resolve() != folder.path.resolve():
-            stack.enter_context(locked(checkpoint_dir, "checkpoint_state_dir"))
+    with locked_run(folder, checkpoint_state_dir):
         _fetch_newest(remote, newer, folder, checkpoint_dir, has_local=bool(local))
 
 

@@ -164,5 +164,5 @@ def test_where_it_is_off_or_refused(fit, mixture, monkeypatch):
     assert "--enable-return-routed-experts" not in arguments_for_vllm(fit, monkeypatch, **settings)
     with pytest.raises(InputError, match="cannot report its routing on a CPU"):
         fit(**settings, vllm_num_engines=1, router_replay=True)
-    monkeypatch.setattr("open_rl.run.expert_settings.has_gpu", lambda: True)
+    monkeypatch.setattr("open_rl.run.planning.has_gpu", lambda: True)
     assert "--enable-return-routed-experts" in arguments_for_vllm(fit, monkeypatch, **settings)
