@@ -44,33 +44,12 @@ def run(arguments: list[str]) -> None:
 
 
 def summary(result: Result, has_verifiers: bool, tasks: Iterable[str] = ()) -> str:
-    """Only verifiers say what is right. Without them, this shows rewards."""
+    """Returns what is printed after a run. Only verifiers say what is right, so without them it shows rewards."""
     folder = RunFolder(result.output_dir)
-    lines = _held_out([row for row in read_jsonl(folder.metrics) if row.get("eval/loss") is not None])
-    evals = [row for row in read_jsonl(folder.metrics) if "eval/pass_at_1" in row]
-    if evals:
-        ends = evals[:1] + evals[1:][-1:]
-        labels = ["before" if row["step"] == 0 else "after" if row is evals[-1] else "first eval" for row in ends]
-        roles = [match[1] for name in ends[-1] if (match := re.fullmatch("eval/roles/(.+)/scores", name))]
-        has_verifiers = has_verifiers and not roles  # A game is neither right nor wrong.
-        lines.append("Eval accuracy" if has_verifiers else "Eval reward")
-        for label, row in zip(labels, ends, strict=True):
-            value = f"{row['eval/pass_at_1']:.1%}" if has_verifiers else _reward(row.get("eval/scores"))
-            lines.append(f"  {label} (step {row['step']}): {value}")
-        for name in tasks:
-            values = [_reward(row.get(f"eval/{name}/scores")) for row in ends if f"eval/{name}/pass_at_1" in row]
-            lines += [f"  mean reward of {name}: {', then '.join(values)}"] if values else []
-        for role in roles:
-            values = [_reward(row.get(f"eval/roles/{role}/scores")) for row in ends]
-            lines.append(f"  mean reward of the role {role}: {', then '.join(values)}")
-        rounds = [read_jsonl(folder.evals / f"step{row['step']}.jsonl") for row in ends]
-        samples = list(zip(*rounds, strict=False))
-        for versions in samples[:: max(1, len(samples) // _SHOWN_ANSWERS)][:_SHOWN_ANSWERS]:
-            lines.append(f"\n{_brief(versions[0]['messages'][-1]['content'])}")
-            for label, sample in zip(labels, versions, strict=True):
-                verdict = ("right" if sample["correct"] else "wrong") if has_verifiers else _reward(sample["reward"])
-                lines.append(f"  {label} ({verdict}): {_brief(sample['completion'])}")
-        lines.append("")
+    metrics = read_jsonl(folder.metrics)
+    lines = _held_out_lines([row for row in metrics if row.get("eval/loss") is not None])
+    if evals := [row for row in metrics if "eval/pass_at_1" in row]:
+        lines += _eval_lines(_first_and_last(evals), folder, has_verifiers, tasks)
     if folder.report.exists():
         lines.append(f"Curves and samples are in {folder.report}")
     if folder.adapter.is_dir():
@@ -79,10 +58,55 @@ def summary(result: Result, has_verifiers: bool, tasks: Iterable[str] = ()) -> s
     return "\n".join(lines)
 
 
-def _held_out(evals: list[dict]) -> list[str]:
+def _first_and_last(rows: list[dict]) -> list[dict]:
+    return [rows[0], rows[-1]] if len(rows) > 1 else rows
+
+
+def _eval_lines(evals: list[dict], folder: RunFolder, has_verifiers: bool, tasks: Iterable[str]) -> list[str]:
+    """Returns the results of these rows of metrics side by side, and a few of their answers."""
+    labels = []
+    for row in evals:
+        if row["step"] == 0:
+            labels.append("before")
+        else:
+            labels.append("after" if row is evals[-1] else "first eval")
+    roles = [match[1] for name in evals[-1] if (match := re.fullmatch("eval/roles/(.+)/scores", name))]
+    shows_accuracy = has_verifiers and not roles  # A game is neither right nor wrong.
+
+    lines = ["Eval accuracy" if shows_accuracy else "Eval reward"]
+    for label, row in zip(labels, evals, strict=True):
+        value = f"{row['eval/pass_at_1']:.1%}" if shows_accuracy else _reward(row.get("eval/scores"))
+        lines.append(f"  {label} (step {row['step']}): {value}")
+    for name in tasks:
+        if values := [_reward(row.get(f"eval/{name}/scores")) for row in evals if f"eval/{name}/pass_at_1" in row]:
+            lines.append(f"  mean reward of {name}: {', then '.join(values)}")
+    for role in roles:
+        values = [_reward(row.get(f"eval/roles/{role}/scores")) for row in evals]
+        lines.append(f"  mean reward of the role {role}: {', then '.join(values)}")
+    samples_by_eval = [read_jsonl(folder.evals / f"step{row['step']}.jsonl") for row in evals]
+    return [*lines, *_answer_lines(samples_by_eval, labels, shows_accuracy), ""]
+
+
+def _answer_lines(samples_by_eval: list[list[dict]], labels: list[str], shows_accuracy: bool) -> list[str]:
+    """Returns a few evenly spaced prompts, each with its answer in every eval."""
+    samples_by_prompt = list(zip(*samples_by_eval, strict=False))
+    stride = max(1, len(samples_by_prompt) // _SHOWN_ANSWERS)
+    lines = []
+    for samples in samples_by_prompt[::stride][:_SHOWN_ANSWERS]:
+        messages = samples[0]["messages"]  # A row has none if an environment or an agent writes its prompt.
+        lines.append("")
+        lines.append(_brief(messages[-1]["content"]) if messages else f"Row {samples[0]['row']}")
+        for label, sample in zip(labels, samples, strict=True):
+            correctness = "right" if sample["correct"] else "wrong"
+            verdict = correctness if shows_accuracy else _reward(sample["reward"])
+            lines.append(f"  {label} ({verdict}): {_brief(sample['completion'])}")
+    return lines
+
+
+def _held_out_lines(evals: list[dict]) -> list[str]:
     """Returns the first and the last loss of SFT or DPO."""
     lines = []
-    for row in evals[:1] + evals[1:][-1:]:
+    for row in _first_and_last(evals):
         accuracy = f", and {row['eval/accuracy']:.1%} of the pairs are ranked right" if "eval/accuracy" in row else ""
         lines.append(f"  step {row['step']}: {row['eval/loss']:.4f}{accuracy}")
     return ["Held-out loss", *lines, ""] if lines else []
@@ -93,6 +117,6 @@ def _reward(value: float | None) -> str:
 
 
 def _brief(text: str) -> str:
-    """On one line, and without the control characters that would let a model write to the terminal."""
+    """Shortens a text to one line, without the control characters that would let a model write to the terminal."""
     text = "".join(character for character in " ".join(text.split()) if character.isprintable())
     return text if len(text) <= 110 else f"{text[:50]} ... {text[-55:]}"

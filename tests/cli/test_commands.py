@@ -6,6 +6,9 @@ import sys
 import pytest
 
 from open_rl.cli import COMMANDS
+from open_rl.cli.train import summary
+from open_rl.files import write_jsonl
+from open_rl.stored.folder import RunFolder
 from tests.support import as_flags, metrics_of, rows_of, same_weights
 
 
@@ -14,6 +17,14 @@ def test_help_imports_no_torch():
     script = f"import sys; from open_rl.cli import main; main(['--help']); {calls}; sys.exit('torch' in sys.modules)"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0 and "--learning_rate" in result.stdout
+
+
+def test_the_summary_shows_an_eval_row_whose_environment_writes_the_prompt(tmp_path):
+    folder = RunFolder(tmp_path)
+    write_jsonl(folder.metrics, [{"step": 1, "eval/pass_at_1": 0.0, "eval/scores": 0.5}])
+    sample = {"row": 7, "messages": [], "completion": "north", "reward": 0.5, "correct": False}
+    write_jsonl(folder.evals / "step1.jsonl", [sample])
+    assert "\n\nRow 7\n  after (0.500): north\n" in summary(folder.result(), has_verifiers=False)
 
 
 def test_the_help_of_train_is_short_and_has_groups(cli):
