@@ -9,6 +9,7 @@ from open_rl.errors import InputError, RunError, Stopped, suggest
 from open_rl.secrecy import for_people
 from open_rl.terminal.output import outlasting_the_terminal
 
+_HELP_FLAGS = ("-h", "--help")
 _SETTINGS = "[CONFIG.yaml] [--setting VALUE ...]"
 COMMANDS = {
     "train": (_SETTINGS, "Train, or resume when output_dir holds this run."),
@@ -39,7 +40,7 @@ COMMANDS = {
 def main(arguments: list[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        if name in ("-h", "--help", "help"):
+        if name in (*_HELP_FLAGS, "help"):
             print(_overview())
         elif name == "--version":
             from importlib.metadata import version
@@ -48,14 +49,7 @@ def main(arguments: list[str] | None = None) -> int:
         elif name not in COMMANDS:
             raise InputError(f"Unknown command {name}.{suggest(name, COMMANDS)} The commands: {', '.join(COMMANDS)}.")
         else:
-            command = importlib.import_module(f"open_rl.cli.{name}")
-            if name == "train" and len(rest) == 2 and rest[0] in ("-h", "--help"):
-                print(command.describe_group(rest[1]))
-            elif {"-h", "--help"} & set(rest[: rest.index("--")] if "--" in rest else rest):
-                usage, purpose = COMMANDS[name]
-                print(f"usage: open-rl {name} {usage}\n\n{purpose}\n\n{command.describe_options()}")
-            else:
-                command.run(rest)
+            _run_command(name, rest)
     except (InputError, RunError) as error:
         _complain(f"error: {error}")
         return 2 if isinstance(error, InputError) else 1
@@ -74,6 +68,19 @@ def main(arguments: list[str] | None = None) -> int:
             print(for_people(traceback.format_exc()), end="", file=sys.stderr)
         return 1
     return 0
+
+
+def _run_command(name: str, arguments: list[str]) -> None:
+    """Runs the command, or prints its help."""
+    command = importlib.import_module(f"open_rl.cli.{name}")
+    own_arguments = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    if name == "train" and len(arguments) == 2 and arguments[0] in _HELP_FLAGS:
+        print(command.describe_group(arguments[1]))
+    elif any(flag in own_arguments for flag in _HELP_FLAGS):
+        usage, purpose = COMMANDS[name]
+        print(f"usage: open-rl {name} {usage}\n\n{purpose}\n\n{command.describe_options()}")
+    else:
+        command.run(arguments)
 
 
 def _complain(text: str) -> None:

@@ -34,14 +34,18 @@ class CheckOptions(Settings):
     """Options of check"""
 
     settings_only: bool = setting(False, "Check without the model, the data, the network or any secret.")
-    gpus: int | None = setting(None, "Plan for nodes of so many GPUs, from any machine.", minimum=1, maximum=1024)
-    gpu_gib: float = setting(79.0, "For the proposal of --gpus: a GPU's memory. The defaults are an H100's.", above=0)
-    training_tflops: float | None = setting(
-        None, "What a learner achieves without checkpointing. Unset, it is 400, or 150 with experts.", above=0
+    gpus: int | None = setting(
+        None, "Plan for nodes that have this many GPUs. This machine needs none.", minimum=1, maximum=1024
     )
-    sampling_tb_per_second: float = setting(2.8, "How fast an engine's GPU reads its memory.", above=0)
-    mean_response_length: float | None = setting(None, "Unset, it is half of response_length.", minimum=1)
-    signal_share: float = setting(0.65, "The share of groups whose rewards differ.", above=0, maximum=1)
+    gpu_gib: float = setting(79.0, "With --gpus: one GPU's memory. This and the rates default to an H100's.", above=0)
+    training_tflops: float | None = setting(
+        None, "With --gpus: a learner's TFLOP/s without checkpointing. Unset, it is 400, or 150 with experts.", above=0
+    )
+    sampling_tb_per_second: float = setting(2.8, "With --gpus: the memory bandwidth of an engine's GPU.", above=0)
+    mean_response_length: float | None = setting(
+        None, "With --gpus: an answer's mean tokens. Unset, it is half of response_length.", minimum=1
+    )
+    signal_share: float = setting(0.65, "With --gpus: the share of groups whose rewards differ.", above=0, maximum=1)
 
     def unused(self) -> Iterator[Unused]:
         if self.settings_only or not self.gpus:
@@ -66,7 +70,7 @@ def run(arguments: list[str]) -> None:
         from open_rl.terminal.display import reporting
 
     with reporting():
-        gpus = _gpus(config, options.gpus) if options.gpus else _gpus_needed(config)
+        gpu_rows = _gpus(config, options.gpus) if options.gpus else _gpus_needed(config)
         if options.settings_only:
             check_settings(config)
             tell_of_left_out(config)
@@ -83,12 +87,12 @@ def run(arguments: list[str]) -> None:
                     _prove_tests(task, scorers[task.name])
             text = describe(plan)
             if options.gpus:
-                gpus |= sizing_rows(plan, options, options.gpus)
-    print(scrubbed("\n".join(filter(None, [text, _table(gpus)]))))
+                gpu_rows |= sizing_rows(plan, options, options.gpus)
+    print(scrubbed("\n".join(filter(None, [text, _table(gpu_rows)]))))
 
 
 def _prove_tests(task: "TaskPlan", scorer: "Scorer") -> None:
-    """Bad rows are refused. But the run may be for another machine, with a sandbox or a server that this one lacks."""
+    """Refuses rows with bad tests. A missing sandbox or server only warns, since the run may be for another machine."""
     try:
         scorer.start_code_workers()
     except InputError as error:
@@ -205,16 +209,16 @@ def _gpus(config: Config, gpus: int) -> dict[str, str]:
     rows = {}
     idle = 0
     for node, count in enumerate(learners):
-        work = [[f"learner {sum(learners[:node]) + gpu}"] if gpu < count else [] for gpu in range(gpus)]
+        work: list[list[str]] = [[] for _ in range(gpus)]
+        for gpu in range(min(count, gpus)):
+            work[gpu].append(f"learner {sum(learners[:node]) + gpu}")
         for number, place in enumerate(places):
-            for gpu in place.devices if place.node == node else []:
-                work[gpu].append(f"engine {number}")
-        devices = [task.reward.reward_model_device for task in config.tasks if node == 0]
-        for device in (each for each in devices if each.startswith("cuda")):
-            gpu = convert("reward_model_device's GPU", device.partition(":")[2] or 0, int)
-            if not 0 <= gpu < gpus:
-                raise InputError(f"reward_model_device is GPU {gpu}, and a node has {gpus}. Choose one of those.")
-            work[gpu].append("reward model")
+            if place.node == node:
+                for gpu in place.devices:
+                    work[gpu].append(f"engine {number}")
+        if node == 0:
+            for gpu in _reward_model_gpus(config, gpus):
+                work[gpu].append("reward model")
         idle += work.count([])
         rows[f"Node {node}"] = ", ".join(f"GPU {gpu}: {' + '.join(names) or 'idle'}" for gpu, names in enumerate(work))
     if idle:
@@ -224,6 +228,16 @@ def _gpus(config: Config, gpus: int) -> dict[str, str]:
             gpus * len(learners),
         )
     return rows
+
+
+def _reward_model_gpus(config: Config, gpus: int) -> Iterator[int]:
+    for task in config.tasks:
+        device = task.reward.reward_model_device
+        if device.startswith("cuda"):
+            gpu = convert("reward_model_device's GPU", device.partition(":")[2] or 0, int)
+            if not 0 <= gpu < gpus:
+                raise InputError(f"reward_model_device is GPU {gpu}, and a node has {gpus}. Choose one of those.")
+            yield gpu
 
 
 def _gpus_needed(config: Config) -> dict[str, str]:

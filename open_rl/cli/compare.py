@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from open_rl.analysis.comparison import compare
 from open_rl.analysis.comparison_text import describe
 from open_rl.analysis.sides import Side, given_side, sides_among
-from open_rl.cli.flags import describe_settings, parse_options, take_options
+from open_rl.cli.flags import describe_settings, refuse_unknown_options, take_options
 from open_rl.errors import InputError
 from open_rl.settings import Settings, setting
 from open_rl.terminal.plain_text import on_one_line
@@ -17,9 +17,9 @@ from open_rl.terminal.plain_text import on_one_line
 class Options(Settings):
     """Options"""
 
-    vs: list[str] = setting([], "The seeds of side b. What stands before this flag is then the seeds of side a.")
+    vs: list[str] = setting([], "The runs of side b, one for each seed. The runs before this flag are side a.")
     json: bool = setting(False, "Print JSON, with every prompt that was won or lost.")
-    show: int = setting(5, "How many of the won prompts to list, and of the lost.", minimum=0)
+    show: int = setting(5, "How many won prompts to list, and how many lost ones.", minimum=0)
 
 
 def describe_options() -> str:
@@ -32,7 +32,7 @@ def describe_options() -> str:
 
 def run(arguments: list[str]) -> None:
     names, options = take_options(arguments, Options)
-    parse_options([word for word in names if word.startswith("--")], Options)  # It refuses each, with a suggestion.
+    refuse_unknown_options(names, Options)
     if not names or ("--vs" in arguments and not options.vs):
         raise InputError("compare takes a run's output_dir, or several runs, RUN@STEPs or files. See --help.")
     sides: list[Side] = [given_side(names), given_side(options.vs)] if options.vs else sides_among(names)

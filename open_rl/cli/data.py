@@ -122,6 +122,7 @@ class _TaskRows:
         from open_rl.data.prompts import PromptSet
 
         if self.use.encoder:
+            # Making the set drops them from the parts, and reports that.
             PromptSet(self.parts, self.use.encoder, self._room, self.use.shows_own_tools)
         else:
             for part in self.parts:
@@ -162,7 +163,8 @@ def _choice_of(example: "Example", task: TaskSettings) -> tuple | None:
     choice = example.tool_choice
     if choice is None:
         return None
-    taken = choice.tools if task.episodes.is_used else None, choice.environments
+    tools = choice.tools if task.episodes.is_used else None
+    taken = (tools, choice.environments)
     return taken if any(taken) else None
 
 

@@ -66,7 +66,7 @@ class _RowsFile:
         from open_rl.tasks.pass_rates import InputRows
 
         self._rows = InputRows(plan.eval_prompts.sets)
-        file_content(self._rows.with_pass_rates([]), self._path)
+        file_content(self._rows.with_pass_rates([]), self._path)  # Refuses rows that the format cannot hold.
 
     def write(self, groups: list["Group"]) -> None:
         from open_rl.data.writing import file_content
@@ -92,7 +92,9 @@ def _check_output(path: Path, flag: str, inputs: list[Path]) -> None:
     check_writable(path.parent, flag)
     if path.is_dir():
         raise InputError(f"{flag} takes a file's name, but {path} is a folder.")
-    for given in inputs if path.exists() else ():
+    if not path.exists():
+        return
+    for given in inputs:
         if path.samefile(given) or path.absolute().parent.resolve().is_relative_to(given.resolve()):
             raise InputError(f"{flag} would overwrite {path}, which is an input, or within one. Give another name.")
 

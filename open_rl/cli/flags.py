@@ -23,20 +23,25 @@ S = TypeVar("S", bound=Settings)
 
 
 def split_flags(arguments: list[str]) -> tuple[list[str], list[tuple[str, list[str]]]]:
-    """The words before the first flag, and each flag's name with the words that follow it."""
+    """Returns the words before the first flag, and each flag's name with the words that follow it."""
     positional: list[str] = []
     flags: list[tuple[str, list[str]]] = []
     for argument in arguments:
         if argument.startswith("--") and not _is_for_vllm(argument, flags):
             name, equals, value = argument[2:].partition("=")
             flags.append((name, [value] if equals else []))
+        elif flags:
+            flags[-1][1].append(argument)
         else:
-            (flags[-1][1] if flags else positional).append(argument)
+            positional.append(argument)
     # TRL names the config file with a flag.
-    for flag in [flag for flag in flags if flag[0] == "config" and flag[1]]:
-        flags.remove(flag)
-        positional += flag[1]
-    return positional, flags
+    others = []
+    for name, words in flags:
+        if name == "config" and words:
+            positional += words
+        else:
+            others.append((name, words))
+    return positional, others
 
 
 def _is_for_vllm(argument: str, flags: list[tuple[str, list[str]]]) -> bool:
@@ -46,7 +51,10 @@ def _is_for_vllm(argument: str, flags: list[tuple[str, list[str]]]) -> bool:
 
 
 def parse_settings(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
-    """A flag that is given twice keeps its last value, so that a script's caller can override the script."""
+    """Returns the positional arguments, and the settings that the flags give.
+
+    A flag that is given twice keeps its last value, so that a script's caller can override the script.
+    """
     positional, flags = split_flags(arguments)
     as_in_hydra = [word.partition("=")[0] for word in positional if "=" in word and not os.path.exists(word)]
     names = [*as_in_hydra, *(name for name, _ in flags)]
@@ -57,7 +65,7 @@ def parse_settings(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
 
 
 def take_path(arguments: list[str], flag: str) -> tuple[list[str], Path | None]:
-    """The arguments without a command's own `--flag PATH`, and that path."""
+    """Returns the arguments without a command's own `--flag PATH`, and that path."""
     rest, flags = split_flags(arguments)
     path = None
     for name, words in flags:
@@ -72,7 +80,7 @@ def take_path(arguments: list[str], flag: str) -> tuple[list[str], Path | None]:
 
 
 def take_options(arguments: list[str], part: type[S]) -> tuple[list[str], S]:
-    """Returns the arguments without a command's own options, and those."""
+    """Returns the arguments without a command's own options, and those options as a `part`."""
     fields = {field.name: field for field in declared(part)}
     rest: list[str] = []
     own: list[str] = []
@@ -84,12 +92,19 @@ def take_options(arguments: list[str], part: type[S]) -> tuple[list[str], S]:
             values_left = max(0, values_left - 1)
         elif field := fields.get(name.replace("-", "_")):
             own.append(word)
-            is_list = typing.get_origin(field.type) is list
-            values_left = math.inf if is_list else 0 if equals or field.type is bool else 1
+            if typing.get_origin(field.type) is list:
+                values_left = math.inf
+            else:
+                values_left = 0 if equals or field.type is bool else 1
         else:
             rest.append(word)
             values_left = 0
     return rest, parse_options(own, part)
+
+
+def refuse_unknown_options(leftover: list[str], part: type[Settings]) -> None:
+    """Refuses any flag that `take_options` has left, and suggests one of the part's."""
+    parse_options([word for word in leftover if word.startswith("--")], part)
 
 
 def config_from(arguments: list[str], environment: Mapping[str, str] | None = None) -> Config:
@@ -100,7 +115,7 @@ def config_from(arguments: list[str], environment: Mapping[str, str] | None = No
 
 
 def parse_options(arguments: list[str], part: type[S]) -> S:
-    """A command's own options. Lists that are given twice add up."""
+    """Returns a command's own options as a `part`. Lists that are given twice add up."""
     fields = {field.name: field for field in declared(part)}
     positional, flags = split_flags(arguments)
     if positional:
@@ -120,6 +135,7 @@ def parse_options(arguments: list[str], part: type[S]) -> S:
 def _parse_flag(
     flag: str, words: list[str], fields: dict[str, Field] = SETTINGS, resolve: Callable[[str], str] = canonical_name
 ) -> tuple[str, Any]:
+    """Returns the name of the setting that a flag gives, and its value. `resolve` refuses an unknown name."""
     *path, last = flag.split(".")
     if len(path) == 2 and path[0] == "tasks":
         name, value = (last, " ".join(words)) if last == WEIGHT else _parse_flag(last, words)
@@ -130,7 +146,9 @@ def _parse_flag(
     negated = flag.replace("-", "_").removeprefix("no_")
     if fields is SETTINGS and negated not in SETTINGS and is_a_peers_flag(flag):
         words = [word for word in words if not word.isspace()]
-        return flag, True if not words else words[0] if len(words) == 1 else words
+        if not words:
+            return flag, True
+        return flag, words[0] if len(words) == 1 else words
     if negated != flag.replace("-", "_") and negated in fields:
         if words or without_none(fields[negated].type) is not bool:
             raise InputError(f"--{flag} takes no value, and turns a true/false setting off. Use --{negated} VALUE.")

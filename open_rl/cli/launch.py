@@ -1,5 +1,6 @@
 """`open-rl launch`"""
 
+import itertools
 import sys
 from pathlib import PurePath
 
@@ -27,17 +28,21 @@ def run(arguments: list[str]) -> None:
     named = [word for name, words in split_flags(options)[1] if name == "backend" for word in words]
     backend = Job(backend=named[-1] if named else "beaker").backend
     job = parse_options(options, BACKENDS[backend])
-    starts = [
-        n + 2
-        for n, word in enumerate(command[:-1])
-        if PurePath(word).name in ("open-rl", "open_rl") and command[n + 1] == "train"
-    ]
-    job.refuse_secrets("The command", secrets_in(command[: starts[0]] if starts else command))
-    if starts:
-        command += _prepare(job, command[starts[0] :])
-    else:
+    start = _start_of_train_arguments(command)
+    job.refuse_secrets("The command", secrets_in(command[:start]))
+    if start is None:
         print("Warning: the command is not `open-rl train`, so nothing about it is checked.", file=sys.stderr)
+    else:
+        command += _prepare(job, command[start:])
     print(job.describe(command) if job.dry_run else job.submit(command))
+
+
+def _start_of_train_arguments(command: list[str]) -> int | None:
+    """Returns the index of the first word after `open-rl train`, or None if the command is another."""
+    for index, (program, subcommand) in enumerate(itertools.pairwise(command)):
+        if PurePath(program).name in ("open-rl", "open_rl") and subcommand == "train":
+            return index + 2
+    return None
 
 
 def _prepare(job: Job, arguments: list[str]) -> list[str]:
@@ -47,7 +52,7 @@ def _prepare(job: Job, arguments: list[str]) -> list[str]:
         # Our own names say nothing of secrets: a `key` among them is a column's.
         is_ours = name.replace("-", "_").rpartition(".")[2] in SETTINGS
         job.refuse_secrets(f"--{name}", secrets_in(words if is_ours else {name: words}))
-    if any(map(job.alone_can_read, config_files)):
+    if any(map(job.is_only_in_the_job, config_files)):
         print(f"Warning: only the job can read {config_files[0]}, so nothing is checked or sent.", file=sys.stderr)
         return []
     config = config_from(arguments, job.known_variables)

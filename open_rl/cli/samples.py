@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from open_rl.analysis.search import Found, Query, SampleFile, Search, files_to_search
 from open_rl.analysis.sides import split_step
-from open_rl.cli.flags import describe_settings, parse_options, take_options
+from open_rl.cli.flags import describe_settings, refuse_unknown_options, take_options
 from open_rl.data.settings import DEFAULT_TASK
 from open_rl.errors import InputError
 from open_rl.settings import Settings, setting
@@ -24,10 +24,12 @@ _TOKEN_FIELDS = ("prompt_tokens", "completion_tokens", "logprobs", "advantages",
 class Output(Settings):
     """What is printed"""
 
-    limit: int | None = setting(None, f"The most samples. Unset, it is {_USUAL_LIMIT}, or with --json all.", minimum=1)
+    limit: int | None = setting(
+        None, f"The most samples to print. Unset, it is {_USUAL_LIMIT}, or with --json all.", minimum=1
+    )
     full: bool = setting(False, "Do not shorten long texts.")
-    json: bool = setting(False, "Each sample as a line of JSON: all that is stored of it, but for its tokens.")
-    count: bool = setting(False, "Only how many samples match.")
+    json: bool = setting(False, "Print each sample as a line of JSON, with all that is stored but its tokens.")
+    count: bool = setting(False, "Print only how many samples match.")
 
     def check(self) -> None:
         if self.count:
@@ -42,7 +44,7 @@ def describe_options() -> str:
 def run(arguments: list[str]) -> None:
     arguments, output = take_options(arguments, Output)
     names, query = take_options(arguments, Query)
-    parse_options([word for word in names if word.startswith("--")], Query)  # It refuses each, with a suggestion.
+    refuse_unknown_options(names, Query)
     if len(names) != 1:
         raise InputError("samples takes one run's output_dir, and then options such as --text WORDS. See --help.")
     path, step = split_step(names[0])
@@ -59,7 +61,8 @@ def run(arguments: list[str]) -> None:
         print(count)
     else:
         count = 0
-        for found in itertools.islice(matches, output.limit or (None if output.json else _USUAL_LIMIT)):
+        limit = output.limit or (None if output.json else _USUAL_LIMIT)
+        for found in itertools.islice(matches, limit):
             count += 1
             print(_as_json(found) if output.json else _as_text(found, query, output.full))
     has_more = next(matches, None) is not None

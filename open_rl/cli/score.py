@@ -1,13 +1,12 @@
 """`open-rl score`"""
 
-import asyncio
 import json
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from open_rl.cli.flags import describe_settings, parse_settings
 from open_rl.config import PARTS, Config, load_config
@@ -21,9 +20,19 @@ from open_rl.files import check_path
 from open_rl.rewards.settings import NO_REWARD
 
 if TYPE_CHECKING:
+    from open_rl.processes.event_loop import EventLoop
+    from open_rl.rewards.scorer import Scorer
     from open_rl.types import Score
 
 _ROWS_AHEAD = 256
+
+
+class _Row(NamedTuple):
+    place: str
+    """Its file and line, for messages."""
+    cells: dict[str, Any]
+    example: Example
+    completion: str
 
 
 def describe_options() -> str:
@@ -44,9 +53,8 @@ def run(arguments: list[str]) -> None:
     path = Path(files[0]).expanduser()
     config.reward.refuse_unused(["non_stop_penalty", "overlong_buffer_length"], "here, where samples have no tokens")
 
-    from open_rl.cli.score_proofs import BAD_ROW, prove_rows
+    from open_rl.cli.score_proofs import BAD_ROW
     from open_rl.processes.event_loop import EventLoop
-    from open_rl.rewards.failure_reward import give_failure_rewards
     from open_rl.rewards.scorer import Scorer
     from open_rl.rewards.selection import VerifierChoice
     from open_rl.rewards.verifiers import JUDGED
@@ -54,56 +62,66 @@ def run(arguments: list[str]) -> None:
 
     first = None
     traits: Counter[str] = Counter()
-    for _, _, example, _ in _rows(path, config):
-        first = first or example
-        traits.update(example.traits)
+    for row in _rows(path, config):
+        first = first or row.example
+        traits.update(row.example.traits)
     if first is None:
         raise InputError(f"{path} has no rows. Give a file that holds completions.")
     if config.reward.reward_fn:  # Only a function reads the prompt.
         refuse_guesses(traits, str(path))
     config = with_verls_verifier(config, DEFAULT_TASK, traits)
     choice = VerifierChoice(config.reward)
-    for place, _, example, _ in _rows(path, config):
-        choice.check(example, place)
+    for row in _rows(path, config):
+        choice.check(row.example, row.place)
     if choice.used.intersection(JUDGED) and config.reward.llm_judge_sees_images:
         refuse_media(traits, str(path), config.data, are_played=True)  # A bare name may be a container's.
+    if not config.reward.gives_a_reward:
+        raise InputError(NO_REWARD)
+    with reporting(), closing(Scorer(config.reward, choice, first)) as scorer, closing(EventLoop("score")) as loop:
+        tell_of_left_out(config)
+        scores = _score_and_print(path, config, scorer, loop)
+        if error := scorer.failures.too_many([score for score in scores if score.failure != BAD_ROW]):
+            raise error
+
+
+def _score_and_print(path: Path, config: Config, scorer: "Scorer", loop: "EventLoop") -> list["Score"]:
+    """Scores many rows at a time, and prints them in the file's order."""
+    from open_rl.cli.score_proofs import prove_rows
+    from open_rl.rewards.failure_reward import give_failure_rewards
+
+    left_out = {}
+    if scorer.prover:
+        left_out = prove_rows(((row.place, row.example) for row in _rows(path, config)), scorer.prover, loop)
     pending: deque[tuple[dict[str, Any], Future]] = deque()
     scores: list[Score] = []
     unprinted: list[tuple[dict[str, Any], Score]] = []
 
     def take_oldest() -> None:
-        row, result = pending.popleft()
+        cells, result = pending.popleft()
         (score,) = result.result()
         scores.append(score)
         # A failure's reward goes by the lowest in the file, so the rows from there on wait for the end.
         if unprinted or score.blame == "model":
-            unprinted.append((row, score))
+            unprinted.append((cells, score))
         else:
-            _print(row, score)
+            _print(cells, score)
 
-    if not config.reward.gives_a_reward:
-        raise InputError(NO_REWARD)
-    with reporting(), closing(Scorer(config.reward, choice, first)) as scorer, closing(EventLoop("score")) as loop:
-        tell_of_left_out(config)
-        left_out = {}
-        if scorer.prover:
-            examples = ((place, example) for place, _, example, _ in _rows(path, config))
-            left_out = prove_rows(examples, scorer.prover, loop)
-        for number, (_, row, example, text) in enumerate(_rows(path, config)):
-            example.trainer_state = TrainerState(max_steps=config.run.num_training_steps or 1)
-            if number in left_out:
-                pending.append((row, loop.run(asyncio.sleep(0, [left_out[number]]))))
-            else:
-                pending.append((row, loop.run(scorer.score_texts(example, [text]))))
-            if len(pending) > _ROWS_AHEAD:
-                take_oldest()
-        while pending:
+    for number, row in enumerate(_rows(path, config)):
+        row.example.trainer_state = TrainerState(max_steps=config.run.num_training_steps or 1)
+        if number in left_out:
+            result: Future = Future()
+            result.set_result([left_out[number]])
+        else:
+            result = loop.run(scorer.score_texts(row.example, [row.completion]))
+        pending.append((row.cells, result))
+        if len(pending) > _ROWS_AHEAD:
             take_oldest()
-        give_failure_rewards([scores], config.reward)
-        for row, score in unprinted:
-            _print(row, score)
-        if error := scorer.failures.too_many([score for score in scores if score.failure != BAD_ROW]):
-            raise error
+    while pending:
+        take_oldest()
+    give_failure_rewards([scores], config.reward)
+    for cells, score in unprinted:
+        _print(cells, score)
+    return scores
 
 
 def _print(row: dict[str, Any], score: "Score") -> None:
@@ -111,7 +129,7 @@ def _print(row: dict[str, Any], score: "Score") -> None:
     print(json.dumps({**row, "reward": score.reward, **failure, **score.metrics, **score.extras}, default=str))
 
 
-def _rows(path: Path, config: Config) -> Iterator[tuple[str, dict[str, Any], Example, str]]:
+def _rows(path: Path, config: Config) -> Iterator[_Row]:
     from open_rl.data.files import check_depth, read_file
 
     for place, row in read_file(path, {"completion", "ground_truth"}):
@@ -124,4 +142,4 @@ def _rows(path: Path, config: Config) -> Iterator[tuple[str, dict[str, Any], Exa
         example = read_example(row, place, config.data)
         if config.reward.verifier or ("prompt_tokens" in row and "verifier" not in row):
             example.verifier = None  # In a run's own eval files, `dataset` is the source and no verifier.
-        yield place, row, example, str(text)
+        yield _Row(place, row, example, str(text))

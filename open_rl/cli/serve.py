@@ -13,11 +13,9 @@ from open_rl.settings import declared
 _PARTS = [PARTS[name] for name in ("model", "engine", "learner")]
 # Each shape of adapter would be compiled anew, and there is no run whose log-probs a guard could compare.
 _LEFT_OUT = {"compile_model", "activation_memory_budget", "max_logprob_gap"}
-_TAKEN = {field.name for part in _PARTS for field in declared(part)} - _LEFT_OUT | {
-    "output_dir",
-    "teacher_name_or_path",
-}
-_MANUALS_KEY = "tml-local"
+_OF_THE_PARTS = {field.name for part in _PARTS for field in declared(part)}
+_ACCEPTED = (_OF_THE_PARTS - _LEFT_OUT) | {"output_dir", "teacher_name_or_path"}
+_KEY_IN_THE_DOCS = "tml-local"
 
 
 def describe_options() -> str:
@@ -34,7 +32,7 @@ def run(arguments: list[str]) -> None:
         raise InputError("The server needs a folder for its clients' checkpoints. Set output_dir.")
     defaults = load_config().values()
     for name, value in config.values().items():
-        if name not in _TAKEN and value != defaults[name]:
+        if name not in _ACCEPTED and value != defaults[name]:
             raise InputError(f"{name} has no effect on the server, whose clients own the loop. Remove it.")
     if not config.algorithm.teacher_name_or_path:
         options.refuse_unused(["served_teacher_name"], "without teacher_name_or_path")
@@ -47,7 +45,7 @@ def run(arguments: list[str]) -> None:
 def _check_access(host: str, key: str | None) -> None:
     from open_rl.processes.network import is_loopback  # It imports torch, which --help must not wait for.
 
-    if (not key or key == _MANUALS_KEY) and not is_loopback(host):
+    if (not key or key == _KEY_IN_THE_DOCS) and not is_loopback(host):
         raise InputError(
             f"Anyone who can reach {host or 'this machine'} could use the server. Set {KEY_VARIABLE} to a secret."
         )

@@ -44,7 +44,7 @@ def on_learners(function: str, config: Config, *arguments: Any) -> None:
 
 
 def _placed(config: Config) -> tuple[Config, Node | None]:
-    """Under torchrun there is no node of ours, since the learners have been started already."""
+    """Returns the config with the job's nodes, and this node: None under torchrun, which starts the learners."""
     if is_launched():
         return config, None
     config = with_job_nodes(config)
@@ -52,7 +52,10 @@ def _placed(config: Config) -> tuple[Config, Node | None]:
 
 
 def _run(function: str, config: Config, node: Node | None, *arguments: Any) -> None:
-    """The function goes by its name, since importing it takes seconds, and a wrong setting should not wait for that."""
+    """Calls the function in this process, or in the learners that a supervisor starts.
+
+    It goes by its name, since importing it takes seconds, and a wrong setting should not wait for that.
+    """
     if node is None or config.learner.learners_by_node == [1]:
         with importing_many():
             imported = pkgutil.resolve_name(function)

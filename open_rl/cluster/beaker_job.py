@@ -35,14 +35,14 @@ class BeakerJob(Job):
 
     image: str | None = setting(None, "A Beaker image, or docker://NAME. Unset, it is $BEAKER_IMAGE.")
     cluster: list[str] = setting([], "Clusters that the job may run on.")
-    workspace: str | None = setting(None, "Unset, it is your default workspace.")
-    budget: str | None = setting(None, "Unset, it is the workspace's.")
+    workspace: str | None = setting(None, "The Beaker workspace. Unset, it is your default one.")
+    budget: str | None = setting(None, "The budget to charge. Unset, it is the workspace's.")
     priority: str = setting("normal", "The job's priority.", choices=("low", "normal", "high", "urgent", "immediate"))
-    min_runtime: str | None = setting(None, "How long it runs before it may be stopped, such as 8h. Unset, it is 0.")
+    min_runtime: str | None = setting(None, "How long the job is safe from preemption, such as 8h. Unset, it is 0.")
     weka: list[str] = setting([], "What to mount: BUCKET (at /weka/BUCKET), BUCKET:/PATH or BUCKET/FOLDER:/PATH.")
     in_image: list[str] = setting([], "Files and folders that the image has, so that they are not sent or refused.")
     optional_secret: list[str] = setting(
-        [], "The same, but from USER_SECRET_NAME if you have that, and left out if the workspace has neither."
+        [], "Like --secret, but prefers the secret USER_SECRET_NAME, and is skipped if neither exists."
     )
     max_retries: int = setting(0, "How often Beaker starts a job again that has failed.", minimum=0)
 
@@ -61,7 +61,7 @@ class BeakerJob(Job):
         """The paths that the job has anyway."""
         return [*self.mounts, *map(os.path.normpath, self.in_image)]
 
-    def alone_can_read(self, file: str) -> bool:
+    def is_only_in_the_job(self, file: str) -> bool:
         return is_within(file, self._visible) and not os.path.exists(file)
 
     def how_to_give_a_secret(self, name: str) -> str:
@@ -81,7 +81,7 @@ class BeakerJob(Job):
         super().check()
 
     def prepare(self, config: Config, config_files: list[str]) -> list[str]:
-        """Also gives the job the run's files."""
+        """Checks the run, and puts the files that it needs into the job's spec."""
         for name in config_files:
             if not is_within(name, self._visible) and Path(name).expanduser().is_file():
                 self._refuse_secrets_in_file(name)
@@ -135,18 +135,27 @@ def build_spec(job: BeakerJob, command: list[str]) -> Any:
     secrets |= by_name(job.secret)
     image = str(job.image)
     nodes = job.num_nodes or 1
-    several: dict[str, Any] = dict.fromkeys(("leader_selection", "propagate_failure", "propagate_preemption"), True)
-    several["synchronized_start_timeout"] = "30m"
+    of_replicas: dict[str, Any] = {}
+    if nodes > 1:
+        of_replicas = {
+            "leader_selection": True,
+            "propagate_failure": True,
+            "propagate_preemption": True,
+            "synchronized_start_timeout": "30m",
+        }
     try:
         # Only the deprecated field can say "never".
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            stops: dict[str, Any] = {"preemptible": False}
+            preemption: dict[str, Any] = {"preemptible": False}
             if job.preemptible:
-                stops = {"min_runtime": job.min_runtime or 0, "auto_resume": True}
-            context = beaker.BeakerTaskContext(priority=beaker.BeakerJobPriority[job.priority], **stops)
+                preemption = {"min_runtime": job.min_runtime or 0, "auto_resume": True}
+            context = beaker.BeakerTaskContext(priority=beaker.BeakerJobPriority[job.priority], **preemption)
     except ValueError:
         raise InputError(f"--min_runtime takes a time such as 30m or 8h, but got {job.min_runtime}.") from None
-    folders = {path: source.partition("/") for path, source in job.mounts.items()}
+    mounts = []
+    for path, source in job.mounts.items():
+        bucket, _, folder = source.partition("/")
+        mounts.append(beaker.BeakerDataMount.new(path, folder or None, weka=bucket))
     task = beaker.BeakerTaskSpec(
         name="main",
         image=beaker.BeakerImageSource(docker=image.removeprefix("docker://"))
@@ -157,30 +166,32 @@ def build_spec(job: BeakerJob, command: list[str]) -> Any:
         constraints=beaker.BeakerConstraints(cluster=job.cluster) if job.cluster else None,
         resources=beaker.BeakerTaskResources(gpu_count=job.gpus, shared_memory="10GiB"),
         result=beaker.BeakerResultSpec(path=RESULT_PATH),
-        datasets=[
-            beaker.BeakerDataMount.new(path, folder or None, weka=bucket)
-            for path, (bucket, _, folder) in folders.items()
-        ],
+        datasets=mounts,
         env_vars=[beaker.BeakerEnvVar(name, value=value) for name, value in values.items() if name not in secrets]
         + [beaker.BeakerEnvVar(name, secret=secret) for name, secret in secrets.items()],
         host_networking=True,
         replicas=nodes,
-        **(several if nodes > 1 else {}),
+        **of_replicas,
     )
     retry = beaker.BeakerRetrySpec(allowed_task_retries=job.max_retries) if job.max_retries else None
     return beaker.BeakerExperimentSpec(description=job.name, tasks=[task], budget=job.budget, retry=retry)
 
 
 def _site_variables(job: BeakerJob) -> dict[str, str]:
-    roots = [path for path, source in job.mounts.items() if source == _CACHE_BUCKET]
-    variables = {name: f"{root}/{folder}" for root in roots[:1] for name, folder in _CACHES.items()}
+    """Returns the variables for Ai2's shared cache and InfiniBand, if the job has those."""
+    variables = {}
+    if root := next((path for path, source in job.mounts.items() if source == _CACHE_BUCKET), None):
+        variables = {name: f"{root}/{folder}" for name, folder in _CACHES.items()}
     if (job.num_nodes or 1) > 1 and job.cluster and all(name.startswith(_INFINIBAND_CLUSTERS) for name in job.cluster):
         variables |= _INFINIBAND
     return variables
 
 
 def _find_secrets(job: BeakerJob, task: Any, client: Any) -> None:
-    """Beaker would take a job that names a missing secret, and fail it after the queue."""
+    """Looks up the task's secrets in the workspace, drops missing optional ones, and refuses missing required ones.
+
+    Beaker would take a job that names a missing secret, and fail it after the queue.
+    """
     import grpc
     from beaker.exceptions import BeakerPermissionsError, BeakerServerError
 

@@ -21,8 +21,8 @@ class Job(Settings):
 
     backend: str = setting("beaker", "The cluster's scheduler.", choices=("beaker", "slurm"))
     dry_run: bool = setting(False, "Print the job's spec or script instead of submitting it. Needs no account.")
-    name: str | None = setting(None, "The job's name, to which Beaker's gets a few letters. Unset, it is the run's.")
-    num_nodes: int | None = setting(None, "Unset, it is what the training settings call for.", minimum=1)
+    name: str | None = setting(None, "The job's name; Beaker adds a suffix. Unset, it is the run's.")
+    num_nodes: int | None = setting(None, "How many nodes. Unset, as many as the training settings need.", minimum=1)
     gpus: int = setting(8, "GPUs on each node.", minimum=0)
     preemptible: bool = setting(True, "Let the job be stopped and started again. The run then resumes by itself.")
     env: list[str] = setting([], "Environment variables, as NAME=VALUE.")
@@ -32,7 +32,7 @@ class Job(Settings):
 
     @property
     def variables(self) -> dict[str, str]:
-        """Those that the job gets by value."""
+        """The environment variables of `--env`."""
         return by_name(self.env)
 
     @property
@@ -41,10 +41,11 @@ class Job(Settings):
 
     @property
     def known_variables(self) -> dict[str, str]:
-        """All that it is known to have, but for its secrets."""
+        """The environment variables that the job is known to have, without its secrets."""
         return self.variables
 
-    def alone_can_read(self, file: str) -> bool:
+    def is_only_in_the_job(self, file: str) -> bool:
+        """Whether the job will have this file, which this machine lacks."""
         return False
 
     def how_to_give_a_secret(self, name: str) -> str:
@@ -105,7 +106,7 @@ class Job(Settings):
 
 
 def written_folders(config: Config) -> dict[str, str]:
-    """Returns them by setting, but for any that only the job's variables can tell."""
+    """Returns the folders that the run writes, by setting. Those that start with a `${env:NAME}` are left out."""
     folders = {
         "output_dir": str(config.run.folder),
         "checkpoint_state_dir": config.checkpoint.checkpoint_state_dir,

@@ -28,8 +28,8 @@ _LONGEST_VALUE = 128_000  # Linux starts no process with a variable of more than
 _MOST_BYTES = 2**24
 _WRITTEN = ("output_dir", "checkpoint_state_dir", "rollouts_save_path")
 _DATA = ("dataset_mixer_list", "dataset_mixer_eval_list")
-_REFERENCE = re.compile(r"(.+\.py):\w+")
-_MODULE = re.compile(r"([\w.]+):\w+")
+_NAME_IN_FILE = re.compile(r"(.+\.py):\w+")
+_NAME_IN_MODULE = re.compile(r"([\w.]+):\w+")
 _LOOKS_LIKE_A_PATH = re.compile(r"[/.~].*|.*\.(jsonl?|csv|tsv|parquet|arrow|txt|gz|zst|jinja2?|j2|py|ya?ml)")
 _ELSEWHERE = "Put it on a --weka mount, or if the image has it, name it with --in_image."
 
@@ -78,10 +78,12 @@ def _named_files(config: Config) -> Iterator[tuple[str, str]]:
         is_read = setting in _DATA or (is_path and setting not in _WRITTEN)
         for text in _texts_in(value):
             is_an_amount = re.fullmatch(r"\d*\.?\d+\.?", text)
-            if reference := _REFERENCE.fullmatch(text):
+            if reference := _NAME_IN_FILE.fullmatch(text):
                 yield name, reference[1]
-            elif module := _MODULE.fullmatch(text):
-                yield from ((name, file) for file in [f"{module[1].replace('.', '/')}.py"] if os.path.isfile(file))
+            elif module := _NAME_IN_MODULE.fullmatch(text):
+                file = module[1].replace(".", "/") + ".py"
+                if os.path.isfile(file):
+                    yield name, file
             elif is_read and not is_an_amount and text not in TEMPLATES:
                 yield name, text
 
@@ -90,7 +92,9 @@ def _scripts_of_commands(config: Config) -> Iterator[tuple[str, str]]:
     """Yields the files in the working folder that a callback's `command` names, as OnExport's does."""
     for name, fields in config.values()["callbacks"].items():
         command = fields.get("command") if isinstance(fields, dict) else None
-        for word in shlex.split(command) if isinstance(command, str) else ():
+        if not isinstance(command, str):
+            continue
+        for word in shlex.split(command):
             if not os.path.isabs(word) and os.path.isfile(word):
                 yield f"callbacks.{name}.command", word
 
@@ -99,7 +103,7 @@ def without_unseen_callbacks(config: Config, visible: list[str]) -> Config:
     """Returns a config that can be checked here: one without the callbacks whose files only the job has."""
 
     def is_unseen(override: Any) -> bool:
-        files = [found[1] for found in map(_REFERENCE.fullmatch, _texts_in(override)) if found]
+        files = [found[1] for found in map(_NAME_IN_FILE.fullmatch, _texts_in(override)) if found]
         return any(is_within(file, visible) and not os.path.exists(file) for file in files)
 
     return config.with_values(
@@ -123,6 +127,7 @@ def _with_all_that_it_needs(path: Path) -> Iterable[Path]:
 
 
 def pack(files: dict[str, Path]) -> str:
+    """Returns the files as the value of `VARIABLE`: a compressed archive in base 64."""
     sizes = {name: file.stat().st_size for name, file in files.items()}
     if sum(sizes.values()) <= _MOST_BYTES:
         buffer = io.BytesIO()
@@ -142,7 +147,7 @@ def pack(files: dict[str, Path]) -> str:
 
 
 def unpack() -> None:
-    """Does nothing outside a job."""
+    """Writes the files that `pack` has put into this job's environment, if there are any."""
     if not (packed := os.environ.pop(VARIABLE, None)):
         return
     with tarfile.open(fileobj=io.BytesIO(base64.b64decode(packed))) as archive:

@@ -19,13 +19,13 @@ class Node:
     """0 is any free one."""
 
 
-def _first(*names: str) -> str | None:
+def _first_variable(*names: str) -> str | None:
     return next((os.environ[name] for name in names if os.environ.get(name)), None)
 
 
 def with_job_nodes(config: Config) -> Config:
     """In a Beaker job, takes `num_nodes` from it, or checks that the settings agree with it."""
-    replicas = int(_first("BEAKER_REPLICA_COUNT") or 0)
+    replicas = int(_first_variable("BEAKER_REPLICA_COUNT") or 0)
     if not replicas:
         return config
     nodes = config.learner.num_nodes or max(replicas, len(config.learner.learners_by_node))
@@ -38,21 +38,22 @@ def find_node(config: Config) -> Node:
     count = len(config.learner.learners_by_node)
     if count == 1:
         return Node()
-    number = _first("BEAKER_REPLICA_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_NODEID")
-    leader = _first("BEAKER_LEADER_REPLICA_HOSTNAME", "MASTER_ADDR") or _slurms_first_node()
+    number = _first_variable("BEAKER_REPLICA_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_NODEID")
+    leader = _first_variable("BEAKER_LEADER_REPLICA_HOSTNAME", "MASTER_ADDR") or _slurms_first_node()
     if number is None or leader is None or int(number) >= count:
         raise InputError(
             f"The settings call for {count} nodes, but nothing says which of them this is. Use `open-rl launch`, or "
             f"set NODE_RANK (0 to {count - 1}) and MASTER_ADDR on each."
         )
     # Jobs share their hosts' ports, so each derives its own from what all its nodes know.
-    job = f"{config.run.folder} {_first('BEAKER_WORKLOAD_ID', 'BEAKER_EXPERIMENT_ID', 'SLURM_JOB_ID')}"
-    return Node(int(number), leader, int(_first("MASTER_PORT") or 20000 + zlib.crc32(job.encode()) % 10000))
+    job = f"{config.run.folder} {_first_variable('BEAKER_WORKLOAD_ID', 'BEAKER_EXPERIMENT_ID', 'SLURM_JOB_ID')}"
+    port = _first_variable("MASTER_PORT") or 20000 + zlib.crc32(job.encode()) % 10000
+    return Node(int(number), leader, int(port))
 
 
 def _slurms_first_node() -> str | None:
-    """Returns its address. Slurm's name for a node need not be known to DNS."""
-    if not (nodes := _first("SLURM_STEP_NODELIST")):
+    """Returns the address of the job's first node. Slurm's name for a node need not be known to DNS."""
+    if not (nodes := _first_variable("SLURM_STEP_NODELIST")):
         return None
     try:
         first = subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()[0]

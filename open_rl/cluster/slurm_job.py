@@ -16,7 +16,7 @@ from open_rl.secrecy import secrets_in
 from open_rl.settings import setting
 
 _CORES_PER_GPU = 8
-_OF_ONE_NODE = ("/tmp", "/var/tmp", "/dev/shm")
+_NODE_LOCAL_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 _TIME = re.compile(r"(?:(\d+)d)?(?:(\d+)h)?(?:(\d+)m)?")
 _SLURMS_TIME = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):00")
 # The script depends on these. Each has the option of ours that does its job, if there is one.
@@ -69,9 +69,11 @@ exit "$status"
 class SlurmJob(Job):
     """With --backend slurm"""
 
-    partition: str | None = setting(None, "Unset, it is the cluster's default.")
-    account: str | None = setting(None, "Unset, it is your default account.")
-    time_limit: str | None = setting(None, "Of one start, such as 90m, 8h, 2d or 08:00:00. Unset, the partition's.")
+    partition: str | None = setting(None, "The Slurm partition. Unset, it is the cluster's default.")
+    account: str | None = setting(None, "The account to charge. Unset, it is your default one.")
+    time_limit: str | None = setting(
+        None, "The time for each start: 90m, 8h, 2d or 08:00:00. Unset, it is the partition's."
+    )
     save_seconds: int = setting(
         300, "How long before the time limit the run is asked to save.", minimum=20, maximum=65_535
     )
@@ -94,7 +96,7 @@ class SlurmJob(Job):
 
     @property
     def known_variables(self) -> dict[str, str]:
-        """A job has those of the shell that submits it."""
+        """A Slurm job also inherits the variables of the shell that submits it."""
         inherited = {name: value for name, value in os.environ.items() if name not in self.secret_variables}
         return inherited | self.variables
 
@@ -122,14 +124,14 @@ class SlurmJob(Job):
                 raise InputError(f"--secret {name} names no file. On Slurm, it takes a file that holds the value.")
 
     def prepare(self, config: Config, config_files: list[str]) -> list[str]:
-        """The nodes see this machine's files, so none is sent."""
+        """Checks the run. The nodes see this machine's files, so none is sent."""
         self.fit_to_run(config)
         self.check_saving(config)
         job_files.refuse_missing_files(config, [], "Mend its path.")
         is_shared = self.num_nodes != 1
         if is_shared or not config.checkpoint.remote_checkpoint_dir:
             for name, folder in written_folders(config).items():
-                if is_within(os.path.abspath(folder), _OF_ONE_NODE):
+                if is_within(os.path.abspath(folder), _NODE_LOCAL_FOLDERS):
                     loss = "the nodes could not share it" if is_shared else "it would be lost with the job"
                     fix = "" if is_shared else ", or set remote_checkpoint_dir"
                     raise InputError(
@@ -197,5 +199,5 @@ class SlurmJob(Job):
 
 
 def _for_sbatch(option: str) -> str:
-    """A script's options are not read by a shell. Within quotes, only a quote and a backslash are special."""
+    """Quotes an option for an #SBATCH line, where only a quote and a backslash are special within quotes."""
     return option if shlex.quote(option) == option else '"' + re.sub(r'(["\\])', r"\\\1", option) + '"'

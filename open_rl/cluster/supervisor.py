@@ -48,6 +48,7 @@ def supervise(config: Config, node: Node, function: str, arguments: tuple) -> No
 
 
 def _meet(node: Node) -> dist.TCPStore:
+    """Opens the job's store on node 0, and joins it on the others."""
     try:
         if node.number > 0:
             print(f"Node {node.number} is joining {node.leader}:{node.port}.", file=sys.stderr)
@@ -72,7 +73,10 @@ def _write_call(exchange: Path, function: str, arguments: tuple) -> None:
 
 @contextlib.contextmanager
 def _running_learners(config: Config, node: Node, port: int, exchange: Path) -> Iterator[dict[int, subprocess.Popen]]:
-    """They get torchrun's variables. Its agent limits the time for a save, and needs learners on each node."""
+    """Starts this node's learners with the variables that torchrun would set, and yields them by rank.
+
+    torchrun itself would limit the time for a save, and needs learners on each node.
+    """
     counts = config.learner.learners_by_node
     shared = {
         "WORLD_SIZE": sum(counts),

@@ -16,8 +16,9 @@ from open_rl.config import Config
 from open_rl.errors import Failure, InputError, LeaderGone, RankCrashed, RankDied, RunError, Stopped
 
 _SILENT_SECONDS = 120
-# How long the other ranks get to end by themselves: after a crash, and after an orderly end.
-_GRACE_SECONDS = {True: 2, False: 20}
+# How long the other ranks get to end by themselves.
+_GRACE_SECONDS = 20
+_GRACE_SECONDS_AFTER_A_CRASH = 2
 
 
 class Watch:
@@ -38,9 +39,13 @@ class Watch:
         self._learners = learners
         self._exchange = exchange
         self._signals = signals
-        self._signal: int | None = None
-        self._told = self._passed_on = 0
-        self._heard: dict[int, tuple[int, float]] = {}
+        self._first_signal: int | None = None
+        self._signals_shared = 0
+        """How many of this node's signals are in the store."""
+        self._signals_passed_on = 0
+        """How many of the store's signals this node's learners have got."""
+        self._heartbeats: dict[int, tuple[int, float]] = {}
+        """By node, its count of heartbeats, and when that last changed."""
 
     def until_the_end(self) -> Failure | None:
         """Returns the job's failure, if any. It is the same on every node."""
@@ -64,29 +69,34 @@ class Watch:
 
     def _has_ended_here(self) -> bool:
         codes = [process.poll() for process in self._learners.values()]
-        return any(codes) or (bool(codes) and None not in codes)
+        has_one_failed = any(codes)
+        have_all_ended = bool(codes) and None not in codes
+        return has_one_failed or have_all_ended
 
     def _has_lost_a_node(self) -> bool:
-        """NCCL would wait for a vanished machine until its time limit."""
+        """Sends a heartbeat. Node 0 also ends the job if a node of learners is silent, which NCCL would wait out."""
         self._store.add(f"beat {self._node}", 1)
-        for node in (node for node, count in enumerate(self._counts) if count and self._node == 0):
+        if self._node != 0:
+            return False
+        nodes_with_learners = [node for node, count in enumerate(self._counts) if count]
+        for node in nodes_with_learners:
             beats = self._store.add(f"beat {node}", 0)
-            if beats == 0 or beats != self._heard.get(node, (0, 0))[0]:
-                self._heard[node] = beats, time.monotonic()
-            elif time.monotonic() - self._heard[node][1] > _SILENT_SECONDS:
+            if beats == 0 or beats != self._heartbeats.get(node, (0, 0))[0]:
+                self._heartbeats[node] = beats, time.monotonic()
+            elif time.monotonic() - self._heartbeats[node][1] > _SILENT_SECONDS:
                 self._store.compare_set("end", "", _encode(RankDied(f"Node {node} has stopped answering.")))
                 return True
         return False
 
     def _pass_on_signals(self) -> None:
-        """Each node's learners get every node's signals, since a repeated Ctrl-C means more than the first."""
-        for number in self._signals[self._told :]:
+        """Gives this node's learners every signal of every node, since a repeated Ctrl-C means more than the first."""
+        for number in self._signals[self._signals_shared :]:
             self._store.append("signals", f"{number} ")  # type: ignore[attr-defined]
-            self._told += 1
+            self._signals_shared += 1
         numbers = self._store.get("signals").split() if self._store.check(["signals"]) else []
-        for number in map(int, numbers[self._passed_on :]):
-            self._signal = self._signal or number
-            self._passed_on += 1
+        for number in map(int, numbers[self._signals_passed_on :]):
+            self._first_signal = self._first_signal or number
+            self._signals_passed_on += 1
             for process in self._learners.values():
                 process.send_signal(number)
 
@@ -94,7 +104,7 @@ class Watch:
         is_sudden = isinstance(failure, RankCrashed | RankDied)
         if isinstance(failure, RankDied):
             self._store.compare_set("end", "", _encode(failure))
-        deadline = time.monotonic() + _GRACE_SECONDS[is_sudden]
+        deadline = time.monotonic() + (_GRACE_SECONDS_AFTER_A_CRASH if is_sudden else _GRACE_SECONDS)
         for process in self._learners.values():
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(max(0, deadline - time.monotonic()))
@@ -104,8 +114,9 @@ class Watch:
         failed = {rank: process.returncode for rank, process in self._learners.items() if process.poll()}
         for rank, code in failed.items():
             if not outcome_file(self._exchange, rank).exists():
-                if self._signal and code in (-self._signal, 1):  # It came before the learner had its handler.
-                    return Stopped(self._signal)
+                # A signal may come before the learner has its handler.
+                if self._first_signal and code in (-self._first_signal, 1):
+                    return Stopped(self._first_signal)
                 cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
                 hint = " That is often a lack of memory." if code == -signal.SIGKILL else ""
                 return RankDied(f"Rank {rank} on node {self._node} {cause}.{hint} The same command resumes.")
@@ -123,7 +134,7 @@ class Watch:
         return kinds.get(kind, RunError)(detail) if detail else None  # type: ignore[return-value]
 
     def _leave(self) -> None:
-        """The store lives in the leader, which therefore leaves last."""
+        """Says that this node is done. Node 0 then waits for the others, since the store lives in it."""
         self._store.set(f"left {self._node}", "")
         deadline = time.monotonic() + 30
         others = [f"left {node}" for node in range(len(self._counts))]
