@@ -20,18 +20,19 @@ _REFERENCE = re.compile(r"(.+\.py|[\w.]+):(\w+)")
 
 
 def code_content(value: Any, arguments: Any = None) -> Content:
-    """`value` is a setting's: one thing, or a list or mapping of them. `arguments` are further values that it gets.
+    """Fingerprints the code that a setting names: one thing, or a list or mapping of them, with its `arguments`.
 
     The fingerprint is FILES, or FILES/OBJECTS where objects are given. An object may differ from its file, and a
     config.yaml can name only the file.
     """
     if not value:
         return UNSET
-    items = value.items() if isinstance(value, Mapping) else enumerate(value if isinstance(value, list) else [value])
+    if not isinstance(value, Mapping):
+        value = dict(enumerate(value if isinstance(value, list) else [value]))
     names = []
     of_files = list(_code_among(arguments))
     of_objects = []
-    for key, thing in items:
+    for key, thing in value.items():
         names.append(thing if isinstance(thing, str) else reference_to(thing))
         of_files += [str(key), *_of_reference(names[-1])]
         if not isinstance(thing, str):
@@ -41,7 +42,7 @@ def code_content(value: Any, arguments: Any = None) -> Content:
 
 
 def _code_among(arguments: Any) -> Iterator[str]:
-    """Plain values are compared as settings. These are the objects among them, and scripts such as an MCP server's."""
+    """Describes the objects among arguments, and scripts such as an MCP server's. The rest is compared as settings."""
     if isinstance(arguments, Mapping | list | tuple):
         for item in arguments.values() if isinstance(arguments, Mapping) else arguments:
             yield from _code_among(item)
@@ -54,6 +55,7 @@ def _code_among(arguments: Any) -> Iterator[str]:
 
 
 def _of_reference(name: str) -> Iterator[str]:
+    """Yields the texts by which `file.py:name` or `module:name` is known."""
     if not (match := _REFERENCE.fullmatch(name)):
         yield name  # Something built in, or an object that no file names.
         return
@@ -66,7 +68,10 @@ def _of_reference(name: str) -> Iterator[str]:
     if is_installed(path) and not location.endswith(".py"):
         yield from normalised([path])
     else:
-        depth = 0 if location.endswith(".py") else location.count(".") + (path.name == "__init__.py")
+        # Imports are followed from the folder that holds the file, or the module's top package.
+        depth = 0
+        if not location.endswith(".py"):
+            depth = location.count(".") + (1 if path.name == "__init__.py" else 0)
         yield from normalised(with_imported_files(path, path.resolve().parents[depth]))
 
 

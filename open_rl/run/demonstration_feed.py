@@ -132,7 +132,7 @@ def _distinct_names(parts: list[DemonstrationRows]) -> dict[str, DemonstrationRo
 def _with_encoder(
     config: Config, source: ModelSource, parts: list[DemonstrationRows]
 ) -> tuple[Config, DemonstrationEncoder]:
-    """Calls get the form that an RL run with the same tools would choose."""
+    """Builds the encoder. It writes tool calls in the form that an RL run with the same tools would choose."""
     encoder = PromptEncoder(source.tokenizer, config.data, source.processor)
     episodes = config.episodes
     traits = sum((part.count_traits() for part in parts), Counter[str]())
@@ -155,6 +155,7 @@ def _with_encoder(
 def _with_sampled_eval(
     config: Config, source: ModelSource, eval_parts: list[DemonstrationRows]
 ) -> tuple[Config, list[TaskPlan]]:
+    """Plans the task that samples the eval rows which can be scored, if there are any."""
     scores_any_row = bool(config.reward.reward_fn or config.reward.reward_model_path or config.episodes.brings_prompts)
     sampled = []
     for part in eval_parts:

@@ -57,8 +57,9 @@ def build_supervised(
 def _with_reference(
     plan: Plan, parallelism: Parallelism, policy: Learner, batches: Batches, held_out: dict[str, Batches]
 ) -> tuple[Batches, dict[str, Batches]]:
-    """No checkpoint is loaded yet, so the policy is still the model that the run started from.
+    """Adds the reference's log-probs to DPO's batches, from the cache where it has them.
 
+    No checkpoint is loaded yet, so the policy is still the model that the run started from, and can be the reference.
     Another reference is loaded only if the cache lacks something, and is gone before training begins.
     """
     config = plan.config

@@ -99,7 +99,7 @@ def start_vllm(
     halt: Halt,
     stack: ExitStack,
 ) -> VLLMEngine:
-    """The model's files must be in `folder`. Every rank must call this."""
+    """Starts or joins the vLLM servers. The model's files must be in `folder`. Every rank must call this."""
     files = files_for_vllm(source, folder.model_files) if get_rank() == 0 and not needs.tower else folder.model_files
     is_hybrid = bool(recurrent_layers(source.config))
     dtype = str(config.model.model_dtype)

@@ -10,7 +10,7 @@ BUSY_ROW = {"cpu": 512, "cuda": 4096}
 
 
 class DataFacts(NamedTuple):
-    """By these a later start tells whether it has the same data."""
+    """What a later start compares to tell whether it has the same data."""
 
     fingerprint: str
     description: str
@@ -42,7 +42,7 @@ class Feed(Protocol):
 
     @property
     def batches_per_pass(self) -> float:
-        """It has a fraction where a batch runs on into the next pass."""
+        """The batches in one pass over the data. It has a fraction where a batch runs on into the next pass."""
 
     @property
     def longest(self) -> int:

@@ -26,7 +26,7 @@ from open_rl.stored.record import UNSET, Content, Identity
 from open_rl.stored.resume import Request
 
 _before_a_run: dict[str, Any] = {}
-"""By what a run of this process has left of a fingerprint or a callback's fields, what they were when it began."""
+"""Maps a code fingerprint, or a callback's fields, as a run in this process left them to what they were before."""
 
 
 def request_of(plan: Plan) -> Request:
@@ -53,7 +53,10 @@ def request_of(plan: Plan) -> Request:
 
 @contextlib.contextmanager
 def remembering_objects(config: Config) -> Iterator[None]:
-    """A run may change the objects that it was given, such as a callback's counter. Given again, they are the same."""
+    """Remembers how the run changes the objects that it was given, such as a callback's counter.
+
+    If the same objects are given to a later run in this process, they then count as unchanged.
+    """
     code, callbacks = _code_as_it_was_given(config)
     try:
         yield
@@ -64,15 +67,19 @@ def remembering_objects(config: Config) -> Iterator[None]:
                 if content.fingerprint.partition("/")[0] == code[name].fingerprint.partition("/")[0]:
                     _before_a_run[repr(content)] = code[name]
         for name, fields in config.values()["callbacks"].items():
-            _before_a_run[repr([id(config.run.callbacks[name]), fields])] = callbacks[name]
+            _before_a_run[_callback_key(config, name, fields)] = callbacks[name]
 
 
 def _code_as_it_was_given(config: Config) -> tuple[dict[str, Content], dict[str, Any]]:
     code = {name: _before_a_run.get(repr(content), content) for name, content in _code(config).items()}
     callbacks = {}
     for name, fields in config.values()["callbacks"].items():
-        callbacks[name] = _before_a_run.get(repr([id(config.run.callbacks[name]), fields]), fields)
+        callbacks[name] = _before_a_run.get(_callback_key(config, name, fields), fields)
     return code, callbacks
+
+
+def _callback_key(config: Config, name: str, fields: Any) -> str:
+    return repr([id(config.run.callbacks[name]), fields])
 
 
 def _release() -> str:
@@ -142,20 +149,20 @@ def _of_data(data: DataFacts) -> Content:
 
 
 def _template_fingerprint(encoder: PromptEncoder) -> str:
-    """Of the template that exports get. A tokenizer may have several, by name."""
+    """Digests the template that exports get. A tokenizer may have several, by name."""
     template = encoder.template_to_export or encoder.tokenizer.chat_template or ""
     return short_digest(template if isinstance(template, str) else json.dumps(template, sort_keys=True))
 
 
 def _tokenizer_fingerprint(encoder: PromptEncoder) -> str:
-    """Leaves out the rest of the tokenizer's file, which each version of transformers fills in in its own way."""
+    """Digests the vocabulary and merges. Each version of transformers writes the rest of the file in its own way."""
     backend = getattr(encoder.tokenizer, "backend_tokenizer", None)
     merges = json.loads(backend.to_str())["model"].get("merges") if backend else None
     return short_digest(json.dumps([sorted(encoder.tokenizer.get_vocab().items()), merges]))
 
 
 def _variables(config: Config) -> dict[str, Content]:
-    """A stored setting has only its references, so a digest tells when their values change. A new key is no change."""
+    """Digests each setting that reads `${env:NAME}`, since only the reference is stored. Credentials do not count."""
     stored = flat_settings(config.values_to_store())
     values = flat_settings(config.values_without_credentials())
     contents = {}

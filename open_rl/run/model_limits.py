@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def check_models(config: Config, sources: list[ModelSource]) -> None:
-    """The first is the policy."""
+    """Refuses parallelism and engines that one of the models does not allow. The first source is the policy."""
     policy = sources[0]
     learner = config.learner
     for source in sources:

@@ -40,7 +40,7 @@ class _Walk:
     def __init__(self, names: set[str]) -> None:
         self._seen: dict[int, Any] = {}
         self._names = names
-        """Those that the code may look up as attributes."""
+        """The names that the code may look up as attributes."""
 
     def through(self, thing: Any, depth: int) -> Iterator[str]:
         if isinstance(thing, PLAIN):
@@ -58,26 +58,29 @@ class _Walk:
         if isinstance(thing, types.FunctionType):
             return _of_function(thing)
         if isinstance(thing, type):
-            return [thing.__qualname__] if _is_a_librarys(thing.__module__) else [*thing.__bases__, _members(thing)]
+            return [thing.__qualname__] if _is_from_a_library(thing.__module__) else [*thing.__bases__, _members(thing)]
         if isinstance(thing, types.ModuleType):
-            return [thing.__name__] if _is_a_librarys(thing.__name__) else self._attributes(thing)
+            return [thing.__name__] if _is_from_a_library(thing.__name__) else self._attributes(thing)
         if (inner := _inside_wrapper(thing)) is not None:
             return inner
         if isinstance(thing, Mapping):
             return [part for pair in thing.items() for part in pair]
         if isinstance(thing, list | tuple):
             return thing
-        if isinstance(thing, argparse.Namespace | types.SimpleNamespace) or not _is_a_librarys(type(thing).__module__):
+        if isinstance(thing, argparse.Namespace | types.SimpleNamespace) or not _is_from_a_library(
+            type(thing).__module__
+        ):
             return self._attributes(thing)
         return _of_value(thing)
 
     def _attributes(self, thing: Any) -> Iterator[Any]:
-        """Of a script's `args`, say, only those count that the code reads."""
+        """Yields the type, and the attributes that the code reads: of a script's `args`, say, only a few count."""
         yield type(thing)
         own = [*getattr(thing, "__dict__", ()), *getattr(type(thing), "__slots__", ())]
+        is_callback = isinstance(thing, Callback)
         for name in own:
-            is_state = isinstance(thing, Callback) and name.startswith("_")
-            if (name in self._names or (isinstance(thing, Callback) and callable(vars(thing)[name]))) and not is_state:
+            is_state = is_callback and name.startswith("_")
+            if not is_state and (name in self._names or (is_callback and callable(vars(thing)[name]))):
                 yield from (name, getattr(thing, name, None))
 
 
@@ -96,7 +99,7 @@ def _inside_wrapper(thing: Any) -> list[Any] | None:
 
 
 def _of_value(thing: Any) -> list[str]:
-    """For an object of a library's class, such as a pattern, a fraction or a client."""
+    """Describes an object of a library's class, such as a pattern, a fraction or a client."""
     if isinstance(thing, set | frozenset):
         return sorted(repr(item) for item in thing if isinstance(item, (*PLAIN, tuple)))
     if isinstance(thing, np.ndarray | np.generic | Tensor):
@@ -130,15 +133,15 @@ def _closure(function: types.FunctionType) -> list[Any]:
     return values
 
 
-def _is_a_librarys(module: str) -> bool:
-    """Our own code counts as one. It is known by the release."""
+def _is_from_a_library(module: str) -> bool:
+    """Whether a module is a library's. Our own count as such, since the release tells their version."""
     if file := getattr(sys.modules.get(module), "__file__", None):
         return module != "__main__" and (is_installed(Path(file)) or is_ours(Path(file)))
     return module.partition(".")[0] in sys.stdlib_module_names
 
 
 def _members(kind: type) -> dict[str, Any]:
-    """Leaves out what Python and `dataclasses` add to a class."""
+    """Returns a class's members, without those that Python and `dataclasses` add."""
     members = {}
     for name, member in vars(kind).items():
         is_generated = inspect.isfunction(member) and "__create_fn__" in inspect.unwrap(member).__code__.co_qualname

@@ -37,7 +37,7 @@ class OpenRun(NamedTuple):
 
 
 def open_run(config: Config, stack: ExitStack) -> OpenRun:
-    """Every rank must call this. The scorers and the locks last until `stack` closes."""
+    """Plans the run, and locks its folder. Every rank must call this. Scorers and locks last until `stack` closes."""
     if url := config.checkpoint.remote_checkpoint_dir:
         folder = RunFolder(config.run.folder)
         from_first_rank(lambda: restore(url, folder, config.checkpoint.checkpoint_state_dir))
@@ -91,7 +91,7 @@ def _run_branched_off(config: Config) -> RunRecord | None:
 
 
 def _earlier_reference(config: Config, stage: RunRecord) -> dict[str, Any]:
-    """A stage that names no KL reference has that of the stage before it."""
+    """Returns the earlier stage's KL reference as a default, if this stage names none."""
     content = stage.identity.contents[REFERENCE]
     if REFERENCE not in config.defaults or not content.fingerprint:
         return {}
@@ -100,7 +100,10 @@ def _earlier_reference(config: Config, stage: RunRecord) -> dict[str, Any]:
 
 
 def _has_siblings(config: Config) -> bool:
-    """A node without a learner could not be told which folder the first rank has chosen."""
+    """Whether the run may choose among runs/NAME, runs/NAME-2 and so on.
+
+    A node without a learner could not be told which folder the first rank has chosen.
+    """
     return not config.run.output_dir and all(config.learner.learners_by_node)
 
 
@@ -134,6 +137,7 @@ def _stored_runs(config: Config) -> list[tuple[RunFolder, RunRecord]]:
 
 
 def _open(plan: Plan, stack: ExitStack, kept: dict[str, Any], may_be_new: bool) -> OpenRun | None:
+    """Starts the scorers and claims a folder. Returns None, with nothing left running, if `_claim` finds none."""
     with ExitStack() as attempt:
         scorers = plan.start_scorers(attempt) if is_first_rank() else {}
         start = reading_together(lambda read: _claim(plan, attempt, may_be_new, read))
@@ -149,6 +153,7 @@ def _open(plan: Plan, stack: ExitStack, kept: dict[str, Any], may_be_new: bool) 
 
 
 def _claim(plan: Plan, stack: ExitStack, may_be_new: bool, read: Checksums) -> Start | None:
+    """Chooses the run's folder, and locks it. Without `may_be_new`, only a sibling that holds this run will do."""
     config = plan.config
     with Activity("Finding the weights and checkpoints", None):
         for source in plan.sources:

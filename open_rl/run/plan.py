@@ -29,6 +29,7 @@ from open_rl.run.task_plan import TaskPlan
 from open_rl.terminal.display import Activity
 
 _ROOM_FOR_OPENINGS = 16384
+"""Tokens for the prompt that an environment or an agent writes, unless `max_prompt_token_length` is set."""
 
 
 class Demand(NamedTuple):
@@ -38,7 +39,7 @@ class Demand(NamedTuple):
     prompts: PromptSet
     response_length: int
     setting: str
-    """The one that gives the length."""
+    """The setting that gives `response_length`."""
 
     @property
     def longest_prompt(self) -> int:
@@ -92,7 +93,7 @@ class Plan:
 
     @property
     def may_have_pictures(self) -> bool:
-        """In the data, or from the user's tools, environments or agent."""
+        """Whether pictures are in the data, or may come from the user's tools, environments or agent."""
         if self.source.processor is None or not self.source.processor.has_files:
             return False
         playing = (task.settings for task in self.tasks if not task.settings.data.ignore_images)
@@ -100,7 +101,7 @@ class Plan:
 
     @property
     def vllm_shows_pictures(self) -> bool:
-        """If not, its servers hold the text part alone. Its attention for a CPU is always causal."""
+        """Whether vLLM gets pictures, or holds the text part alone. On a CPU its attention is always causal."""
         processor = self.source.processor
         return bool(processor and self.may_have_pictures and (self.on_gpu or not processor.sees_both_ways))
 
@@ -121,13 +122,13 @@ class Plan:
         return self.feed.stop_ids
 
     def share_of(self, task: TaskPlan) -> Fraction:
-        """Returns its share of the prompts. It is exact, so that a step of one task has a whole number of samples."""
+        """Returns a task's share of the prompts. It is exact, so that one task gives a whole number of samples."""
         total = sum(Fraction(each.weight) for each in self.tasks)
         return Fraction(task.weight) / total if total else Fraction(1, len(self.tasks))
 
     @property
     def samples_per_step(self) -> Fraction:
-        """On average, where the tasks' groups differ in size."""
+        """The samples in a step: on average, where the tasks' groups differ in size."""
         return self._per_step(lambda task: task.group_size)
 
     @property
@@ -165,7 +166,7 @@ class Plan:
 
     @property
     def kv_cache_tokens(self) -> int | None:
-        """None where the embedded engine sizes its cache from the GPU's free memory."""
+        """The embedded engine's cache size, or None where it follows from the GPU's free memory."""
         engine = self.config.engine
         if engine.kv_cache_gib is None and self.on_gpu:
             return None
@@ -189,7 +190,7 @@ class Plan:
 
     @property
     def least_context(self) -> int:
-        """What a server that is running already must have. Openings then get the room that it has to spare."""
+        """The context that an already running server must have. An environment's prompts get what it has to spare."""
         return self._context_with(0)
 
     def _context_with(self, usual_room: int) -> int:
@@ -214,7 +215,7 @@ class Plan:
 
     @property
     def longest_row(self) -> int:
-        """A sample that is longer than `pack_length` gets a row to itself."""
+        """The tokens of the longest training row. A sample that is longer than `pack_length` gets a row to itself."""
         return max(self.row_tokens, self.feed.longest)
 
     def footprint(self, source: ModelSource, lora: AdapterSpec | None = None) -> Footprint:
@@ -256,7 +257,7 @@ class Plan:
         write_model_files(self.source, folder, self.stop_ids, encoder.template_to_export, bos_before_text)
 
     def start_scorers(self, stack: ExitStack, load_model: bool = True) -> dict[str, Scorer]:
-        """Returns each task's, which `stack` ends."""
+        """Starts each task's scorer, and returns them by task. `stack` ends them."""
         with Activity("Starting the rewards", None):
             scorers = {task.name: stack.enter_context(closing(task.start_scorer(load_model))) for task in self.tasks}
         for task in self.tasks:

@@ -39,7 +39,10 @@ log = logging.getLogger(__name__)
 
 
 def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = False) -> Plan:
-    """`for_a_cluster` plans for GPUs and folders that this machine need not have."""
+    """Reads the model's files and the data, and checks the run.
+
+    `for_a_cluster` plans for GPUs and folders that this machine need not have.
+    """
     on_gpu = for_a_cluster or has_gpu()
     if not for_training and not config.has_eval:
         raise InputError("There is nothing to evaluate on. Set dataset_mixer_eval_list.")
@@ -159,6 +162,7 @@ def _with_columns(plan: Plan) -> Plan:
 
 
 def _with_what_the_loss_needs(config: Config) -> Config:
+    """Turns the reference on if the user's loss reads its log-probs, and else drops its unused settings."""
     if "reference_logprobs" in load_loss(config.algorithm).inputs and not config.algorithm.uses_reference:
         return config.with_values(load_ref_policy=True)
     return config.without(config.algorithm.unused_of_the_reference()) if config.algorithm.has_own_loss else config

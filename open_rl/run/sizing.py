@@ -36,9 +36,9 @@ class Assumptions:
     bytes_per_second: float
     """What one GPU of an engine reads."""
     mean_length: float
-    """Of an answer, in tokens."""
+    """An answer's mean length, in tokens."""
     signal_share: float
-    """Of the groups, those whose rewards differ."""
+    """The share of groups whose rewards differ."""
 
 
 class Estimate(NamedTuple):
@@ -77,7 +77,8 @@ class Sizing:
         longest = float(plan.most_tokens_per_step) / samples
         context = round(prompt + min(0.75 * assumed.mean_length, longest / 2))
 
-        self._forward_flop = 2 * float(np.diff(CostModel.of(model).of_prefixes(np.array([context, context + 1])))[0])
+        without_token, with_token = CostModel.of(model).of_prefixes(np.array([context, context + 1]))
+        self._forward_flop = 2 * float(with_token - without_token)
         self._training_flop = (trained_tokens + prompts_trained) * self._forward_flop * self._forward_passes()
         self._weight_bytes = weight_bytes(model, config.engine, config.model.model_dtype)
         self._cache_bytes = context * plan.kv_bytes_per_token
@@ -85,14 +86,21 @@ class Sizing:
         self._longest_bytes = plan.context * plan.kv_bytes_per_token
 
     def _forward_passes(self) -> float:
-        """A backward pass costs two, or one through frozen weights. Other models count as the policy's size."""
+        """Returns a token's training cost in forward passes. Other models count as the policy's size."""
         plan = self._plan
         epochs = plan.config.algorithm.num_epochs
-        passes = epochs * (2 if plan.lora else 3) + bool(plan.reference_source) + plan.config.algorithm.has_teacher
-        return passes + (1 + 3 * epochs if plan.critic_source else 0)
+        # A backward pass costs two, or one through frozen weights.
+        passes = epochs * (2 if plan.lora else 3)
+        if plan.reference_source:
+            passes += 1
+        if plan.config.algorithm.has_teacher:
+            passes += 1
+        if plan.critic_source:
+            passes += 1 + 3 * epochs
+        return passes
 
     def estimate(self, split: Split, checkpoints: bool) -> Estimate | None:
-        """Returns None if an engine has no room for the longest sample."""
+        """Estimates a step under this split. Returns None if an engine has no room for the longest sample."""
         assumed = self._assumed
         width = split.engine_width
         room = cache_room(self._plan.config.engine.gpu_share * assumed.gpu_bytes, width, self._weight_bytes)

@@ -66,16 +66,22 @@ class TaskPlan:
     def start_scorer(self, load_model: bool) -> Scorer:
         episodes = EpisodeRewards()
         if self.episodes:
-            episodes = EpisodeRewards(bool(self.episodes.catalogue.environments), self.episodes.rewards_every_row)
+            episodes = EpisodeRewards(
+                has_environments=bool(self.episodes.catalogue.environments),
+                rewards_every_row=self.episodes.rewards_every_row,
+            )
         example = (self.prompts or self.eval_prompts)[0].example
         with naming(self.settings.label):
             return Scorer(self.settings.reward, self.verifiers, example, load_model, episodes)
 
     def screens(self, scorer: Scorer) -> list[Screen]:
-        """Returns the training's and the eval's, or none if no row has tests to prove."""
+        """Returns the screens of the training and the eval rows, or none if no row has tests to prove."""
         if scorer.prover is None:
             return []
-        return [Screen(scorer.prover, self.prompts, True), Screen(scorer.prover, self.eval_prompts, False)]
+        return [
+            Screen(scorer.prover, self.prompts, is_for_training=True),
+            Screen(scorer.prover, self.eval_prompts, is_for_training=False),
+        ]
 
     def prove_a_sample(self, scorer: Scorer) -> None:
         for screen in self.screens(scorer):
@@ -133,6 +139,7 @@ def plan_eval_task(config: Config, source: ModelSource, eval_parts: list[Example
 def _read(
     config: Config, name: str, source: ModelSource, for_training: bool, given_eval: list[Examples] | None = None
 ) -> tuple[Config, _Rows]:
+    """Reads and checks one task's rows. Returns the config with what they have settled, and the rows."""
     task = config.task(name)
     data = task.data
     with naming(task.label):
@@ -191,7 +198,7 @@ def _with_rewards(
 
 
 def _hold_out_across_tasks(config: Config, rows: dict[str, _Rows]) -> None:
-    """What one task is evaluated on, no other trains on."""
+    """Takes each task's eval rows out of the other tasks' training rows."""
     for name, trained in rows.items():
         for other, evaluated in rows.items():
             if other != name and config.task(name).data.hold_out_eval and config.task(other).data.hold_out_eval:

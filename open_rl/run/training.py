@@ -57,7 +57,8 @@ def fit(config: Config, folder_note: Path) -> None:
             if moved := folder.forget_after(trainer.global_step if start.checkpoint else -1):
                 log.warning("What the last attempt left of steps that are now trained again is in %s.", moved)
             start.write()  # Only now, so that a start that was refused leaves a stored run as it was.
-        if config.engine.uses_vllm and "weight_sync" in config.run.callbacks.keys() - plan.callbacks.keys():
+        is_sync_off = "weight_sync" in config.run.callbacks and "weight_sync" not in plan.callbacks
+        if config.engine.uses_vllm and is_sync_off:
             log.warning("weight_sync is switched off, so the engines keep the weights that they start with.")
             trainer.engine.load_weights(train_module.policy.weights, version=0)
 

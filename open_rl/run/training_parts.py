@@ -80,7 +80,7 @@ def build_learners(
 ) -> tuple[LearnerTrainModule, list[Estimator]]:
     """Builds the policy's Learner, and if the settings call for them a reference's, a critic's and a teacher's.
 
-    Returns the parts that drive them.
+    Returns the train module and the estimators, which drive them.
     """
     config = plan.config
     parallelism = Parallelism.build(config.learner)
@@ -116,7 +116,7 @@ def build_learners(
         others["critic"] = Trainee(critic.learner, regression, config.critic.critic_learning_rate)
         first_step += config.critic.critic_warmup_steps
     trainee = Trainee(policy, PolicyGradient(config.algorithm, averaging), config.optimizer.peak_rate, first_step)
-    train_module = build_train_module(plan, trainee, halt, reference, others, has_new_reference, average)
+    train_module = build_train_module(plan, trainee, halt, reference, others, has_new_reference, teacher=average)
     of_rewards = choose_estimator(config.algorithm, critic, {name: each.weights for name, each in scorers.items()})
     return train_module, [each for each in (of_rewards, teacher, plan.columns_of_the_loss) if each]
 
@@ -124,7 +124,7 @@ def build_learners(
 def _build_relative(
     plan: Plan, parallelism: Parallelism, source: ModelSource, policy: TreeModel, as_critic: bool = False
 ) -> TreeModel:
-    """A copy of the policy shares its frozen vision tower, and so the embeddings that it has computed."""
+    """Loads a reference, teacher or critic. A copy of the policy shares its frozen vision tower and its cache."""
     model = build_model(plan, parallelism, source, as_critic)
     if source is plan.source and not plan.config.model.train_vision_tower:
         model.vision = policy.vision
@@ -132,7 +132,7 @@ def _build_relative(
 
 
 def _build_teacher(plan: Plan, parallelism: Parallelism, policy: Learner) -> Teacher | TopTokensTeacher:
-    """The policy must still have its starting weights."""
+    """Builds the estimator that reads the teacher. The policy must still have its starting weights."""
     algorithm = plan.config.algorithm
     rows = plan.row_tokens, parallelism.dp_group
     ends = None
@@ -166,15 +166,15 @@ def build_train_module(
     config = plan.config
     return LearnerTrainModule(
         policy,
-        config.algorithm,
-        config.optimizer,
-        build_scheduler(config.optimizer, plan.steps, config.algorithm.updates_in(plan.steps)),
-        halt,
-        Stopwatch(),
-        reference,
-        others or {},
-        has_new_reference,
-        teacher,
+        algorithm=config.algorithm,
+        settings=config.optimizer,
+        scheduler=build_scheduler(config.optimizer, plan.steps, config.algorithm.updates_in(plan.steps)),
+        halt=halt,
+        stopwatch=Stopwatch(),
+        reference=reference,
+        others=others or {},
+        has_new_reference=has_new_reference,
+        teacher=teacher,
     )
 
 

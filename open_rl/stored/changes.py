@@ -50,11 +50,12 @@ def listed(changes: Iterable[Change]) -> str:
 
 
 def _is_same(was: Content, now: Content) -> bool:
-    """A fingerprint may have a second part, which counts only where both have one."""
+    """Compares two fingerprints. The part after a slash counts only where both have one."""
     return all(old == new for old, new in zip(was.fingerprint.split("/"), now.fingerprint.split("/"), strict=False))
 
 
 def _milder_for_a_watcher(change: Change, before: Identity, now: Identity) -> Change:
+    """Lowers the effect of a change to a shipped callback that leaves training alone."""
     callback = ".".join(change.name.split(".")[:2])
     classes = {str(flat_settings(side.settings).get(callback)) for side in (before, now)} - {"None"}
     if callback.startswith("callbacks.") and classes and all(name.endswith(effects.WATCHERS) for name in classes):
@@ -77,7 +78,8 @@ def _of_content(name: str, before: Identity, now: Identity, raw_rows: RawRows) -
     is_edited = was.description == became.description and not is_placeholder(became.description)
     effect = effects.OF_CONTENTS.get(name, Effect.REPAIR if is_edited else Effect.LEARNING)
     described = _described(became)
-    if name == effects.MODEL and "+" in became.fingerprint and "+" not in was.fingerprint:
+    has_gained_an_adapter = "+" in became.fingerprint and "+" not in was.fingerprint  # BASE+ADAPTER
+    if name == effects.MODEL and has_gained_an_adapter:
         described += ", with an adapter (to go on without, name a copy of the model that lacks adapter_config.json)"
     return Change(name, _described(was), described, effect)
 
@@ -89,6 +91,7 @@ def _described(content: Content) -> str:
 
 
 def _is_only_read_otherwise(name: str, before: Identity, now: Identity, raw_rows: RawRows) -> bool:
+    """Whether the data's prompts differ only because another version of our code has read the same rows."""
     if before.reader == now.reader:
         return False
     if any(effects.own_name(change.name) in effects.READING for change in _of_settings(before, now, left_out=[])):
@@ -106,22 +109,23 @@ def _of_settings(before: Identity, now: Identity, left_out: list[str]) -> Iterat
             for side in (old, new):
                 side.setdefault(name, side.get(effects.own_name(name)))
         # A setting that only one release has, or whose value was not stored, cannot be compared.
-        is_known = "callbacks" in before.settings if name.startswith("callbacks.") else name in old and name in new
+        is_callback = name.startswith("callbacks.")
+        is_known = ("callbacks" in before.settings) if is_callback else (name in old and name in new)
         was, became = _shown(old.get(name)), _shown(new.get(name))
         if not is_known or name in left_out or was == became or old.get(name) == new.get(name):
             continue
         effect = effects.of_setting(name)
         if name in before.implied and name in now.implied:
             effect = min(effect, Effect.NOTED)
-        elif name.startswith("callbacks.") and name.count(".") == 1 and "off" not in (was, became):
+        elif is_callback and name.count(".") == 1 and "off" not in (was, became):
             effect = Effect.LEARNING  # A class of the user's, perhaps in the place of a built-in one.
         yield Change(name, _shortened(was), _shortened(became), effect)
 
 
 def flat_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Gives each callback's class the name `callbacks.NAME`, and its fields `callbacks.NAME.FIELD`.
+    """Returns the settings without nesting.
 
-    A task's own settings are named `tasks.NAME.SETTING`.
+    A callback's class is `callbacks.NAME`, its fields `callbacks.NAME.FIELD`, and a task's own `tasks.NAME.SETTING`.
     """
     flat = {name: value for name, value in settings.items() if name not in ("callbacks", "tasks")}
     for task, own in settings.get("tasks", {}).items():
@@ -129,7 +133,8 @@ def flat_settings(settings: dict[str, Any]) -> dict[str, Any]:
     for callback, override in settings.get("callbacks", {}).items():
         if override is None or override is False:
             override = "off"
-        for name, value in (override if isinstance(override, dict) else {"class": override}).items():
+        fields = override if isinstance(override, dict) else {"class": override}
+        for name, value in fields.items():
             flat[f"callbacks.{callback}" if name == "class" else f"callbacks.{callback}.{name}"] = value
     return flat
 

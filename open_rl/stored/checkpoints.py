@@ -53,7 +53,7 @@ class Position(NamedTuple):
 
     steps: int
     updates: int = 0
-    """Of the next step."""
+    """How many updates of the next step are done."""
 
     @classmethod
     def named(cls, folder_name: str) -> "Position | None":
@@ -96,7 +96,7 @@ class RunCheckpointer(Checkpointer):
     """With LoRA, this writes the adapter into a folder in PEFT's format."""
 
     updates: int = 0
-    """Of an unfinished step, in the next checkpoint."""
+    """How many updates of an unfinished step the next checkpoint holds."""
 
     being_copied: set[Path] = field(default_factory=set)
     """Checkpoints that pruning must spare for now."""
@@ -118,7 +118,7 @@ class RunCheckpointer(Checkpointer):
                 torch.save(unfinished, wd / _UNFINISHED_STEP)
 
     def _save_metadata(self, dir: Any, metadata: Any) -> None:
-        """OLMo-core's last file, which marks a checkpoint complete. A failed background save comes here too."""
+        """Writes the checksums, and then OLMo-core's mark of a complete checkpoint, unless the save has failed."""
         # Each rank reads back what it has written itself, which its own machine still has in memory.
         rank = get_rank()
         own = [*Path(dir).glob(f"model_and_optim/__{rank}_*"), Path(dir, "train", f"rank{rank}.pt")]
@@ -137,6 +137,7 @@ class RunCheckpointer(Checkpointer):
             write_file(Path(dir, self.METADATA_FNAME), json.dumps(metadata.as_dict(json_safe=True)))
 
     def save_after_step(self, path: Path, train_state: Any) -> None:
+        """Adds every rank's after_step.pkl state to a saved checkpoint. Every rank must call this."""
         buffer = io.BytesIO()
         torch.save(train_state, buffer)
         # Rank 0 writes for all: it also prunes, and a late write would bring a removed folder back.
@@ -198,7 +199,8 @@ def _heading(path: Path) -> dict[str, Any]:
 
 def step_of(path: Path) -> int:
     """Returns the last step that the checkpoint holds, in whole or in part."""
-    return _train_state(path)["global_step"] + is_between_updates(path)
+    finished = _train_state(path)["global_step"]
+    return finished + 1 if is_between_updates(path) else finished
 
 
 def is_between_updates(path: Path) -> bool:
@@ -259,37 +261,42 @@ class CheckpointFolder:
         """Returns the checkpoints of whole steps, by step."""
         return {position.steps: path for position, path in self.by_position().items() if not position.updates}
 
-    def newest_whole(self, read: Checksums = checksums) -> Path | None:
-        """Damaged checkpoints that are newer get set aside, unless there is nothing to fall back to."""
+    def repair_and_find_newest(self, read: Checksums = checksums) -> Path | None:
+        """Returns the newest whole checkpoint, and sets aside the damaged ones that are newer.
+
+        If all are damaged, it raises and moves none.
+        """
         damaged: dict[Path, str] = {}
         for path in reversed(checkpoints_in(self.path).values()):
-            if self.is_ours(path) and not is_complete(path) and (path / CHECKSUMS).exists():
-                # Only the marker is missing: a kill came just before it, or a copy left the dotfiles out.
-                log.warning(
-                    "%s lacks its %s; its checksums decide whether it is whole.", path, Checkpointer.METADATA_FNAME
-                )
-                write_file(path / Checkpointer.METADATA_FNAME, json.dumps(CheckpointMetadata().as_dict(json_safe=True)))
+            self._restore_lost_marker(path)
             has_lost_its_owner = (path / CHECKSUMS).exists() and owner(path) is None
-            if has_lost_its_owner or (self.is_ours(path) and is_complete(path)):
-                if (problem := damage(path, read=read)) is None:
-                    for other, problem in damaged.items():
-                        moved = set_aside(other, "damaged")
-                        log.warning(
-                            "%s is damaged (%s). It is now %s; falling back to %s.", other, problem, moved, path
-                        )
-                    return path
+            if not (has_lost_its_owner or (self.is_ours(path) and is_complete(path))):
+                continue
+            if problem := damage(path, read=read):
                 damaged[path] = problem
-        for path, problem in damaged.items():
-            if damage(path, with_after_step=False) is None:
-                raise InputError(
-                    f"{path} is damaged ({problem}), and no earlier checkpoint is whole. Its weights are: remove "
-                    f"{path / AFTER_STEP} to go on without what callbacks changed at the end of that step."
-                )
-            raise InputError(
-                f"{path} is damaged ({problem}), and no earlier checkpoint is whole. "
-                "Restore it from a copy, or remove it to start again."
+                continue
+            for other, problem in damaged.items():
+                moved = set_aside(other, "damaged")
+                log.warning("%s is damaged (%s). It is now %s; falling back to %s.", other, problem, moved, path)
+            return path
+        if not damaged:
+            return None
+
+        newest, problem = next(iter(damaged.items()))
+        if damage(newest, with_after_step=False) is None:
+            fix = (
+                f"Its weights are: remove {newest / AFTER_STEP} to go on without what callbacks changed at the end of "
+                "that step."
             )
-        return None
+        else:
+            fix = "Restore it from a copy, or remove it to start again."
+        raise InputError(f"{newest} is damaged ({problem}), and no earlier checkpoint is whole. {fix}")
+
+    def _restore_lost_marker(self, path: Path) -> None:
+        """Marks a checkpoint with checksums complete. A kill or a copy without dotfiles has lost the mark."""
+        if self.is_ours(path) and not is_complete(path) and (path / CHECKSUMS).exists():
+            log.warning("%s lacks its %s; its checksums decide whether it is whole.", path, Checkpointer.METADATA_FNAME)
+            write_file(path / Checkpointer.METADATA_FNAME, json.dumps(CheckpointMetadata().as_dict(json_safe=True)))
 
     def clear_half_written(self) -> None:
         for path in checkpoints_in(self.path).values():
@@ -308,7 +315,7 @@ class CheckpointFolder:
                 self._remove(paths[position])
 
     def _remove(self, path: Path) -> None:
-        """The rename is atomic, so a kill never leaves what looks like a checkpoint and is none."""
+        """Removes a checkpoint. It is renamed first, so that a kill never leaves a part of it under its name."""
         doomed = path.with_name(f"{path.name}-tmp")
         shutil.rmtree(doomed, ignore_errors=True)
         shutil.rmtree(path.rename(doomed))

@@ -22,7 +22,7 @@ _ABOUT_IMPLIED = """
 
 
 def write_config(identity: Identity, folder: RunFolder) -> None:
-    """Call this before the run's first record is written, by which a config.yaml is known to be the run's own."""
+    """Writes config.yaml. Call it before the first run.json is written: until then, a config.yaml is the user's."""
     if folder.config.exists() and not folder.record.exists():
         given = set_aside(folder.config, "given")
         log.warning("%s is replaced by the resolved settings; yours are in %s.", folder.config, given)

@@ -39,7 +39,7 @@ OF_CONTENTS = {
     **dict.fromkeys([MODEL, LORA, DATA, SEED, TEMPLATE, TOKENIZER, SYSTEM_PROMPT, STOP_IDS], Effect.FIXED),
     EVAL_DATA: Effect.RESULT,
 }
-"""Any other input that is known by its content is repaired while it keeps its name, and otherwise replaced."""
+"""The effect of another content. For an unlisted input, it is `REPAIR` under the same name, else `LEARNING`."""
 
 READING = (
     *("sft_messages_key", "ground_truths_key", "verifier_key", "prefer_prompt_column", "last_assistant_turn"),
@@ -118,7 +118,7 @@ WATCHERS = ("on_export.py:OnExport", "keep_best.py:KeepBest")
 
 
 def of_setting(name: str) -> Effect:
-    """A setting that is not listed, and any callback of the user's, is taken to change what is learned."""
+    """Returns the effect of changing a setting. For unlisted ones, and the user's callbacks, it is `LEARNING`."""
     if name.startswith("callbacks."):
         return OF_CALLBACKS.get(name.split(".")[1], Effect.LEARNING)
     return OF_SETTINGS.get(own_name(name), Effect.LEARNING)

@@ -66,7 +66,7 @@ class RunFolder:
         return Path(checkpoint_state_dir).expanduser() if checkpoint_state_dir else self.path / "checkpoints"
 
     def recorded_checkpoints(self, record: RunRecord) -> Path:
-        """Checkpoints inside the run's folder move with it."""
+        """Returns the record's checkpoint folder. If that was inside the run's folder, it has moved with it."""
         recorded = Path(record.checkpoint_dir)
         return (
             self.path / recorded.relative_to(record.output_dir)
@@ -106,30 +106,31 @@ class RunFolder:
         Weights are never deleted, and neither is anything of a run that starts anew. Those go into a new folder in
         `abandoned/`, which is returned.
         """
-        later = [path for number, path in numbered(self.model_steps).items() if number > step]
-        samples = [
-            path
-            for folder in (self.traces, self.evals, self.samples)
-            for number, path in numbered(folder).items()
-            if number > step
-        ]
-        if step < 0 and (later or self.model.exists() or self.last_logged_step() > 0):
-            later += [*samples, *(path for path in (self.model, self.adapter, self.metrics) if path.exists())]
+
+        def after_the_step(folder: Path) -> list[Path]:
+            return [path for number, path in numbered(folder).items() if number > step]
+
+        to_move = after_the_step(self.model_steps)
+        samples = after_the_step(self.traces) + after_the_step(self.evals) + after_the_step(self.samples)
+        restarts_a_trained_run = step < 0 and (to_move or self.model.exists() or self.last_logged_step() > 0)
+        if restarts_a_trained_run:
+            to_move += samples
+            to_move += [path for path in (self.model, self.adapter, self.metrics) if path.exists()]
         else:
             for path in samples:
                 path.unlink()
-        if not later:
+        if not to_move:
             return None
         attempts = (self.path / "abandoned" / f"attempt{number}" for number in itertools.count(1))
         attempt = next(path for path in attempts if not path.exists())
-        for path in later:
+        for path in to_move:
             target = attempt / path.relative_to(self.path)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(path, target)
         return attempt
 
     def last_logged_step(self) -> int:
-        """Returns -1 if there is none."""
+        """Returns the last step in metrics.jsonl, or -1 if there is none."""
         return max((row["step"] for row in read_jsonl(self.metrics)), default=-1)
 
     def result(self) -> Result:

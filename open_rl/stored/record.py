@@ -109,7 +109,12 @@ def _from_form(form: RecordForm) -> RunRecord:
     return RunRecord(
         run_id=form["run_id"],
         identity=Identity(
-            contents, form["settings"], form["implied"], form["defaults"], form["reader"], form["release"]
+            contents=contents,
+            settings=form["settings"],
+            implied=form["implied"],
+            defaults=form["defaults"],
+            reader=form["reader"],
+            release=form["release"],
         ),
         output_dir=form["output_dir"],
         checkpoint_dir=form["checkpoint_dir"],

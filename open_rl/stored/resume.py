@@ -89,7 +89,7 @@ def begun_run(folder: RunFolder, checkpoint_dir: Path) -> RunRecord | None:
 
 
 def find_start(request: Request, folder: RunFolder) -> Start:
-    """The caller must hold the locks of the folder and of its checkpoints."""
+    """Returns where the run in `folder` starts, and refuses a start that is another run. Hold `locked_run` for this."""
     checkpoint_dir = folder.checkpoints(request.checkpoint_state_dir)
     if migrations.copy_run_from_among_checkpoints(folder.path, checkpoint_dir):
         log.info("All of this run but its checkpoints is copied from %s to %s.", checkpoint_dir, folder.path)
@@ -115,7 +115,7 @@ def find_start(request: Request, folder: RunFolder) -> Start:
     record.changes = []
     if checkpoint is not None:
         _note_changes(start, request, checkpoint)
-    _check_metrics(record, folder, checkpoint)
+    _reconcile_metrics(record, folder, checkpoint)
     checkpoints.clear_half_written()
     record.identity = request.identity
     record.output_dir = str(folder.path.resolve())
@@ -144,7 +144,7 @@ def _refuse_forgotten_checkpoints(record: RunRecord, folder: RunFolder, checkpoi
 
 
 def _refuse_another_result(request: Request, record: RunRecord, changes: list[Change], folder: RunFolder) -> None:
-    """A finished run's result must not pass for that of other settings or other code."""
+    """Refuses a start whose settings or code would not have given the finished run's result."""
     differences = [str(change) for change in changes if change.effect >= Effect.RESULT]
     if request.steps != record.planned_steps:
         differences.append(f"it had {record.planned_steps} steps, and now has {request.steps}")
@@ -171,7 +171,7 @@ def origin(name: str | None, folder: RunFolder, record: RunRecord) -> Path | Non
 def _choose_checkpoint(
     request: Request, record: RunRecord, folder: RunFolder, checkpoints: CheckpointFolder
 ) -> Path | None:
-    checkpoint = checkpoints.newest_whole(request.read_checksums)
+    checkpoint = checkpoints.repair_and_find_newest(request.read_checksums)
     requested = request.checkpoint
     if requested and (checkpoint is None or requested != record.started_from):
         named = _named_checkpoint(requested, request)
@@ -193,7 +193,7 @@ def _choose_checkpoint(
 
 
 def _note_changes(start: Start, request: Request, checkpoint: Path) -> None:
-    """What an attempt changed after the checkpoint has left nothing in the weights, so only the checkpoint counts."""
+    """Records how this start differs from the checkpoint. What a later attempt changed is not in its weights."""
     saved = owner(checkpoint)
     assert saved is not None
     start.changes = request.changes_from(saved)
@@ -210,7 +210,7 @@ def _note_changes(start: Start, request: Request, checkpoint: Path) -> None:
 
 
 def _refuse_changes_after_the_last_step(start: Start) -> None:
-    """The run would finish under settings that it never trained with. A callback may still be mended or removed."""
+    """Refuses to finish a run under settings that it never trained with. A callback may still be mended or removed."""
     late = [each for each in start.changes if each.effect >= Effect.LEARNING and not each.name.startswith("callbacks.")]
     if late:
         raise InputError(
@@ -233,7 +233,8 @@ def _check_stage(checkpoint: Path, step: int, steps: int) -> None:
     log.info("This stage trains steps %d to %d, from the start of its data.", step + 1, steps)
 
 
-def _check_metrics(record: RunRecord, folder: RunFolder, checkpoint: Path | None) -> None:
+def _reconcile_metrics(record: RunRecord, folder: RunFolder, checkpoint: Path | None) -> None:
+    """Refuses a broken metrics.jsonl. If logged steps will be trained again, it gives the record a new W&B run."""
     for number, row in enumerate(read_jsonl(folder.metrics), 1):
         if not isinstance(row, dict) or "step" not in row:
             raise InputError(f"{folder.metrics}, line {number} is no row of metrics. Mend or remove that line.")
@@ -245,16 +246,16 @@ def _check_metrics(record: RunRecord, folder: RunFolder, checkpoint: Path | None
 
 
 def refuse_missing_mount(folder: RunFolder, checkpoint_dir: Path) -> None:
-    """Call this before locking `checkpoint_dir`. The run has left its lock file there, unless it is another place."""
+    """Refuses a run that has trained, if its `checkpoint_dir` has neither checkpoints nor a lock file.
+
+    Call this before locking that folder, which makes the file.
+    """
     record = folder.read_record()
     if record is None or record.finished_at is not None or record.checkpoint_dir != str(checkpoint_dir.resolve()):
         return
     is_apart = not checkpoint_dir.resolve().is_relative_to(folder.path.resolve())
-    if (
-        is_apart
-        and read_jsonl(folder.metrics)
-        and not ((checkpoint_dir / LOCK).exists() or checkpoints_in(checkpoint_dir))
-    ):
+    has_been_used = (checkpoint_dir / LOCK).exists() or checkpoints_in(checkpoint_dir)
+    if is_apart and not has_been_used and read_jsonl(folder.metrics):
         raise InputError(
             f"{folder.path} has trained, but its checkpoint_state_dir, {checkpoint_dir}, is missing or empty. Mount "
             "it, and run the same command again. To start anew, choose another output_dir or checkpoint_state_dir."
@@ -262,7 +263,7 @@ def refuse_missing_mount(folder: RunFolder, checkpoint_dir: Path) -> None:
 
 
 def _record_in_checkpoints(folder: RunFolder, checkpoint_dir: Path) -> RunRecord | None:
-    """On a cluster the checkpoints may be all that outlives a job."""
+    """Returns the newest checkpoint's record for this folder. On a cluster, only checkpoints may outlive a job."""
     records = filter(None, map(owner, reversed(checkpoints_in(checkpoint_dir).values())))
     return next((record for record in records if record.output_dir == str(folder.path.resolve())), None)
 
@@ -292,7 +293,8 @@ def _named_checkpoint(name: str, request: Request) -> Path:
         raise InputError(f"resume_from_checkpoint: {found} is damaged or not from open_rl ({problem}). Name another.")
     record = owner(found)
     assert record is not None
-    was, now = (each.identity.settings.get(effects.OBJECTIVE, "rl") for each in (record, request))
+    was = record.identity.settings.get(effects.OBJECTIVE, "rl")
+    now = request.identity.settings.get(effects.OBJECTIVE, "rl")
     if was != now:
         raise InputError(
             f"{found} is from a run of objective {was}, and this one has {now}. To start anew from its weights, give "

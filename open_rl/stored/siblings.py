@@ -68,9 +68,9 @@ def same_run(request: Request, runs: list[tuple[RunFolder, RunRecord]]) -> RunFo
     for folder, record in runs:
         effect = strongest(request.changes_from(record))
         # A finished run needs no repair, so there edited code is the next experiment.
-        most = Effect.REPAIR if record.finished_at is None else Effect.RESULT
+        strongest_allowed = Effect.REPAIR if record.finished_at is None else Effect.RESULT
         has_same_origin = origin(request.checkpoint, folder, record) == origin(record.started_from, folder, record)
-        if effect <= most and has_same_origin and request.steps >= _fewest_steps(folder, record):
+        if effect <= strongest_allowed and has_same_origin and request.steps >= _fewest_steps(folder, record):
             distances[folder] = max(effect, Effect.NOTED), request.steps != record.planned_steps
     return min(distances, key=distances.__getitem__, default=None)
 
@@ -86,8 +86,8 @@ def free_folder(first: Path, checkpoint_state_dir: str | None) -> RunFolder:
 
 
 def _fewest_steps(folder: RunFolder, record: RunRecord) -> int:
-    """A run cannot go back behind what it has finished or saved."""
+    """Returns the fewest steps that the run can be asked for, since it cannot undo what it has finished or saved."""
     if record.finished_at is not None:
         return record.planned_steps or 0
     saved = CheckpointFolder(folder.recorded_checkpoints(record), record.run_id).by_position()
-    return max((position.steps + bool(position.updates) for position in saved), default=0)
+    return max((position.steps + 1 if position.updates else position.steps for position in saved), default=0)

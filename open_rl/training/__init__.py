@@ -1,1 +1,1 @@
-"""The train module and the Trainer around it, with checkpoints and resume."""
+"""The Trainer, its hooks, its two loaders and the train module."""

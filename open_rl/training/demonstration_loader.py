@@ -17,7 +17,7 @@ from open_rl.types import Datum
 
 
 class DemonstrationBatch(dict[str, Any]):
-    """A step's `data`, the numbers of its `rows`, and its `metrics`. Every rank has them, and the first's count.
+    """A step's `data`, the numbers of its `rows`, and its `metrics`. Only the first rank's copy is used.
 
     Nothing was sampled, so its `groups` and `episodes` are empty.
     """
@@ -41,7 +41,10 @@ class DemonstrationBatch(dict[str, Any]):
 
 
 class DemonstrationLoader(RunLoader):
-    """`held_out` has each eval source's batches, by its name. `sampler` and `tasks` are for evals that sample."""
+    """The loader of SFT and DPO.
+
+    `held_out` has each eval source's batches, by its name. `sampler` and `tasks` are for evals that sample.
+    """
 
     batch: DemonstrationBatch
     sampler: Sampler | None

@@ -71,17 +71,20 @@ class HookGuard:
         # Under torchrun, a rank may be given callbacks that others lack. Their errors wait for the next common hook.
         common = own.intersection(*all_gather_object(own))
         self._common = {(id(callbacks[name]), hook) for name, hook in common}
+        """The hooks after which the ranks compare notes: those that all of them have."""
         self._failed: set[int] = set()
+        """The ids of the callbacks that have raised on any rank."""
         self._unshared: BaseException | None = None
+        """An error of this rank that the others do not know of yet."""
         self.failure: BaseException | None = None
-        """The first one, once every rank knows of it. Other ranks hold a `RunError` with its traceback."""
+        """The first error, once every rank knows of it. Other ranks hold a `RunError` with its traceback."""
         self.can_save = True
 
     def guarding(self, callback: Callback) -> Any:
         return _GuardedCallback(callback, self)
 
     def run(self, callback: Callback, hook: str, *arguments: Any) -> None:
-        """A failure before the update is raised at once. After it, the step is finished first, and the run halts."""
+        """Runs a hook. A failure before the update is raised at once. After it, the run halts when the step ends."""
         if id(callback) in self._failed and hook in _AFTER_THE_UPDATE:
             return
         try:
@@ -113,18 +116,19 @@ class HookGuard:
             raise failure
 
     def report(self, error: BaseException) -> None:
-        """For an error from outside the hooks. The state can be saved only if the other ranks have failed too."""
+        """Shares an error from outside the hooks. The state can be saved only if the other ranks have failed too."""
         if self.failure is None and self.can_save and not self._halt.is_abandoned:
             self._share(error, _PATIENCE_ELSEWHERE)
 
     def _share(self, error: BaseException | None, patience: timedelta) -> bool:
-        """Returns whether any rank has an error now."""
+        """Compares notes with the other ranks, and returns whether any of them has an error now."""
         if error:
             log.debug("A failure on this rank:", exc_info=error)
+        timeout = patience if error or self.failure else _AS_LONG_AS_ANY_HOOK
         try:
-            if not self._has_any_failed(error is not None, patience if error or self.failure else _AS_LONG_AS_ANY_HOOK):
+            if not self._has_any_failed(error is not None, timeout):
                 return False
-        except RuntimeError:
+        except RuntimeError:  # Another rank has not come in time, or is gone.
             self.can_save = False
             if error is None and self.failure is None:
                 raise

@@ -12,17 +12,18 @@ class LateEdits:
     def __init__(self) -> None:
         self._batch: Batch | None = None
 
-    def rewards_are_used(self, batch: Batch) -> None:
+    def watch(self, batch: Batch) -> None:
+        """Remembers the batch's groups and rewards, which are final from now on."""
         self._batch = batch
         self._groups = [(group, list(group.samples)) for group in batch["groups"]]
-        scores = [sample.score for _, samples in self._groups for sample in samples]
+        self._scores = [(sample, sample.score) for _, samples in self._groups for sample in samples]
+        scores = [score for _, score in self._scores]
         holders: list[Any] = [*scores, *batch["episodes"]]
         self._rewards = [(holder, holder.reward) for holder in holders]
         self._roles = [(score, dict(score.roles)) for score in scores]
-        self._scores = [(sample, sample.score) for _, samples in self._groups for sample in samples]
 
     def check(self, callback: str, hook: str) -> None:
-        """Call this after each hook of a user's callback."""
+        """Undoes a late edit, and raises. Call this after each hook of a user's callback."""
         if self._batch is None:
             return
         has_new_rewards = self._restore_rewards()

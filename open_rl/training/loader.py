@@ -119,8 +119,9 @@ class RolloutLoader(RunLoader):
         self._algorithm = algorithm
         self._stopwatch = stopwatch
         self._as_scored: list[Group] = []
+        """The step's groups before any callback's edit."""
         self._resumed: AdvantagesForm | None = None
-        """Of a step that was stopped between two updates, until its batch is made again."""
+        """The advantages of a step that was stopped between two updates, until its batch is made again."""
         self._tokens = 0
         self._groups_on_demand = OnDemand() if get_world_size() > 1 else None
 
@@ -210,7 +211,7 @@ class RolloutLoader(RunLoader):
             self.batch = cast(Batch, _RemoteBatch(summary.metrics, self._fetch_batch))
 
     def _sample(self, counts: Mapping[str, int], post_score: PostScore | None) -> list[Group]:
-        """Returns so many groups with their final rewards, on the first rank."""
+        """Samples `counts` groups of each task. The first rank gets them, with their final rewards."""
 
         async def job(producer: Producer) -> list[Group]:
             groups = await self.queue.take(counts, producer)
@@ -245,6 +246,7 @@ class RolloutLoader(RunLoader):
 
     @needing_memory_to_train
     def _read_with_models(self) -> Readings:
+        """Has the critic and the teacher read the episodes. Every rank must call this."""
         episodes = self.batch["episodes"] if get_rank() == 0 else []
         readings: Readings = {}
         with self._stopwatch.measure("training"):
@@ -276,6 +278,7 @@ class RolloutLoader(RunLoader):
         return batch
 
     def _let_go_of_the_batch(self) -> None:
+        """Stops this rank from fetching the last batch, which the first rank no longer offers."""
         if isinstance(batch := getattr(self, "batch", None), _RemoteBatch):
             batch.fetch = None
 

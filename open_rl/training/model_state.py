@@ -53,13 +53,13 @@ class ModelState(TrainModule):
         self._move_towards_the_policy(self.reference, alpha)
 
     def move_teacher(self) -> None:
-        """Does nothing unless the teacher is the policy's moving average."""
+        """Moves the teacher towards the policy, if it is the policy's moving average."""
         if self._teacher:
             self._move_towards_the_policy(*self._teacher)
 
     @torch.no_grad()
     def _move_towards_the_policy(self, follower: Learner, share: float) -> None:
-        """Both models are sharded alike, so each rank moves its own pieces."""
+        """Mixes `share` of the policy into `follower`. Both are sharded alike, so each rank moves its own pieces."""
         for name, value in follower.parameters.items():
             get_local_tensor(value).lerp_(get_local_tensor(self.policy.parameters[name]), share)
 
@@ -91,7 +91,9 @@ class ModelState(TrainModule):
 
     def state_dict_to_load(self, metadata: Metadata, *, optim: bool | None = None) -> dict[str, Any]:
         saved = {key.partition(".")[0] for key in metadata.state_dict_metadata}
-        for name in (saved - {"model", "optim", "reference", "teacher"}) ^ self.others.keys():
+        saved_others = saved - {"model", "optim", "reference", "teacher"}
+        if gained_or_lost := saved_others ^ self.others.keys():
+            name = min(gained_or_lost)
             raise InputError(
                 f"A run cannot gain or lose its {name}. Undo the change of advantage_estimator, or start anew."
             )

@@ -78,20 +78,20 @@ def _datum_form(datum: Datum) -> DatumForm:
 
 
 def _datum_from(form: DatumForm, pictures: Pictures) -> Datum:
-    own = {key: pictures[key] for key in form["pictures"]}
     return Datum(
-        form["tokens"],
-        form["positions"],
-        form["targets"],
-        form["inputs"],
-        form["episode"],
-        form["sampling_mask"],
-        own,
-        form["routing"],
+        tokens=form["tokens"],
+        positions=form["positions"],
+        targets=form["targets"],
+        inputs=form["inputs"],
+        episode=form["episode"],
+        sampling_mask=form["sampling_mask"],
+        pictures={key: pictures[key] for key in form["pictures"]},
+        routing=form["routing"],
     )
 
 
 def plan_updates(episodes: int, settings: AlgorithmSettings, is_last_step: bool) -> list[range]:
+    """Returns the episodes of each update: one range for each mini-batch, repeated for each epoch."""
     mini_batches = np.array_split(np.arange(episodes), settings.num_mini_batches)
     updates = [range(part[0], part[-1] + 1) for part in mini_batches if len(part)] * settings.num_epochs
     return updates[: settings.last_step_updates] if is_last_step else updates

@@ -15,7 +15,7 @@ PostScore = Callable[[list[Group]], None]
 
 
 class RunLoader(DataLoaderBase):
-    """To the Trainer this is one endless epoch."""
+    """The base of both loaders. To the Trainer a run is one endless epoch."""
 
     batch: Any
     """The current step's."""
@@ -27,7 +27,7 @@ class RunLoader(DataLoaderBase):
     @property
     @abstractmethod
     def tasks(self) -> Collection[Task]:
-        """Those that are sampled, in training or in evals."""
+        """The tasks that are sampled, in training or in evals."""
 
     @property
     @abstractmethod
@@ -36,7 +36,10 @@ class RunLoader(DataLoaderBase):
 
     @abstractmethod
     def next_batch(self, post_score: PostScore | None = None) -> Any:
-        """Returns None if the run is halting, or no prompt is left. `post_score` is given on all ranks or on none."""
+        """Returns the next batch, or None if the run is halting or no prompt is left.
+
+        `post_score` is given on all ranks or on none.
+        """
 
     @abstractmethod
     def begin_stage(self, has_new_data: bool) -> None:

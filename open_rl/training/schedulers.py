@@ -10,7 +10,7 @@ from open_rl.algorithms.optimizer_settings import OptimizerSettings
 
 
 def build_scheduler(settings: OptimizerSettings, steps: int, updates: int) -> Scheduler:
-    """Returns the schedule of a run of so many steps, which hold so many updates."""
+    """Returns the schedule for a run of `steps` steps, with `updates` optimizer updates in all."""
     shape = settings.lr_scheduler_type
     floor = settings.min_lr_rate
     # Each trainer rounds the warm-up in its own way.

@@ -65,12 +65,12 @@ class _TrainerWithHooks(Protocol):
 
 
 class LearnerTrainModule(ModelState):
-    """A step may take several updates. The last is left to the Trainer's `optim_step`."""
+    """Trains the policy and any critic on a batch. A step's last update is left to the Trainer's `optim_step`."""
 
     def __init__(
         self,
         policy: Trainee,
-        updates: AlgorithmSettings,
+        algorithm: AlgorithmSettings,
         settings: OptimizerSettings,
         scheduler: Scheduler,
         halt: Halt,
@@ -80,7 +80,7 @@ class LearnerTrainModule(ModelState):
         has_new_reference: bool,
         teacher: MovingAverage | None = None,
     ) -> None:
-        """`updates` says how a step's data are dealt to its updates."""
+        """`algorithm` says how a step's data are dealt to its updates."""
         super().__init__(policy.learner, reference, others, has_new_reference, teacher)
         self.objective = policy.objective
         self.model = policy.learner.model
@@ -89,22 +89,22 @@ class LearnerTrainModule(ModelState):
         self.progress = StepProgress()
         self.finished_steps = 0
         self.update_metrics: dict[str, float] = {}
-        """Of the update whose gradient is in place."""
+        """The metrics of the update whose gradient is in place."""
         self.is_mid_update = False
         """While this holds, the weights are neither one update's nor the next one's."""
         self._policy = policy
         policy.learner.replays_routing = True
-        self._updates = updates
+        self._algorithm = algorithm
         self._settings = settings
         self._scheduler = scheduler
         self._halt = halt
-        self._unheld_beta = policy.objective.beta
+        self._configured_beta = policy.objective.beta
         self._held_lr: float | None = None
         self._held_beta: float | None = None
         self._skipped = 0
         self._skipped_in_a_row = 0
         self._with_gradient: dict[str, Learner] = {}
-        """By the name of their gradient norm's metric."""
+        """The Learners whose gradient is in place, by the name of their gradient norm's metric."""
         self.policy.optimizer.lr = policy.peak_rate
 
     @property
@@ -137,12 +137,12 @@ class LearnerTrainModule(ModelState):
         if beta is not None and self.reference is None:
             raise ValueError("set_beta needs a reference. Set beta above 0, or turn load_ref_policy on.")
         self._held_beta = None if beta is None else float(beta)
-        self.objective.beta = self._unheld_beta if self._held_beta is None else self._held_beta
+        self.objective.beta = self._configured_beta if self._held_beta is None else self._held_beta
 
     def _apply_lr(self) -> None:
         position = max(self.trainer.global_step, 1)
         if self._settings.rate_follows_updates:
-            position = (position - 1) * self._updates.updates_per_step + self.progress.done + 1
+            position = (position - 1) * self._algorithm.updates_per_step + self.progress.done + 1
         share = float(self._scheduler.get_lr(1.0, position, cast(int, self.trainer.max_steps)))
         self.policy.optimizer.lr = self._policy.peak_rate * share if self._held_lr is None else self._held_lr
         for other in self.others.values():
@@ -170,7 +170,7 @@ class LearnerTrainModule(ModelState):
             self.record_metric(name, value)
 
     def _trainees(self) -> dict[str, Trainee]:
-        """Returns those that this step updates, by the name of their gradient norm's metric."""
+        """Returns the trainees that this step updates, by the name of their gradient norm's metric."""
         every = {f"{name}/grad_norm": other for name, other in self.others.items()}
         every[_POLICY_NORM] = self._policy
         return {name: trainee for name, trainee in every.items() if self.trainer.global_step >= trainee.first_step}
@@ -188,7 +188,7 @@ class LearnerTrainModule(ModelState):
 
         count, progress.metrics = from_first_rank(take_data)
         is_last_step = self.trainer.global_step == self.trainer.max_steps
-        progress.updates = plan_updates(count, self._updates, is_last_step)
+        progress.updates = plan_updates(count, self._algorithm, is_last_step)
         if len(progress.updates) > 1 or self._needs(REFERENCE_LOGPROBS):
             self._settle_sampling_masks()
         if len(progress.updates) > 1 and self._needs(OLD_LOGPROBS):
@@ -209,7 +209,7 @@ class LearnerTrainModule(ModelState):
         self.progress.data = [datum.with_inputs(**{name: values}) for datum, values in zip(data, results, strict=True)]
 
     def _all_but_the_last_update(self) -> None:
-        """Leaves the last update's gradient in place."""
+        """Takes all of the step's updates but the last, whose gradient it computes and leaves in place."""
         progress = self.progress
         while progress.done < len(progress.updates):
             if self._settings.rate_follows_updates:
@@ -227,7 +227,7 @@ class LearnerTrainModule(ModelState):
                 raise Interrupted
 
     def _compute_gradients(self) -> None:
-        shuffle_seed = self.trainer.global_step if self._updates.shuffle_mini_batches else None
+        shuffle_seed = self.trainer.global_step if self._algorithm.shuffle_mini_batches else None
         mini_batch = self.progress.next_mini_batch(shuffle_seed)
         self.update_metrics = {}
         for norm_name, trainee in self._trainees().items():

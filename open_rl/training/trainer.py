@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import traceback
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,7 +45,7 @@ Loader = TypeVar("Loader", bound=RunLoader)
 
 @dataclass
 class RLTrainer(Trainer, Generic[Loader]):
-    """Callbacks reach the run's parts through these fields."""
+    """The Trainer of every run. Callbacks reach the run's parts through its fields."""
 
     train_module: LearnerTrainModule
     data_loader: Loader
@@ -68,7 +67,9 @@ class RLTrainer(Trainer, Generic[Loader]):
     _between_steps: dict[str, Any] | None = None
     """The small state as it was before the current step."""
     _is_rewound: bool = False
+    """Whether a save takes `_between_steps`, and not the current state."""
     _restored_metrics: tuple[str, ...] = ()
+    """The names of the metrics that came from a checkpoint, until they are logged."""
     _unfinished_step: UnfinishedStep | None = None
 
     @property
@@ -112,7 +113,7 @@ class RLTrainer(Trainer, Generic[Loader]):
             if batch is None:
                 break
             if get_rank() == 0:
-                self._late_edits.rewards_are_used(batch)
+                self._late_edits.watch(batch)
             yield batch
             if has_gpu():
                 # OLMo-core has just asked torch to warn of each wait for the GPU, and sampling waits for every token.
@@ -186,7 +187,7 @@ class RLTrainer(Trainer, Generic[Loader]):
             log.warning("The last state is not saved: %s", first_line(second_error))
 
     def has_callback(self, cb_class: type[Callback]) -> bool:
-        """While it is being built, the Trainer adds a default for each kind that it finds missing. None suits RL."""
+        """Says yes while the Trainer is being built, so that it adds no default callbacks. None suits RL."""
         return self.train_module._trainer is not self or super().has_callback(cb_class)
 
     @property
@@ -240,7 +241,8 @@ class RLTrainer(Trainer, Generic[Loader]):
                     write(check_export_target(folder, self.folder.path, self.source.folder))
                 except (InputError, RunError) as error:
                     failure = error
-            deque(gathered, maxlen=0)  # Gathering is collective, so every rank goes through all of it.
+            for _ in gathered:  # Gathering is collective, so every rank goes through all of it.
+                pass
             if failure := broadcast_object(failure):
                 raise failure
 
@@ -254,7 +256,7 @@ class RLTrainer(Trainer, Generic[Loader]):
 
     @contextlib.contextmanager
     def _keeping_metrics(self) -> Iterator[None]:
-        """A save would pass on half a step's metrics. They go into the checkpoint instead."""
+        """Keeps a save from logging half a step's metrics. They go into the checkpoint instead."""
         self._is_saving = True
         self.checkpointer.updates = self._updates_to_save
         try:
@@ -273,7 +275,7 @@ class RLTrainer(Trainer, Generic[Loader]):
             self._restored_metrics = ()
 
     def _keep_common_metrics(self) -> None:
-        """A rank that has failed may have recorded fewer than the others, which would wait to reduce them."""
+        """Drops the reduced metrics that a failed rank has not recorded, since the others would wait for it."""
         own = {(step, name) for step, row in self._metrics.items() for name in row}
         for step, name in own - own.intersection(*all_gather_object(own)):
             if self._metrics_reduce_type[name] is not None:
@@ -291,7 +293,7 @@ class RLTrainer(Trainer, Generic[Loader]):
         return self.position.updates if self.global_step == self.position.steps else 0
 
     def _small_state(self, on_error: Callable[[Exception], None]) -> dict[str, Any]:
-        """All but weights and optimizer. A callback whose state cannot be saved is left out, lest it cost those."""
+        """Returns all state but weights and optimizer. A callback whose state cannot be pickled is left out."""
         states = {}
         for name, callback in self.callbacks.items():
             try:
