@@ -39,7 +39,10 @@ log = logging.getLogger(__name__)
 
 
 def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = False) -> Plan:
-    """`for_a_cluster` plans for GPUs and folders that this machine need not have."""
+    """Reads the model's files and the data, and checks the run.
+
+    `for_a_cluster` plans for GPUs and folders that this machine need not have.
+    """
     on_gpu = for_a_cluster or has_gpu()
     if not for_training and not config.has_eval:
         raise InputError("There is nothing to evaluate on. Set dataset_mixer_eval_list.")
@@ -61,7 +64,7 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
     if source.adapter and not for_training:
         config = config.with_values(use_peft=True)  # Merged into bfloat16, most of it would be rounded away.
     config, source = with_lora(config, source)
-    config, feed, tasks = _read_data(config, source, for_training)
+    config, feed, tasks = _read_data(config, source, for_training, on_gpu)
     chooses_rows = config.learner.pack_length is None
     config = with_machine_and_lengths(config, feed, on_gpu)
     tell_of_left_out(config)
@@ -85,11 +88,13 @@ def make_plan(config: Config, for_training: bool = True, for_a_cluster: bool = F
     return plan
 
 
-def _read_data(config: Config, source: ModelSource, for_training: bool) -> tuple[Config, Feed, list[TaskPlan]]:
+def _read_data(
+    config: Config, source: ModelSource, for_training: bool, on_gpu: bool
+) -> tuple[Config, Feed, list[TaskPlan]]:
     if config.supervised.is_used:
         config, demonstrations = plan_demonstrations(config, source, for_training)
         return config, demonstrations, demonstrations.tasks
-    config, tasks = plan_tasks(config, source, for_training)
+    config, tasks = plan_tasks(config, source, for_training, on_gpu)
     return config, TaskFeed(tasks, config.rollout.num_unique_prompts_rollout), tasks
 
 
@@ -157,6 +162,7 @@ def _with_columns(plan: Plan) -> Plan:
 
 
 def _with_what_the_loss_needs(config: Config) -> Config:
+    """Turns the reference on if the user's loss reads its log-probs, and else drops its unused settings."""
     if "reference_logprobs" in load_loss(config.algorithm).inputs and not config.algorithm.uses_reference:
         return config.with_values(load_ref_policy=True)
     return config.without(config.algorithm.unused_of_the_reference()) if config.algorithm.has_own_loss else config

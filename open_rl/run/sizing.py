@@ -15,7 +15,7 @@ from open_rl.engines.embedded.recurrent_cache import recurrent_bytes_per_sample
 from open_rl.engines.vllm.model_arguments import USUAL_SEQUENCES, cache_room, weight_bytes
 from open_rl.engines.vllm.splits import Split, splits
 from open_rl.learner.packer import CostModel
-from open_rl.run.expert_settings import why_experts_do_not_divide
+from open_rl.run.expert_settings import expert_shapes, why_experts_do_not_divide
 from open_rl.run.plan import Plan
 
 STEPS_AHEAD = 4
@@ -36,9 +36,9 @@ class Assumptions:
     bytes_per_second: float
     """What one GPU of an engine reads."""
     mean_length: float
-    """Of an answer, in tokens."""
+    """An answer's mean length, in tokens."""
     signal_share: float
-    """Of the groups, those whose rewards differ."""
+    """The share of groups whose rewards differ."""
 
 
 class Estimate(NamedTuple):
@@ -77,7 +77,8 @@ class Sizing:
         longest = float(plan.most_tokens_per_step) / samples
         context = round(prompt + min(0.75 * assumed.mean_length, longest / 2))
 
-        self._forward_flop = 2 * float(np.diff(CostModel.of(model).of_prefixes(np.array([context, context + 1])))[0])
+        without_token, with_token = CostModel.of(model).of_prefixes(np.array([context, context + 1]))
+        self._forward_flop = 2 * float(with_token - without_token)
         self._training_flop = (trained_tokens + prompts_trained) * self._forward_flop * self._forward_passes()
         self._weight_bytes = weight_bytes(model, config.engine, config.model.model_dtype)
         self._cache_bytes = context * plan.kv_bytes_per_token
@@ -85,14 +86,21 @@ class Sizing:
         self._longest_bytes = plan.context * plan.kv_bytes_per_token
 
     def _forward_passes(self) -> float:
-        """A backward pass costs two, or one through frozen weights. Other models count as the policy's size."""
+        """Returns a token's training cost in forward passes. Other models count as the policy's size."""
         plan = self._plan
         epochs = plan.config.algorithm.num_epochs
-        passes = epochs * (2 if plan.lora else 3) + bool(plan.reference_source) + plan.config.algorithm.has_teacher
-        return passes + (1 + 3 * epochs if plan.critic_source else 0)
+        # A backward pass costs two, or one through frozen weights.
+        passes = epochs * (2 if plan.lora else 3)
+        if plan.reference_source:
+            passes += 1
+        if plan.config.algorithm.has_teacher:
+            passes += 1
+        if plan.critic_source:
+            passes += 1 + 3 * epochs
+        return passes
 
     def estimate(self, split: Split, checkpoints: bool) -> Estimate | None:
-        """Returns None if an engine has no room for the longest sample."""
+        """Estimates a step under this split. Returns None if an engine has no room for the longest sample."""
         assumed = self._assumed
         width = split.engine_width
         room = cache_room(self._plan.config.engine.gpu_share * assumed.gpu_bytes, width, self._weight_bytes)
@@ -112,30 +120,27 @@ class Sizing:
     def best(self, gpus: int) -> Estimate | None:
         """Returns the fastest split of the plan's nodes that fits their memory."""
         learner = self._plan.config.learner
+        source = self._plan.source
         team = learner.tensor_parallel_degree * math.lcm(learner.sequence_parallel_size, learner.expert_parallel_degree)
         estimates: list[Estimate] = []
         for width in _ENGINE_WIDTHS:
-            if self._plan.source.config.num_attention_heads % width == 0:
+            if source.config.num_attention_heads % width == 0:
                 for split in splits(len(learner.learners_by_node), gpus, width, team):
                     estimates += filter(None, [self.estimate(split, False), self.estimate(split, True)])
-        # Sizing the memory builds the model on the meta device, so as few as possible are sized.
-        most_that_failed = {False: 0, True: 0}
-        for each in sorted(estimates, key=lambda each: (each.seconds, each.training_seconds)):
-            if each.split.learners > most_that_failed[each.checkpoints]:
-                plan = self._with_split(each.split)
-                if why_experts_do_not_divide(plan.config.learner, plan.source):
-                    continue
-                if self._has_room(plan, each.checkpoints):
-                    return each
-                most_that_failed[each.checkpoints] = each.split.learners
+        divided_experts = expert_shapes(source) if learner.expert_parallel_degree > 1 else []
+
+        # Sizing the memory builds the model, so that is skipped where even more learners have had no room.
+        most_learners_without_room = {False: 0, True: 0}  # Without checkpointing, and with it.
+        for estimate in sorted(estimates, key=lambda each: (each.seconds, each.training_seconds)):
+            if estimate.split.learners <= most_learners_without_room[estimate.checkpoints]:
+                continue
+            plan = self._with_split(estimate.split)
+            if why_experts_do_not_divide(plan.config.learner, source.name, divided_experts):
+                continue
+            if learners_have_room(plan, self._assumed.gpu_bytes, estimate.checkpoints):
+                return estimate
+            most_learners_without_room[estimate.checkpoints] = estimate.split.learners
         return None
-
-    def learners_have_room(self, checkpoints: bool) -> bool:
-        """Whether the plan's own learners do."""
-        return self._has_room(self._plan, checkpoints)
-
-    def _has_room(self, plan: Plan, checkpoints: bool) -> bool:
-        return learners_have_room(plan, self._assumed.gpu_bytes, checkpoints)
 
     def _with_split(self, split: Split) -> Plan:
         counts = list(split.learners_by_node)
