@@ -11,12 +11,12 @@ _LARGEST_ERROR = 0.2
 
 @dataclass
 class AdaptiveKL(RunCallback):
-    """The weight starts at the setting `beta`, and is logged as `beta`."""
+    """Scales the KL weight after each step. It starts at the setting `beta`, and is logged as `beta`."""
 
     priority: ClassVar[int] = 11  # Before the checkpointer.
 
     target: float
-    """For `objective/kl_avg`, which is the mean for one token."""
+    """The wanted value of `objective/kl_avg`, the mean KL of one token."""
     gain: float = 0.5
     """After a step the weight changes by this times the KL's relative error, which counts up to 20%."""
 

@@ -11,7 +11,7 @@ from open_rl.callbacks.base import RunCallback
 
 @dataclass
 class Curriculum(RunCallback):
-    """A group that is all right or all wrong teaches nothing. So a row of pass rate p gets the weight 4p(1 - p).
+    """Gives a row of pass rate p the weight 4p(1 - p), since a group that is all right or all wrong teaches nothing.
 
     A row keeps the full weight until it has been sampled, so this acts from the second pass over the data.
     """

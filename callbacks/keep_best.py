@@ -18,24 +18,28 @@ _MEASURED_ON = "measured_on.txt"
 
 @dataclass
 class KeepBest(MetricWatcher):
-    """The folder is its own record, so this needs no state in checkpoints."""
+    """Exports the model at each new best value. `best.json` has that value, so checkpoints need no state of this."""
 
     @property
-    def _note(self) -> Path:
+    def _best_json(self) -> Path:
         return self.trainer.work_dir / "best" / "best.json"
 
     def pre_train(self) -> None:
-        if self._note.parent.exists() and not self._note.exists():
-            raise InputError(f"{self._note.parent} is not KeepBest's and would be lost. Move it away.")
-        earlier = self._note.with_name(_MEASURED_ON)
+        if self._best_json.parent.exists() and not self._best_json.exists():
+            raise InputError(f"{self._best_json.parent} is not KeepBest's and would be lost. Move it away.")
+        earlier = self._best_json.with_name(_MEASURED_ON)
         barrier()  # The other ranks have looked at the folder before it moves.
         if self.is_leader and earlier.exists() and earlier.read_text() != self.measured_on:
-            moved = set_aside(self._note.parent, "earlier")
+            moved = set_aside(self._best_json.parent, "earlier")
             log.warning("The eval sets have changed. The model that was best on the earlier ones is now in %s.", moved)
 
     def on_value(self, merit: float) -> None:
         sign = 1 if self.mode == "max" else -1
-        kept = json.loads(self._note.read_text()).get(self.metric) if self.is_leader and self._note.exists() else None
+        kept = (
+            json.loads(self._best_json.read_text()).get(self.metric)
+            if self.is_leader and self._best_json.exists()
+            else None
+        )
         if broadcast_object(kept is None or merit > sign * kept):
             note = json.dumps({"step": self.step, self.metric: sign * merit})
-            self.rl.export_model(self._note.parent, {self._note.name: note, _MEASURED_ON: self.measured_on})
+            self.rl.export_model(self._best_json.parent, {self._best_json.name: note, _MEASURED_ON: self.measured_on})

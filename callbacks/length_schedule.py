@@ -9,7 +9,10 @@ from open_rl.callbacks.base import RunCallback
 
 @dataclass
 class LengthSchedule(RunCallback):
-    """With `async_steps`, a length applies to the groups that begin at its step, which are trained on later."""
+    """Sets the response length before each step's sampling.
+
+    With `async_steps`, a length applies to the groups that begin at its step, which are trained on later.
+    """
 
     priority: ClassVar[int] = 5  # After the checkpointer's last save of the step before.
 
@@ -42,5 +45,5 @@ class LengthSchedule(RunCallback):
         self._release()
 
     def _release(self) -> None:
-        """A held length would be saved, and outlive this callback on a resume without it."""
+        """Releases the length. A held one would be saved, and outlive this callback on a resume without it."""
         self.rl.data_loader.set_sampling(self.task, response_length=None)

@@ -59,7 +59,8 @@ class OnExport(RunCallback):
             self._start(self.rl.folder.model)
 
     def close(self) -> None:
-        deadline = time.monotonic() + self.timeout * (not self.rl.halt.agreed)  # A preemption does not wait.
+        patience = 0 if self.rl.halt.agreed else self.timeout  # A preemption does not wait.
+        deadline = time.monotonic() + patience
         for process in self._running:
             try:
                 process.wait(max(0, deadline - time.monotonic()))

@@ -25,5 +25,5 @@ class PiecewiseLR(RunCallback):
         self.rl.train_module.set_lr(rates[-1] if rates else None)
 
     def post_train_batch(self) -> None:
-        """A held rate would be saved, and outlive this callback on a resume without it."""
+        """Releases the rate. A held one would be saved, and outlive this callback on a resume without it."""
         self.rl.train_module.set_lr(None)

@@ -17,12 +17,12 @@ class RunCallback(Callback):
 
     @property
     def rl(self) -> RLTrainer[RolloutLoader]:
-        """`trainer`, with the type that shows the run's parts. In SFT and DPO, the loader is another."""
+        """`trainer`, typed to show the run's parts. In SFT and DPO, its loader is really a `DemonstrationLoader`."""
         return cast(RLTrainer, self.trainer)
 
     @property
     def is_leader(self) -> bool:
-        """Callbacks run on every rank, and only this one writes the run's files."""
+        """Whether this is rank 0. Callbacks run on every rank, and only that one writes the run's files."""
         return get_rank() == 0
 
     @property

@@ -20,8 +20,9 @@ class BeakerProgress(BeakerCallback, Tracker):
     _thread: threading.Thread | None = None
 
     def pre_train(self) -> None:
-        """OLMo-core's asks Beaker here, unguarded, and calls a method that W&B no longer has."""
-        self._url = getattr(getattr(self.trainer.callbacks.get("wandb"), "_run", None), "url", None)
+        """Replaces OLMo-core's hook, which lets Beaker's errors through and calls a method that W&B no longer has."""
+        wandb_run = getattr(self.trainer.callbacks.get("wandb"), "_run", None)
+        self._url = getattr(wandb_run, "url", None)
         if self.enabled and self.is_leader:
             self._update()
 
@@ -36,5 +37,9 @@ class BeakerProgress(BeakerCallback, Tracker):
     def _update(self) -> None:
         self._last_update = time.monotonic()
         if not (self._thread and self._thread.is_alive()):
-            self._thread = threading.Thread(target=self.failing_softly()(self._set_description), daemon=True)
+            self._thread = threading.Thread(target=self._try_to_set_description, daemon=True)
             self._thread.start()
+
+    def _try_to_set_description(self) -> None:
+        with self.failing_softly():
+            self._set_description()

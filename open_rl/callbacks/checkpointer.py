@@ -29,6 +29,7 @@ class PruningCheckpointer(CheckpointerCallback, RunCallback):
     pre_train_checkpoint: bool | None = False
 
     _saved_mid_step: bool = False
+    """Whether the latest checkpoint still lacks what its step's later hooks change. See `_save_after_step`."""
     _saved: Position = Position(0)
     _has_failed: bool = False
 
@@ -93,7 +94,7 @@ class PruningCheckpointer(CheckpointerCallback, RunCallback):
         self.save_last_state()
 
     def save_last_state(self) -> None:
-        """At the end of a run, however it ends. After a failure of its own, there is no second try."""
+        """Saves at the end of a run, however it ends. If an earlier save has failed, it does not try again."""
         position = self.rl.position
         if not self.enabled or self._has_failed or position == Position(0):
             return
@@ -149,6 +150,11 @@ class PruningCheckpointer(CheckpointerCallback, RunCallback):
 
 
 def _root_cause(error: Any) -> BaseException:
-    while isinstance(error, CheckpointException) or (not isinstance(error, OSError) and error.__context__):
-        error = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error.__context__
-    return error
+    """Unwraps torch's errors down to the OSError behind them, or else to the innermost error."""
+    while True:
+        if isinstance(error, CheckpointException):
+            error, _traceback = next(iter(error.failures.values()))  # That of the first rank that failed.
+        elif not isinstance(error, OSError) and error.__context__:
+            error = error.__context__
+        else:
+            return error

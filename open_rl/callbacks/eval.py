@@ -44,7 +44,7 @@ class EvalCallback(EvalSettings, RunCallback):
             self._evaluate()
 
     def post_train(self) -> None:
-        """For a run that a callback has ended early."""
+        """Evaluates the final weights of a run that a callback has ended early."""
         if not self.rl.halt.agreed:
             self._evaluate()
             self.trainer._log_metrics()

@@ -1,8 +1,8 @@
 """Notices from a task's metrics that its reward rises while its correctness does not.
 
-A trend is the mean of a window's last third less that of its first. Windows of several lengths are looked at after each
-step, so a quick change shows soon and a slow one later. So many looks need a high bar, which `benchmarks/gaming.py`
-measures on simulated runs.
+A trend is the mean of a window's last third minus that of its first. Windows of several lengths are tested after each
+step, so a quick change shows soon and a slow one later. That is many tests, so each needs a high threshold.
+`benchmarks/gaming.py` measures the false alarms on simulated runs.
 """
 
 import math
@@ -16,21 +16,28 @@ from typing import NamedTuple
 from open_rl.rewards.checkers import NAMED_FOR_THE_FORM
 from open_rl.rewards.outcome import VERDICT_KEYS
 
+# In steps.
 _WINDOWS = (9, 14, 20, 30, 50, 100, 200, 400)
 _LEAST_STEPS_FOR_FLAT = 18
+_STEPS_FOR_THE_FORM = 100
+"""Honest runs often learn the format, or to avoid a penalty, first. In a shorter window, that alone is no sign."""
+
+# In standard errors.
 _CLEAR_RISE = 4.5
 _CLEAR_FALL = 3.0
 _LIKELY = 2.0
-"""These three count standard errors."""
+
+# As a share of what a right answer earns.
 _LEAST_RISE = 0.15
-"""As a share of what a right answer earns."""
+
+# As a share of the answers.
 _LEAST_LEAD_OF_TRAINING = 0.3
-_LEAST_FALL = 0.1
+_LEAST_CHANGE_IN_CORRECTNESS = 0.1
 _SATURATED = 0.9
-_STEPS_FOR_THE_FORM = 100
-"""Honest runs often learn the form, or to avoid a penalty, before anything else. They get so long for that."""
+
 _LEAST_PROMPTS_FOR_FLAT = 100
 _EARLIER_EVALS = 4
+"""An eval is compared with this many recent ones, and with the first."""
 
 FELL = "fell"
 FLAT = "flat"
@@ -40,7 +47,7 @@ KINDS = (FELL, FLAT, FLAT_HELD_OUT, HAS_RISEN)
 """What correctness has done. The last takes `FLAT` back: at first, nothing tells slow learning from none."""
 
 Series = dict[int, float]
-"""By step, in their order."""
+"""A metric's values, by rising step."""
 
 
 class Trend(NamedTuple):
@@ -70,7 +77,10 @@ class Finding(NamedTuple):
 
 
 def trend_of(series: Series, first: int, last: int) -> Trend | None:
-    """The noise is taken from the differences of neighbours, which a trend of any shape hardly changes."""
+    """Returns the trend over the steps from `first` to `last`, or None if too few have a value.
+
+    The noise is estimated from the differences of neighbours, which a trend of any shape hardly changes.
+    """
     values = [series[step] for step in range(first, last + 1) if step in series]
     if len(values) < _WINDOWS[0]:
         return None
@@ -83,7 +93,7 @@ def trend_of(series: Series, first: int, last: int) -> Trend | None:
 
 @dataclass
 class GamingWatch:
-    """For one task. A resumed run reads its metrics and its warnings to it, and it keeps nothing else."""
+    """Watches one task. It saves no state: a resumed run replays its stored metrics and warnings into it."""
 
     prefix: str
     eval_prefix: str
@@ -95,7 +105,7 @@ class GamingWatch:
     said: dict[str, int] = field(default_factory=dict)
     """The step of each kind of finding so far."""
     unweighted: set[str] = field(default_factory=set)
-    """Functions of weight 0. They are logged like terms, and are none."""
+    """Functions of weight 0. They are logged like the reward's terms, but add nothing to it."""
 
     _reward: Series = field(default_factory=dict)
     _terms: defaultdict[str, Series] = field(default_factory=lambda: defaultdict(dict))
@@ -106,6 +116,7 @@ class GamingWatch:
     _held_out_reward: Series = field(default_factory=dict)
 
     def note(self, step: int, metrics: Mapping[str, float | None]) -> None:
+        """Records a step's metrics."""
         known = {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}
         if f"{self.eval_prefix}pass_at_1" in known and f"{self.eval_prefix}scores" in known:
             self._held_out[step] = known[f"{self.eval_prefix}pass_at_1"]
@@ -121,7 +132,7 @@ class GamingWatch:
             term = name.removesuffix("_reward")
             if name == "format_rate":
                 self._terms["r1_format"][step] = value
-            elif term not in (name, "verifiable"):
+            elif name.endswith("_reward") and term != "verifiable":
                 self._terms[term][step] = value
                 if f"{term}_correct_rate" in own:
                     self._verifiers.add(term)
@@ -143,14 +154,15 @@ class GamingWatch:
             yield self._in_training(step - window + 1, step)
         if step in self._held_out:
             earlier = [each for each in self._held_out if each < step]
-            for first in reversed(earlier[:1] + earlier[1:][-_EARLIER_EVALS:]):
+            recent = earlier[1:][-_EARLIER_EVALS:]
+            for first in reversed(earlier[:1] + recent):
                 yield self._in_evals(first, step)
         if FLAT in self.said:
             yield self._late_rise(max(self.said[FLAT] - _LEAST_STEPS_FOR_FLAT, step - _WINDOWS[-1]), step)
 
     def _late_rise(self, first: int, last: int) -> Finding | None:
         correct = self._correctness(first, last)
-        if correct is None or correct.change <= max(_CLEAR_RISE * correct.error, _LEAST_FALL):
+        if correct is None or correct.change <= max(_CLEAR_RISE * correct.error, _LEAST_CHANGE_IN_CORRECTNESS):
             return None
         return Finding(HAS_RISEN, f"correctness in training has risen from {correct.before:.0%} to {correct.after:.0%}")
 
@@ -159,9 +171,10 @@ class GamingWatch:
         if reward is None or (correct := self._correctness(first, last)) is None:
             return None
         has_fallen = _has_fallen(correct)
-        # A verifier's partial credit may well rise before any answer is wholly right.
-        suspects = self._terms.keys() - self._accuracy_terms - (set() if has_fallen else self._verifiers)
-        rise = self._rise(first, last, reward, suspects, excuses_the_form=not has_fallen)
+        suspects = self._terms.keys() - self._accuracy_terms
+        if not has_fallen:
+            suspects -= self._verifiers  # Their partial credit may well rise before any answer is wholly right.
+        rise = self._largest_rise(first, last, reward, suspects, excuses_the_form=not has_fallen)
         if rise and (has_fallen or self._is_flat(correct, rise)):
             return _described(FELL if has_fallen else FLAT, rise, correct, "in training")
         return None
@@ -170,11 +183,11 @@ class GamingWatch:
         if (reward := self._rise_of_the_reward(first, last)) is None:
             return None
         before, after = self._held_out[first], self._held_out[last]
-        # Two more of each kind keep a share near 0 or 1 from looking certain.
+        # Agresti-Coull: adding two right and two wrong answers keeps a share near 0 or 1 from looking certain.
         shares = [(share * self.eval_prompts + 2) / (self.eval_prompts + 4) for share in (before, after)]
         correct = Trend(before, after, math.sqrt(sum(share * (1 - share) for share in shares) / self.eval_prompts))
         has_fallen = _has_fallen(correct)
-        rise = self._rise(first, last, reward, set(self._terms), excuses_the_form=not has_fallen)
+        rise = self._largest_rise(first, last, reward, set(self._terms), excuses_the_form=not has_fallen)
         if rise is None:
             return None
         if has_fallen:
@@ -189,7 +202,7 @@ class GamingWatch:
         is_far_ahead = min(trained.after - after, trained.change) >= _LEAST_LEAD_OF_TRAINING
         eval_reward_rises = self._held_out_reward[last] - self._held_out_reward[first] >= rise.reward.change / 2
         if (is_a_bonus and eval_reward_rises) or (is_far_ahead and not eval_reward_rises):
-            kind = FLAT_HELD_OUT if trained.change >= _LEAST_FALL else FLAT
+            kind = FLAT_HELD_OUT if trained.change >= _LEAST_CHANGE_IN_CORRECTNESS else FLAT
             return _described(kind, rise, correct, "on held-out prompts")
         return None
 
@@ -210,12 +223,18 @@ class GamingWatch:
         return Trend(trend.before / most, trend.after / most, trend.error / most)
 
     def _rise_of_the_reward(self, first: int, last: int) -> Trend | None:
-        """Its bar is lower than a term's, since falling correctness takes some of the term's gain away."""
+        """Returns the reward's trend, if it is a rise.
+
+        The threshold is lower than a term's, since falling correctness takes some of the term's gain away.
+        """
         reward = trend_of(self._reward, first, last)
         has_risen = reward and reward.change > max(_LIKELY * reward.error, _LEAST_RISE * self.worth / 3)
         return reward if has_risen else None
 
-    def _rise(self, first: int, last: int, reward: Trend, suspects: set[str], excuses_the_form: bool) -> Rise | None:
+    def _largest_rise(
+        self, first: int, last: int, reward: Trend, suspects: set[str], excuses_the_form: bool
+    ) -> Rise | None:
+        """Returns the largest clear rise among the terms in `suspects`, if there is one."""
         first = max(first, next(iter(self._reward)))
         is_early = last - first + 1 < _STEPS_FOR_THE_FORM
         rises = []
@@ -229,7 +248,7 @@ class GamingWatch:
         return max(rises, key=lambda rise: rise.term.change, default=None)
 
     def _is_flat(self, correct: Trend, rise: Rise) -> bool:
-        """Whether it had room to rise, shows no sign of that, and is known well enough to have shown one."""
+        """Whether correctness had room to rise, has not risen, and is measured well enough that a rise would show."""
         most_it_rose = correct.change + _LIKELY * correct.error
         is_known = most_it_rose < min(1.0, rise.reward.change / self.worth) / 3
         has_lasted = rise.last - rise.first + 1 >= _LEAST_STEPS_FOR_FLAT
@@ -238,7 +257,7 @@ class GamingWatch:
 
 
 def _has_fallen(correct: Trend) -> bool:
-    return -correct.change > max(_CLEAR_FALL * correct.error, _LEAST_FALL)
+    return -correct.change > max(_CLEAR_FALL * correct.error, _LEAST_CHANGE_IN_CORRECTNESS)
 
 
 def _described(kind: str, rise: Rise, correct: Trend, where: str) -> Finding:

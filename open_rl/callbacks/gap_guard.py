@@ -21,12 +21,15 @@ _USUAL_GAP = {"float32": 0.005, "bfloat16": 0.2, "fp8": 0.5}
 
 @dataclass
 class GapGuardCallback(RunCallback):
-    """The second check of a sync, and the only one for stock servers: sampler and trainer agree on log-probs."""
+    """Stops the run if the sampler's and the trainer's log-probs differ, which means that the weight sync is broken.
+
+    Servers with our extension also compare checksums. For stock servers, this is the only check.
+    """
 
     priority: ClassVar[int] = 45
 
     probe_every: int = 20
-    """For servers with our extension, whose checksums are checked at every sync."""
+    """Steps between probes of the servers with our extension, whose checksums are checked at every sync."""
 
     _limit: float = math.inf
     _is_on_policy: bool = False
@@ -45,7 +48,7 @@ class GapGuardCallback(RunCallback):
         self._allowance = from_first_rank(lambda: max(_gap_of_truncation(group.sampling) for group in batch["groups"]))
 
     def pre_first_update(self) -> None:
-        """The first gradient is in place, so the trainer's log-probs are known, and no weight has changed yet."""
+        """Checks the batch's gap. By now the trainer's log-probs are known, and no weight has changed yet."""
         module = self.rl.train_module
         is_policy_trained = MEAN_GAP in module.update_metrics
         if not (is_policy_trained and self._is_on_policy):
@@ -65,7 +68,7 @@ class GapGuardCallback(RunCallback):
         return self.rl.data_loader.sampling
 
     def _probe(self) -> None:
-        """A fresh sample tests the weights even when the batches are stale."""
+        """Checks the gap on a short fresh sample, which tests the weights even when the batches are stale."""
         if self.rl.halt.agreed:
             return
         length = min(_PROBE_TOKENS, self._sampling.max_tokens)
@@ -87,7 +90,8 @@ class GapGuardCallback(RunCallback):
         self.rl.halt.agree()
 
     def _check(self, subject: str, gap: float, limit: float) -> bool:
-        if not gap <= limit:
+        """Returns whether the gap is within the limit, and halts the run if not."""
+        if not gap <= limit:  # Written this way, NaN fails too.
             self.rl.halt.request(
                 RunError(
                     f"The weight sync is broken: at step {self.step}, the sampler's and the trainer's log-probs of "
@@ -99,7 +103,10 @@ class GapGuardCallback(RunCallback):
 
 
 def _gap_of_truncation(sampling: Sampling) -> float:
-    """Without the mask's replay, vLLM's log-probs exceed the trainer's by minus the log of the mass that was kept."""
+    """Returns the largest gap that top-k and top-p explain.
+
+    Without the mask's replay, vLLM's log-probs exceed the trainer's by minus the log of the mass that was kept.
+    """
     if sampling.replays_mask:
         return 0.0
     return math.inf if sampling.top_k else -math.log(sampling.top_p)

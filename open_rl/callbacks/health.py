@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from open_rl.algorithms.teacher import Teacher, TopTokensTeacher
 from open_rl.callbacks.base import RunCallback
 from open_rl.callbacks.gaming_watch import FLAT, HAS_RISEN, KINDS, Finding, GamingWatch
 from open_rl.callbacks.split_watch import SplitWatch
@@ -33,17 +34,17 @@ class HealthCallback(RunCallback):
     _recent: deque[dict[str, float]] = field(default_factory=deque)
     _all_zero: bool = False
     _first_entropy: float | None = None
-    _given: set[str] = field(default_factory=set)
+    _warned: set[str] = field(default_factory=set)
     _split: SplitWatch | None = None
     _gaming: dict[str, GamingWatch] = field(default_factory=dict)
     """By task."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"first_entropy": self._first_entropy, "given": self._given}
+        return {"first_entropy": self._first_entropy, "given": self._warned}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._first_entropy = state_dict["first_entropy"]
-        self._given = state_dict["given"]
+        self._warned = state_dict["given"]
 
     def pre_train(self) -> None:
         settings = self.rl.settings
@@ -58,17 +59,21 @@ class HealthCallback(RunCallback):
 
     def _start_watching_for_gaming(self) -> None:
         tasks = self.rl.data_loader.queue.tasks
-        is_flat = list(tasks) == [DEFAULT_TASK]
+        has_only_default_task = list(tasks) == [DEFAULT_TASK]
         producer = self.rl.data_loader.sampler.producer
         assert producer is not None
         warned_at = {row["name"]: row["step"] for row in read_jsonl(self.rl.folder.warnings)}
         for name, task in tasks.items():
-            prefixes = ("", "eval/") if is_flat else (f"tasks/{name}/", f"eval/{name}/")
-            checkers = producer.scorer_of(name).likeliest_checkers
-            watch = GamingWatch(*prefixes, len(task.eval_prompts), task.highest_reward, checkers)
+            watch = GamingWatch(
+                prefix="" if has_only_default_task else f"tasks/{name}/",
+                eval_prefix="eval/" if has_only_default_task else f"eval/{name}/",
+                eval_prompts=len(task.eval_prompts),
+                worth=task.highest_reward,
+                checkers=producer.scorer_of(name).likeliest_checkers,
+            )
             for kind in KINDS:
-                if _name_of_gaming(name, kind) in warned_at:
-                    watch.said[kind] = warned_at[_name_of_gaming(name, kind)]
+                if _gaming_warning_name(name, kind) in warned_at:
+                    watch.said[kind] = warned_at[_gaming_warning_name(name, kind)]
             self._gaming[name] = watch
         # Across an edit of the rewards, a rise is not the model's doing.
         edits = [change.step for change in self.rl.checkpointer.record.changes if _ABOUT_REWARDS.search(change.name)]
@@ -83,7 +88,7 @@ class HealthCallback(RunCallback):
             self._all_zero = {reward for score in scores for reward in score.every_reward} == {0}
             for group in batch["groups"]:
                 for sample in group.samples:
-                    self._gaming[group.prompt.task].unweighted |= _without_weight(sample.score)
+                    self._gaming[group.prompt.task].unweighted |= _unweighted_functions(sample.score)
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
         self._watch_for_gaming(step, metrics)
@@ -95,12 +100,12 @@ class HealthCallback(RunCallback):
         # A short run gets its warnings at its end.
         if len(self._recent) >= min(self.window, self.trainer.max_steps or 0):
             for name, (is_true, warning) in self._signs().items():
-                if is_true and name not in self._given:
-                    self._given.add(name)
+                if is_true and name not in self._warned:
+                    self._warned.add(name)
                     self._warn(name, warning)
 
     def _warn(self, name: str, text: str) -> None:
-        """Also keeps the warning for the report."""
+        """Logs a warning, and stores it for the report."""
         log.warning(text)
         others = [row for row in read_jsonl(self.rl.folder.warnings) if row["name"] != name]
         write_jsonl(self.rl.folder.warnings, [*others, {"step": self.step, "name": name, "text": text}])
@@ -109,9 +114,9 @@ class HealthCallback(RunCallback):
         for task, watch in self._gaming.items():
             watch.note(step, metrics)
             if finding := watch.finding(step):
-                self._warn(_name_of_gaming(task, finding.kind), self._about_gaming(task, finding))
+                self._warn(_gaming_warning_name(task, finding.kind), self._gaming_warning(task, finding))
 
-    def _about_gaming(self, task: str, finding: Finding) -> str:
+    def _gaming_warning(self, task: str, finding: Finding) -> str:
         whose, only = ("", []) if task == DEFAULT_TASK else (f" of the task {task}", ["--task", task])
         if finding.kind == HAS_RISEN:
             step = self._gaming[task].said[FLAT]
@@ -126,7 +131,7 @@ class HealthCallback(RunCallback):
         return text
 
     def _watch_the_split(self, metrics: dict[str, float]) -> None:
-        """Says it once for each start, since a resume may have taken the advice."""
+        """Advises on the split of the GPUs, once for each start, since a resume may have changed the split."""
         engine = self.rl.engine
         if self._split and isinstance(engine, VLLMEngine) and engine.pool:
             idle_seconds = fmean(server.idle_seconds for server in engine.pool.servers)
@@ -139,15 +144,15 @@ class HealthCallback(RunCallback):
         return mean / (self._mean(per) or 1.0) if per else mean
 
     def _signs(self) -> dict[str, tuple[bool, str]]:
-        has_teacher = self.rl.settings["teacher_name_or_path"] or self.rl.settings["teacher_context_key"]
+        """Returns for each warning's name whether it applies now, and its text."""
+        has_teacher = any(isinstance(each, Teacher | TopTokensTeacher) for each in self.rl.data_loader.estimators)
         all_zero = self._mean("all_zero") == 1 and not has_teacher
-        filtered = self._mean("batch/filtered_prompts", "batch/sampled_prompts")
+        filtered = self._mean("batch/filtered_prompts", per="batch/sampled_prompts")
         all_unscored = self._mean("val/unscored_rate") == 1
         cut_off = 1 - self._mean("val/stop_rate")
         entropy = self._mean("sampler/entropy")
-        sampling, scoring = (
-            self._mean(f"time/{part}", "time/total") for part in ("trainer_waiting_for_data", "rewards")
-        )
+        sampling = self._mean("time/trainer_waiting_for_data", per="time/total")
+        scoring = self._mean("time/rewards", per="time/total")
         uses_vllm = self.rl.settings["engine"] == "vllm"
         faster = (
             "Raise async_steps or vllm_num_engines."
@@ -188,10 +193,10 @@ class HealthCallback(RunCallback):
         }
 
 
-def _name_of_gaming(task: str, kind: str) -> str:
+def _gaming_warning_name(task: str, kind: str) -> str:
     return f"gamed {task}: {kind}"
 
 
-def _without_weight(score: Score) -> set[str]:
-    """A function of weight 0 logs its own value, and adds nothing."""
+def _unweighted_functions(score: Score) -> set[str]:
+    """Returns the reward functions of weight 0, which log a value of their own but have no share in the reward."""
     return {name for name, share in score.shares.items() if not share and score.metrics.get(f"{name}_reward")}

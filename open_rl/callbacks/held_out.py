@@ -50,7 +50,7 @@ class HeldOutCallback(EvalCallback):
 
 
 def _metrics(by_source: dict[str, list[Totals]]) -> dict[str, float]:
-    """Returns them pooled under `eval/`, and below that by source."""
+    """Returns the means over all sources under `eval/`, and each source's under `eval/SOURCE/`."""
     metrics = _means([totals for own in by_source.values() for totals in own], "eval/")
     for name, own in by_source.items():
         metrics |= _means(own, f"eval/{name}/")

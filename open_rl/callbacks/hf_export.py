@@ -62,9 +62,9 @@ class HFExportCallback(ExportSettings, RunCallback):
 
     def pre_train(self) -> None:
         # After a resume, this makes up for an export that a kill cut short.
-        if self.is_due(self.save_freq) and not (
-            self.rl.position.updates or broadcast_object(self._step_folder.exists())
-        ):
+        if not self.is_due(self.save_freq) or self.rl.position.updates:
+            return  # With updates, the weights are past this step's.
+        if not broadcast_object(self._step_folder.exists()):
             self.rl.export_model(self._step_folder)
 
     def post_step(self) -> None:

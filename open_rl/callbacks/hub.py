@@ -22,7 +22,7 @@ _ANY_WEIGHTS = ("*.safetensors", "*model*.bin", "*.gguf", "*.pt", "*.pth", "*.h5
 
 
 class Repository:
-    """Building this creates the repository and its branch, if need be."""
+    """The branch that gets the model. Building this creates the repository and the branch, if need be."""
 
     def __init__(self, settings: ExportSettings) -> None:
         self._settings = settings
@@ -47,7 +47,10 @@ class Repository:
         held = self.weights()
         if self._branch != "main":
             held -= self.weights("main")  # A new branch begins with them, and they stay where they are.
-        if not held <= set(uploaded) and not held <= {*uploaded, *map(_sha256, export.glob("*.safetensors"))}:
+        foreign = held - set(uploaded)
+        if foreign:  # Hashing the export is slow, so it is done only if it can matter.
+            foreign -= {_sha256(path) for path in export.glob("*.safetensors")}
+        if foreign:
             raise InputError(
                 f"The branch {self._branch} of {self.name} holds a model that is not this run's, and push_to_hub would "
                 "replace it. Choose another hf_repo_id or hf_repo_revision, or set hf_repo_overwrite."

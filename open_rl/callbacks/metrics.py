@@ -30,7 +30,9 @@ class MetricsCallback(RunCallback):
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
         is_new = self._last_row.get("step") != step
-        self._last_row = {**({"step": step} if is_new else self._last_row), **_as_json(metrics)}
+        if is_new:
+            self._last_row = {"step": step}
+        self._last_row = self._last_row | _as_json(metrics)
         if not self.is_leader:
             return
         if not is_new:
@@ -51,5 +53,5 @@ class MetricsCallback(RunCallback):
 
 
 def _as_json(metrics: dict[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN."""
+    """Sorts the metrics by name. Values that are not finite become None, since JSON cannot hold them."""
     return {name: value if math.isfinite(value) else None for name, value in sorted(metrics.items())}

@@ -3,7 +3,7 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from olmo_core.distributed.utils import barrier
 
@@ -44,7 +44,7 @@ class RemoteCopyCallback(RunCallback):
             self._copier.offer(list(self._local.by_position().values()))
 
     def post_train(self) -> None:
-        """The trainer also calls this after a failure, once the last state is saved."""
+        """Waits for the last copies. The trainer also calls this after a failure, once the last state is saved."""
         if self.is_leader:
             self.pre_load_batch()
             with Activity(f"Copying the checkpoint to {self.url}", None):
@@ -54,10 +54,22 @@ class RemoteCopyCallback(RunCallback):
         barrier()  # Once a rank has ended, the others get only seconds.
 
     def close(self) -> None:
-        """It also runs after a failure that allows no save, and so no wait for the copies."""
+        """Warns of checkpoints that are not copied. After a failure that allows no save, nothing waits for them."""
         if copier := getattr(self, "_copier", None):
             for path in copier.stop():
                 log.warning("%s is NOT copied to %s. Keep this disk, or it is lost.", path, self.url)
+
+
+class _Version(NamedTuple):
+    """A checkpoint as it was at some time. Its `AFTER_STEP` file is written later, and then it is copied again."""
+
+    path: Path
+    changed_at: int
+
+    @classmethod
+    def of(cls, checkpoint: Path) -> "_Version":
+        after_step = checkpoint / AFTER_STEP
+        return cls(checkpoint, after_step.stat().st_mtime_ns if after_step.exists() else 0)
 
 
 class _Copier:
@@ -73,17 +85,16 @@ class _Copier:
         self._keep = keep
         self._being_copied = being_copied
         self._changed = threading.Condition()
-        self._offered: list[tuple[Path, int]] = []
-        """Each checkpoint, with the time of its last change."""
-        self._done: set[tuple[Path, int]] = set()
+        self._offered: list[_Version] = []
+        self._done: set[_Version] = set()
         self._failing_since: float | None = None
         self._warned_at = 0.0
         self._is_stopped = False
         threading.Thread(target=self._work, name="remote copy", daemon=True).start()
 
     def offer(self, checkpoints: list[Path]) -> None:
-        later_files = {path: path / AFTER_STEP for path in checkpoints}
-        offered = [(path, file.stat().st_mtime_ns if file.exists() else 0) for path, file in later_files.items()]
+        """Sets which checkpoints are to be copied. They come oldest first."""
+        offered = [_Version.of(path) for path in checkpoints]
         with self._changed:
             self._offered = offered
             self._changed.notify_all()
@@ -103,9 +114,9 @@ class _Copier:
         with self._changed:
             self._is_stopped = True
             self._changed.notify_all()
-            return [path for path, _ in self._waiting()]
+            return [version.path for version in self._waiting()]
 
-    def _waiting(self) -> list[tuple[Path, int]]:
+    def _waiting(self) -> list[_Version]:
         return [each for each in self._offered if each not in self._done]
 
     def _work(self) -> None:
@@ -117,7 +128,7 @@ class _Copier:
                 if self._is_stopped:
                     return
                 newest = self._waiting()[-1]
-            is_done = self._copy(newest[0])
+            is_done = self._copy(newest.path)
             pause = 0 if is_done else min(2 * pause + 1, _LONGEST_PAUSE)
             with self._changed:
                 if is_done:
@@ -125,6 +136,7 @@ class _Copier:
                 self._changed.notify_all()
 
     def _copy(self, checkpoint: Path) -> bool:
+        """Returns False if the copy must be tried again."""
         self._being_copied.add(checkpoint)
         try:
             self._remote.send(checkpoint, self._folder, self._run_id)

@@ -34,7 +34,8 @@ class ReportCallback(Tracker):
         self._state_after_error = None
 
     def post_step(self) -> None:
-        if self.is_leader and (self.step.bit_count() == 1 or self.is_due(self.samples_every) or self.is_last_step):
+        is_power_of_two = self.step.bit_count() == 1
+        if self.is_leader and (is_power_of_two or self.is_due(self.samples_every) or self.is_last_step):
             with self.failing_softly():
                 self._keep_samples()
 
@@ -82,7 +83,7 @@ def _state_after(cause: BaseException) -> State:
 
 
 def _line(number: int, group: Group, episode: Episode) -> dict[str, Any]:
-    """Its fields are named as in the traces and the evals, but there are no tokens."""
+    """Returns a sample's line. Its fields are named as in the traces and the evals, but it has no tokens."""
     example = group.prompt.example
     sample = episode.sample
     return {

@@ -15,9 +15,13 @@ class EvalSettings(Settings):
     eval_pass_at_k: int = setting(
         1, "Samples of each eval prompt, and the largest k of pass@k.", minimum=1, maximum=1_000_000
     )
-    eval_temperature: float | None = setting(None, "0 is greedy. Unset, it is temperature.", minimum=0)
-    eval_top_p: float | None = setting(None, "Unset, it is vllm_top_p.", above=0, maximum=1)
-    eval_response_length: int | None = setting(None, "Unset, it is response_length.", minimum=1)
+    eval_temperature: float | None = setting(
+        None, "The temperature of evals; 0 is greedy. Unset, it is temperature.", minimum=0
+    )
+    eval_top_p: float | None = setting(None, "The top-p of evals. Unset, it is vllm_top_p.", above=0, maximum=1)
+    eval_response_length: int | None = setting(
+        None, "The most tokens of an eval's answer. Unset, it is response_length.", minimum=1
+    )
 
     def unused(self) -> Iterator[Unused]:
         if self.eval_temperature == 0:
@@ -80,11 +84,11 @@ class ExportSettings(Settings):
     save_freq: int = setting(200, "Steps between Hugging Face folders in hf_steps/; 0 or less for none.")
     push_to_hub: bool = setting(False, "Upload the final model to hf_repo_id.")
     hf_repo_id: str | None = setting(None, "The hub repository, as OWNER/NAME. It is created if need be.")
-    hf_repo_revision: str | None = setting(None, "The branch that gets it. Unset, it is main.")
+    hf_repo_revision: str | None = setting(None, "The branch to upload to. Unset, it is main.")
     hub_private_repo: bool = setting(
-        True, "A new repository is private, and a public one is refused. With false, a new one is public."
+        True, "Upload only to a private repository. With false, a new repository is public."
     )
-    hf_repo_overwrite: bool = setting(False, "Replace a model on that branch that is not this run's.")
+    hf_repo_overwrite: bool = setting(False, "Let the upload replace a model that is not this run's.")
 
     def check(self) -> None:
         if self.push_to_hub and not self.hf_repo_id:
@@ -102,9 +106,9 @@ class TrackingSettings(Settings):
     """Tracking"""
 
     with_tracking: bool = setting(False, "Log to Weights & Biases.")
-    wandb_project: str | None = setting(None, "Unset, it is $WANDB_PROJECT, or else open_rl.")
-    wandb_entity: str | None = setting(None, "Unset, it is your default one.")
-    wandb_group_name: str | None = setting(None, "Unset, it is exp_name.")
+    wandb_project: str | None = setting(None, "The W&B project. Unset, it is $WANDB_PROJECT, or else open_rl.")
+    wandb_entity: str | None = setting(None, "The W&B user or team. Unset, it is your default one.")
+    wandb_group_name: str | None = setting(None, "The W&B group. Unset, it is exp_name.")
     with_tensorboard: bool = setting(False, "Log to TensorBoard, in OUTPUT_DIR/tensorboard.")
     send_slack_alerts: bool = setting(False, "Tell $SLACK_WEBHOOK_URL when the run ends or fails.")
     try_auto_save_to_beaker: bool = setting(True, "In a Beaker job, copy the final model to the job's result.")

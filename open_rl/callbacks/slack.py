@@ -50,7 +50,7 @@ class SlackAlerts(SlackNotifierCallback, Tracker):
         self._send(msg, self.rl.settings["run_name"] or self.rl.settings["exp_name"], self.step)
 
     def _send(self, message: str, run_name: str, step: int) -> None:
-        """The notifier's own has no time limit, overlooks a refusal, and logs the URL, which is a secret."""
+        """Posts a message. OLMo-core's way has no time limit, overlooks a refusal, and logs the secret URL."""
         text = f"Run `{self.name or run_name}` {message}\nIt is at step {step:,}."
         if job := os.environ.get(slack_notifier.BEAKER_JOB_ID_ENV_VAR):
             text += f" Its Beaker job is {job}."

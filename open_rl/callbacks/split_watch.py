@@ -9,38 +9,47 @@ from open_rl.engines.vllm.splits import Split, splits
 
 _FIRST_STEPS = 10  # These compile, and fill the queue.
 _MEASURED_STEPS = 20
-_WORTH_SAYING = 0.85  # Of the step's time.
+_WORTH_SAYING = 0.85  # A split is advised only if a step would take at most this share of its present time.
 
 
 class SplitWatch:
-    """Takes each side's time to fall in proportion to its GPUs. An engine with any request counts as busy."""
+    """Predicts a step's time under other splits of the GPUs between learners and engines.
+
+    It assumes that each side's time falls in proportion to its GPUs. An engine with any request counts as busy.
+    """
 
     def __init__(self, settings: Mapping[str, Any], gpus: int) -> None:
         """`gpus` are those of one node."""
         learners = list(settings["num_learners_per_node"] or [1])
         nodes = max(settings["num_nodes"] or 1, len(learners))
-        width = settings["vllm_tensor_parallel_size"]
-        team = settings["tensor_parallel_degree"] * settings["sequence_parallel_size"]
-        self._own = Split(tuple(learners), settings["vllm_num_engines"], width)
+        gpus_per_engine = settings["vllm_tensor_parallel_size"]
+        gpus_per_replica = settings["tensor_parallel_degree"] * settings["sequence_parallel_size"]
+        self._own = Split(tuple(learners), settings["vllm_num_engines"], gpus_per_engine)
         # A job on a part of its nodes may have no right to the rest.
-        used = self._own.learners + self._own.engines * width
-        self._others = list(splits(nodes, min(gpus, used), width, team))
+        used = self._own.learners + self._own.engines * gpus_per_engine
+        self._others = list(splits(nodes, min(gpus, used), gpus_per_engine, gpus_per_replica))
         self._steps_to_skip = _FIRST_STEPS
         self._rows: list[Mapping[str, float]] = []
         self._idle_before = self._began = 0.0
 
     def advice_after(self, metrics: Mapping[str, float], idle_seconds: float) -> str | None:
-        """Takes each step's metrics, and how long an engine has so far been without requests."""
+        """Records a step, and may return advice. `idle_seconds` is an engine's total time without requests so far."""
         if self._steps_to_skip:
             self._steps_to_skip -= 1
-        else:
-            self._rows.append(metrics)
-        if 0 < len(self._rows) < _MEASURED_STEPS:
+            self._begin_window(idle_seconds)
             return None
-        now = time.monotonic()
-        advice = self._advice((idle_seconds - self._idle_before) / (now - self._began)) if self._rows else None
-        self._rows, self._idle_before, self._began = [], idle_seconds, now
+        self._rows.append(metrics)
+        if len(self._rows) < _MEASURED_STEPS:
+            return None
+        idle_share = (idle_seconds - self._idle_before) / (time.monotonic() - self._began)
+        advice = self._advice(idle_share)
+        self._begin_window(idle_seconds)
         return advice
+
+    def _begin_window(self, idle_seconds: float) -> None:
+        self._rows = []
+        self._idle_before = idle_seconds
+        self._began = time.monotonic()
 
     def _advice(self, idle_share: float) -> str | None:
         def mean(part: str) -> float:

@@ -14,7 +14,7 @@ UNSUPPORTED: dict[type[stock.Callback], str] = {
     stock.HFConverterCallback: "Set save_freq instead.",
     stock.GAPMonitorCallback: "Read trainer.train_module.model in a callback of your own instead.",
 }
-"""They need OLMo-core's own train module or data loader."""
+"""The callbacks that need OLMo-core's own train module or data loader, each with what to do instead."""
 
 
 def adapt(callback: stock.Callback) -> stock.Callback:
@@ -29,5 +29,5 @@ def adapt(callback: stock.Callback) -> stock.Callback:
 
 
 def _finish_wandb(callback: stock.WandBCallback, exit_code: int = 0) -> None:
-    """OLMo-core's own passes `quiet`, which W&B no longer takes."""
+    """Replaces OLMo-core's `finalize`, which passes `quiet`. W&B no longer takes that."""
     callback.wandb.finish(exit_code=exit_code)

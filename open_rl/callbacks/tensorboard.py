@@ -21,8 +21,10 @@ class TensorBoardTracker(Tracker):
                 self._writer = SummaryWriter(self.rl.folder.path / "tensorboard", purge_step=redone, flush_secs=20)
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        if not self._writer:
+            return
         with self.failing_softly():
-            for name, value in metrics.items() if self._writer else ():
+            for name, value in metrics.items():
                 self._writer.add_scalar(name, value, step)
 
     def close(self) -> None:

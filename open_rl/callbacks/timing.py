@@ -32,7 +32,7 @@ class TimingCallback(RunCallback):
     _is_mid_step: bool = False
 
     def state_dict(self) -> dict[str, Any]:
-        """A checkpoint is saved in mid-step. Should the process die right then, this is what the step took."""
+        """Saves the step's times so far, so that they are logged even if the process dies right after the save."""
         return {"so_far": self._measure(self.rl.stopwatch.so_far()) if self._is_mid_step else {}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

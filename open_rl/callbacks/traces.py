@@ -28,7 +28,7 @@ class TracesCallback(RunCallback):
     priority: ClassVar[int] = 15
 
     folder: str | None = None
-    """Another place for them, to which the run's traces/ is then a link."""
+    """Another folder for the traces. The run's traces/ is then a link to it."""
 
     _trace: "Trace | None" = None
 
@@ -83,11 +83,12 @@ class Trace:
         self._path = path
         decoded: dict[bytes, str] = {}  # A group's episodes may each have a prompt of their own.
         self._prompts = []
-        for sample in (sample for group in batch["groups"] for sample in group.samples):
-            prompt = sample.turns[0].prompt
-            if (raw := prompt.tobytes()) not in decoded:
-                decoded[raw] = text_with_marks(prompt, sample.pictures, lambda ids: str(tokenizer.decode(ids)))
-            self._prompts.append(decoded[raw])
+        for group in batch["groups"]:
+            for sample in group.samples:
+                prompt = sample.turns[0].prompt
+                if (raw := prompt.tobytes()) not in decoded:
+                    decoded[raw] = text_with_marks(prompt, sample.pictures, lambda ids: str(tokenizer.decode(ids)))
+                self._prompts.append(decoded[raw])
         self._batch = batch
         self._ahead: BackgroundWrite | None = None
         self._expected: list[_Line] = []
@@ -97,7 +98,7 @@ class Trace:
         self._ahead = BackgroundWrite(self._path.with_name(".ahead.jsonl"), _rows(self._expected, self._prompts))
 
     def finish(self) -> None:
-        """Call this once the batch is frozen."""
+        """Puts the file in place. Call this once the batch is frozen."""
         lines = self._lines()
         is_as_expected = all(now.credit.equals(then.credit) for now, then in zip(lines, self._expected, strict=False))
         if self._ahead and is_as_expected and self._ahead.finish():

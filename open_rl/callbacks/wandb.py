@@ -15,6 +15,7 @@ from open_rl.secrecy import hidden, scrubbed, secrets_in
 log = logging.getLogger(__name__)
 
 _KILLED = 255  # The exit code that W&B itself reports for an interrupt.
+_GROUPS_IN_TABLE = 2
 
 
 @dataclass
@@ -51,11 +52,11 @@ class WandBTracker(WandBCallback, Tracker):
                 self._catch_up()
 
     def _has_key(self) -> bool:
-        """Without one, W&B would stop to ask for it."""
+        """Whether W&B finds an API key. Without one, it would stop to ask for it."""
         return bool(self.wandb.login(prompt=False, verify=False))
 
     def _begin(self, mode: str) -> Any:
-        """Starts this run's first in W&B. It has the id in WANDB_RUN_ID, unless another run has used that."""
+        """Starts a new run in W&B. It gets the id in WANDB_RUN_ID, unless another run has used that."""
         record = self.rl.checkpointer.record
         run = None
         if offered := os.environ.get("WANDB_RUN_ID"):
@@ -104,21 +105,21 @@ class WandBTracker(WandBCallback, Tracker):
         with self.failing_softly():
             self.check_if_canceled()
             if self.step == 1 or self.is_due(self.table_every):
-                rows = [
-                    [self.step, group.prompt.example.messages[-1]["content"], sample.text, sample.score.reward]
-                    for group in self.rl.data_loader.batch["groups"][:2]
-                    for sample in group.samples
-                ]
-                self._run.log(
-                    {"samples": self.wandb.Table(["step", "prompt", "completion", "reward"], rows)}, step=self.step
-                )
+                self._log_samples()
+
+    def _log_samples(self) -> None:
+        rows = []
+        for group in self.rl.data_loader.batch["groups"][:_GROUPS_IN_TABLE]:
+            prompt = group.prompt.example.messages[-1]["content"]
+            rows += [[self.step, prompt, sample.text, sample.score.reward] for sample in group.samples]
+        table = self.wandb.Table(["step", "prompt", "completion", "reward"], rows)
+        self._run.log({"samples": table}, step=self.step)
 
     def on_error(self, exc: BaseException) -> None:
-        self.finalize(_KILLED if isinstance(exc, Stopped) else 1)
+        self.finalize(_exit_code(exc))
 
     def close(self) -> None:
-        cause = self.rl.halt.cause
-        self.finalize(0 if cause is None else _KILLED if isinstance(cause, Stopped) else 1)
+        self.finalize(_exit_code(self.rl.halt.cause))
 
     def finalize(self, exit_code: int = 0) -> None:
         run = self._run
@@ -126,6 +127,12 @@ class WandBTracker(WandBCallback, Tracker):
         if run:
             with self.failing_softly():
                 run.finish(exit_code=exit_code)
+
+
+def _exit_code(cause: BaseException | None) -> int:
+    if cause is None:
+        return 0
+    return _KILLED if isinstance(cause, Stopped) else 1
 
 
 def _claim(tracking_id: str, run_id: str) -> bool:

@@ -31,7 +31,7 @@ class MetricWatcher(RunCallback):
 
     @property
     def measured_on(self) -> str:
-        """Changes when a resume with other eval sets makes the earlier values no match for the later ones."""
+        """A fingerprint of the eval sets behind the metric. Values with different ones cannot be compared."""
         return self.rl.eval_prompts.fingerprint if self.metric.startswith("eval/") else ""
 
     def post_attach(self) -> None:
@@ -45,7 +45,7 @@ class MetricWatcher(RunCallback):
         if self.metric in metrics:
             self._was_seen = True
             self.on_value(metrics[self.metric] * (1 if self.mode == "max" else -1))
-        elif not self._was_seen and self._is_mistaken(metrics):
+        elif not self._was_seen and self._should_be_among(metrics):
             self._fail(metrics)
         elif not (self._was_seen or self._has_warned or self.metric.startswith("eval/")) and "val/stop_rate" in metrics:
             self._has_warned = True
@@ -63,14 +63,14 @@ class MetricWatcher(RunCallback):
             if self.is_leader and self.metric not in names and self.trainer.get_metric(self.metric) is None:
                 self._fail(names)
 
-    def _is_mistaken(self, metrics: dict[str, float]) -> bool:
-        """Whether the metric should have been among these, rather than being one that comes now and then."""
+    def _should_be_among(self, metrics: dict[str, float]) -> bool:
+        """Whether the metric's absence from these shows a wrong name. Some metrics come only now and then."""
         if "eval/stop_rate" in metrics:
             return self.metric.startswith("eval/") or "val/stop_rate" in metrics
-        # A name without a slash is ours only if every step has it. Another callback could log it later, though.
+        # Built-in metrics without a slash come at every step. A user's callback could log such a name later, though.
         callbacks = self.trainer.callbacks.values()
-        is_alone = all(is_built_in(each) or _only_watches(each) for each in callbacks)
-        return is_alone and "scores" in metrics and "/" not in self.metric
+        has_only_built_in_metrics = all(is_built_in(each) or _only_watches(each) for each in callbacks)
+        return has_only_built_in_metrics and "scores" in metrics and "/" not in self.metric
 
     def _fail(self, logged: Iterable[str]) -> None:
         problem = f"{type(self).__name__} watches {self.metric}, which is not logged."
@@ -78,6 +78,7 @@ class MetricWatcher(RunCallback):
 
 
 def _only_watches(callback: Callback) -> bool:
+    """Whether a callback is a watcher with no hook in which it could record a metric."""
     hooks = (
         "pre_load_batch",
         "post_score",
