@@ -1,11 +1,12 @@
 """Finds all that differs between two sides beside their models, so that it is never compared in silence."""
 
+import functools
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from open_rl.analysis.pairing import Pairing
+from open_rl.analysis.pairing import PairedPrompt, Pairing
 from open_rl.analysis.sides import NamedEval, Side
 from open_rl.analysis.stored_samples import StoredSample
 from open_rl.stored import effects
@@ -30,11 +31,7 @@ def _about_prompts(evals: list[NamedEval], pairing: Pairing) -> Iterator[str]:
             f"The evals are of different prompts. Only the {compared:,} that all of them have are compared, "
             f"and {pairing.unshared:,} are left out."
         )
-    repeated = sum(
-        any(len({(sample.task, sample.row) for sample in samples}) > 1 for samples in prompt.by_eval)
-        for prompt in pairing.prompts
-    )
-    if repeated:
+    if repeated := sum(map(_is_in_several_rows, pairing.prompts)):
         yield f"Several rows repeat {repeated:,} of the prompts. Each prompt counts once, with all of its samples."
     if count := _count_differing(pairing, lambda sample: sample.columns_digest):
         yield f"The rows of {count:,} episodes have the same prompt, but differ in other columns."
@@ -45,16 +42,21 @@ def _about_prompts(evals: list[NamedEval], pairing: Pairing) -> Iterator[str]:
         )
 
 
+def _is_in_several_rows(prompt: PairedPrompt) -> bool:
+    for samples in prompt.by_eval:
+        rows = {(sample.task, sample.row) for sample in samples}
+        if len(rows) > 1:
+            return True
+    return False
+
+
 def _about_sampling(evals: list[NamedEval], pairing: Pairing) -> Iterator[str]:
     for each in evals:
         if any(sample.sampling is None for sample in each.samples):
             yield f"{each.name} does not say how it was sampled. Check that its temperature and length are the same."
     names = dict.fromkeys(name for each in evals for sample in each.samples for name in sample.sampling or ())
     for name in names:
-
-        def setting(sample: StoredSample, name: str = name) -> str | None:
-            return _shown((sample.sampling or {}).get(name))
-
+        setting = functools.partial(_sampling_setting, name)
         if _count_differing(pairing, setting):
             shown_name = "response_length" if name == "max_tokens" else name
             yield f"The sampling differs: {shown_name} is {_each_evals_values(evals, pairing, setting)}."
@@ -104,8 +106,10 @@ def _count_differing(pairing: Pairing, read: Callable[[StoredSample], Any]) -> i
     """Returns for how many prompts two evals disagree on a value. None stands for one that is unknown."""
     count = 0
     for prompt in pairing.prompts:
-        by_eval = {frozenset(map(read, samples)) - {None} for samples in prompt.by_eval}
-        count += len(by_eval - {frozenset()}) > 1
+        by_eval = [frozenset(map(read, samples)) - {None} for samples in prompt.by_eval]
+        distinct = {values for values in by_eval if values}
+        if len(distinct) > 1:
+            count += 1
     return count
 
 
@@ -117,7 +121,9 @@ def _each_evals_values(evals: list[NamedEval], pairing: Pairing, read: Callable[
     return ", and ".join(parts)
 
 
-def _shown(value: Any) -> str | None:
+def _sampling_setting(name: str, sample: StoredSample) -> str | None:
+    """Returns a setting with which a sample was drawn, as text. None if its line does not say."""
+    value = (sample.sampling or {}).get(name)
     if value is None:
         return None
     return f"{value:.12g}" if isinstance(value, int | float) else json.dumps(value)

@@ -53,15 +53,19 @@ class Comparison:
         If that is under a point, it is one point, unless the eval could show that much already.
         """
         seen = abs(round(self.correct.difference, 12))
-        if seen >= _ONE_POINT or seen == 0:
-            return seen or _ONE_POINT
-        if self.correct.prompts < _ENOUGH_FOR_SAME:
+        if seen >= _ONE_POINT:
+            return seen
+        if seen == 0 or self.correct.prompts < _ENOUGH_FOR_SAME:
             return _ONE_POINT
-        return _ONE_POINT if (self.correct.prompts_needed(_ONE_POINT) or math.inf) > self.correct.prompts else seen
+        needed = self.correct.prompts_needed(_ONE_POINT) or math.inf
+        return seen if needed <= self.correct.prompts else _ONE_POINT
 
     @property
     def prompts_needed(self) -> int | None:
-        """None if the eval has told. With too few seeds, it is the number that would do with very many of them."""
+        """How many prompts would settle the verdict, or None if it is settled.
+
+        With too few seeds, it is the number that would do with very many seeds.
+        """
         if not self.verdict.startswith("too_few"):
             return None
         with_many_seeds = dataclasses.replace(self.correct, seed_margin=0.0)
@@ -97,16 +101,16 @@ def compare(a: Side, b: Side) -> Comparison:
             "with `open-rl eval --samples FILE`."
         )
     changes = sorted(((prompt.change(), prompt) for prompt in pairing.prompts), key=lambda each: -abs(each[0]))
+    parts = {}
+    for kind, name_of in _PARTS.items():
+        parts[kind] = {name: part.difference() for name, part in pairing.split_by(name_of).items()}
     return Comparison(
         a=a,
         b=b,
         pairing=pairing,
         correct=pairing.difference(),
         reward=pairing.difference(reward),
-        parts={
-            kind: {name: own.difference() for name, own in pairing.split_by(name_of).items()}
-            for kind, name_of in _PARTS.items()
-        },
+        parts=parts,
         won=[prompt for change, prompt in changes if change > 0],
         lost=[prompt for change, prompt in changes if change < 0],
         warnings=caveats(a, b, pairing),

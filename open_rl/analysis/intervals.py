@@ -29,7 +29,7 @@ class Difference:
     low: float
     high: float
     mean_square: float
-    """Of the prompts' changes. With one sample a prompt, it is the share that one side alone has right."""
+    """The mean square of the prompts' changes. With one sample a prompt, the share that one side alone has right."""
     seed_margin: float
     """How far the interval would still reach to either side with endless prompts."""
 
@@ -49,18 +49,18 @@ class Difference:
         """
         from scipy import stats
 
-        for_the_interval, for_the_power = stats.norm.ppf([_UPPER_TAIL, _POWER])
-        taken_by_seeds = self.seed_margin * (for_the_interval + for_the_power) / for_the_interval
+        z_interval, z_power = stats.norm.ppf([_UPPER_TAIL, _POWER])
+        taken_by_seeds = self.seed_margin * (z_interval + z_power) / z_interval
         if taken_by_seeds >= abs(wanted):
             return None
         # Even if no prompt has changed so far, some must for there to be a difference.
         mean_square = max(self.mean_square, wanted**2) if self.mean_square > _ROUNDING else abs(wanted)
-        spread = for_the_interval * math.sqrt(mean_square) + for_the_power * math.sqrt(mean_square - wanted**2)
+        spread = z_interval * math.sqrt(mean_square) + z_power * math.sqrt(mean_square - wanted**2)
         return math.ceil(spread**2 / (wanted**2 - taken_by_seeds**2))
 
 
 def paired_difference(a: ArrayLike, b: ArrayLike) -> Difference:
-    """Takes each side's mean for each prompt, as (prompts,), or with several seeds as (seeds, prompts)."""
+    """Compares two sides. Each is its mean for each prompt: (prompts,), or with several seeds (seeds, prompts)."""
     a, b = np.atleast_2d(np.asarray(a, float)), np.atleast_2d(np.asarray(b, float))
     if a.shape[1] != b.shape[1] or not a.size or not b.size:
         raise ValueError(f"Both sides need the same prompts, and at least one, but have {a.shape} and {b.shape}.")

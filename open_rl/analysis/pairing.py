@@ -81,7 +81,7 @@ class Pairing:
         return a, sum(map(len, self.by_eval)) - a
 
     def split_by(self, name_of: Callable[[StoredSample], str]) -> dict[str, "Pairing"]:
-        """Returns the prompts by a name, such as their task's. It is side b's, where the sides name them otherwise."""
+        """Splits the prompts by a name, such as their task's. Where the sides' names differ, side b's counts."""
 
         def named(samples: list[StoredSample], name: str) -> list[StoredSample]:
             return [sample for sample in samples if name_of(sample) == name] or samples
@@ -95,13 +95,13 @@ class Pairing:
         return {name: Pairing(parts[name]) for name in sorted(parts)}
 
     def difference(self, measure: Measure = correctness) -> Difference:
-        """Needs at least one prompt."""
+        """Returns how the sides differ in `measure`, with the interval. There must be at least one prompt."""
         means = [prompt.means(measure) for prompt in self.prompts]
         return paired_difference(np.transpose([a for a, _ in means]), np.transpose([b for _, b in means]))
 
 
 def pair(a: Sequence[Eval], b: Sequence[Eval]) -> Pairing:
-    """Each side is one eval, or one for each of its seeds. Unscored samples are left out."""
+    """Matches the prompts of two sides, without unscored samples. A side has one eval, or one for each seed."""
     evals = [*a, *b]
     identify = _identifier(evals)
     by_prompt: dict[Hashable, list[list[StoredSample]]] = defaultdict(lambda: [[] for _ in evals])
@@ -137,7 +137,8 @@ def _identifier(evals: Sequence[Eval]) -> Callable[[StoredSample], Hashable]:
             return truth
         if knows_columns and len(rows_by_task[sample.task]) > 1:
             return truth, sample.columns_digest
-        return truth, sample.columns_digest if knows_columns else None, sample.row
+        columns = sample.columns_digest if knows_columns else None
+        return truth, columns, sample.row
 
     ambiguous = set()
     for samples in evals:
@@ -148,6 +149,7 @@ def _identifier(evals: Sequence[Eval]) -> Callable[[StoredSample], Hashable]:
                 ambiguous.add(sample.messages_digest)
 
     def identify(sample: StoredSample) -> Hashable:
-        return sample.messages_digest, rest_of_row(sample) if sample.messages_digest in ambiguous else None
+        rest = rest_of_row(sample) if sample.messages_digest in ambiguous else None
+        return sample.messages_digest, rest
 
     return identify

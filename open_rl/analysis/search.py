@@ -18,22 +18,22 @@ _STEPS = re.compile(r"(\d+)|(\d*):(\d*)")
 class Query(Settings):
     """A sample must meet all of these that are given"""
 
-    # These are never None, since a setting that may be takes the words `None` and `null` for that.
+    # These default to "". A setting that allows None reads the words `None` and `null` as that, so none could find them.
     text: str = setting("", "Its prompt or its completion holds this text, in any letter case.")
     prompt: str = setting("", "Its prompt holds this text.")
     completion: str = setting("", "Its completion holds this text.")
-    regex: bool = setting(False, "Those three are regular expressions.")
+    regex: bool = setting(False, "Read --text, --prompt and --completion as regular expressions.")
     task: str | None = setting(None, "It is of this task.")
     step: str | None = setting(None, "Its step: N, FIRST:LAST, FIRST: or last.")
-    only: str | None = setting(None, "It is from there.", choices=("evals", "training"))
+    only: str | None = setting(None, "It is from the evals, or from training.", choices=("evals", "training"))
     min_reward: float | None = setting(None, "Its reward is at least this.")
     max_reward: float | None = setting(None, "Its reward is at most this.")
     correct: bool = setting(False, "It is correct.")
     wrong: bool = setting(False, "It is scored, and not correct.")
     failure: str = setting(
         "",
-        "It is cut_off, malformed or unscored; it has failed by the fault of the model or the machinery; or `any` of "
-        "these. Other text, such as timeout, is looked for in its failure's message.",
+        "Its kind of failure: cut_off, malformed, unscored, model (the model's fault), machinery or any. "
+        "Other text, such as timeout, is looked for in its failure's message.",
     )
 
     def check(self) -> None:
@@ -130,11 +130,14 @@ def files_to_search(path: Path, query: Query) -> list[SampleFile]:
         return [SampleFile(path)]
 
     folder = RunFolder(path)
-    training = {step: SampleFile(file, step, "training", True) for step, file in numbered(folder.samples).items()}
-    training |= {step: SampleFile(file, step, "training") for step, file in numbered(folder.traces).items()}
-    evals = {step: SampleFile(file, step, "eval") for step, file in numbered(folder.evals).items()}
-    stored = [own for name, own in (("training", training), ("evals", evals)) if query.only in (None, name)]
-    steps = sorted({step for own in stored for step in own})
+    training: dict[int, SampleFile] = {}
+    evals: dict[int, SampleFile] = {}
+    if query.only != "evals":
+        # Where a step has a trace, that replaces its excerpt.
+        training = _by_step(folder.samples, "training", is_excerpt=True) | _by_step(folder.traces, "training")
+    if query.only != "training":
+        evals = _by_step(folder.evals, "eval")
+    steps = sorted(training | evals)
     if not steps:
         raise InputError(
             f"{path} holds no samples{f' of {query.only}' if query.only else ''}. Give the output_dir of a run. "
@@ -144,7 +147,11 @@ def files_to_search(path: Path, query: Query) -> list[SampleFile]:
     if not chosen:
         listed = ", ".join(map(str, steps if len(steps) <= 12 else [*steps[:6], "...", *steps[-6:]]))
         raise InputError(f"{path} has no samples of step {query.step}. It has steps {listed}.")
-    return [own[step] for step in chosen for own in stored if step in own]
+    return [files[step] for step in chosen for files in (training, evals) if step in files]
+
+
+def _by_step(folder: Path, origin: str, is_excerpt: bool = False) -> dict[int, SampleFile]:
+    return {step: SampleFile(file, step, origin, is_excerpt) for step, file in numbered(folder).items()}
 
 
 class Search:
@@ -161,7 +168,8 @@ class Search:
         for file in self._files:
             for number, line, sample in read_samples(file.path):
                 self.searched += 1
-                self.without_correctness += sample.correct is None
+                if sample.correct is None:
+                    self.without_correctness += 1
                 self.tasks.add(sample.task)
                 if self._query.matches(sample):
                     yield Found(file, number, line, sample)

@@ -59,7 +59,7 @@ Side = list[NamedEval]
 
 
 def split_step(text: str) -> tuple[Path, int | None]:
-    """Takes `PATH` or `RUN@STEP`. A path that exists is taken whole, even with an @ in its name."""
+    """Splits `RUN@STEP` into a path and a step. A path that exists is taken whole, even with an @ in its name."""
     check_path(text, text)
     path = Path(text).expanduser()
     if path.exists():
@@ -71,7 +71,7 @@ def split_step(text: str) -> tuple[Path, int | None]:
 
 
 def find_eval(text: str) -> NamedEval:
-    """Of a run without a step, this is its last eval."""
+    """Returns the eval that `RUN`, `RUN@STEP` or a file names. `RUN` alone means its last eval."""
     path, step = split_step(text)
     if not path.is_dir():
         return NamedEval(path)
@@ -100,7 +100,10 @@ def sides_among(texts: list[str]) -> list[Side]:
             side.append(each)
         else:
             sides.append([each])
-    return sides if len(sides) > 1 else [[_first_eval(each) for each in evals], evals]
+    if len(sides) > 1:
+        return sides
+    # One run, or the seeds of one experiment, are compared with their own first evals.
+    return [[_first_eval(each) for each in evals], evals]
 
 
 def given_side(texts: list[str]) -> Side:

@@ -50,11 +50,11 @@ class StoredSample:
     sampling: dict[str, Any] | None = None
     is_episode: bool = False
     messages_digest: str = ""
-    """Of an eval row's messages, by which it is found in another eval."""
+    """A digest of the row's messages, by which the same prompt is found in another eval."""
     columns_digest: str | None = None
-    """Of an episode's row, all of which its environment has seen."""
+    """A digest of an episode's whole row, since its environment sees every column."""
     tokens_digest: str | None = None
-    """Of the prompt as the model got it."""
+    """A digest of the prompt's tokens."""
 
     @classmethod
     def of(cls, line: dict[str, Any]) -> "StoredSample":

@@ -3,6 +3,7 @@
 import html
 import importlib.resources
 import json
+import re
 from pathlib import Path
 
 from open_rl.files import write_file
@@ -11,7 +12,10 @@ from open_rl.report.state import State
 
 
 def write_report(folders: list[Path], path: Path, state: State | None = None) -> None:
-    """Several runs are overlaid. A run that writes its own page gives its `state`, which its folder shows later."""
+    """Writes the page of one run, or of several overlaid.
+
+    A run that writes its own page gives its `state`, which its folder shows only later.
+    """
     content = page_content(folders, state)
     here = importlib.resources.files(__name__)
     names = [run["name"] for run in content["runs"]]
@@ -23,6 +27,6 @@ def write_report(folders: list[Path], path: Path, state: State | None = None) ->
     }
     for name in ("page.css", "page.js", "samples.js", "charts.js"):
         parts[name] = (here / name).read_text(encoding="utf-8")
-    pieces = (here / "page.html").read_text(encoding="utf-8").split("@@")
-    page = "".join(parts[piece] if index % 2 else piece for index, piece in enumerate(pieces))
+    template = (here / "page.html").read_text(encoding="utf-8")
+    page = re.sub("@@(.+?)@@", lambda placeholder: parts[placeholder[1]], template)
     write_file(path, page.encode(errors="replace"))  # A folder's name need not be valid Unicode.

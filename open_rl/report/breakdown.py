@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from open_rl.analysis.pairing import PairedPrompt
+from open_rl.analysis.stored_samples import StoredSample
 
 
 class Breakdown(NamedTuple):
@@ -27,6 +28,11 @@ def break_down(prompts: list[PairedPrompt]) -> Breakdown:
             right_opposite = fmean(bool(sample.correct) for sample in opposite)
             for sample in samples:
                 if not sample.correct:
-                    kind = "cut_off" if sample.is_cut_off else "malformed" if sample.is_malformed else "other"
-                    sums[kind] += sign * right_opposite / len(samples) / len(prompts)
+                    sums[_kind_of_wrong(sample)] += sign * right_opposite / len(samples) / len(prompts)
     return Breakdown(**sums)
+
+
+def _kind_of_wrong(sample: StoredSample) -> str:
+    if sample.is_cut_off:
+        return "cut_off"
+    return "malformed" if sample.is_malformed else "other"

@@ -5,7 +5,7 @@ const DASHES = ["solid", "dash", "dot", "dashdot"];
 const hiddenRuns = new Set();
 const charts = [];
 
-/** Runs that differ only in their seed are one experiment, and share a style. */
+/** Returns an experiment's colour and dashes. Runs that differ only in their seed are one experiment. */
 function styleOf(experiment) {
   const colours = cssValue("--lines").split(" ");
   const round = Math.floor(experiment / colours.length);
@@ -130,7 +130,7 @@ function tracesOf({ experiment, curves, main }) {
 
 const valuesOf = (lines) => lines.flatMap((line) => line.curves.flatMap((curve) => curve.y)).filter(isKnown);
 
-/** Whether some run's curve would lie flat beside another's. The axis hides zeros, which only a rate can spare. */
+/** Whether some run's curve would lie flat beside another's. A log axis hides zeros, so only `lr` may have any. */
 function needsLogAxis(chart, lines) {
   const peaks = lines.map((line) => Math.max(...line.main.y));
   const hidesNothing = chart.metric === "lr" || valuesOf(lines).every((value) => value > 0);
@@ -151,7 +151,7 @@ function valueAxis(chart, lines) {
   return { exponentformat: "e", range: isConstant && !hasBars ? [-0.03 * top, top] : undefined };
 }
 
-/** All charts span the same steps, so that they can be read against each other. */
+/** Returns the x axis. Unless zoomed, all charts span the same steps, so that they can be read against each other. */
 function stepAxis(range) {
   const steps = runs.flatMap((run) => Object.values(run.curves).flatMap((curve) => [curve.x[0], curve.x.at(-1)]));
   const [first, last] = range ?? [Math.min(...steps), Math.max(...steps)];

@@ -12,14 +12,14 @@ class Chart(NamedTuple):
     metric: str
     is_share: bool = False
     is_hidden_at_zero: bool = False
-    """For what most runs do not have, and log as 0."""
+    """Whether the chart is left out if all its values are 0, as they are in most runs."""
 
 
 def _share(title: str, metric: str) -> Chart:
     return Chart(title, metric, is_share=True)
 
 
-def _mishap(title: str, metric: str) -> Chart:
+def _failure_rate(title: str, metric: str) -> Chart:
     return Chart(title, metric, is_share=True, is_hidden_at_zero=True)
 
 
@@ -32,22 +32,22 @@ _USUAL = {
         _share("Answers in good form", "val/format_scores"),
         Chart("Turns", "val/turns"),
         Chart("Tool calls in an episode", "val/tool_calls", is_hidden_at_zero=True),
-        _mishap("Calls that fail", "val/tool_failure_rate"),
-        _mishap("Episodes that max_steps ends", "val/max_steps_rate"),
+        _failure_rate("Calls that fail", "val/tool_failure_rate"),
+        _failure_rate("Episodes that max_steps ends", "val/max_steps_rate"),
         Chart("Seconds in tools", "time/tools"),
         Chart("Temperature", "sampler/temperature"),
         Chart("Length limit", "sampler/response_length"),
     ],
     "What is filtered, lost or failing": [
         _share("Groups filtered for equal rewards", "batch/filtered_prompts_pct"),
-        _mishap("Unscored samples", "val/unscored_rate"),
+        _failure_rate("Unscored samples", "val/unscored_rate"),
         Chart("Updates skipped so far", "optim/skipped_updates", is_hidden_at_zero=True),
-        _mishap("Samples that fail through the model", "val/model_failure_rate"),
-        _mishap("Samples lost to the machinery", "val/machinery_failure_rate"),
+        _failure_rate("Samples that fail through the model", "val/model_failure_rate"),
+        _failure_rate("Samples lost to the machinery", "val/machinery_failure_rate"),
         Chart("Rows left out for their tests", "batch/bad_rows", is_hidden_at_zero=True),
-        _mishap("Unscored eval samples", "eval/unscored_rate"),
-        _mishap("Eval samples that fail through the model", "eval/model_failure_rate"),
-        _mishap("Eval samples lost to the machinery", "eval/machinery_failure_rate"),
+        _failure_rate("Unscored eval samples", "eval/unscored_rate"),
+        _failure_rate("Eval samples that fail through the model", "eval/model_failure_rate"),
+        _failure_rate("Eval samples lost to the machinery", "eval/machinery_failure_rate"),
     ],
     "Optimisation": [
         Chart("Gradient norm", "optim/grad_norm"),
@@ -82,11 +82,11 @@ _USUAL_METRICS = {chart.metric for charts in _USUAL.values() for chart in charts
 def choose_charts(runs: list[Metrics]) -> dict[str, list[Chart]]:
     """Returns the charts under their headings. Correctness always stands beside the reward."""
     logged = sorted({name for metrics in runs for name in metrics})
-    sections = {"Eval": list(_of_eval(runs, logged, "eval/")), "Training": list(_of_training(runs, logged, ""))}
-    for prefix in _parts(runs, logged, "eval/", "eval/"):
-        sections[f"Eval: {_name_of(prefix)}"] = list(_of_eval(runs, logged, prefix))
-    for prefix in _parts(runs, logged, "tasks/", ""):
-        sections[f"Training: {_name_of(prefix)}"] = list(_of_training(runs, logged, prefix))
+    sections = {"Eval": list(_eval_charts(runs, logged, "eval/")), "Training": list(_training_charts(runs, logged, ""))}
+    for prefix in _part_prefixes(runs, logged, root="eval/", whole="eval/"):
+        sections[f"Eval: {_name_of(prefix)}"] = list(_eval_charts(runs, logged, prefix))
+    for prefix in _part_prefixes(runs, logged, root="tasks/", whole=""):
+        sections[f"Training: {_name_of(prefix)}"] = list(_training_charts(runs, logged, prefix))
     sections |= _USUAL
     chosen = {chart.metric for charts in sections.values() for chart in charts}
     own = [name for name in logged if name not in chosen and not _NOT_SHOWN.fullmatch(name)]
@@ -103,12 +103,12 @@ def has_verdicts(names: list[str], prefix: str) -> bool:
 
 
 def is_meaningful(name: str, metrics: Metrics) -> bool:
-    """A run without verdicts has no correctness, even on a page where another run has."""
+    """Whether a run's metric is worth drawing. Correctness is not, in a run without verdicts."""
     match = re.fullmatch(rf"(.*)(pass_at_\d+|{UNSOLVED})", name)
     return match is None or has_verdicts(list(metrics), match[1])
 
 
-def _of_eval(runs: list[Metrics], logged: list[str], prefix: str) -> Iterator[Chart]:
+def _eval_charts(runs: list[Metrics], logged: list[str], prefix: str) -> Iterator[Chart]:
     if has_verdicts(logged, prefix):
         yield _share("Correct", f"{prefix}pass_at_1")
     yield Chart("Reward", f"{prefix}scores")
@@ -117,7 +117,7 @@ def _of_eval(runs: list[Metrics], logged: list[str], prefix: str) -> Iterator[Ch
             yield _share(f"Correct at least once in {k} (pass@{k})", f"{prefix}pass_at_{k}")
     yield Chart("Loss", f"{prefix}loss")
     yield _share("Pairs ranked rightly", f"{prefix}accuracy")
-    yield from _of_rewards(runs, logged, prefix)
+    yield from _reward_charts(runs, logged, prefix)
 
 
 def largest_k(metrics: Metrics, prefix: str) -> int:
@@ -125,7 +125,7 @@ def largest_k(metrics: Metrics, prefix: str) -> int:
     return max((int(ending) for ending in endings if ending.isdecimal()), default=1)
 
 
-def _of_training(runs: list[Metrics], logged: list[str], prefix: str) -> Iterator[Chart]:
+def _training_charts(runs: list[Metrics], logged: list[str], prefix: str) -> Iterator[Chart]:
     if has_verdicts(logged, prefix):
         yield _share("Correct", prefix + UNSOLVED)
     yield Chart("Reward", f"{prefix}scores")
@@ -135,10 +135,10 @@ def _of_training(runs: list[Metrics], logged: list[str], prefix: str) -> Iterato
     elif "sampler/entropy" not in logged:  # Such a run samples nothing, and its loss says how it goes.
         yield Chart("Loss", "loss/total_avg")
         yield _share("Pairs ranked rightly", "rewards/accuracy")
-    yield from _of_rewards(runs, logged, prefix)
+    yield from _reward_charts(runs, logged, prefix)
 
 
-def _of_rewards(runs: list[Metrics], logged: list[str], prefix: str) -> Iterator[Chart]:
+def _reward_charts(runs: list[Metrics], logged: list[str], prefix: str) -> Iterator[Chart]:
     """Yields the charts of each role, each term of the reward, and each number that a function has returned."""
     for name in logged:
         if not name.startswith(prefix) or name in _USUAL_METRICS:
@@ -153,8 +153,11 @@ def _of_rewards(runs: list[Metrics], logged: list[str], prefix: str) -> Iterator
             yield Chart(match[1], name)
 
 
-def _parts(runs: list[Metrics], logged: list[str], root: str, whole: str) -> list[str]:
-    """Returns the prefix of each task, set and source under `root`, but for those that only repeat a larger one."""
+def _part_prefixes(runs: list[Metrics], logged: list[str], root: str, whole: str) -> list[str]:
+    """Returns the prefix of each task, set and source under `root`, but for those that only repeat a larger one.
+
+    `whole` is the prefix of the metrics over all parts.
+    """
     parts: list[str] = []
     prefixes = {match[1] for name in logged if (match := re.fullmatch(rf"({root}.+/)(scores|loss)", name))}
     for prefix in sorted(prefixes):

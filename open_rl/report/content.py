@@ -13,9 +13,9 @@ from open_rl.report.state import State, state_of, warnings_of
 from open_rl.report.summary import summary_of
 from open_rl.stored.folder import RunFolder
 
-_TIMES = {"trainer_waiting_for_data": "sampling", "weight_sync": "weight sync"}
+_TIME_LABELS = {"trainer_waiting_for_data": "sampling", "weight_sync": "weight sync"}
 _MOST_CHARACTERS = 3_000_000
-"""Of training samples on one page, and again of eval samples."""
+"""The most text of training samples on one page. Eval samples may have as much again."""
 
 
 def page_content(paths: list[Path], state: State | None = None) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def page_content(paths: list[Path], state: State | None = None) -> dict[str, Any
     runs = []
     for index, label in enumerate(labels(settings)):
         own = metrics[index]
-        run = _run(folders[index], own, settings[index], state, _MOST_CHARACTERS // len(paths))
+        run = _run_content(folders[index], own, settings[index], state, _MOST_CHARACTERS // len(paths))
         run["name"] = names[index] if names.count(names[index]) == 1 else str(paths[index])
         run["label"] = label
         shown = [name for name in own if name in drawn and is_meaningful(name, own)]
@@ -47,7 +47,7 @@ def page_content(paths: list[Path], state: State | None = None) -> dict[str, Any
     }
 
 
-def _run(
+def _run_content(
     folder: RunFolder, metrics: Metrics, settings: dict[str, Any], state: State | None, most_characters: int
 ) -> dict[str, Any]:
     record = folder.read_record()
@@ -71,7 +71,7 @@ def _run(
 
 
 def _seconds(metrics: Metrics) -> dict[str, float]:
-    """For an average step. The tools' time is no part of its own: it passes while the trainer waits for samples."""
+    """Returns the seconds of an average step, by part. The tools' time is within that of sampling, and is left out."""
     totals = numbers_of(metrics.get("time/total", {}))
     if not totals:
         return {}
@@ -79,5 +79,5 @@ def _seconds(metrics: Metrics) -> dict[str, float]:
     for name, series in metrics.items():
         if name.startswith("time/") and not name.startswith("time/tools") and name != "time/total":
             part = name.removeprefix("time/")
-            seconds[_TIMES.get(part, part)] = sum(series.get(step) or 0.0 for step in totals) / len(totals)
+            seconds[_TIME_LABELS.get(part, part)] = sum(series.get(step) or 0.0 for step in totals) / len(totals)
     return {**seconds, "other": max(0.0, sum(totals.values()) / len(totals) - sum(seconds.values()))}

@@ -69,7 +69,7 @@ def is_long(runs: list[Metrics], name: str) -> bool:
 
 
 def _with_gaps(series: Series) -> Series:
-    """A metric that usually comes at every step has a gap where it does not. One that comes now and then has none."""
+    """Marks missing steps with None, in a metric that usually comes at every step. Others are left as they are."""
     neighbours = list(itertools.pairwise(series))
     if not neighbours or median(later - earlier for earlier, later in neighbours) > 1:
         return series
@@ -78,6 +78,7 @@ def _with_gaps(series: Series) -> Series:
 
 
 def _in_spans(series: Series, steps: range) -> dict[str, list]:
+    """Returns the mean and the extremes of each span of steps."""
     size = math.ceil((steps[-1] - steps[0]) / _SPANS)
     points: dict[str, list] = defaultdict(list)
     for number, own in itertools.groupby(series, key=lambda step: math.ceil(step / size)):

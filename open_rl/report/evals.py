@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from open_rl.analysis.intervals import Difference
 from open_rl.analysis.pairing import Measure, PairedPrompt, Pairing, correctness, pair, reward
@@ -16,7 +16,7 @@ from open_rl.report.samples import Line, group_of, size_of
 
 _MOST_PROMPTS = 300
 _MOST_SAMPLES = 4
-"""Of one prompt in one eval."""
+"""The most that are shown of one prompt in one eval."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class EvalFile:
     step: int
     path: Path
     written: tuple[int, int]
-    """Its time and its size, so that a file that is written again is another."""
+    """The file's time and size, so that a cache notices when it is written again."""
 
     @classmethod
     def of(cls, step: int, path: Path) -> "EvalFile":
@@ -32,8 +32,20 @@ class EvalFile:
         return cls(step, path, (status.st_mtime_ns, status.st_size))
 
 
+class Part(NamedTuple):
+    """A task, set or source of the evals."""
+
+    name: str
+    is_judged: bool
+    change: Difference
+    """In correctness if the part is judged, and otherwise in the reward."""
+
+
 class Evals:
-    """With only one eval, or two that share no prompt, the last stands on both sides and `are_two` is False."""
+    """Pairs the prompts of a run's first and last eval.
+
+    With only one eval, or two that share no prompt, the last stands on both sides and `are_two` is False.
+    """
 
     def __init__(self, first: EvalFile, last: EvalFile, logs_verdicts: bool) -> None:
         """`logs_verdicts` is for samples that do not say whether they were called right or wrong."""
@@ -48,7 +60,8 @@ class Evals:
         # A sample that has failed has no verdict, so this goes by its whole set.
         self._judged_sets = set()
         for sample in self.before + self.after:
-            if logs_verdicts if sample.has_verdict is None else sample.has_verdict:
+            has_verdict = logs_verdicts if sample.has_verdict is None else sample.has_verdict
+            if has_verdict:
                 self._judged_sets.add((sample.task, sample.dataset))
 
     def is_judged(self, prompt: PairedPrompt) -> bool:
@@ -60,8 +73,8 @@ class Evals:
         return [prompt for prompt in self.pairing.prompts if self.is_judged(prompt)]
 
     @functools.cached_property
-    def parts(self) -> tuple[str, list[tuple[str, bool, Difference]]]:
-        """Tasks, or else sets, or else sources: that word, and each one's name, whether it is judged, and change."""
+    def parts(self) -> tuple[str, list[Part]]:
+        """The first of "task", "set" and "source" of which the evals have several, and those parts."""
         short_names = distinct_short_names({sample.dataset for sample in self.before + self.after})
         kinds: dict[str, Callable[[StoredSample], str]] = {
             "task": lambda sample: sample.task,
@@ -71,12 +84,12 @@ class Evals:
         for kind, name_of in kinds.items():
             by_name = self.pairing.split_by(name_of)
             if len(by_name) > 1:
-                return kind, [(name, *self._change_of(part)) for name, part in by_name.items()]
+                return kind, [self._part(name, pairing) for name, pairing in by_name.items()]
         return "", []
 
-    def _change_of(self, part: Pairing) -> tuple[bool, Difference]:
-        is_judged = all(map(self.is_judged, part.prompts))
-        return is_judged, part.difference(correctness if is_judged else reward)
+    def _part(self, name: str, pairing: Pairing) -> Part:
+        is_judged = all(map(self.is_judged, pairing.prompts))
+        return Part(name, is_judged, pairing.difference(correctness if is_judged else reward))
 
     def outcome_of(self, prompt: PairedPrompt) -> str:
         measure: Measure = correctness if self.is_judged(prompt) else reward
@@ -85,7 +98,7 @@ class Evals:
 
 
 def _read(path: Path) -> list[StoredSample]:
-    """An episode's completion is left with the model's own turns, since tools' results are no phrases of its."""
+    """Reads an eval. An episode's completion keeps only the model's turns, so that no phrase comes from a tool."""
     samples = read_eval(path)
     if any(sample.is_episode for sample in samples):
         for index, (_, line, _) in enumerate(itertools.islice(read_samples(path), len(samples))):
@@ -96,17 +109,8 @@ def _read(path: Path) -> list[StoredSample]:
 
 
 def shown_prompts(evals: Evals, most_characters: int) -> list[dict[str, Any]]:
-    """Returns some prompts, each with its outcome and a group of samples from either eval.
-
-    Tasks, sets and outcomes take turns, so that the few prompts that were lost are among the first.
-    """
-    by_kind = defaultdict(list)
-    for prompt in evals.pairing.prompts:
-        outcome = evals.outcome_of(prompt)
-        by_kind[("better", "worse", "same").index(outcome), prompt.first.task, prompt.first.dataset].append(prompt)
-    in_turns = itertools.chain.from_iterable(itertools.zip_longest(*(by_kind[kind] for kind in sorted(by_kind))))
-    chosen = list(itertools.islice(filter(None, in_turns), _MOST_PROMPTS))
-
+    """Returns some prompts, each with its outcome and a group of samples from either eval."""
+    chosen = _interleaved(evals)[:_MOST_PROMPTS]
     sides = {"after": _groups(evals.last, evals.after, [prompt.b[0] for prompt in chosen])}
     if evals.are_two:
         sides["before"] = _groups(evals.first, evals.before, [prompt.a[0] for prompt in chosen])
@@ -121,8 +125,24 @@ def shown_prompts(evals: Evals, most_characters: int) -> list[dict[str, Any]]:
     return shown
 
 
+def _interleaved(evals: Evals) -> list[PairedPrompt]:
+    """Orders the prompts so that outcomes, tasks and sets take turns. The few that were lost then come early."""
+    by_kind = defaultdict(list)
+    for prompt in evals.pairing.prompts:
+        rank = ("better", "worse", "same").index(evals.outcome_of(prompt))
+        by_kind[rank, prompt.first.task, prompt.first.dataset].append(prompt)
+    kinds = [by_kind[kind] for kind in sorted(by_kind)]
+    prompts = []
+    for one_of_each in itertools.zip_longest(*kinds):
+        prompts += [prompt for prompt in one_of_each if prompt is not None]
+    return prompts
+
+
 def _groups(file: EvalFile, in_file: list[StoredSample], by_prompt: list[list[StoredSample]]) -> list[dict[str, Any]]:
-    """Reads the file again, for the conversations and roles that a `StoredSample` leaves out."""
+    """Returns a group for the page for each list in `by_prompt`. `in_file` has all the file's samples, in order.
+
+    The file is read again, for the conversations and roles that a `StoredSample` leaves out.
+    """
     wanted = {id(sample): index for index, samples in enumerate(by_prompt) for sample in samples[:_MOST_SAMPLES]}
     lines: list[list[Line]] = [[] for _ in by_prompt]
     for sample, (_, line, _) in zip(in_file, read_samples(file.path), strict=False):

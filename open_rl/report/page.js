@@ -79,7 +79,7 @@ const STATES = {
   unknown: ["State unknown", ""],
 };
 
-/** A run that is killed cannot say so. But a live one would have written its page again. */
+/** Whether a "running" run may have been killed: a live one would have written its page again by now. */
 function isSilent(run) {
   return run.state === "running" && Date.now() / 1000 - content.written > 900 + 3 * run.longest_step;
 }
@@ -177,8 +177,8 @@ function drawTime() {
   const total = (run) => Object.values(run.seconds).reduce((sum, seconds) => sum + seconds, 0);
   const longest = Math.max(...timed.map(total));
   const spell = (seconds) => `${Number(seconds.toPrecision(3))} s`;
-  const mean = (part) => timed.reduce((sum, run) => sum + (run.seconds[part] ?? 0), 0);
-  const parts = [...new Set(timed.flatMap((run) => Object.keys(run.seconds)))].sort((a, b) => mean(b) - mean(a));
+  const summed = (part) => timed.reduce((sum, run) => sum + (run.seconds[part] ?? 0), 0);
+  const parts = [...new Set(timed.flatMap((run) => Object.keys(run.seconds)))].sort((a, b) => summed(b) - summed(a));
   const colours = cssValue("--times").split(" ");
   for (const run of timed) {
     const block = add(byId("time"), "div");

@@ -14,11 +14,10 @@ _LETTER = rf"[^\W{_UNSPACED}]"
 _WORD = re.compile(rf"</?\w+>|\\?{_LETTER}+(?:['\u2019]{_LETTER}+)?|[{_UNSPACED}{NUMBER}]|[^\w\s<{NUMBER}]+|<")
 _PUNCTUATION = set(".,:;!?\u3001\u3002\uff0c")
 _DIGITS = re.compile(r"\b\d+\b")
-_LONGEST = 5
-"""In words."""
+_MOST_WORDS = 5
 _SMALLEST_CHANGE = 0.1
 _STANDARD_ERRORS = 4
-"""So many, because thousands of phrases are tried, and some will differ by chance."""
+"""How large a change must be. It is high because thousands of phrases are tried, and some differ by chance."""
 _SHOWN = 3
 
 # Candidates come from both ends of some of the answers, so that the cost hardly grows with the eval.
@@ -28,7 +27,7 @@ _CANDIDATES = 8
 
 
 class Phrase(NamedTuple):
-    """With the shares of all answers that have it."""
+    """A phrase, with the share of the answers that have it before and after."""
 
     text: str
     before: float
@@ -66,9 +65,11 @@ def _skim(answers: list[str]) -> dict[str, float]:
 
 def _phrases_in(line: str) -> set[str]:
     words = [word for word in _WORD.finditer(line) if word[0] not in _PUNCTUATION]
-    ends = [word.end() for word in words]
-    starts = [word.start() for word in words]
-    return {line[start:end] for index, start in enumerate(starts) for end in ends[index : index + _LONGEST]}
+    phrases = set()
+    for index, first in enumerate(words):
+        for last in words[index : index + _MOST_WORDS]:
+            phrases.add(line[first.start() : last.end()])
+    return phrases
 
 
 def _candidates(changes: dict[str, float]) -> list[str]:
@@ -90,7 +91,7 @@ def _candidates(changes: dict[str, float]) -> list[str]:
 
 
 def _share_with(phrase: str, answers: list[str]) -> float:
-    """Counts whole words only: "add" is not in "addition"."""
+    """Returns the share of the answers that have the phrase, in whole words: "add" is not in "addition"."""
     start = f"(?<!{_LETTER})" if re.match(_LETTER, phrase[0]) else ""
     end = f"(?!{_LETTER})" if re.match(_LETTER, phrase[-1]) else ""
     pieces = phrase.split(NUMBER)

@@ -20,7 +20,10 @@ def small_copies(folders: list[RunFolder], text: str) -> dict[str, str]:
     """Returns a data: URL for each mark in the text whose picture one of the runs has kept."""
     urls: dict[str, str] = {}
     for key in dict.fromkeys(MARK.findall(text)):
-        paths = (folder.pictures / f"{key}.jpg" for folder in folders)
-        if len(urls) < _MOST_ON_A_PAGE and (path := next(filter(lambda each: each.is_file(), paths), None)):
-            urls[key] = jpeg_url(path.read_bytes())
+        if len(urls) == _MOST_ON_A_PAGE:
+            break
+        for folder in folders:
+            if (path := folder.pictures / f"{key}.jpg").is_file():
+                urls[key] = jpeg_url(path.read_bytes())
+                break
     return urls

@@ -167,8 +167,8 @@ function search() {
   const value = (name) => byId(`find-${name}`).value;
   const query = value("text") ? new RegExp(`(${value("text").replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i") : null;
   const has = (text) => !query || query.test(text ?? "");
-  const isAbove = (sample) => value("least") === "" || (sample.reward !== null && sample.reward >= Number(value("least")));
-  const isBelow = (sample) => value("most") === "" || (sample.reward !== null && sample.reward <= Number(value("most")));
+  const isHighEnough = (sample) => value("least") === "" || (sample.reward !== null && sample.reward >= Number(value("least")));
+  const isLowEnough = (sample) => value("most") === "" || (sample.reward !== null && sample.reward <= Number(value("most")));
   const hasOutcome = OUTCOMES[value("outcome")] ?? (() => true);
 
   const found = [];
@@ -178,7 +178,7 @@ function search() {
     const isInPrompt = has(group.truth) || group.prompt.some((message) => has(message.text));
     const hasText = (sample) => has(sample.text) || has(sample.failure) || sample.conversation?.some((turn) => has(turn.text));
     const matches = (sample) =>
-      isAbove(sample) && isBelow(sample) && hasOutcome(sample, group) && (isInPrompt || hasText(sample));
+      isHighEnough(sample) && isLowEnough(sample) && hasOutcome(sample, group) && (isInPrompt || hasText(sample));
     const places = [...group.samples.keys()].filter((place) => matches(group.samples[place]));
     if (places.length) found.push({ group, places });
   }

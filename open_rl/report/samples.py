@@ -46,8 +46,13 @@ def training_groups(folder: RunFolder, settings: dict[str, Any], most_characters
 
 def _coarse_to_fine(steps: list[int]) -> list[int]:
     """Orders the steps so that any first few are spread evenly: both ends, the middle, the quarters, and so on."""
-    shares = [0, 1, *(part / parts for parts in (2, 4, 8, 16, 32) for part in range(1, parts, 2))]
-    return list(dict.fromkeys(steps[round(share * (len(steps) - 1))] for share in shares)) if steps else []
+    if not steps:
+        return []
+    shares = [0.0, 1.0]
+    for parts in (2, 4, 8, 16, 32):
+        shares += [odd / parts for odd in range(1, parts, 2)]
+    ordered = [steps[round(share * (len(steps) - 1))] for share in shares]
+    return list(dict.fromkeys(ordered))
 
 
 def few_of_each(groups: list[T], task_of: Callable[[T], object], has_failure: Callable[[T], bool]) -> list[T]:

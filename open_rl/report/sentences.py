@@ -25,12 +25,15 @@ from open_rl.report.wording import (
 _SMALLEST_PART = 0.0005
 """Less than this would be shown as 0.0 points."""
 _MOST_NAMED = 4
-_MOST_MARKS = 3
+_MOST_DISTINCT_SCORES = 3
 """A function that passes or fails an answer has few values, such as 0, 0.1 for the form, and 1."""
 
 
 def of_evals(evals: Evals, noun: str, samples_each: int) -> list[str]:
-    """`noun` is what a prompt may be called, and `samples_each` is the evals' `eval_pass_at_k`."""
+    """Returns the sentences about the evals, the headline first.
+
+    `noun` is what to call a prompt, and `samples_each` is the evals' `eval_pass_at_k`.
+    """
     if not evals.pairing.prompts:
         return [f"No sample of the eval at step {evals.last.step:,} has a reward, so it says nothing of the model."]
     if not evals.are_two:
@@ -62,13 +65,13 @@ def of_evals(evals: Evals, noun: str, samples_each: int) -> list[str]:
 
 
 def _by_a_top_score(pairing: Pairing, k: int, may_credit_brevity: bool) -> list[str]:
-    """Where `correct` is the same as one function's top score, this says what follows if that means right."""
+    """Describes the change in correctness, for evals where `correct` coincides with one function's top score."""
     samples = [sample for own in pairing.by_eval for sample in own]
     for name in sorted(samples[0].terms):
-        marks = [sample.terms.get(name, -math.inf) for sample in samples]
-        top = max(marks)
-        is_the_verdict = [mark == top for mark in marks] == [sample.correct for sample in samples]
-        if is_the_verdict and 1 < len(set(marks)) <= _MOST_MARKS:
+        scores = [sample.terms.get(name, -math.inf) for sample in samples]
+        top = max(scores)
+        is_the_verdict = [score == top for score in scores] == [sample.correct for sample in samples]
+        if is_the_verdict and 1 < len(set(scores)) <= _MOST_DISTINCT_SCORES:
             change = pairing.difference(correctness)
             return [
                 f"If the top score of `{name}` means that an answer is right, the share of right answers "
@@ -84,16 +87,21 @@ def _mean_reward(pairing: Pairing) -> tuple[str, Difference]:
 
 
 def _role_rewards(pairing: Pairing) -> list[tuple[str, Difference]]:
-    """Roles that play against each other have a mean reward that says little, so each has its own."""
+    """Returns the change in each role's reward. Where roles play against each other, their mean says little."""
 
     def earned(samples: list[StoredSample], role: str) -> list[float]:
         return [own for sample in samples if (own := sample.roles.get(role)) is not None]
 
     found = []
     for role in sorted({role for prompt in pairing.prompts for sample in prompt.b[0] for role in sample.roles}):
-        sides = [(earned(prompt.a[0], role), earned(prompt.b[0], role)) for prompt in pairing.prompts]
-        if means := [(fmean(before), fmean(after)) for before, after in sides if before and after]:
-            found.append((f"mean reward of the role {role}", paired_difference(*zip(*means, strict=True))))
+        means_before, means_after = [], []
+        for prompt in pairing.prompts:
+            before, after = earned(prompt.a[0], role), earned(prompt.b[0], role)
+            if before and after:
+                means_before.append(fmean(before))
+                means_after.append(fmean(after))
+        if means_before:
+            found.append((f"mean reward of the role {role}", paired_difference(means_before, means_after)))
     return found
 
 
@@ -109,19 +117,20 @@ def _judged_prompts(evals: Evals, noun: str) -> str:
 def _headline(evals: Evals, prompts: str, measure: str, change: Difference, figures: Figures) -> str:
     before = f"{figures.before} at step {evals.first.step:,}"
     after = f"{figures.after} at step {evals.last.step:,}"
+    detail = _change_with_interval(figures)
     if change.is_clear:
-        return f"On {prompts}, the {measure} {direction_of(change)} from {before} to {after} {_doubt(figures)}."
-    return f"On {prompts}, the {measure} did not clearly change: it was {before} and {after} {_doubt(figures)}."
+        return f"On {prompts}, the {measure} {direction_of(change)} from {before} to {after} {detail}."
+    return f"On {prompts}, the {measure} did not clearly change: it was {before} and {after} {detail}."
 
 
-def _doubt(figures: Figures) -> str:
+def _change_with_interval(figures: Figures) -> str:
     return f"({figures.change}; 95% interval {figures.interval})"
 
 
 def _clause(change: Difference, figures: Figures) -> str:
     if change.is_clear:
-        return f"{direction_of(change)} from {figures.before} to {figures.after} {_doubt(figures)}"
-    return f"did not clearly change, from {figures.before} to {figures.after} {_doubt(figures)}"
+        return f"{direction_of(change)} from {figures.before} to {figures.after} {_change_with_interval(figures)}"
+    return f"did not clearly change, from {figures.before} to {figures.after} {_change_with_interval(figures)}"
 
 
 def _other_sampling(prompts: list[PairedPrompt]) -> str:
@@ -139,7 +148,7 @@ def _other_sampling(prompts: list[PairedPrompt]) -> str:
 
 
 def _where_from(prompts: list[PairedPrompt], change: Difference, may_credit_brevity: bool) -> str:
-    """A change that may be chance is not explained."""
+    """Says which kinds of wrong answer a change comes from. A change that may be chance gets no sentence."""
     if not change.is_clear:
         return ""
     parts = break_down(prompts)
@@ -148,7 +157,7 @@ def _where_from(prompts: list[PairedPrompt], change: Difference, may_credit_brev
     if max(abs(parts.cut_off), abs(parts.malformed)) < _SMALLEST_PART:
         knows_form = all(sample.has_verdict is not None for sample in prompts[0].a[0])  # Older evals do not say.
         kinds = "cut off or malformed" if knows_form else "cut off"
-        return f"On balance, none of the {whole} comes from answers that {_tense(is_gain).format(kinds)}."
+        return f"On balance, none of the {whole} comes from answers that {_were_or_are(kinds, is_gain)}."
 
     account = _account(parts, change.difference)
     shares = {kind: round(part / change.difference, 6) for kind, part in parts._asdict().items()}
@@ -167,8 +176,8 @@ def _where_from(prompts: list[PairedPrompt], change: Difference, may_credit_brev
     return f"Of the {whole}'s {account}."
 
 
-def _tense(is_gain: bool) -> str:
-    return "were {} before" if is_gain else "are {} now"
+def _were_or_are(kind: str, is_gain: bool) -> str:
+    return f"were {kind} before" if is_gain else f"are {kind} now"
 
 
 def _account(parts: Breakdown, change: float) -> str:
@@ -185,15 +194,16 @@ def _account(parts: Breakdown, change: float) -> str:
         if abs(part) < _SMALLEST_PART:
             continue
         if (part > 0) != is_gain:
-            against.append(f"{points(part)} for answers that {_tense(not is_gain).format(kind)}")
+            against.append(f"{points(part)} for answers that {_were_or_are(kind, not is_gain)}")
         else:
             verb = "from" if adding else "are from"
-            adding.append(f"{points(part)} {verb} answers that {_tense(is_gain).format(kind)}")
+            adding.append(f"{points(part)} {verb} answers that {_were_or_are(kind, is_gain)}")
     account = f"{points(change)} points, {', and '.join(adding)}"
     return f"{account}, less {listed(against)}" if against else account
 
 
 def _reward_beside(prompts: list[PairedPrompt], in_correctness: Difference) -> str:
+    """Says how the reward changed, if that is more than the change in correctness tells."""
     samples = [sample for prompt in prompts for sample in prompt.a[0] + prompt.b[0]]
     if len({(sample.correct, sample.reward) for sample in samples}) == len({sample.correct for sample in samples}):
         return ""  # The reward says no more than correctness does.
@@ -209,7 +219,8 @@ def _at_least_once(prompts: list[PairedPrompt], k: int) -> Difference:
 
     def estimate(samples: list[StoredSample]) -> float:
         tries = min(k, len(samples))
-        return 1 - math.comb(sum(not sample.correct for sample in samples), tries) / math.comb(len(samples), tries)
+        wrong = sum(not sample.correct for sample in samples)
+        return 1 - math.comb(wrong, tries) / math.comb(len(samples), tries)
 
     return paired_difference([estimate(each.a[0]) for each in prompts], [estimate(each.b[0]) for each in prompts])
 
@@ -259,8 +270,11 @@ def _phrases(prompts: list[PairedPrompt]) -> list[str]:
         return ["No phrase was found to have become clearly more or less common."]
     by_word = {"more": risen, "less": fallen}
     sentences = [f"Phrases that became {word} common: {_quoted(own)}." for word, own in by_word.items() if own]
-    if any(NUMBER in phrase.text for phrase in risen + fallen):
-        sentences[0 if any(NUMBER in phrase.text for phrase in risen) else -1] += " N is any number."
+    # The first sentence that has an N explains it.
+    if any(NUMBER in phrase.text for phrase in risen):
+        sentences[0] += " N is any number."
+    elif any(NUMBER in phrase.text for phrase in fallen):
+        sentences[-1] += " N is any number."
     return sentences
 
 

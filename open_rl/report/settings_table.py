@@ -9,8 +9,9 @@ from open_rl.stored.effects import OF_CONTENTS, READING, Effect, of_setting
 from open_rl.stored.folder import RunFolder
 from open_rl.stored.record import RunRecord
 
-# Runs that differ in nothing else than these, and their seed, are repeats of one experiment.
-_NAMES = ("exp_name", "run_name", "output_dir", "checkpoint_state_dir", "hf_repo_id")
+# Runs that differ only in these are drawn as one experiment. Unlike `open-rl compare`, the page keeps runs apart that
+# differ in a setting of speed, since it also charts their times.
+_NAMES_AND_SEED = ("exp_name", "run_name", "output_dir", "checkpoint_state_dir", "hf_repo_id", "seed")
 _DIFFERING = "Settings that differ"
 _CHANGED = "Changed from the defaults"
 _IMPLIED = "Chosen for the machine"
@@ -25,7 +26,7 @@ _LONGEST_VALUE = 40
 
 
 def read_settings(folder: RunFolder) -> dict[str, Any]:
-    """Each task's own are named `tasks.TASK.SETTING`."""
+    """Returns a run's settings, flat. A task's own are named `tasks.TASK.SETTING`."""
     settings = resolved_settings(folder)
     tasks = settings.pop("tasks", None) or {}
     return settings | {f"tasks.{task}.{name}": value for task, own in tasks.items() for name, value in own.items()}
@@ -55,7 +56,8 @@ def _heading(name: str, value: Any, record: RunRecord | None) -> str:
 def labels(runs: list[dict[str, Any]]) -> list[str]:
     """Returns for each run the first few settings in which the runs differ, but for names and the seed."""
     spelt = _spelt_out(runs)
-    differing = [name for name, values in spelt.items() if len(set(values)) > 1 and name not in (*_NAMES, "seed")]
+    differing = [name for name, values in spelt.items() if len(set(values)) > 1 and name not in _NAMES_AND_SEED]
+    # Settings that change what is learned come first.
     differing.sort(key=lambda name: of_setting(name) < Effect.LEARNING and name not in OF_CONTENTS)
     found = []
     for index in range(len(runs)):
@@ -68,7 +70,8 @@ def experiments(runs: list[dict[str, Any]]) -> list[list[int]]:
     spelt = _spelt_out(runs)
     alike = defaultdict(list)
     for index in range(len(runs)):
-        alike[tuple(values[index] for name, values in spelt.items() if name not in (*_NAMES, "seed"))].append(index)
+        experiment = tuple(values[index] for name, values in spelt.items() if name not in _NAMES_AND_SEED)
+        alike[experiment].append(index)
     found = []
     for members in alike.values():
         has_seeds = len({str(runs[index].get("seed")) for index in members}) > 1
@@ -77,7 +80,7 @@ def experiments(runs: list[dict[str, Any]]) -> list[list[int]]:
 
 
 def _spelt_out(runs: list[dict[str, Any]]) -> dict[str, list[str]]:
-    """Values are spelt as in a config file."""
+    """Returns each setting's value in each run, spelt as in a config file."""
 
     def spelt(value: Any) -> str:
         return value if isinstance(value, str) and value.strip() else json.dumps(value, ensure_ascii=False, default=str)
@@ -87,5 +90,5 @@ def _spelt_out(runs: list[dict[str, Any]]) -> dict[str, list[str]]:
 
 
 def _ending(value: str) -> str:
-    """Long values are mostly paths, which differ at their ends."""
+    """Cuts a long value down to its end. Such values are mostly paths, which differ there."""
     return value if len(value) <= _LONGEST_VALUE else f"…{value[-_LONGEST_VALUE:]}"

@@ -12,7 +12,7 @@ _IN_THE_LOG = " WARNING open_rl.callbacks.health: "
 
 
 def state_of(folder: RunFolder, record: RunRecord | None) -> State:
-    """From outside, a run that was stopped, has failed or was killed can only be called unfinished."""
+    """Returns a run's state by its folder, in which a stop, a failure and a kill all look unfinished."""
     if record is None:
         return "unknown"
     if record.finished_at is not None:

@@ -18,21 +18,22 @@ from open_rl.stored.effects import DATA, EVAL_DATA
 from open_rl.stored.folder import RunFolder
 from open_rl.stored.record import UNSET, RunRecord
 
-_OF_SCORING = re.compile(r"reward|verif|judge|penalty|environment|agent|tools|^code_")
-_NOTHING: dict[str, Any] = {"sentences": [], "notes": [], "parts": [], "prompts": []}
+_SCORING_SETTINGS = re.compile(r"reward|verif|judge|penalty|environment|agent|tools|^code_")
+_EMPTY_SUMMARY: dict[str, Any] = {"sentences": [], "notes": [], "parts": [], "prompts": []}
 
 
 def summary_of(
     folder: RunFolder, metrics: Metrics, settings: dict[str, Any], record: RunRecord | None, most_characters: int
 ) -> dict[str, Any]:
     files = eval_files(folder.path)
-    of_loss = list(_of_loss(metrics))
+    about_loss = list(_loss_sentences(metrics))
     if not files:
-        return _NOTHING | {"sentences": [*(of_loss or _why_no_samples(metrics, settings)), *_of_training(metrics)]}
+        opening = about_loss or list(_why_no_samples(metrics, settings))
+        return _EMPTY_SUMMARY | {"sentences": [*opening, *_training_sentences(metrics)]}
     first, last = min(files), max(files)
     at_both = {name: series for name, series in metrics.items() if first in series and last in series}
     try:
-        summary = _of_files(
+        summary = _compare_evals(
             EvalFile.of(first, files[first]),
             EvalFile.of(last, files[last]),
             logs_verdicts=has_verdicts(list(metrics), "eval/"),
@@ -41,17 +42,17 @@ def summary_of(
             most_characters=most_characters,
         )
     except (InputError, OSError) as error:  # The curves are still worth having.
-        return _NOTHING | {"sentences": [f"The evals cannot be compared. {error}"]}
+        return _EMPTY_SUMMARY | {"sentences": [f"The evals cannot be compared. {error}"]}
 
     headline, *rest = summary["sentences"]
     changes = [change.name for change in record.changes if first <= change.step < last] if record else []
-    if names := [f"`{name}`" for name in dict.fromkeys(changes) if _OF_SCORING.search(name)]:
+    if names := [f"`{name}`" for name in dict.fromkeys(changes) if _SCORING_SETTINGS.search(name)]:
         rest.insert(0, f"{listed(names)} changed between the two evals, so they may not be scored alike.")
-    return summary | {"sentences": [headline, *rest, *of_loss]}
+    return summary | {"sentences": [headline, *rest, *about_loss]}
 
 
 @functools.lru_cache(maxsize=1)  # A live run writes its page many times between two evals.
-def _of_files(
+def _compare_evals(
     first: EvalFile, last: EvalFile, logs_verdicts: bool, noun: str, samples_each: int, most_characters: int
 ) -> dict[str, Any]:
     evals = Evals(first, last, logs_verdicts)
@@ -73,7 +74,7 @@ def _of_files(
 
 
 def _is_held_out(settings: dict[str, Any], record: RunRecord | None) -> bool:
-    """Only `hold_out_eval` keeps an eval's rows out of training, and even that not if they are all there are."""
+    """Whether every eval's rows were kept out of training. That takes `hold_out_eval`, and data that is not the same."""
     if record is None or not settings.get("hold_out_eval"):
         return False
     contents = record.identity.contents
@@ -88,8 +89,8 @@ def _is_held_out(settings: dict[str, Any], record: RunRecord | None) -> bool:
     return True
 
 
-def _of_loss(metrics: Metrics) -> Iterator[str]:
-    """An eval of demonstrations or pairs keeps only its means, so there is no interval."""
+def _loss_sentences(metrics: Metrics) -> Iterator[str]:
+    """Yields the sentences about the eval of SFT or DPO. It keeps only its means, so there is no interval."""
     losses = numbers_of(metrics.get("eval/loss", {}))
     if not losses:
         return
@@ -117,8 +118,8 @@ def _why_no_samples(metrics: Metrics, settings: dict[str, Any]) -> Iterator[str]
         )
 
 
-def _of_training(metrics: Metrics) -> Iterator[str]:
-    """Sets the first quarter of the steps against the last. Their prompts differ, so there is no interval."""
+def _training_sentences(metrics: Metrics) -> Iterator[str]:
+    """Compares the first quarter of the steps with the last. Their prompts differ, so there is no interval."""
     steps = [step for step in metrics.get("step", ()) if step > 0]
     if len(steps) < 2:
         return
@@ -126,7 +127,8 @@ def _of_training(metrics: Metrics) -> Iterator[str]:
 
     def ends(name: str) -> tuple[float, float] | None:
         values = numbers_of(metrics.get(name, {}))
-        early, late = ([values[step] for step in own if step in values] for own in (steps[:count], steps[-count:]))
+        early = [values[step] for step in steps[:count] if step in values]
+        late = [values[step] for step in steps[-count:] if step in values]
         return (fmean(early), fmean(late)) if early and late else None
 
     changes = []

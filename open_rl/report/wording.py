@@ -23,7 +23,7 @@ def share_figures(difference: Difference) -> Figures:
 
 
 def number_figures(difference: Difference) -> Figures:
-    """Has as many decimals as the interval makes worth reading."""
+    """Spells a difference with as many decimals as its interval makes worth reading."""
     places = decimals_for((difference.high - difference.low) / 2)
     return Figures(
         before=f"{difference.a:,.{places}f}",
@@ -34,7 +34,7 @@ def number_figures(difference: Difference) -> Figures:
 
 
 def decimals_for(size: float) -> int:
-    """Returns enough for two digits of `size`, and at least three."""
+    """Returns enough decimals to show two digits of `size`, and at least three."""
     if not 0 < size < math.inf:
         return 3
     return min(max(3, 1 - math.floor(math.log10(size))), _MOST_DECIMALS)
