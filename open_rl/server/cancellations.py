@@ -13,9 +13,10 @@ _POLL_SECONDS = 0.05
 
 
 class Cancellations:
-    """A set of tickets. The first rank changes it, and the others see that through the job's store.
+    """The tickets of the cancelled requests. A ticket is a number that all samples of one request have.
 
-    No collective could carry it, since each rank decodes at its own pace.
+    The first rank changes the set, and the others see that through the job's store. No collective could carry it,
+    since each rank decodes at its own pace.
     """
 
     def __init__(self) -> None:

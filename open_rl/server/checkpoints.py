@@ -65,7 +65,7 @@ class Address:
 
 
 class Checkpoints:
-    """Nothing is kept in memory, so all of it survives a restart."""
+    """Saves, lists, loads and deletes checkpoints. Nothing is kept in memory, so all of it survives a restart."""
 
     def __init__(self, output_dir: Path, source: ModelSource) -> None:
         self._root = output_dir / "models"
@@ -82,7 +82,7 @@ class Checkpoints:
         ttl_seconds: int | None,
         overwrite: bool,
     ) -> None:
-        """`model` is how the client's model is described to it."""
+        """Writes a checkpoint, all or nothing. `model` is the description of the model that clients are given."""
         folder = self._folder(address)
         if folder.exists() and not overwrite:
             raise InputError(f"{address} exists. Choose another name, or delete it.")
@@ -117,10 +117,12 @@ class Checkpoints:
         return _read_record(path)
 
     def records(self, model_id: str | None = None) -> list[ServerRecord]:
-        """Returns those of one model, or of all, the oldest first."""
+        """Returns the records of one model's checkpoints, or of every model's, the oldest first."""
         if model_id is not None and not re.fullmatch(_MODEL_ID, model_id):
             return []
-        paths = self._root.glob(f"{(model_id or '*').replace(':', '-')}/*/[!.]*/{SERVER_RECORD}")
+        model_folder = _folder_name(model_id) if model_id else "*"
+        # A folder that begins with a dot is being written or deleted.
+        paths = self._root.glob(f"{model_folder}/*/[!.]*/{SERVER_RECORD}")
         records = []
         for path in paths:
             with contextlib.suppress(InputError):  # One that cannot be read must not hide the others.
@@ -151,7 +153,7 @@ class Checkpoints:
         return {name: value.clone() for name, value in state.items()}
 
     def delete(self, address: Address) -> None:
-        self.record(address)
+        self.record(address)  # Raises if there is no such checkpoint.
         folder = self._folder(address)
         # The rename is atomic, so a kill never leaves half a checkpoint.
         doomed = folder.with_name(f".{folder.name}.old")
@@ -172,7 +174,11 @@ class Checkpoints:
             raise InputError(f"{address} is damaged: {Path(error.filename).name} cannot be read. {fix}") from None
 
     def _folder(self, address: Address) -> Path:
-        return self._root / address.model_id.replace(":", "-") / address.kind / address.name
+        return self._root / _folder_name(address.model_id) / address.kind / address.name
+
+
+def _folder_name(model_id: str) -> str:
+    return model_id.replace(":", "-")
 
 
 def _read_record(path: Path) -> ServerRecord:

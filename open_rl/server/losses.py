@@ -14,7 +14,7 @@ from open_rl.learner.micro_batch import Losses, MicroBatch
 from open_rl.types import Datum
 
 Inputs = Mapping[str, Tensor] | MicroBatch
-APPROXIMATED = "stable_reinforce"
+STABLE_REINFORCE = "stable_reinforce"
 
 
 def _cross_entropy(p: Tensor, inputs: Inputs) -> Tensor:
@@ -43,7 +43,7 @@ def _dro(p: Tensor, inputs: Inputs, beta: float) -> Tensor:
 
 
 def _gspo(p: Tensor, inputs: Inputs, clip_low_threshold: float, clip_high_threshold: float) -> Tensor:
-    """The ratio has the value of its sequence's geometric mean, and the gradient of its own token."""
+    """PPO's loss, with a ratio that has the value of its sequence's geometric mean and the gradient of its token."""
     mask = inputs["sequence_ratio_mask"]
     _, sequence = inputs["sequence"].unique(return_inverse=True)
     sums = torch.zeros_like(p).index_add_(0, sequence, (p.detach() - inputs["logprobs"]) * mask)
@@ -53,7 +53,7 @@ def _gspo(p: Tensor, inputs: Inputs, clip_low_threshold: float, clip_high_thresh
 
 
 def _stable_reinforce(p: Tensor, inputs: Inputs, kl_coeff: float) -> Tensor:
-    """Tinker's formula is unpublished. This is REINFORCE with its documented KL term, and no score centering."""
+    """Approximates Tinker's unpublished formula: REINFORCE with its documented KL term, and no score centering."""
     return -p * inputs["advantages"] + kl_coeff * (inputs["logprobs"] - p) * inputs["is_sampled"]
 
 
@@ -61,7 +61,7 @@ def _stable_reinforce(p: Tensor, inputs: Inputs, kl_coeff: float) -> Tensor:
 class _Kind:
     formula: Callable[..., Tensor]
     defaults: dict[str, float | None] = field(default_factory=dict)
-    """None where the client must give the value."""
+    """Each setting's default, or None if the client must give it."""
     inputs: tuple[str, ...] = ("logprobs", "advantages")
 
 
@@ -76,7 +76,7 @@ _KINDS = {
     "cispo": _Kind(_cispo, _bounds(0.0, 4.0)),
     "dro": _Kind(_dro, {"beta": None}),
     "gspo": _Kind(_gspo, _bounds(0.9997, 1.0004), ("logprobs", "advantages", "sequence_ratio_mask")),
-    APPROXIMATED: _Kind(_stable_reinforce, {"kl_coeff": 0.01}),
+    STABLE_REINFORCE: _Kind(_stable_reinforce, {"kl_coeff": 0.01}),
 }
 
 

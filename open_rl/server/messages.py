@@ -12,7 +12,7 @@ from tinker.proto import tinker_public_pb2 as proto
 
 from open_rl.errors import InputError, first_line
 from open_rl.learner.optimizer import AdamParams
-from open_rl.server.losses import APPROXIMATED, NamedLoss
+from open_rl.server.losses import STABLE_REINFORCE, NamedLoss
 from open_rl.server.settings import MAX_SAMPLES, MAX_TARGETS
 from open_rl.types import Completion, Datum, Sampling
 
@@ -28,8 +28,8 @@ _UNSERVED_SAMPLE_FIELDS = (
 
 
 @dataclass(frozen=True)
-class Room:
-    """What a base model has room for."""
+class Limits:
+    """The sizes of a base model's vocabulary and context, which a request must stay within."""
 
     vocab_size: int
     context: int
@@ -67,7 +67,7 @@ class TrainingCall:
     """(K,) where each position has K targets."""
 
 
-def read_training_call(request: proto.ForwardBackwardRequest, room: Room) -> TrainingCall:
+def read_training_call(request: proto.ForwardBackwardRequest, limits: Limits) -> TrainingCall:
     if request.head_losses or any(datum.head_loss_fn_inputs for datum in request.data):
         raise InputError("head_losses are not supported: the model has no further heads.")
     if not request.data:
@@ -81,7 +81,7 @@ def read_training_call(request: proto.ForwardBackwardRequest, room: Room) -> Tra
     targets_left = MAX_TARGETS
     for number, message in enumerate(request.data):
         try:
-            datum, shape = _read_datum(message, loss, room, targets_left)
+            datum, shape = _read_datum(message, loss, limits, targets_left)
         except InputError as error:
             raise InputError(f"Datum {number}: {error}") from None
         data.append(datum.with_inputs(sequence=number))
@@ -92,22 +92,24 @@ def read_training_call(request: proto.ForwardBackwardRequest, room: Room) -> Tra
     return TrainingCall(loss, data, shapes[0])
 
 
-def _read_datum(message: proto.Datum, loss: NamedLoss, room: Room, targets_left: int) -> tuple[Datum, tuple[int, ...]]:
+def _read_datum(
+    message: proto.Datum, loss: NamedLoss, limits: Limits, targets_left: int
+) -> tuple[Datum, tuple[int, ...]]:
     for chunk in message.model_input:
         if (kind := chunk.WhichOneof("chunk")) != "encoded_text":
             raise InputError(f"model_input has a chunk of kind {kind}, and only text is supported.")
     encoded = b"".join(chunk.encoded_text.tokens for chunk in message.model_input)
     if not encoded or len(encoded) % 4:
         raise InputError("model_input needs at least one token, each as 4 bytes.")
-    tokens = room.checked_ids(np.frombuffer(encoded, np.int32), "model_input")
-    room.check_length(len(tokens), "model_input")
+    tokens = limits.checked_ids(np.frombuffer(encoded, np.int32), "model_input")
+    limits.check_length(len(tokens), "model_input")
 
     needed = ("target_tokens", *loss.inputs)
     for name in sorted(set(needed) ^ set(message.loss_fn_inputs)):
         problem = f"lacks {name}" if name in needed else f"has {name!r:.60}, which would be ignored"
         raise InputError(f"loss_fn_inputs {problem}. {loss.name} takes {', '.join(needed)}.")
     arrays = {name: _read_tensor(message.loss_fn_inputs[name], name, targets_left) for name in needed}
-    targets = room.checked_ids(arrays.pop("target_tokens"), "target_tokens")
+    targets = limits.checked_ids(arrays.pop("target_tokens"), "target_tokens")
     most_dims = 2 if loss.name == "cross_entropy" else 1
     if not 1 <= targets.ndim <= most_dims or len(targets) != len(tokens) or not targets.size:
         raise InputError(
@@ -123,7 +125,7 @@ def _read_datum(message: proto.Datum, loss: NamedLoss, room: Room, targets_left:
         if not np.isfinite(values).all():
             raise InputError(f"{name} must be finite, but has NaN or infinity.")
         inputs[name] = values.astype(np.float32).ravel()
-    if loss.name == APPROXIMATED:
+    if loss.name == STABLE_REINFORCE:
         inputs["is_sampled"] = _sampled_targets(message, inputs).astype(np.float32)
     positions = np.repeat(np.arange(len(tokens), dtype=np.int32), targets.size // len(tokens))
     return Datum(tokens, positions, targets.ravel(), inputs), targets.shape[1:]
@@ -139,13 +141,11 @@ def _read_tensor(message: proto.Tensor, name: str, most: int) -> np.ndarray:
         if not message.HasField("sparse_csr"):
             return np.frombuffer(message.dense, dtype).reshape(message.shape or -1)
         sparse = message.sparse_csr
-        parts = [(sparse.crow_indices, np.int64), (sparse.col_indices, np.int64), (sparse.values, dtype)]
-        rows, columns, values = (torch.tensor(np.frombuffer(*part)) for part in parts)
-        return (
-            torch.sparse_csr_tensor(rows, columns, values, tuple(message.shape), check_invariants=True)
-            .to_dense()
-            .numpy()
-        )
+        rows = torch.tensor(np.frombuffer(sparse.crow_indices, np.int64))
+        columns = torch.tensor(np.frombuffer(sparse.col_indices, np.int64))
+        values = torch.tensor(np.frombuffer(sparse.values, dtype))
+        matrix = torch.sparse_csr_tensor(rows, columns, values, tuple(message.shape), check_invariants=True)
+        return matrix.to_dense().numpy()
     except (ValueError, RuntimeError) as error:
         raise InputError(
             f"The values of {name} do not fit its shape {list(message.shape)}: {first_line(error)}"
@@ -153,7 +153,7 @@ def _read_tensor(message: proto.Tensor, name: str, most: int) -> np.ndarray:
 
 
 def _sampled_targets(message: proto.Datum, inputs: dict[str, np.ndarray]) -> np.ndarray:
-    """The provenance says which targets were sampled. Without one, clients pad the others with zeros."""
+    """Returns which targets were sampled. A client either sends spans that say so, or pads the others with zeros."""
     if not message.loss_fn_input_spans:
         return (inputs["logprobs"] != 0) | (inputs["advantages"] != 0)
     is_sampled = [span.HasField("sampled_tokens") for span in message.loss_fn_input_spans]
@@ -194,11 +194,17 @@ def read_adam(request: types.OptimStepRequest) -> AdamParams:
     if given.eps < np.finfo(np.float32).tiny:
         raise InputError("eps must be above 0 in float32, since Adam divides by it where a gradient is 0.")
     return AdamParams(
-        given.learning_rate, (given.beta1, given.beta2), given.eps, given.weight_decay, given.grad_clip_norm
+        learning_rate=given.learning_rate,
+        betas=(given.beta1, given.beta2),
+        eps=given.eps,
+        weight_decay=given.weight_decay,
+        max_grad_norm=given.grad_clip_norm,
     )
 
 
-def read_sample_call(request: types.SampleRequest, room: Room, eos_ids: tuple[int, ...]) -> tuple[np.ndarray, Sampling]:
+def read_sample_call(
+    request: types.SampleRequest, limits: Limits, eos_ids: tuple[int, ...]
+) -> tuple[np.ndarray, Sampling]:
     """Returns the prompt, and how to go on from it."""
     for name in _UNSERVED_SAMPLE_FIELDS:
         if getattr(request, name):
@@ -206,9 +212,9 @@ def read_sample_call(request: types.SampleRequest, room: Room, eos_ids: tuple[in
     for chunk in request.prompt.chunks:
         if not isinstance(chunk, types.EncodedTextChunk):
             raise InputError(f"The prompt has a chunk of kind {chunk.type}, and only text is supported.")
-    prompt = room.checked_ids(request.prompt.to_ints(), "The prompt")
+    prompt = limits.checked_ids(request.prompt.to_ints(), "The prompt")
     given = request.sampling_params
-    max_tokens = max(1, room.context - len(prompt)) if given.max_tokens is None else given.max_tokens
+    max_tokens = max(1, limits.context - len(prompt)) if given.max_tokens is None else given.max_tokens
     rules = {
         "The prompt needs at least one token.": len(prompt) > 0,
         f"num_samples must be from 1 to {MAX_SAMPLES}.": 1 <= request.num_samples <= MAX_SAMPLES,
@@ -220,15 +226,22 @@ def read_sample_call(request: types.SampleRequest, room: Room, eos_ids: tuple[in
     for rule, holds in rules.items():
         if not holds:
             raise InputError(rule)
-    room.check_length(len(prompt) + max_tokens, "The prompt with max_tokens")
+    limits.check_length(len(prompt) + max_tokens, "The prompt with max_tokens")
 
-    stops: Any = eos_ids if given.stop is None else [given.stop] if isinstance(given.stop, str) else given.stop
-    strings = tuple(stop for stop in stops if isinstance(stop, str))
+    stop_ids, stop_strings = _read_stops(eos_ids if given.stop is None else given.stop, limits)
+    top_k = min(max(given.top_k, 0), limits.vocab_size)
+    return prompt, Sampling(max_tokens, given.temperature, given.top_p, stop_ids, stop_strings, top_k)
+
+
+def _read_stops(stop: Any, limits: Limits) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """Returns the stop ids and the stop strings. `stop` is one string, a list of strings, or a list of ids."""
+    stops = [stop] if isinstance(stop, str) else stop
+    strings = tuple(each for each in stops if isinstance(each, str))
     if "" in strings:
         raise InputError("A stop string must not be empty. To never stop, give an empty list.")
-    ids = () if strings else tuple(room.checked_ids(stops, "stop").tolist())
-    top_k = min(max(given.top_k, 0), room.vocab_size)
-    return prompt, Sampling(max_tokens, given.temperature, given.top_p, ids, strings, top_k)
+    if strings:
+        return (), strings
+    return tuple(limits.checked_ids(stops, "stop").tolist()), ()
 
 
 def sample_reply(completions: list[Completion], prompt_logprobs: np.ndarray | None) -> bytes:

@@ -26,7 +26,7 @@ from open_rl.model.interface import TreeModel
 from open_rl.model.lora import Adapter, AdapterSpec
 from open_rl.model.source import ModelSource
 from open_rl.server.losses import NamedLoss
-from open_rl.server.messages import Room
+from open_rl.server.messages import Limits
 from open_rl.types import Datum, Sampling
 
 _HOST = torch.device("cpu")
@@ -41,18 +41,18 @@ class Base:
     source: ModelSource
     model: TreeModel
     decoder: Decoder
-    room: Room
+    limits: Limits
 
 
 class Frozen(NamedTuple):
-    """What a sampler samples from."""
+    """The weights that a sampler samples from: the index of a base model, and the name of a snapshot on top of it."""
 
     base: int
     snapshot: str | None = None
 
 
 class Models:
-    """The first base is the one that adapters are trained on."""
+    """One rank's base models, learners and snapshots. Adapters are trained on the first base."""
 
     def __init__(
         self, bases: list[Base], row_tokens: int, dp_group: dist.ProcessGroup | None, engine: VLLMEngine | None
@@ -61,7 +61,7 @@ class Models:
         self.engine = engine
         self.learners: dict[str, Learner] = {}
         self.snapshots: dict[str, Adapter] = {}
-        """In the host's memory."""
+        """Frozen copies of adapters, in the host's memory."""
         self._row_tokens = row_tokens
         self._dp_group = dp_group
 
@@ -130,7 +130,9 @@ class Models:
     ) -> RunError | None:
         """Sets the requests' results with the embedded engine. Each group shares a prompt, and so a rank."""
         ranks = get_world_size()
-        by_rank = [[request for group in groups[rank::ranks] for request in group] for rank in range(ranks)]
+        by_rank: list[list[DecodeRequest]] = [[] for _ in range(ranks)]
+        for number, group in enumerate(groups):
+            by_rank[number % ranks] += group
         decoder = self.bases[frozen.base].decoder
         decoder.adapter = self._on_device(frozen)
         try:
@@ -138,7 +140,7 @@ class Models:
         finally:
             decoder.adapter = None
 
-    def tend_engines(self) -> None:
+    def send_base_to_engines(self) -> None:
         """Gives the base model to vLLM's servers that lack it, at the start or after a restart."""
         if self.engine:
             self.engine.load_weights(self._learner(0, None).weights, version=0)

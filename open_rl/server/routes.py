@@ -18,7 +18,7 @@ from open_rl.errors import InputError, RunError
 from open_rl.processes.network import is_loopback
 from open_rl.server.checkpoints import Address
 from open_rl.server.messages import parse
-from open_rl.server.service import Service, Trained
+from open_rl.server.service import Service, TrainedModel
 from open_rl.server.sessions import Busy, NotFound, Reply
 from open_rl.server.settings import KEY_VARIABLE, MAX_REQUEST_BYTES, MAX_SAMPLES
 
@@ -97,14 +97,14 @@ async def client_config() -> dict[str, Any]:
 
 @api.post("/telemetry")
 async def telemetry() -> dict[str, Any]:
-    """It is dropped unread."""
+    """Accepts the SDK's telemetry, and drops it unread."""
     return {"status": "accepted"}
 
 
 @api.get("/get_server_capabilities")
 async def capabilities(service: Served) -> dict[str, Any]:
     models = [
-        {"model_name": name, "max_context_length": base.room.context, "trainable": number == 0, "sampleable": True}
+        {"model_name": name, "max_context_length": base.limits.context, "trainable": number == 0, "sampleable": True}
         for number, base in enumerate(service.bases)
         for name in base.names
     ]
@@ -149,7 +149,7 @@ async def cancel_future(service: Served, body: Json) -> dict[str, Any]:
     return {}
 
 
-def _making_a_model(service: Service, request: Any, make: Callable[[str, Any], Awaitable[Reply]]) -> dict[str, Any]:
+def _submit_new_model(service: Service, request: Any, make: Callable[[str, Any], Awaitable[Reply]]) -> dict[str, Any]:
     session = service.session_of(request.session_id)
     if not 0 <= request.model_seq_id < 10**18:
         raise InputError("model_seq_id must count from 0.")
@@ -160,12 +160,12 @@ def _making_a_model(service: Service, request: Any, make: Callable[[str, Any], A
 
 @api.post("/create_model")
 async def create_model(service: Served, body: Json) -> dict[str, Any]:
-    return _making_a_model(service, parse(types.CreateModelRequest, body), service.create_model)
+    return _submit_new_model(service, parse(types.CreateModelRequest, body), service.create_model)
 
 
 @api.post("/load_weights")
 async def load_weights(service: Served, body: Json) -> dict[str, Any]:
-    return _making_a_model(service, parse(types.LoadWeightsRequest, body), service.load_weights)
+    return _submit_new_model(service, parse(types.LoadWeightsRequest, body), service.load_weights)
 
 
 @api.post("/get_info")
@@ -183,10 +183,13 @@ async def get_info(service: Served, body: Json) -> dict[str, Any]:
     }
 
 
-def _in_turn(
-    service: Service, model_id: Any, number: Any, size: int, work: Callable[[Trained], Awaitable[Reply]]
+def _submit_in_order(
+    service: Service, model_id: Any, number: Any, work: Callable[[TrainedModel], Awaitable[Reply]], size: int = 0
 ) -> dict[str, Any]:
-    """A request is read in its turn, so one that is wrong fails as a future, and leaves no gap in the numbers."""
+    """Queues a model's request behind its earlier ones.
+
+    `work` also parses the request, so a wrong one fails as a future, and leaves no gap in the numbers.
+    """
     model = service.model(str(model_id))
     if not isinstance(number, int) or number < 1:
         raise InputError("seq_id must count a model's requests from 1.")
@@ -200,10 +203,13 @@ def _in_turn(
     return {"request_id": request_id, "model_id": model.id}
 
 
-def _json_in_turn(
-    service: Service, body: Json, kind: type, work: Callable[[Trained, Any], Awaitable[Reply]]
+def _submit_json_in_order(
+    service: Service, body: Json, kind: type, work: Callable[[TrainedModel, Any], Awaitable[Reply]]
 ) -> dict[str, Any]:
-    return _in_turn(service, body.get("model_id"), body.get("seq_id"), 0, lambda model: work(model, parse(kind, body)))
+    async def parse_and_work(model: TrainedModel) -> Reply:
+        return await work(model, parse(kind, body))
+
+    return _submit_in_order(service, body.get("model_id"), body.get("seq_id"), parse_and_work)
 
 
 @api.post("/forward_backward")
@@ -212,32 +218,32 @@ async def forward_backward(service: Served, body: Annotated[bytes, Depends(_body
         request = proto.ForwardBackwardRequest.FromString(body)
     except DecodeError:
         raise InputError("The request is no protobuf message. Use the SDK's version that the server has.") from None
-    return _in_turn(
-        service, request.model_id, request.seq_id, len(body), lambda model: service.forward_backward(model, request)
+    return _submit_in_order(
+        service, request.model_id, request.seq_id, lambda model: service.forward_backward(model, request), len(body)
     )
 
 
 @api.post("/optim_step")
 async def optim_step(service: Served, body: Json) -> dict[str, Any]:
-    return _json_in_turn(service, body, types.OptimStepRequest, service.optim_step)
+    return _submit_json_in_order(service, body, types.OptimStepRequest, service.optim_step)
 
 
 @api.post("/save_weights")
 async def save_weights(service: Served, body: Json) -> dict[str, Any]:
-    return _json_in_turn(service, body, types.SaveWeightsRequest, service.save_weights)
+    return _submit_json_in_order(service, body, types.SaveWeightsRequest, service.save_weights)
 
 
 @api.post("/save_weights_for_sampler")
 async def save_weights_for_sampler(service: Served, body: Json) -> dict[str, Any]:
-    return _json_in_turn(service, body, types.SaveWeightsForSamplerRequest, service.save_weights_for_sampler)
+    return _submit_json_in_order(service, body, types.SaveWeightsForSamplerRequest, service.save_weights_for_sampler)
 
 
 @api.post("/save_weights_external")
 async def save_weights_external(service: Served, body: Json) -> dict[str, Any]:
-    async def refuse(_: Trained) -> Reply:
+    async def refuse(_: TrainedModel) -> Reply:
         raise InputError("save_weights_external is not supported. Every checkpoint in output_dir is a PEFT adapter.")
 
-    return _in_turn(service, body.get("model_id"), body.get("seq_id"), 0, refuse)
+    return _submit_in_order(service, body.get("model_id"), body.get("seq_id"), refuse)
 
 
 @api.post("/create_sampling_session")
@@ -260,9 +266,9 @@ async def asample(service: Served, body: Json) -> dict[str, Any]:
     sampler_id = request.sampling_session_id
     request_id = f"{sampler_id}:asample:{request.seq_id}"
     count = min(request.num_samples, MAX_SAMPLES)
-    context = service.bases[0].room.context
+    context = service.bases[0].limits.context
     tokens = min(request.sampling_params.max_tokens or context, context)
-    size = max(_SMALL_REQUEST_BYTES, 8 * count * tokens)
+    size = max(_SMALL_REQUEST_BYTES, 8 * count * tokens)  # A token's id and its log-prob take 4 bytes each.
     service.session_of(sampler_id).submit(request_id, size, lambda: service.samplers.sample(sampler_id, request))
     return {"request_id": request_id, "sample_sequence_ids": [f"{request_id}:{number}" for number in range(count)]}
 
@@ -276,9 +282,9 @@ async def weights_info(service: Served, body: Json) -> dict[str, Any]:
 @api.get("/training_runs/{model_id}")
 async def training_run(service: Served, model_id: str) -> dict[str, Any]:
     records = service.checkpoints.records(model_id)
-    if model_id not in service.trained and not records:
-        raise NotFound(f"There is no model {model_id!r:.100}, and no checkpoint of it.")
     is_live = model_id in service.trained
+    if not is_live and not records:
+        raise NotFound(f"There is no model {model_id!r:.100}, and no checkpoint of it.")
     model = service.trained[model_id].description if is_live else records[-1]["model"]
     newest = {record["checkpoint_type"]: record for record in records}
     return {

@@ -22,12 +22,13 @@ from open_rl.model.lora import Adapter
 from open_rl.server.cancellations import Cancellations
 from open_rl.server.messages import read_sample_call, sample_reply
 from open_rl.server.models import Frozen, Models
-from open_rl.server.sessions import NotFound
+from open_rl.server.sessions import NotFound, session_id_of
 from open_rl.server.worker import Worker
 from open_rl.types import Completion, Datum, Sampling
 
-_LULL_SECONDS = 0.03
-_MOST_LULLS = 30
+# A batch closes after a wait in which no request came, or after the most waits.
+_WAIT_SECONDS = 0.03
+_MOST_WAITS = 30
 
 
 @dataclass
@@ -38,13 +39,14 @@ class Sampler:
     base_model: str
     model_path: str | None = None
     served: ServedAdapter | None = None
-    """With vLLM."""
+    """The snapshot as vLLM serves it. None with the embedded engine."""
     last_used: float = field(default_factory=time.monotonic)
     requests: int = 0
+    """How many are under way."""
 
 
 class Samplers:
-    """Clients make a snapshot for each step and never free one, so the oldest give way to new ones."""
+    """All clients' samplers. Clients make a snapshot for each step and never free one, so old ones are evicted."""
 
     def __init__(
         self, worker: Worker, limit: int, adapters: AdapterSender | None, cancellations: Cancellations
@@ -73,7 +75,7 @@ class Samplers:
         self._by_id.setdefault(sampler_id, Sampler(Frozen(base), base_model))
 
     async def add(self, sampler_id: str, source: str | Adapter, base_model: str, model_path: str | None = None) -> None:
-        """`source` is a model in training, or a saved adapter."""
+        """Adds a sampler of a snapshot of `source`, which is the id of a model in training, or a saved adapter."""
         async with self._adding:
             if sampler_id in self._by_id:
                 return
@@ -95,15 +97,19 @@ class Samplers:
             await self._free([name for name in {*self._by_id, *held} if name.startswith(session_id)])
 
     async def _make_room(self) -> None:
-        """The session that holds the most gives one up, so that no client can crowd out the others."""
+        """Frees an idle snapshot if the limit is reached.
+
+        It is the least recently used of the session that holds the most, so that no client can crowd out the others.
+        """
         snapshots = {name: each for name, each in self._by_id.items() if each.frozen.snapshot}
         if len(snapshots) < self._limit:
             return
-        held = Counter(name.partition(":")[0] for name in snapshots)
+        held = Counter(map(session_id_of, snapshots))
         idle = [name for name, each in snapshots.items() if not each.requests]
         if not idle:
             raise InputError(f"All {self._limit} samplers are in use. Wait for their samples, or raise max_samplers.")
-        await self._free([min(idle, key=lambda name: (-held[name.partition(":")[0]], snapshots[name].last_used))])
+        evicted = min(idle, key=lambda name: (-held[session_id_of(name)], snapshots[name].last_used))
+        await self._free([evicted])
 
     async def _free(self, names: list[str]) -> None:
         freed = [self._by_id.pop(name) for name in names if name in self._by_id]
@@ -115,7 +121,7 @@ class Samplers:
     async def sample(self, sampler_id: str, request: types.SampleRequest) -> bytes:
         sampler = self[sampler_id]
         base = self._worker.models.bases[sampler.frozen.base]
-        prompt, sampling = read_sample_call(request, base.room, base.source.stop_ids)
+        prompt, sampling = read_sample_call(request, base.limits, base.source.stop_ids)
         seed = secrets.randbits(64) if request.sampling_params.seed is None else request.sampling_params.seed
         seeds = np.random.SeedSequence(seed % 2**64).generate_state(request.num_samples).tolist()
         sampler.requests += 1
@@ -129,7 +135,10 @@ class Samplers:
             sampler.last_used = time.monotonic()
 
     async def _prompt_logprobs(self, sampler: Sampler, prompt: np.ndarray, last_n: int | None) -> np.ndarray:
-        """They come from the learners, which compute the prefixes that waiting prompts share once."""
+        """Returns the log-prob of each of the prompt's tokens, with NaN for the first and for those before `last_n`.
+
+        They come from the learners, which compute once any prefix that waiting prompts share.
+        """
         first = max(1, len(prompt) - last_n) if last_n else 1
         logprobs = np.full(len(prompt), np.nan, np.float32)
         if first < len(prompt):
@@ -163,6 +172,7 @@ class Samplers:
         return [request.result.result() for request in requests]
 
     async def _decode(self, key: tuple[Frozen, Sampling], groups: list[list[DecodeRequest]]) -> list[RunError | None]:
+        """Samples a round. The requests hold their own results, so each group gets only the round's failure, if any."""
         tickets = {requests[0].ticket for requests in groups}
         self._decoding |= tickets
         try:
@@ -182,6 +192,7 @@ class _Batches:
         self._tasks: set[asyncio.Task] = set()
 
     async def join(self, key: Hashable, item: Any) -> Any:
+        """Adds an item to the next batch of its key, and returns the item's result."""
         if key not in self._waiting:
             self._waiting[key] = []
             task = asyncio.create_task(self._run(key))
@@ -192,12 +203,12 @@ class _Batches:
         return await result
 
     async def _run(self, key: Hashable) -> None:
-        for _ in range(_MOST_LULLS):
+        for _ in range(_MOST_WAITS):
             count = len(self._waiting[key])
-            await asyncio.sleep(_LULL_SECONDS)
+            await asyncio.sleep(_WAIT_SECONDS)
             if count == len(self._waiting[key]):
                 break
-        await self._worker.run(lambda: None)
+        await self._worker.run(lambda: None)  # Waits for the jobs ahead, while more requests may join.
         waiting = [(item, result) for item, result in self._waiting.pop(key) if not result.cancelled()]
         try:
             outcomes = await self._compute(key, [item for item, _ in waiting])

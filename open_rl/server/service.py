@@ -17,21 +17,21 @@ from open_rl.model.lora import AdapterSpec, choose_targets
 from open_rl.model.names import HEAD, linear_layers
 from open_rl.server import messages
 from open_rl.server.checkpoints import SAMPLER, STATE, Address, Checkpoints
-from open_rl.server.losses import APPROXIMATED
+from open_rl.server.losses import STABLE_REINFORCE
 from open_rl.server.models import Models, flat_adam_state
 from open_rl.server.samplers import Samplers
-from open_rl.server.sessions import NotFound, Reply, Session, Turns
+from open_rl.server.sessions import NotFound, Reply, Session, Turns, session_id_of
 from open_rl.server.settings import MAX_SESSIONS, ServerOptions
 from open_rl.server.worker import Worker
 
 log = logging.getLogger(__name__)
 
-_ALPHA = 32.0  # Clients send none.
+_ALPHA = 32.0  # LoRA's alpha, which clients do not send.
 _SWEEP_SECONDS = 30
 
 
 @dataclass
-class Trained:
+class TrainedModel:
     """What a `TrainingClient` trains."""
 
     id: str
@@ -56,7 +56,7 @@ class Service:
         self.samplers = samplers
         self.checkpoints = checkpoints
         self.sessions: dict[str, Session] = {}
-        self.trained: dict[str, Trained] = {}
+        self.trained: dict[str, TrainedModel] = {}
         self._options = options
 
     def open_session(self) -> Session:
@@ -67,8 +67,8 @@ class Service:
         return session
 
     def session_of(self, any_id: str) -> Session:
-        """Takes the id of a session, or of anything in it, and counts as a sign of life."""
-        if (session := self.sessions.get(any_id.partition(":")[0])) is None:
+        """Returns the session of an id, which is its own or that of anything in it, and notes that it is alive."""
+        if (session := self.sessions.get(session_id_of(any_id))) is None:
             raise NotFound(
                 f"There is no session for {any_id!r:.100}: it was closed, or silent for session_timeout, or the server "
                 "has restarted. Make a new ServiceClient, and load a checkpoint."
@@ -76,7 +76,7 @@ class Service:
         session.last_seen = time.monotonic()
         return session
 
-    def model(self, model_id: str) -> Trained:
+    def model(self, model_id: str) -> TrainedModel:
         self.session_of(model_id)
         if model_id not in self.trained:
             raise NotFound(f"There is no model {model_id!r:.100}. Create it first.")
@@ -126,7 +126,9 @@ class Service:
         spec = AdapterSpec(lora.rank, _ALPHA, choose_targets(self.bases[0].model, wanted))
         seed = secrets.randbits(64) if lora.seed is None else lora.seed
         shape = {"lora_rank": lora.rank, **lora.model_dump(exclude={"rank", "seed"})}
-        await self._add(Trained(model_id, request.base_model, shape, request.user_metadata), Models.create, spec, seed)
+        await self._add(
+            TrainedModel(model_id, request.base_model, shape, request.user_metadata), Models.create, spec, seed
+        )
         return {"model_id": model_id, "type": "create_model"}
 
     async def load_weights(self, model_id: str, request: types.LoadWeightsRequest) -> Reply:
@@ -134,21 +136,22 @@ class Service:
         address = Address.parse(request.path)
         saved = self.checkpoints.record(address)["model"]
         adapter = await self.worker.run(lambda: self.checkpoints.load(address))
-        state = (
-            await self.worker.run(lambda: self.checkpoints.load_adam_state(address, adapter))
-            if request.optimizer
-            else None
+        state = None
+        if request.optimizer:
+            state = await self.worker.run(lambda: self.checkpoints.load_adam_state(address, adapter))
+        model = TrainedModel(
+            model_id, request.base_model or self._served_base_name(saved), saved["lora"], request.user_metadata
         )
-        model = Trained(model_id, request.base_model or self._own_name(saved), saved["lora"], request.user_metadata)
         await self._add(model, Models.restore, adapter, state)
         return {"path": request.path, "model_id": model_id, "type": "load_weights"}
 
-    def _own_name(self, saved: Mapping[str, Any]) -> str:
-        """A checkpoint may know its base model by a name that this start does not serve."""
+    def _served_base_name(self, saved: Mapping[str, Any]) -> str:
+        """Returns a checkpoint's name for its base model if that name is served now, and otherwise the main one."""
         names = self.bases[0].names
         return saved["base_model"] if saved["base_model"] in names else names[0]
 
-    async def _add(self, model: Trained, build: Any, *arguments: Any) -> None:
+    async def _add(self, model: TrainedModel, build: Any, *arguments: Any) -> None:
+        """Registers a model, and has every rank build it with `build`, a method of `Models`."""
         if self.base_named(model.base_model) != 0:
             raise InputError(
                 f"{model.base_model} is the teacher, and can only be sampled. Train {self.bases[0].names[0]}."
@@ -172,15 +175,15 @@ class Service:
         if not 1 <= rank <= self._options.max_lora_rank:
             raise InputError(f"The rank must be from 1 to max_lora_rank, {self._options.max_lora_rank}, but is {rank}.")
 
-    async def forward_backward(self, model: Trained, request: proto.ForwardBackwardRequest) -> Reply:
-        call = await asyncio.to_thread(messages.read_training_call, request, self.bases[0].room)
-        if call.loss.name == APPROXIMATED and not model.has_been_warned:
+    async def forward_backward(self, model: TrainedModel, request: proto.ForwardBackwardRequest) -> Reply:
+        call = await asyncio.to_thread(messages.read_training_call, request, self.bases[0].limits)
+        if call.loss.name == STABLE_REINFORCE and not model.has_been_warned:
             model.has_been_warned = True
             log.warning(
                 "%s trains with %s, of which this server has only an approximation: REINFORCE with a KL term to the "
                 "sampler. Tinker's formula is unpublished. On stale samples, prefer ppo or cispo.",
                 model.id,
-                APPROXIMATED,
+                STABLE_REINFORCE,
             )
         if request.forward_only:
             logprobs = await self.worker.call(Models.forward, model.id, data=call.data)
@@ -189,18 +192,18 @@ class Service:
             logprobs, loss = await self.worker.call(Models.forward_backward, model.id, call.loss, data=call.data)
         return messages.training_reply(call, logprobs, loss)
 
-    async def optim_step(self, model: Trained, request: types.OptimStepRequest) -> Reply:
+    async def optim_step(self, model: TrainedModel, request: types.OptimStepRequest) -> Reply:
         result = await self.worker.call(Models.optim_step, model.id, messages.read_adam(request))
         if result.is_skipped:
             raise InputError("The sum of the gradients is not finite, so it was dropped and no weight has changed.")
         return {"metrics": {"grad_norm": result.gradient_norm}}
 
-    async def save_weights(self, model: Trained, request: types.SaveWeightsRequest) -> Reply:
+    async def save_weights(self, model: TrainedModel, request: types.SaveWeightsRequest) -> Reply:
         address = Address(model.id, STATE, f"request{request.seq_id}" if request.path is None else request.path)
         await self._save(model, address, request, request.overwrite)
         return {"path": str(address), "type": "save_weights"}
 
-    async def save_weights_for_sampler(self, model: Trained, request: types.SaveWeightsForSamplerRequest) -> Reply:
+    async def save_weights_for_sampler(self, model: TrainedModel, request: types.SaveWeightsForSamplerRequest) -> Reply:
         if request.kind != "snapshot":
             raise InputError(f"Samplers of kind {request.kind} are not supported. Take a snapshot for each step.")
         if request.path is not None:
@@ -211,7 +214,7 @@ class Service:
         await self.samplers.add(sampler_id, model.id, model.base_model)
         return {"sampling_session_id": sampler_id, "type": "save_weights_for_sampler"}
 
-    async def _save(self, model: Trained, address: Address, request: Any, overwrite: bool) -> None:
+    async def _save(self, model: TrainedModel, address: Address, request: Any, overwrite: bool) -> None:
         def save() -> None:
             learner = self.worker.models.learners[model.id]
             assert learner.adapter is not None
@@ -219,11 +222,11 @@ class Service:
             self.checkpoints.save(
                 address,
                 learner.adapter,
-                state,
-                model.description,
-                request.user_metadata,
-                request.ttl_seconds,
-                overwrite,
+                adam_state=state,
+                model=model.description,
+                user_metadata=request.user_metadata,
+                ttl_seconds=request.ttl_seconds,
+                overwrite=overwrite,
             )
 
         await self.worker.run(save)
@@ -236,7 +239,7 @@ class Service:
         if request.base_model is not None and self.base_named(request.base_model) != 0:
             raise InputError(f"Checkpoints are adapters of {self.bases[0].names[0]}, and not of {request.base_model}.")
         address = Address.parse(request.model_path)
-        name = request.base_model or self._own_name(self.checkpoints.record(address))
+        name = request.base_model or self._served_base_name(self.checkpoints.record(address))
         adapter = await self.worker.run(lambda: self.checkpoints.load(address))
         self._check_rank(adapter.spec.rank)
         await self.samplers.add(sampler_id, adapter, name, request.model_path)

@@ -33,6 +33,11 @@ class Busy(Exception):
     """The client should send the request again later."""
 
 
+def session_id_of(any_id: str) -> str:
+    """Returns the session's part of the id of a model, a sampler or a request."""
+    return any_id.partition(":")[0]
+
+
 class Turns:
     """Lets one model's requests run one at a time, in the order of their numbers."""
 
@@ -44,16 +49,21 @@ class Turns:
 
     @contextlib.asynccontextmanager
     async def taking(self, number: int) -> AsyncIterator[None]:
+        """Waits for the turn of request `number`, and holds it."""
         if number < self._next:
             raise InputError(f"Request {number} has been run already, or came after a later one had. It is not run.")
+
+        def is_first_in_line() -> bool:
+            return not self._is_taken and number == min(self._waiting)
+
         self._waiting.add(number)
         async with self._changed:
-            while self._is_taken or number != min(self._waiting):
-                await self._changed.wait()
+            await self._changed.wait_for(is_first_in_line)
+            # If earlier numbers are missing, they get a while to arrive, and any that do go first.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_GAP_SECONDS):
                     await self._changed.wait_for(lambda: number == self._next)
-            await self._changed.wait_for(lambda: not self._is_taken and number == min(self._waiting))
+            await self._changed.wait_for(is_first_in_line)
             self._waiting.remove(number)
             self._next = number + 1
             self._is_taken = True
@@ -83,7 +93,7 @@ class Session:
     waiting_bytes: int = 0
 
     def submit(self, request_id: str, size: int, work: Callable[[], Awaitable[Reply]]) -> None:
-        """`size` is about the bytes that the request and its reply take."""
+        """Starts a request, unless it is known already. `size` is about the bytes that it and its reply take."""
         if request_id in self.requests:
             return
         if self.waiting_bytes and self.waiting_bytes + size > MAX_WAITING_BYTES:
@@ -97,7 +107,7 @@ class Session:
         self.requests[request_id].task.add_done_callback(release)
 
     async def reply_to(self, request_id: str, seconds: float) -> Reply | None:
-        """Returns None if it is not there in time."""
+        """Returns a request's reply, or None if that is not ready within `seconds`."""
         if request_id not in self.requests:
             raise NotFound(f"There is no request {request_id!r:.100}. A reply is kept {_KEPT_SECONDS} s once fetched.")
         pending = self.requests[request_id]
@@ -105,11 +115,9 @@ class Session:
         if not pending.task.done():
             return None
         pending.fetched_at = time.monotonic()
-        return (
-            {"error": "The request was cancelled.", "category": "user"}
-            if pending.task.cancelled()
-            else pending.task.result()
-        )
+        if pending.task.cancelled():
+            return {"error": "The request was cancelled.", "category": "user"}
+        return pending.task.result()
 
     def cancel(self, request_id: str) -> None:
         if pending := self.requests.get(request_id):
@@ -117,8 +125,11 @@ class Session:
             pending.fetched_at = time.monotonic()
 
     def forget_fetched(self) -> None:
+        """Drops the replies that were fetched more than `_KEPT_SECONDS` ago."""
         oldest = time.monotonic() - _KEPT_SECONDS
-        self.requests = {name: each for name, each in self.requests.items() if (each.fetched_at or oldest) >= oldest}
+        self.requests = {
+            name: each for name, each in self.requests.items() if each.fetched_at is None or each.fetched_at >= oldest
+        }
 
 
 async def _reply_or_failure(work: Callable[[], Awaitable[Reply]]) -> Reply:

@@ -9,7 +9,7 @@ MAX_TARGETS = 2**24
 MAX_SAMPLES = 1024
 """In one request."""
 MAX_WAITING_BYTES = 2**30
-"""Of one session's unanswered requests. Beyond this the client is told to wait."""
+"""The most that one session's unanswered requests may take. Beyond this the client is told to wait."""
 MAX_SESSIONS = 1024
 
 
@@ -22,9 +22,13 @@ class ServerOptions(Settings):
     served_model_name: list[str] = setting([], "Further names that clients may give for the model.")
     served_teacher_name: list[str] = setting([], "Further names for teacher_name_or_path.")
     max_sequence_length: int = setting(
-        32768, "The most tokens of a datum, or of a prompt with its sample, if the model has room.", minimum=2
+        32768,
+        "The most tokens of a datum, or of a prompt with its sample. The model's context also limits it.",
+        minimum=2,
     )
     max_lora_rank: int = setting(128, "The largest rank that a client may ask for.", minimum=1, maximum=512)
-    max_models: int = setting(8, "Models in training at once, over all clients.", minimum=1)
-    max_samplers: int = setting(32, "Snapshots to sample from, over all clients.", minimum=1)
-    session_timeout: float = setting(300.0, "Seconds of silence after which what a client holds is freed.", above=0)
+    max_models: int = setting(8, "The most models in training at once, over all clients.", minimum=1)
+    max_samplers: int = setting(32, "The most snapshots kept for sampling, over all clients.", minimum=1)
+    session_timeout: float = setting(
+        300.0, "Seconds after which a silent client's models and samplers are freed.", above=0
+    )

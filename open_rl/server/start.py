@@ -33,7 +33,7 @@ from open_rl.run.model_limits import check_lora_on_vllm, check_models, tell_what
 from open_rl.run.startup import starting
 from open_rl.server.cancellations import Cancellations
 from open_rl.server.checkpoints import Checkpoints
-from open_rl.server.messages import Room
+from open_rl.server.messages import Limits
 from open_rl.server.models import Base, Models
 from open_rl.server.routes import build_app
 from open_rl.server.samplers import Samplers
@@ -62,7 +62,7 @@ def serve(config: Config, options: ServerOptions) -> None:
 
         cancellations = Cancellations()
         models = _build_models(config, options, sources, folder, cancellations, halt, stack)
-        models.tend_engines()
+        models.send_base_to_engines()
         halt.has_state_to_save = True  # From here on, a signal lets the job in hand finish.
         stack.enter_context(reusing_memory())
         if not is_leader:
@@ -127,10 +127,10 @@ def _build_models(
     for source, aliases in zip(sources, (options.served_model_name, options.served_teacher_name), strict=False):
         with Activity(f"Loading {source.name}", None):
             model = load_model(source, device, dtype, parallelism.apply, as_base=True)
-        follows_free_memory = has_gpu() and settings.kv_cache_gib is None
-        cache_tokens = (
-            None if follows_free_memory else settings.kv_cache_bytes // kv_bytes_per_token(source.config, sampler_dtype)
-        )
+        if has_gpu() and settings.kv_cache_gib is None:
+            cache_tokens = None  # The cache's size then follows the free memory.
+        else:
+            cache_tokens = settings.kv_cache_bytes // kv_bytes_per_token(source.config, sampler_dtype)
         decoder = Decoder(
             model,
             source.tokenizer,
@@ -140,8 +140,9 @@ def _build_models(
             cancelled=cancellations.tickets,
             dtype=sampler_dtype,
         )
-        room = Room(source.config.vocab_size, min(options.max_sequence_length, source.config.max_position_embeddings))
-        bases.append(Base([source.name, *aliases], source, model, decoder, room))
+        context = min(options.max_sequence_length, source.config.max_position_embeddings)
+        limits = Limits(source.config.vocab_size, context)
+        bases.append(Base([source.name, *aliases], source, model, decoder, limits))
     engine = _start_vllm(config, options, bases[0], folder, halt, stack) if settings.uses_vllm else None
     row_tokens = (config.learner.pack_length or _ROW_TOKENS[device.type]) * config.learner.per_device_train_batch_size
     return Models(bases, row_tokens, parallelism.dp_group, engine)
@@ -152,8 +153,13 @@ def _start_vllm(
 ) -> VLLMEngine:
     if get_rank() == 0:
         write_model_files(base.source, folder.model_files)
-    # Clients choose any temperature and any stop strings.
-    needs = VLLMNeeds(base.room.context, 0.5, True, options.max_lora_rank, _ADAPTERS_IN_A_BATCH)
+    needs = VLLMNeeds(
+        context=base.limits.context,
+        temperature=0.5,  # Clients choose their own, and any value but 1 asks vLLM to be ready for that.
+        stops_at_text=True,
+        lora_rank=options.max_lora_rank,
+        adapters_at_once=_ADAPTERS_IN_A_BATCH,
+    )
     return start_vllm(config, base.source, needs, folder, base.model.device, halt, stack)
 
 

@@ -22,16 +22,16 @@ _LONGEST_SILENCE = 600  # The other ranks wait in a collective, which has a time
 
 
 class Worker:
-    """The first rank's end. Jobs are done in the order in which they come."""
+    """The first rank's queue of jobs. They are done in the order in which they come."""
 
     def __init__(self, models: Models) -> None:
         self.models = models
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future]] = queue.SimpleQueue()
-        self._last_word = time.monotonic()
+        self._last_broadcast = time.monotonic()
         self._is_mid_call = False
 
     async def run(self, job: Callable[[], T]) -> T:
-        """For a job of the first rank alone."""
+        """Runs a job on the first rank alone."""
         result: Future[T] = Future()
         self._jobs.put((job, result))
         return await asyncio.wrap_future(result)
@@ -41,13 +41,14 @@ class Worker:
         return await self.run(functools.partial(self._on_all_ranks, method, *arguments, **on_first_rank))
 
     def lead(self, halt: Halt) -> None:
-        """Returns once there is a reason to halt."""
+        """Does the jobs until there is a reason to halt, and then lets the other ranks go."""
         pool = self.models.engine.pool if self.models.engine else None
         while halt.cause is None:
+            needs_keep_alive = time.monotonic() > self._last_broadcast + _LONGEST_SILENCE
             if pool and pool.failure:
                 halt.request(pool.failure)
-            elif (pool and pool.having("needs weights")) or time.monotonic() > self._last_word + _LONGEST_SILENCE:
-                self._on_all_ranks(Models.tend_engines)
+            elif (pool and pool.having("needs weights")) or needs_keep_alive:
+                self._on_all_ranks(Models.send_base_to_engines)
             with contextlib.suppress(queue.Empty):
                 self._do(*self._jobs.get(timeout=_POLL_SECONDS))
         broadcast_object(None)
@@ -66,7 +67,7 @@ class Worker:
             self._is_mid_call = False
 
     def _on_all_ranks(self, method: Callable[..., T], *arguments: Any, **on_first_rank: Any) -> T:
-        self._last_word = time.monotonic()
+        self._last_broadcast = time.monotonic()
         self._is_mid_call = True
         broadcast_object((method, arguments))
         result = method(self.models, *arguments, **on_first_rank)
@@ -75,7 +76,7 @@ class Worker:
 
 
 def follow(models: Models) -> None:
-    """The other ranks' end."""
+    """Makes each call that the first rank broadcasts, until it sends None. The other ranks run this."""
     while call := broadcast_object(None):
         method, arguments = call
         with contextlib.suppress(InputError):  # The first rank tells the client.
