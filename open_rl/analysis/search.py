@@ -18,7 +18,7 @@ _STEPS = re.compile(r"(\d+)|(\d*):(\d*)")
 class Query(Settings):
     """A sample must meet all of these that are given"""
 
-    # These default to "". A setting that allows None reads the words `None` and `null` as that, so none could find them.
+    # These default to "", not None: an optional setting would read a search for `None` or `null` as no search.
     text: str = setting("", "Its prompt or its completion holds this text, in any letter case.")
     prompt: str = setting("", "Its prompt holds this text.")
     completion: str = setting("", "Its completion holds this text.")

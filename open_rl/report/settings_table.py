@@ -9,8 +9,7 @@ from open_rl.stored.effects import OF_CONTENTS, READING, Effect, of_setting
 from open_rl.stored.folder import RunFolder
 from open_rl.stored.record import RunRecord
 
-# Runs that differ only in these are drawn as one experiment. Unlike `open-rl compare`, the page keeps runs apart that
-# differ in a setting of speed, since it also charts their times.
+# Runs that differ only in these are drawn as one experiment. `open-rl compare` ignores more, such as settings of speed.
 _NAMES_AND_SEED = ("exp_name", "run_name", "output_dir", "checkpoint_state_dir", "hf_repo_id", "seed")
 _DIFFERING = "Settings that differ"
 _CHANGED = "Changed from the defaults"

@@ -74,7 +74,7 @@ def _compare_evals(
 
 
 def _is_held_out(settings: dict[str, Any], record: RunRecord | None) -> bool:
-    """Whether every eval's rows were kept out of training. That takes `hold_out_eval`, and data that is not the same."""
+    """Whether all eval rows were kept out of training. That takes `hold_out_eval`, and two different sets of data."""
     if record is None or not settings.get("hold_out_eval"):
         return False
     contents = record.identity.contents
