@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 from playwright.sync_api import sync_playwright
 
 # What Plotly has drawn, by metric: each trace, and the labels of both axes.
@@ -29,6 +30,15 @@ LEAST_CONTRAST = """() => {
     return Math.max(ratio, 1 / ratio);
   }));
 }"""
+
+
+def browser_or_skip():
+    """The body of a fixture, which yields a browser and then closes it."""
+    if not Browser.executable():
+        pytest.skip("needs Chromium")
+    browser = Browser()
+    yield browser
+    browser.close()
 
 
 class Browser:

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.report.browser import Browser
+from tests.report.browser import browser_or_skip
 
 
 @pytest.fixture
@@ -10,11 +10,7 @@ def fit(whole_fit):
 
 @pytest.fixture(scope="module")
 def browser():
-    if not Browser.executable():
-        pytest.skip("needs Chromium")
-    browser = Browser()
-    yield browser
-    browser.close()
+    yield from browser_or_skip()
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import open_rl
 from open_rl import Stopped
 from tests import seeing, tiny
 from tests.critic_reference import PPO
-from tests.report.browser import DRAWN, Browser, scrolls_sideways, texts, tooltip_at, traces
+from tests.report.browser import DRAWN, browser_or_skip, scrolls_sideways, texts, tooltip_at, traces
 from tests.supervised.support import ROWS
 from tests.support import REWARDS, Hook, metrics_of, rows_of, traces_of
 from tests.talker import COMMON, KINDS
@@ -23,11 +23,7 @@ SETS = {"a": range(20, 25), "b": range(30, 34)}
 @pytest.fixture
 def browser():
     """It is each test's own, since a run cannot start while one is open."""
-    if not Browser.executable():
-        pytest.skip("needs Chromium")
-    browser = Browser()
-    yield browser
-    browser.close()
+    yield from browser_or_skip()
 
 
 def gamed(completions, completion_ids):
