@@ -1,6 +1,7 @@
 """Finishes a run whose eval has stopped improving."""
 
 import logging
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,7 +51,8 @@ class EarlyStop(MetricWatcher):
         self._stop_if_due()  # The process may have died between the decision and the run's end.
 
     def on_value(self, merit: float) -> None:
-        if self._best is None or merit > self._best + self.min_delta:
+        is_better = self._best is None or merit > self._best + self.min_delta
+        if is_better and not math.isnan(merit):  # No later value could beat NaN.
             self._best = merit
             self._misses = 0
         else:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,11 +36,10 @@ class KeepBest(MetricWatcher):
 
     def on_value(self, merit: float) -> None:
         sign = 1 if self.mode == "max" else -1
-        kept = (
-            json.loads(self._best_json.read_text()).get(self.metric)
-            if self.is_leader and self._best_json.exists()
-            else None
-        )
-        if broadcast_object(kept is None or merit > sign * kept):
+        kept = None
+        if self.is_leader and self._best_json.exists():
+            kept = json.loads(self._best_json.read_text()).get(self.metric)
+        is_better = kept is None or merit > sign * kept
+        if broadcast_object(is_better and not math.isnan(merit)):  # No later value could beat NaN.
             note = json.dumps({"step": self.step, self.metric: sign * merit})
             self.rl.export_model(self._best_json.parent, {self._best_json.name: note, _MEASURED_ON: self.measured_on})

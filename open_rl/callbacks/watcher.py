@@ -6,7 +6,8 @@ from olmo_core.train.callbacks import Callback
 
 from open_rl.callbacks.base import RunCallback
 from open_rl.errors import InputError, RunError, suggest
-from open_rl.files import read_jsonl
+from open_rl.files import read_jsonl, short_digest
+from open_rl.training.demonstration_loader import DemonstrationLoader
 from open_rl.training.hooks import is_built_in, overrides
 
 log = logging.getLogger(__name__)
@@ -32,14 +33,29 @@ class MetricWatcher(RunCallback):
     @property
     def measured_on(self) -> str:
         """A fingerprint of the eval sets behind the metric. Values with different ones cannot be compared."""
-        return self.rl.eval_prompts.fingerprint if self.metric.startswith("eval/") else ""
+        if not self.metric.startswith("eval/"):
+            return ""
+        if len(self.rl.eval_prompts):
+            return self.rl.eval_prompts.fingerprint
+        return short_digest(" ".join(self._held_out_fingerprints()))
+
+    def _held_out_fingerprints(self) -> list[str]:
+        """Returns one for each set on which SFT or DPO measures its loss. RL has none."""
+        loader = self.trainer.data_loader
+        if not isinstance(loader, DemonstrationLoader):
+            return []
+        return [batches.rows.fingerprint for batches in loader.held_out.values()]
 
     def post_attach(self) -> None:
         self._was_seen = False
-        if self.metric.startswith("eval/") and not ("eval" in self.trainer.callbacks and len(self.rl.eval_prompts)):
-            raise InputError(
-                f"{type(self).__name__} watches {self.metric}, but this run has no eval. Set dataset_mixer_eval_list."
-            )
+        if not self.metric.startswith("eval/"):
+            return
+        watches = f"{type(self).__name__} watches {self.metric}"
+        samples_answers = len(self.rl.eval_prompts) > 0
+        if "eval" not in self.trainer.callbacks or not (samples_answers or self._held_out_fingerprints()):
+            raise InputError(f"{watches}, but this run has no eval. Set dataset_mixer_eval_list.")
+        if self.metric == "eval/scores" and not samples_answers:
+            raise InputError(f"{watches}, but this run's eval samples no answers. Watch eval/loss, with mode min.")
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
         if self.metric in metrics:

@@ -1,12 +1,15 @@
 """The ready callbacks of the top-level `callbacks` folder, each in a real run."""
 
 import json
+import math
 
 import pytest
 
+import open_rl
 from open_rl import InputError, RunError, Stopped
 from open_rl.callbacks.watcher import MetricWatcher
 from tests import tiny
+from tests.supervised.support import ROWS
 from tests.support import REWARDS, Hook, killed, metrics_of, same_weights, steps_in, traces_of
 
 
@@ -55,6 +58,39 @@ def test_keep_best_holds_the_weights_that_scored_best(fit, evaluated):
         "eval/scores": best["eval/scores"],
     }
     assert best["step"] < 9 and same_weights(folder / "best", folder / "hf_steps" / f"step{best['step']}")
+
+
+def test_a_first_value_of_nan_is_not_the_best(fit):
+    callbacks = {
+        "script": scripted(math.nan, 1, 2, 3, 0),
+        "stop": {"class": "early_stop.py:EarlyStop", "metric": "quality", "patience": 2},
+        "best": {"class": "keep_best.py:KeepBest", "metric": "quality"},
+    }
+    result = fit(num_training_steps=5, callbacks=callbacks)
+    assert result.metrics["step"] == 5
+    assert json.loads((result.output_dir / "best" / "best.json").read_text()) == {"step": 4, "quality": 3}
+
+
+def test_the_held_out_loss_of_sft_can_be_watched(talker_model, tmp_path):
+    def train(metric, held_out, **settings):
+        return open_rl.fit(
+            objective="sft",
+            model_name_or_path=talker_model,
+            output_dir=tmp_path / "run",
+            dataset_mixer_list=[tiny.write_rows(tmp_path / "train.jsonl", ROWS["sft"][2:])],
+            dataset_mixer_eval_list=[tiny.write_rows(tmp_path / f"eval{held_out}.jsonl", [ROWS["sft"][held_out]])],
+            callbacks={"report": None, "best": {"class": "keep_best.py:KeepBest", "metric": metric, "mode": "min"}},
+            **settings,
+        )
+
+    result = train("eval/loss", held_out=0, num_training_steps=1)
+    best = json.loads((result.output_dir / "best" / "best.json").read_text())
+    assert best == {"step": 1, "eval/loss": result.metrics["eval/loss"]}
+
+    train("eval/loss", held_out=1, num_training_steps=2)
+    assert json.loads((result.output_dir / "best-earlier" / "best.json").read_text()) == best
+    with pytest.raises(InputError, match="samples no answers"):
+        train("eval/scores", held_out=1, num_training_steps=3)
 
 
 @pytest.mark.parametrize("name", ["early_stop.py:EarlyStop", "keep_best.py:KeepBest"])
