@@ -6,7 +6,8 @@ from olmo_core.train.callbacks import Callback
 
 from open_rl.callbacks.base import RunCallback
 from open_rl.errors import InputError, RunError, suggest
-from open_rl.files import read_jsonl
+from open_rl.files import read_jsonl, short_digest
+from open_rl.training.demonstration_loader import DemonstrationLoader
 from open_rl.training.hooks import is_built_in, overrides
 
 log = logging.getLogger(__name__)
@@ -31,21 +32,36 @@ class MetricWatcher(RunCallback):
 
     @property
     def measured_on(self) -> str:
-        """Changes when a resume with other eval sets makes the earlier values no match for the later ones."""
-        return self.rl.eval_prompts.fingerprint if self.metric.startswith("eval/") else ""
+        """A fingerprint of the eval sets behind the metric. Values with different ones cannot be compared."""
+        if not self.metric.startswith("eval/"):
+            return ""
+        if len(self.rl.eval_prompts):
+            return self.rl.eval_prompts.fingerprint
+        return short_digest(" ".join(self._held_out_fingerprints()))
+
+    def _held_out_fingerprints(self) -> list[str]:
+        """Returns one for each set on which SFT or DPO measures its loss. RL has none."""
+        loader = self.trainer.data_loader
+        if not isinstance(loader, DemonstrationLoader):
+            return []
+        return [batches.rows.fingerprint for batches in loader.held_out.values()]
 
     def post_attach(self) -> None:
         self._was_seen = False
-        if self.metric.startswith("eval/") and not ("eval" in self.trainer.callbacks and len(self.rl.eval_prompts)):
-            raise InputError(
-                f"{type(self).__name__} watches {self.metric}, but this run has no eval. Set dataset_mixer_eval_list."
-            )
+        if not self.metric.startswith("eval/"):
+            return
+        watches = f"{type(self).__name__} watches {self.metric}"
+        samples_answers = len(self.rl.eval_prompts) > 0
+        if "eval" not in self.trainer.callbacks or not (samples_answers or self._held_out_fingerprints()):
+            raise InputError(f"{watches}, but this run has no eval. Set dataset_mixer_eval_list.")
+        if self.metric == "eval/scores" and not samples_answers:
+            raise InputError(f"{watches}, but this run's eval samples no answers. Watch eval/loss, with mode min.")
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
         if self.metric in metrics:
             self._was_seen = True
             self.on_value(metrics[self.metric] * (1 if self.mode == "max" else -1))
-        elif not self._was_seen and self._is_mistaken(metrics):
+        elif not self._was_seen and self._should_be_among(metrics):
             self._fail(metrics)
         elif not (self._was_seen or self._has_warned or self.metric.startswith("eval/")) and "val/stop_rate" in metrics:
             self._has_warned = True
@@ -63,14 +79,14 @@ class MetricWatcher(RunCallback):
             if self.is_leader and self.metric not in names and self.trainer.get_metric(self.metric) is None:
                 self._fail(names)
 
-    def _is_mistaken(self, metrics: dict[str, float]) -> bool:
-        """Whether the metric should have been among these, rather than being one that comes now and then."""
+    def _should_be_among(self, metrics: dict[str, float]) -> bool:
+        """Whether the metric's absence from these shows a wrong name. Some metrics come only now and then."""
         if "eval/stop_rate" in metrics:
             return self.metric.startswith("eval/") or "val/stop_rate" in metrics
-        # A name without a slash is ours only if every step has it. Another callback could log it later, though.
+        # Built-in metrics without a slash come at every step. A user's callback could log such a name later, though.
         callbacks = self.trainer.callbacks.values()
-        is_alone = all(is_built_in(each) or _only_watches(each) for each in callbacks)
-        return is_alone and "scores" in metrics and "/" not in self.metric
+        has_only_built_in_metrics = all(is_built_in(each) or _only_watches(each) for each in callbacks)
+        return has_only_built_in_metrics and "scores" in metrics and "/" not in self.metric
 
     def _fail(self, logged: Iterable[str]) -> None:
         problem = f"{type(self).__name__} watches {self.metric}, which is not logged."
@@ -78,6 +94,7 @@ class MetricWatcher(RunCallback):
 
 
 def _only_watches(callback: Callback) -> bool:
+    """Whether a callback is a watcher with no hook in which it could record a metric."""
     hooks = (
         "pre_load_batch",
         "post_score",
