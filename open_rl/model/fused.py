@@ -2,6 +2,8 @@
 
 On a CPU, each product pushes everything else out of the caches, after which even a view or a module's call takes many
 microseconds. So a block's parts are plain objects, and do as few operations as they can.
+
+They are not compiled on a CPU: the compiler refuses prepacked weights, and without those it gains nothing.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What releases 0.1.0 and 0.2.0 stored still opens whole. The expected values are those releases' own."""
+"""What the releases stored still opens whole. The expected values are those releases' own."""
 
 import contextlib
 import json
@@ -43,7 +43,7 @@ def assert_went_on_as_its_release_did():
     # Another processor rounds differently, so numbers are close and not equal.
     for found, expected in zip(metrics_of("run"), without_times(metrics_of("next")), strict=True):
         assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
-    for step in (3, 4):
+    for step in (3, 4) if Path("next/traces").exists() else ():
         for found, expected in zip(traces_of("run", step), traces_of("next", step), strict=True):
             for name in ("prompt_tokens", "completion_tokens", "reward", "extras", "conversation"):
                 assert found.get(name) == expected.get(name)
@@ -68,6 +68,16 @@ def test_the_same_command_goes_on_as_its_release_did(unpack, case):
     assert changed == {"open-rl", *others.get(case, [])}
     assert {name: Path("run/format_1", name).read_bytes() for name in stored} == stored
     assert "+" in checkpoint.name or files_in(checkpoint) == before
+
+
+@pytest.mark.parametrize(
+    "case", ["mix", "dpo", "between_updates", "lora", "critic", "teacher", "episodes", "callbacks"]
+)
+@pytest.mark.slow_after_first_case
+def test_a_run_of_format_2_goes_on_as_its_release_did(unpack, case):
+    unpack(f"0.3.0/{case}")
+    open_rl.fit(**command())
+    assert_went_on_as_its_release_did()
 
 
 @pytest.mark.parametrize("case", ["between_updates", "lora", "episodes", "like_trl", "like_verl"])

@@ -130,6 +130,7 @@ WITH_STATE = {
 }
 TOOL = {"tools": ["rewards.py:dawdle"], "tool_parser_type": "vllm_hermes", "pass_tools_to_chat_template": False}
 TURNS = {"model_name_or_path": "talker", "response_length": 200, "per_turn_max_tokens": 5, "max_steps": 3}
+OF_RL = ["reward_fn", "num_unique_prompts_rollout", "response_length", "save_traces"]
 
 # By case: its settings, and where it is stopped.
 RUNS = {
@@ -170,6 +171,21 @@ RUNS = {
     # Later releases have other defaults for these, and refuse a setting for code where none is run.
     "like_trl": ({**SEVERAL_UPDATES, "like": "trl", "beta": 0.1, "code_max_execution_time": 3}, AFTER_A_STEP),
     "like_verl": ({**EVAL, "like": "verl", "use_peft": True, "learning_rate": None}, AFTER_A_STEP),
+    "mix": (
+        {
+            **SEVERAL_UPDATES,
+            "dataset_mixer_list": None,
+            "tasks": {
+                "sums": {"weight": 2, "dataset_mixer_list": ["train.jsonl"]},
+                "short": {"weight": 1, "dataset_mixer_list": ["eval.jsonl"], "response_length": 4},
+            },
+        },
+        BETWEEN_UPDATES,
+    ),
+    "dpo": (
+        {**dict.fromkeys(OF_RL), "objective": "dpo", "dataset_mixer_list": ["pairs.jsonl"], "train_batch_size": 3},
+        KILLED,
+    ),
     # Release 0.2.0 reads these rows otherwise than 0.1.0 did.
     "corrected_rows": ({"dataset_mixer_list": ["boxes.jsonl"], "num_training_steps": 6}, AFTER_A_STEP),
 }
@@ -200,6 +216,10 @@ def write_inputs(case):
         talker.save_talker(Path("talker"), **SMALL)
     if case == "stage":
         assert train({**COMMON, "output_dir": "first", "num_training_steps": 1}) == 0
+    if case == "dpo":
+        tiny.write_rows(
+            Path("pairs.jsonl"), [{"prompt": f"say {n}", "chosen": str(n), "rejected": "no"} for n in range(9)]
+        )
     if case == "corrected_rows":
         rows = [{"prompt": f"say {n}", "solution": rf"\boxed{{{n}}} and \boxed{{2}}"} for n in range(6)]
         tiny.write_rows(Path("boxes.jsonl"), rows)
@@ -227,7 +247,8 @@ def write_run(case, is_continued):
         assert train(settings | servers) == 0
     Path("command.json").write_text(json.dumps(settings, indent=2))
     for name in ("metrics.jsonl", "traces", "hf"):
-        shutil.move(Path("run", name), "next")
+        if Path("run", name).exists():  # DPO has no traces.
+            shutil.move(Path("run", name), "next")
     shutil.rmtree("run")
     os.rename("stored", "run")
 

@@ -1,4 +1,7 @@
-"""Decodes a list of requests on one rank. Finished samples leave the batch, and waiting ones join it."""
+"""Decodes a list of requests on one rank. Finished samples leave the batch, and waiting ones join it.
+
+No tokens are drafted from a group's other samples. They differ too much, and checking drafts would double the rows.
+"""
 
 import contextlib
 import dataclasses

@@ -1,6 +1,7 @@
 """Matrix products in float32 on a CPU, each through the library that is fastest for it, and their gradients.
 
 The choice depends on the processor and on shapes, never on timing, so a resumed run computes the same bits.
+With AVX2 alone, MKL's packed weights, OpenBLAS and oneDNN's convolutions gain too little to be worth a further path.
 """
 
 import contextlib
