@@ -58,6 +58,20 @@ COMMANDS = {
 }
 
 
+def shown_default(field):
+    default = default_of(field)
+    if default in (None, [], {}):
+        return ""
+    text = str(default).lower() if isinstance(default, bool) else str(default)
+    return "`" + text.replace("\n", r"\n") + "`"  # A line break would end the table.
+
+
+def meaning_of(field):
+    meaning = field.metadata["help"].replace("<", "&lt;").replace("|", r"\|")
+    choices = field.metadata["choices"]
+    return f"{meaning} One of {', '.join(choices)}." if choices else meaning
+
+
 def page():
     lines = [INTRODUCTION]
     for part in (*PARTS.values(), *COMMANDS):
@@ -66,16 +80,7 @@ def page():
         for field in declared(part):
             if part in (BeakerJob, SlurmJob) and field in declared(Job):
                 continue
-            default, choices = default_of(field), field.metadata["choices"]
-            shown = (
-                ""
-                if default in (None, [], {})
-                else f"`{str(default).lower() if isinstance(default, bool) else default}`"
-            )
-            meaning = field.metadata["help"].replace("<", "&lt;") + (
-                f" One of {', '.join(choices)}." if choices else ""
-            )
-            lines.append(f"| `{field.name}` | {shown} | {meaning} |")
+            lines.append(f"| `{field.name}` | {shown_default(field)} | {meaning_of(field)} |")
         lines.append("")
     return "\n".join(lines)
 

@@ -58,6 +58,13 @@ def test_settings_exist(page):
     }
 
 
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_each_row_of_a_table_has_all_its_cells(page):
+    for table in re.findall(r"(?:^\|.*\n)+", page.read_text(), re.MULTILINE):
+        borders = [len(re.findall(r"(?<!\\)\|", row)) for row in table.splitlines()]
+        assert len(set(borders)) == 1 and table.splitlines()[1].startswith("|---"), table
+
+
 def test_the_settings_page_is_current():
     assert write_settings_page.PAGE.read_text() == write_settings_page.page(), "run scripts/write_settings_page.py"
 

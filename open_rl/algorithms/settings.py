@@ -164,7 +164,9 @@ class AlgorithmSettings(Settings):
         "Load a reference policy, if only to log the KL. Unset, it is on when beta is above 0 or loss_fn needs it.",
     )
     ref_model_name_or_path: str | None = setting(
-        None, "The KL reference, or DPO's. Unset, it is the model that the run starts from.", is_path=True
+        None,
+        "The KL reference, or DPO's. Unset, it is the starting model. A later stage keeps that of the stage before.",
+        is_path=True,
     )
     ref_policy_update_freq: int | None = setting(
         None, "Steps between moves of the reference towards the policy. Unset, never.", minimum=1
