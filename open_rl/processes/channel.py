@@ -26,7 +26,7 @@ def hang_up(connection: socket.socket) -> None:
 
 
 class Channel:
-    """An end that blocks."""
+    """The end of a connection for code that may block."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
@@ -68,7 +68,7 @@ class AsyncChannel:
                 self._sending_loop.add_writer(self.socket.fileno(), self._send_some)
 
     async def receive(self) -> Any:
-        """Cancelling this loses nothing. Only one coroutine may wait here at a time."""
+        """Returns the next message. Cancelling this loses nothing. Only one coroutine may wait here at a time."""
         while (content := self._take_message()) is None:
             await self._until_readable()
             with contextlib.suppress(BlockingIOError):
@@ -76,7 +76,7 @@ class AsyncChannel:
         return pickle.loads(content)
 
     def close(self) -> None:
-        """Nothing may be waiting in `receive`."""
+        """Hangs up and closes the socket. Nothing may be waiting in `receive`."""
         self._stop_sending()
         hang_up(self.socket)
         self.socket.close()
@@ -103,7 +103,8 @@ class AsyncChannel:
 
     def _send_some(self) -> None:
         try:
-            del self._unsent[: self.socket.send(self._unsent)]
+            sent = self.socket.send(self._unsent)
+            del self._unsent[:sent]
         except BlockingIOError:
             return
         except OSError:

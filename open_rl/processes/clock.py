@@ -9,7 +9,7 @@ import psutil
 
 from open_rl.processes.suspects import Suspect
 
-_LOOKS = 20
+_TICKS_PER_LIMIT = 20
 _SHORTEST_INTERVAL = 0.005
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
@@ -25,11 +25,11 @@ class Clock:
     def __init__(self, pid: int, limit: float) -> None:
         self._pid = pid
         self._limit = limit
-        self.interval = max(limit / _LOOKS, _SHORTEST_INTERVAL)
+        self.interval = max(limit / _TICKS_PER_LIMIT, _SHORTEST_INTERVAL)
         self.restart()
 
     def restart(self) -> None:
-        """Reads nothing from the system, since most calls end before their first tick."""
+        """Sets the counted time to 0. It reads nothing from the system, since most calls end before a first tick."""
         self.cpu_seconds = 0.0
         """How much of the counted time was spent computing."""
         self._counted = 0.0

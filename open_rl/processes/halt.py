@@ -41,19 +41,26 @@ class Halt:
         return self.agreed
 
     def on_signal(self, number: int, frame: FrameType | None) -> None:
-        """A second Ctrl-C breaks into a user's callback, and the run still saves. A third breaks into anything."""
-        self._interrupts += number == signal.SIGINT
-        is_insistent = number == signal.SIGINT and self._interrupts >= (2 if self._is_interruptible else 3)
-        self.is_abandoned |= is_insistent and not self._is_interruptible
+        """Requests a halt, or raises at once if there is nothing to save.
+
+        A second Ctrl-C breaks into a user's callback, and the run still saves. A third breaks into anything.
+        """
+        is_ctrl_c = number == signal.SIGINT
+        if is_ctrl_c:
+            self._interrupts += 1
+        is_insistent = is_ctrl_c and self._interrupts >= (2 if self._is_interruptible else 3)
+        if is_insistent and not self._is_interruptible:
+            self.is_abandoned = True
         if is_insistent or not self.has_state_to_save:
             raise Stopped(number)
         self.request(Stopped(number))
-        if number == signal.SIGINT and self._interrupts == 2:
+        if is_ctrl_c and self._interrupts == 2:
             with contextlib.suppress(OSError):  # Not `print`, which this handler may have interrupted.
                 os.write(2, b"\nThe run is about to save. One more Ctrl-C ends it without that.\n")
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
+        """Marks the user's code, into which a second Ctrl-C may break."""
         before = self._is_interruptible
         self._is_interruptible = True
         try:

@@ -73,7 +73,7 @@ class Host:
             self._reap()
 
     def _accept(self) -> bool:
-        """Returns False once the pool has closed."""
+        """Forks a process for the connection that the pool has sent. Returns False once the pool has closed."""
         descriptors: list[int] = []
         with contextlib.suppress(ConnectionError):
             _, descriptors, _, _ = socket.recv_fds(self._control, 1, 1)
@@ -145,7 +145,7 @@ class Host:
 
 
 def _load_and_serve(packed_recipe: bytes, options: HostOptions, channel: Channel) -> None:
-    """Runs in a fork of the first host."""
+    """In a fork of the first host, loads the user's code, and then becomes the second host or a worker."""
     assignment = _greet(channel)
     import_from_snapshot(assignment.files)
     open_before = _open_files()
@@ -170,7 +170,7 @@ def _load_and_serve(packed_recipe: bytes, options: HostOptions, channel: Channel
 
 
 def _serve(code: Code, channel: Channel) -> None:
-    """Runs in a fork of the second host."""
+    """In a fork of the second host, becomes a worker with the code that is already loaded."""
     assignment = _greet(channel)
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()  # Or all workers would draw the same numbers. Python does this for `random`.
@@ -187,9 +187,10 @@ def _greet(channel: Channel) -> Assignment:
 
 
 def _survives_a_fork(open_before: set[str]) -> bool:
-    """A fork has none of its parent's threads or children, and all forks would share one connection or open file.
+    """Whether loading the code has started no thread or child, and left no file open. Only Linux tells us all this.
 
-    CUDA shows as both threads and open files. Only Linux tells us all this.
+    A fork has none of its parent's threads or children, and all forks would share one connection or open file.
+    CUDA shows as both threads and open files.
     """
     if sys.platform != "linux":
         return False
@@ -211,7 +212,7 @@ def _has_children() -> bool:
 
 
 def _ignoring_stop_signals() -> contextlib.AbstractContextManager[None]:
-    """A signal to the whole job is the trainer's to act on."""
+    """Ignores the signals that stop a run: one that is sent to the whole job is the trainer's to act on."""
     return handling_stop_signals(lambda *_: None)
 
 

@@ -17,7 +17,7 @@ _PASSES_TO_A_HANDLER = 16
 
 
 class IdleWatch:
-    """Many episodes may wait for one worker, so they share the looks at it."""
+    """Waits for processes to become idle. All episodes that wait for one worker share one task that polls it."""
 
     def __init__(self) -> None:
         self._watches: dict[int, asyncio.Task] = {}
@@ -44,23 +44,23 @@ class IdleWatch:
 
 
 async def _stays_asleep(pid: int) -> bool:
-    """One look is not enough, since threads are looked at one by one, and may wake each other in between."""
-    before = _naps_of(pid)
+    """Whether no thread wakes between two looks. In a single look, threads could wake each other unseen."""
+    before = _sleep_counts(pid)
     if before is None:
         return False
     for _ in range(_PASSES_TO_A_HANDLER):
         await asyncio.sleep(0)
-    return _naps_of(pid) == before
+    return _sleep_counts(pid) == before
 
 
-def _naps_of(pid: int) -> dict[int, int] | None:
+def _sleep_counts(pid: int) -> dict[int, int] | None:
     """Returns how often each thread has fallen asleep, or None if one is at work."""
-    naps = {}
+    counts = {}
     for _, threads in family_of(pid):
         for thread in threads:
             with contextlib.suppress(psutil.Error):  # It has just ended.
                 process = psutil.Process(thread)
                 if process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP):
                     return None
-                naps[thread] = process.num_ctx_switches().voluntary
-    return naps
+                counts[thread] = process.num_ctx_switches().voluntary
+    return counts

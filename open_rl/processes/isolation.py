@@ -20,7 +20,10 @@ _generators: contextvars.ContextVar[dict[type, Any]] = contextvars.ContextVar("g
 
 
 class Isolation:
-    """Building it changes this process for good, so only a shared worker does."""
+    """Gives each loan its own generators, and calls `on_breach` if one changes what they all share.
+
+    Building it changes this process for good, so only a shared worker does.
+    """
 
     def __init__(self, containers: list[Container], on_breach: Callable[[], None]) -> None:
         self._on_breach = on_breach
@@ -43,12 +46,12 @@ class Isolation:
         return context
 
     def check_generators(self) -> None:
-        """A draw that has reached the process's own generators, such as from a plain thread, would not repeat."""
+        """Reports a draw from the process's own generators, such as by a plain thread, since it would not repeat."""
         if self._read_global_states() != self._global_states:
             self._on_breach()
 
     def check_containers(self) -> None:
-        """No loan may see what another has done to a list, dict or set that passed for a constant."""
+        """Reports a change to a list, dict or set that passed for a constant, before another loan can see it."""
         try:
             is_unchanged = self._containers == self._copies
         except Exception:  # A new item, such as an array, may refuse to be compared.

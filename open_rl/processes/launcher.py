@@ -4,12 +4,12 @@ import os
 
 
 def is_launched() -> bool:
-    """Only a launcher sets LOCAL_RANK, so a stray RANK does not count."""
+    """Whether a launcher has started this process. Only a launcher sets LOCAL_RANK, so a stray RANK does not count."""
     return "LOCAL_RANK" in os.environ
 
 
 def is_first_rank() -> bool:
-    """Known before the process group exists."""
+    """Whether this is rank 0. It can be asked before the process group exists."""
     return not is_launched() or os.environ.get("RANK", "0") == "0"
 
 

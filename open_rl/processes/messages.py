@@ -1,4 +1,7 @@
-"""What a pool, its host and its workers say to each other, and what they ask of the code that they run."""
+"""What a pool, its host and its workers say to each other, and what they ask of the code that they run.
+
+A *loan* is one borrower's use of a worker, for one call or one episode. Its number goes with each request and reply.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -55,7 +58,7 @@ class Loaded(NamedTuple):
 
     problem: str | None = None
     is_host: bool = False
-    """Then it serves no request, and forks the workers from now on."""
+    """Whether it has become the second host, which serves no request and forks the workers from now on."""
     files: dict[str, bytes] | None = None
     """What later assignments must bring."""
 

@@ -8,8 +8,10 @@ import socket
 import sys
 from collections.abc import Iterator
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
-import torch.distributed as dist
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
 
 LOOPBACK = "127.0.0.1"
 _BEYOND_THIS_NETWORK = "192.0.2.1"  # Reserved for documentation, so it has no route but the default one.
@@ -34,7 +36,7 @@ def own_address(name: str) -> str:
 
 @contextlib.contextmanager
 def collectives_on_loopback() -> Iterator[None]:
-    """For a job on one machine. NCCL and gloo would listen on its network, unless the user has chosen an interface."""
+    """Keeps NCCL and gloo off the network, for a job on one machine. An interface that the user has chosen stays."""
     names = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME") if sys.platform == "linux" else ()
     added = [name for name in names if name not in os.environ]
     os.environ.update(dict.fromkeys(added, "lo"))
@@ -45,11 +47,15 @@ def collectives_on_loopback() -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-def open_store(host: str, listen_at: tuple[str, int], timeout: timedelta) -> dist.TCPStore:
-    """A store that others reach under the name `host`. Left to itself, it would listen on every interface."""
+def open_store(host: str, listen_at: tuple[str, int], timeout: timedelta) -> "TCPStore":
+    """Opens a store that others reach under the name `host`. Left to itself, it would listen on every interface."""
+    from torch.distributed import TCPStore  # Settings import this module, and must not wait for torch.
+
     listener = socket.create_server(listen_at)
     port = listener.getsockname()[1]
-    return dist.TCPStore(host, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
+    return TCPStore(
+        host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
 
 
 def spare_files() -> int:

@@ -111,6 +111,7 @@ def _parts(name: str, value: Any) -> Iterable[_Named]:
 
 
 def _contents(name: str, value: Any) -> Iterable[Any]:
+    """Returns what a container or a wrapper holds. Raises for an object that may keep state of its own."""
     kind = type(value)
     if kind is dict:
         return [*value, *value.values()]
@@ -133,10 +134,10 @@ def _contents(name: str, value: Any) -> Iterable[Any]:
     owner = getattr(value, "__self__", None)
     if owner is not None and not inspect.ismodule(owner):
         return [] if _is_a_global_generator(owner) else [owner, getattr(value, "__func__", None)]
-    return _contents_of_a_librarys(name, value)
+    return _contents_of_a_library_object(name, value)
 
 
-def _contents_of_a_librarys(name: str, value: Any) -> Iterable[Any]:
+def _contents_of_a_library_object(name: str, value: Any) -> Iterable[Any]:
     """Lets a class or a function of a stateless library pass, and nothing else."""
     made_by = type(value).__module__.partition(".")[0]
     if made_by == "typing" or (made_by == "numpy" and callable(value)):
@@ -160,7 +161,7 @@ def _check_library(module: str) -> None:
 
 
 def _is_a_global_generator(value: Any) -> bool:
-    """Shared workers give each episode its own."""
+    """Whether it is the generator behind `random` or `numpy.random`. Shared workers give each episode its own."""
     draws = [random.random, getattr(sys.modules.get("numpy.random"), "rand", None)]
     return any(value is getattr(draw, "__self__", None) for draw in draws)
 
@@ -186,7 +187,7 @@ def _parts_of_class(kind: type) -> Iterator[_Named]:
                 yield f"{kind.__name__}.{field.name}", default
     for name, member in vars(kind).items():
         if not _is_generated(kind, name, member):
-            yield _kept(f"{kind.__name__}.{name}", member)
+            yield _unless_empty_container(f"{kind.__name__}.{name}", member)
 
 
 def _is_generated(kind: type, name: str, member: Any) -> bool:
@@ -203,23 +204,24 @@ def _is_generated(kind: type, name: str, member: Any) -> bool:
 def _parts_of_function(function: types.FunctionType) -> Iterator[_Named]:
     title = function.__qualname__
     for value in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-        yield _kept(f"a default of {title}", value)
+        yield _unless_empty_container(f"a default of {title}", value)
     for name, value in vars(function).items():
-        yield _kept(f"{title}.{name}", value)
+        yield _unless_empty_container(f"{title}.{name}", value)
 
     outside = _outside_variables(function)
     nodes = _nodes_of(function)
     before_a_dot = {node.value for node in nodes if isinstance(node, ast.Attribute)}
     for node in nodes:
-        if deed := _change_by(node, outside):
-            raise _Obstacle(f"{title} {deed}")
+        if change := _change_by(node, outside):
+            raise _Obstacle(f"{title} {change}")
         if isinstance(node, ast.Name | ast.Attribute) and node not in before_a_dot:
             first, *attributes = _dotted(node)
             if first in outside:
-                yield _kept(*_look_into_modules(first, outside[first], attributes))
+                yield _unless_empty_container(*_look_into_modules(first, outside[first], attributes))
 
 
-def _kept(name: str, value: Any) -> _Named:
+def _unless_empty_container(name: str, value: Any) -> _Named:
+    """Returns its arguments, but raises for an empty list, dict or set, which is only there to be filled."""
     if type(value) in (list, dict, set) and not value:
         raise _Obstacle(f"all episodes would fill the one {type(value).__name__} in {name}")
     return name, value
@@ -302,7 +304,7 @@ def _dotted(node: ast.AST) -> list[str]:
 
 
 def _look_into_modules(name: str, value: Any, attributes: list[str]) -> _Named:
-    """Of a module, only that counts which the code takes from it."""
+    """Follows a dotted name through modules, and returns the first value that is none. Only that counts as used."""
     for attribute in attributes:
         if not inspect.ismodule(value):
             break

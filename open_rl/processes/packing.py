@@ -10,7 +10,10 @@ import cloudpickle
 
 
 def pack(content: Any, code: Iterable[Any]) -> bytes:
-    """What `code` lists travels as its code if a new process could not import its module, such as a notebook's."""
+    """Pickles `content`, in which `code` lists the user's functions and classes.
+
+    Each of those is pickled by value if a new process could not import its module, such as a notebook's.
+    """
     modules = {inspect.getmodule(getattr(each, "func", each)) for each in code}
     handled = ("__main__", "builtins", *cloudpickle.list_registry_pickle_by_value())
     with contextlib.ExitStack() as stack:

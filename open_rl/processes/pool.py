@@ -89,7 +89,7 @@ class WorkerProcess:
             self._channel.send(Request(loan, None))
 
     def hang_up(self) -> None:
-        """The worker then closes its code, and ends. Any thread may call this."""
+        """Ends the connection, upon which the worker closes its code and exits. Any thread may call this."""
         self.has_ended = True
         hang_up(self._channel.socket)
         if self._listener is None or self._listener.done():
@@ -107,7 +107,8 @@ class WorkerProcess:
         self.has_ended = True
         self._channel.close()
         while self._replies:
-            self._replies.popitem()[1].set_result(None)
+            _, unanswered = self._replies.popitem()
+            unanswered.set_result(None)
 
 
 class LentWorker:
@@ -205,7 +206,7 @@ class WorkerPool:
 
     @contextlib.asynccontextmanager
     async def lend(self) -> AsyncIterator[LentWorker]:
-        """Raises `WorkerFailed` if a new worker is needed and does not start, and `RunError` if none ever can."""
+        """Lends an idle worker, or a new one. Raises `WorkerFailed` if that does not start, `RunError` if none can."""
         process = self._take_idle() or await self.start_worker()
         try:
             yield LentWorker(process, next(self._loans))
@@ -219,7 +220,7 @@ class WorkerPool:
                 self._idle.append(process)
 
     async def add_worker(self) -> None:
-        """Starts one ahead of need, for code that is slow to load. Raises as `lend` does."""
+        """Starts a worker ahead of need, for code that is slow to load. Raises as `lend` does."""
         self._idle.append(await self.start_worker())
 
     async def start_worker(self, is_shared: bool = False) -> WorkerProcess:

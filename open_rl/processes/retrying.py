@@ -14,9 +14,12 @@ from open_rl.processes.suspects import Suspect
 PAUSES = [0.5, 1.0, 2.0]
 """Seconds before each further try."""
 _LONGEST_PAUSE = 120.0
+_CERTAIN = (None, Suspect.MODEL, Suspect.MACHINERY)
 
 
 class Result(Protocol):
+    """What one attempt has come to."""
+
     @property
     def suspect(self) -> Suspect | None:
         """None if it has worked."""
@@ -35,13 +38,13 @@ async def try_until_sure(
 ) -> tuple[R, Suspect | None]:
     """Returns the last result, and whose failure it is: `MODEL`, `MACHINERY`, or None if it has worked."""
     result = await outlasting_an_outage(attempt, pauses)
-    if result.suspect in (None, Suspect.MODEL, Suspect.MACHINERY):
+    if result.suspect in _CERTAIN:
         return result, result.suspect
 
     # The control comes first, or a service that has just come back would put the blame on the model.
     others_work = await control()
     result = await attempt()
-    if result.suspect in (None, Suspect.MODEL, Suspect.MACHINERY):
+    if result.suspect in _CERTAIN:
         return result, result.suspect
     if others_work is None:
         others_work = result.suspect is Suspect.PROBABLY_MODEL

@@ -29,7 +29,7 @@ class _TimingSelector(selectors.DefaultSelector):  # type: ignore[misc, valid-ty
 
 
 class SharedLoop(asyncio.SelectorEventLoop):
-    """Its clock stands still while code holds the loop, so that one loan cannot make another's time-outs expire."""
+    """A loop whose clock stands still while code holds it, so that one loan cannot make another's time-outs expire."""
 
     def __init__(self, check: Callable[[], None]) -> None:
         """`check` is called before each step of a task."""
@@ -47,7 +47,7 @@ class SharedLoop(asyncio.SelectorEventLoop):
         return min(time.monotonic(), self._timing.round_began + _LONGEST_ROUND) - self._timing.skipped_seconds
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
-        """A function in one of the loop's threads still belongs to its loan."""
+        """Passes the caller's context on to the loop's own threads, so that a function there belongs to its loan."""
         if executor is None:
             return super().run_in_executor(None, contextvars.copy_context().run, func, *args)
         return super().run_in_executor(executor, func, *args)

@@ -36,13 +36,13 @@ class _Loan:
 
 
 class SharedWorker:
-    """Each loan gets a shallow copy of the code, for its own state."""
+    """Serves several loans at once. Each gets a shallow copy of the code, for its own state."""
 
     def __init__(self, code: SharedCode, channel: Channel) -> None:
         self._code = code
         self._channel = AsyncChannel(channel.socket)
         self._loans: dict[int, _Loan] = {}
-        """Those that nobody has begun to close."""
+        """The loans that nobody has begun to close, by number."""
         self._closing: set[asyncio.Task] = set()
         self._closes_under_way = 0
         self._pid = os.getpid()
@@ -120,7 +120,7 @@ class SharedWorker:
             kill_own_group()
 
     def _is_blocked(self) -> bool:
-        """Computing is no blocking: a process of its own would need a core for it too."""
+        """Whether code holds the loop while it sleeps. Computing does not count: it needs a core in any process."""
         return self._loop.held_seconds > 0 and psutil.Process().status() == psutil.STATUS_SLEEPING
 
     def _close_without_the_loop(self) -> None:

@@ -17,7 +17,7 @@ from open_rl.processes.pool import LentWorker, WorkerFailed, WorkerPool, WorkerP
 log = logging.getLogger(__name__)
 
 _LOANS_PER_WORKER = 16
-_MOST_CORES = 32  # Up to so many workers start before any is full, so that code which computes has cores.
+_MOST_CORES = 32  # A worker starts for each core before any gets a second loan, since the code may compute.
 _MOST_EXCESS_FAILURES = 4 * _LOANS_PER_WORKER
 
 
@@ -84,6 +84,7 @@ class SharedWorkers:
             self._end_unwanted()
 
     def _choose(self) -> _SharedWorker:
+        """Returns an idle worker, or the emptiest once each core has one. Otherwise it starts a new one."""
         candidates = [worker for worker in self._workers if worker.takes_loans]
         if candidates:
             emptiest = min(candidates, key=lambda worker: worker.loans)

@@ -6,17 +6,17 @@ import signal
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_before: list[dict[signal.Signals, Any]] = []
+_replaced_handlers: list[dict[signal.Signals, Any]] = []
 """The handlers that each open `handling_stop_signals` has replaced."""
 
 
 @contextlib.contextmanager
 def handling_stop_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """Ctrl-C, SIGTERM, and the SIGHUP of a terminal that closes, unless `nohup` has that ignored."""
+    """Installs `handler` for Ctrl-C, SIGTERM, and the SIGHUP of a terminal that closes, unless `nohup` ignores that."""
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)
-    _before.append({number: signal.signal(number, handler) for number in numbers})
+    _replaced_handlers.append({number: signal.signal(number, handler) for number in numbers})
     try:
         yield
     finally:
@@ -24,13 +24,15 @@ def handling_stop_signals(handler: Callable[[int, Any], None]) -> Iterator[None]
 
 
 def _restore_handlers() -> None:
-    for number, handler in _before.pop().items() if _before else ():
+    if not _replaced_handlers:  # A fork has restored them all already.
+        return
+    for number, handler in _replaced_handlers.pop().items():
         signal.signal(number, handler)
 
 
 def _forget_handlers() -> None:
-    """A child that user code forks must die of SIGTERM: `multiprocessing.Pool` waits for that."""
-    while _before:
+    """Restores the first handlers in a fork, which must die of SIGTERM: `multiprocessing.Pool` waits for that."""
+    while _replaced_handlers:
         _restore_handlers()
 
 

@@ -26,7 +26,7 @@ class Suspect(enum.Enum):
 # Unauthorised, out of credit, too many requests, unavailable, and Anthropic's "overloaded".
 _OUTAGE_STATUSES = frozenset({401, 402, 429, 503, 529})
 _REQUEST_TIMEOUT = 408
-_OUTAGE_NUMBERS = frozenset(
+_OUTAGE_ERRNOS = frozenset(
     {errno.ECONNREFUSED, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EADDRNOTAVAIL, errno.ENOSPC}
 )
 _NEVER_CONNECTED = frozenset(
@@ -50,7 +50,7 @@ _BROKE_OFF = frozenset(
 
 
 def suspect_of(error: BaseException) -> Suspect:
-    """Also looks at the errors that led to this one, since libraries and users wrap them."""
+    """Returns whom an error points at. The errors that led to it count too, since libraries and users wrap them."""
     found = {_suspect_of_one(link) for link in _chain(error, set())}
     if Suspect.MACHINERY in found and not _is_from_executed_text(error):
         return Suspect.MACHINERY
@@ -78,7 +78,7 @@ def _suspect_of_one(error: BaseException) -> Suspect:
         return Suspect.EITHER if status >= 500 or status == _REQUEST_TIMEOUT else Suspect.MODEL
     names = {kind.__name__ for kind in type(error).__mro__}
     number = error.errno if isinstance(error, OSError) else None
-    if names & _NEVER_CONNECTED or number in _OUTAGE_NUMBERS or isinstance(error, socket.gaierror):
+    if names & _NEVER_CONNECTED or number in _OUTAGE_ERRNOS or isinstance(error, socket.gaierror):
         return Suspect.MACHINERY
     if names & _BROKE_OFF:
         return Suspect.EITHER
@@ -104,7 +104,7 @@ def _attribute(holder: object, name: str) -> object:
 
 
 def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
-    """Follows what a traceback shows, so `raise ... from None` ends it."""
+    """Yields the error and those that led to it, as a traceback shows them. So `raise ... from None` ends it."""
     if error is None or id(error) in seen:
         return
     seen.add(id(error))
@@ -116,6 +116,6 @@ def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseExceptio
 
 
 def _is_from_executed_text(error: BaseException) -> bool:
-    """What `exec` or `eval` runs is often the model's, which could simply write `raise ConnectionError`."""
+    """Whether it came from within `exec` or `eval`. That is often the model's code, which can raise what it likes."""
     codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
     return any(code.co_name == "<module>" and code.co_filename.startswith("<string") for code in codes)

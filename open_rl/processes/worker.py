@@ -65,9 +65,14 @@ async def answer(code: Code, request: Request) -> Reply:
     except BaseException as error:
         if type(error) is InputError:
             return Reply(request.loan, error=error)
-        return Reply(request.loan, None, traceback.format_exc(limit=-4).strip(), suspect_of(error), retry_after(error))
+        return Reply(request.loan, error=short_traceback(), suspect=suspect_of(error), retry_after=retry_after(error))
     finally:
         sys.stdout.flush()
+
+
+def short_traceback() -> str:
+    """Returns the last frames of the exception that is being handled."""
+    return traceback.format_exc(limit=-4).strip()
 
 
 async def close(code: Code) -> None:
@@ -112,13 +117,13 @@ def _is_in_a_loop() -> bool:
 
 @contextlib.contextmanager
 def ending_forks() -> Iterator[None]:
-    """A child that the user's code forks may return from it too. It must not go on to answer in our place."""
+    """Ends any child that the user's code forks and that leaves this block, or it would answer in our place."""
     own = os.getpid()
     try:
         yield
     finally:
         if os.getpid() != own:
-            os._exit(int(sys.exception() is not None))
+            os._exit(0 if sys.exception() is None else 1)
 
 
 def wait_for_hang_up(connection: socket.socket) -> None:

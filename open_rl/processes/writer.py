@@ -16,6 +16,8 @@ from open_rl.processes.child import Child
 
 
 class BackgroundWrite:
+    """One file that a child process is writing."""
+
     def __init__(self, path: Path, rows: Iterable[dict[str, Any]]) -> None:
         """Starts to write the rows to `path`. A thread goes through them, so they must not change meanwhile."""
         self.path = path
