@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 
 class Answer(NamedTuple):
-    """For a verifier this is the model's last turn, so that no tool's output can pass for its answer."""
+    """What a reward is shown of one sample."""
 
     text: str
+    """For a verifier, only the model's last turn, so that no tool's output can pass for its answer."""
     tokens: Sequence[int] = ()
     messages: list[dict[str, Any]] | None = None
-    """An episode's, after the prompt."""
+    """An episode's messages after the prompt."""
     environment: bytes | None = None
-    """A pickled copy of an episode's."""
+    """A pickled copy of an episode's environment."""
     has_pictures: bool = False

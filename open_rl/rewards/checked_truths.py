@@ -25,13 +25,13 @@ def check_truths(part: Examples, choice: VerifierChoice) -> None:
     rows = part.rows[part.kept]
     if len(rows) >= _MANY_ROWS:
         every_row = rows
-        key = cache_key(part.key, short_hash(rows.tobytes()), _deciding_settings(settings), _code_digest())
-        rows = cached_table(key, _SCHEMA, lambda: _telling_rows(part, every_row, settings))["row"].to_numpy()
+        key = cache_key(part.key, short_hash(rows.tobytes()), _settings_as_key(settings), _code_digest())
+        rows = cached_table(key, _SCHEMA, lambda: _rows_with_a_first_use(part, every_row, settings))["row"].to_numpy()
     for row, example in part.distinct_truths(rows):
         choice.check(example, part.place_of(row))
 
 
-def _telling_rows(part: Examples, rows: np.ndarray, settings: RewardSettings) -> Iterator[tuple[int]]:
+def _rows_with_a_first_use(part: Examples, rows: np.ndarray, settings: RewardSettings) -> Iterator[tuple[int]]:
     """Checks all rows, and yields those that are the first to use a verifier or a setting."""
     choice = VerifierChoice(settings)
     for row, example in part.distinct_truths(rows):
@@ -41,8 +41,8 @@ def _telling_rows(part: Examples, rows: np.ndarray, settings: RewardSettings) ->
             yield (row,)
 
 
-def _deciding_settings(settings: RewardSettings) -> str:
-    """Functions count by their type, since their text holds an address that differs in each process."""
+def _settings_as_key(settings: RewardSettings) -> str:
+    """Returns the settings as text. A function stands as its type, since its `repr` differs in each process."""
     return json.dumps(vars(settings), default=lambda value: type(value).__name__, skipkeys=True)
 
 

@@ -31,7 +31,10 @@ def likeliest_checkers(functions: Functions) -> list[str]:
 
 
 def counts_as_correct(reward: float | None, from_checkers: list[float]) -> bool:
-    """Goes by a reward of at least 1. But a bonus alone makes no answer right, and a penalty makes none wrong."""
+    """Whether an answer counts as right where nothing has said so. `from_checkers` are the checkers' terms.
+
+    A reward of at least 1 counts. But a bonus alone makes no answer right, and a penalty makes none wrong.
+    """
     if reward is None:
         return False
     if not from_checkers:

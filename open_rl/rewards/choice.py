@@ -10,8 +10,8 @@ from open_rl.data.choices import LETTERS
 from open_rl.data.sections import without_thinking
 from open_rl.rewards.letters import JOINER, as_compared, chosen_letter, split_letter, without_markup
 
-_END_OF_TEXT = 6000  # Only so many characters are read, which bounds the time.
-_AFTER_A_MARK = 1000
+_MOST_CHARACTERS = 6000  # Only the end of a longer text is searched, which bounds the time.
+_CHARACTERS_AFTER_A_MARK = 1000
 _TAGGED = re.compile(r"<(answer|choice|solution)>((?:(?!<\1>).)*?)</\1>", re.DOTALL)
 _STATEMENT = re.compile(
     r"""(?<!wrong\ )(?<!incorrect\ )
@@ -65,7 +65,7 @@ def right_letter(ground_truth: str) -> str:
 def choice(completion: str, ground_truth: str | Key) -> float:
     key = ground_truth if isinstance(ground_truth, Key) else Key(right_letter(ground_truth), ())
     text = without_thinking(completion).strip()
-    ending = text[-_END_OF_TEXT:]
+    ending = text[-_MOST_CHARACTERS:]
     marks = _marks(ending, key.options)
     letter = _last_unless_hedged(marks, ending, key.options) if marks else _unmarked(text, key.options)
     return float(letter == key.letter)
@@ -77,7 +77,7 @@ def _marks(text: str, options: Sequence[str]) -> list[_Mark]:
     enclosed = [(box.start, box.end, box.content) for box in boxes(text)]
     enclosed += [(tag.start(), tag.end(), tag[2]) for tag in _TAGGED.finditer(text)]
     for statement in _STATEMENT.finditer(text):
-        rest = text[statement.end() : statement.end() + _AFTER_A_MARK].partition("</")[0]
+        rest = text[statement.end() : statement.end() + _CHARACTERS_AFTER_A_MARK].partition("</")[0]
         if _names_an_option(rest, options):
             marks.append(_Mark(statement.start(), statement.end(), _letter_of(rest, options)))
 
@@ -91,17 +91,24 @@ def _marks(text: str, options: Sequence[str]) -> list[_Mark]:
     for start, end, content in enclosed:
         if _names_an_option(content, options):
             letter = _letter_of(content, options)
-            # What stands around it may offer another: `\boxed{A} or C`.
-            if letter and chosen_letter(f"({letter}) ; {text[end : end + _AFTER_A_MARK]}", options) is None:
+            if letter and _offers_another(letter, text[:start], text[end:], options):
                 letter = None
-            offered = _OFFERED_BEFORE.search(without_markup(text[max(0, start - 40) : start]))
-            marks.append(_Mark(start, end, None if offered and "or" in offered[0] and offered[1] != letter else letter))
-        elif re.fullmatch(r"(?:[A-Z]\W*){2,}", without_markup(content)):
+            marks.append(_Mark(start, end, letter))
+        elif re.fullmatch(r"(?:[A-Z]\W*){2,}", without_markup(content)):  # Several letters in one box.
             marks.append(_Mark(start, end, None))
     return sorted(marks, key=lambda mark: mark.start)
 
 
+def _offers_another(letter: str, before: str, after: str, options: Sequence[str]) -> bool:
+    """Whether the text around a marked letter offers another, as in `\\boxed{A} or C` and `C or \\boxed{A}`."""
+    if chosen_letter(f"({letter}) ; {after[:_CHARACTERS_AFTER_A_MARK]}", options) is None:
+        return True
+    offered = _OFFERED_BEFORE.search(without_markup(before[-40:]))
+    return bool(offered and "or" in offered[0] and offered[1] != letter)
+
+
 def _last_unless_hedged(marks: list[_Mark], text: str, options: Sequence[str]) -> str | None:
+    """Returns the last mark's letter, or None if another letter comes before it with no reason between the two."""
     last = marks[-1]
     following = last
     for mark in reversed(marks[:-1]):
@@ -117,18 +124,18 @@ def _last_unless_hedged(marks: list[_Mark], text: str, options: Sequence[str]) -
 
 
 def _unmarked(text: str, options: Sequence[str]) -> str | None:
-    """Without a marked answer, the first or the last line may be one. A list of several options is none."""
+    """Returns the letter on the first or the last line of a text without marks. A list of options gives None."""
     lines = [line for line in text.splitlines() if line.strip()]
     if len(lines) > 1:  # Small letters number the steps of a solution.
         lines = ["" if re.match(r"\(?[a-z]\) ", line) else line for line in lines]
     bare_letters = [line for line in lines if re.fullmatch(r"\W*[A-Z]\W*", line)]
     if bare_letters and bare_letters == lines[-1:] and "\\boxed" not in text and text.endswith(f"\n\n{lines[-1]}"):
         return _letter_of(lines[-1], options)  # It stands apart, so it may follow a discussion of each option.
-    named = {_letter_of(line, options) for line in lines if _names_an_option(line[:_AFTER_A_MARK], options)}
+    named = {_letter_of(line, options) for line in lines if _names_an_option(line[:_CHARACTERS_AFTER_A_MARK], options)}
     if len(named) != 1 or "\\boxed" in text:
         return None
     if _names_an_option(lines[0], options):
-        return _letter_of(text[:_AFTER_A_MARK], options)
+        return _letter_of(text[:_CHARACTERS_AFTER_A_MARK], options)
     return _letter_of(lines[-1], options) if _names_an_option(lines[-1], options) else None
 
 

@@ -20,9 +20,9 @@ from open_rl.sandbox.limits import Limits
 
 SHOWS_EVERY_TEST = "shows_every_test"
 # A proof asks whether the tests are right. With this many times the limit, it hardly depends on the machine's speed.
-_PATIENCE_IN_A_PROOF = 5
+_TIME_FACTOR_IN_A_PROOF = 5
 _ASSERTS_IN_A_TEST = 10
-_MOST_LIMITS_FOR_A_TEST = 10
+_LARGEST_TIME_FACTOR = 10
 
 
 @dataclass
@@ -35,7 +35,7 @@ class CodeTask:
 
 
 class CodeVerifier:
-    """It lives in a reward's worker, which holds the tests and makes the verdict. The program is in the sandbox."""
+    """Runs an answer's program in the sandbox or on a server, and scores it. It lives in a reward's worker."""
 
     def __init__(self, settings: RewardSettings) -> None:
         self._settings = settings
@@ -71,11 +71,12 @@ class CodeVerifier:
         failed = 0
         for verdict in self._run(program, tests, limits):
             verdicts.append(verdict)
-            failed += not verdict.has_passed
+            if not verdict.has_passed:
+                failed += 1
             if (len(tests) - failed) / len(tests) < threshold:
                 return Outcome(0.0, extras)  # The other tests cannot change that.
         if 0 < failed < len(tests):
-            verdicts = self._those_that_count(verdicts, tests, example)
+            verdicts = self._without_free_passes(verdicts, tests, example)
 
         passed = [verdict for verdict in verdicts if verdict.has_passed]
         share = len(passed) / len(verdicts)
@@ -86,14 +87,14 @@ class CodeVerifier:
         spare = [max(0.0, 1 - max(0.0, verdict.seconds) / limits.seconds) for verdict in passed]
         return Outcome(sum(spare) / len(verdicts), {**extras, "correct": float(share == 1)})
 
-    def _limits_for(self, tests: list[Test], patience: float = 1) -> Limits:
-        """One test of LeetCodeDataset is a hundred cases, so a long one gets the time of several."""
+    def _limits_for(self, tests: list[Test], time_factor: float = 1) -> Limits:
+        """Returns the limits for each test. A long one gets more time: in LeetCodeDataset, it has a hundred cases."""
         asserts = max((test.count("assert") for test in tests if isinstance(test, str)), default=0)
-        factor = min(max(1, asserts / _ASSERTS_IN_A_TEST), _MOST_LIMITS_FOR_A_TEST)
-        return self._limits._replace(seconds=patience * factor * self._limits.seconds)
+        length_factor = min(max(1, asserts / _ASSERTS_IN_A_TEST), _LARGEST_TIME_FACTOR)
+        return self._limits._replace(seconds=time_factor * length_factor * self._limits.seconds)
 
-    def _those_that_count(self, verdicts: list[Verdict], tests: list[Test], example: Example) -> list[Verdict]:
-        """Passing a free test earns nothing. Failing one still counts, so that only a right program gets 1."""
+    def _without_free_passes(self, verdicts: list[Verdict], tests: list[Test], example: Example) -> list[Verdict]:
+        """Leaves out the free tests that were passed. A failed one stays, so that only a right program gets 1."""
         pairs = zip(verdicts, self._free_tests(tests, example), strict=True)
         return [verdict for verdict, is_free in pairs if not (is_free and verdict.has_passed)]
 
@@ -110,7 +111,7 @@ class CodeVerifier:
             tests = read_tests(task.truth, metadata_of(example))
         except ValueError as error:
             return Outcome(0.0, detail=str(error))
-        limits = self._limits_for(tests, _PATIENCE_IN_A_PROOF)
+        limits = self._limits_for(tests, _TIME_FACTOR_IN_A_PROOF)
 
         def passes(program: str, tests: list[Test]) -> Iterator[bool]:
             return (verdict.has_passed for verdict in self._run(program, tests, limits))
@@ -126,12 +127,13 @@ class CodeVerifier:
             test.source if isinstance(test, Call) else test for test in tests if not isinstance(test, InputOutput)
         ]
         with_input = [test for test in tests if isinstance(test, InputOutput)]
-        of_programs = iter(self._runner.run_tests(program, sources, limits) if sources else ())
-        of_input: Iterator[Verdict] = (self._run_with_input(program, test, limits) for test in with_input)
+        # There are two kinds of test, each with its own stream of verdicts.
+        program_verdicts = iter(self._runner.run_tests(program, sources, limits) if sources else ())
+        input_verdicts: Iterator[Verdict] = (self._run_with_input(program, test, limits) for test in with_input)
         if self._server_judges and with_input:
-            of_input = iter(self._runner.judge_output(program, [test._asdict() for test in with_input], limits))
+            input_verdicts = iter(self._runner.judge_output(program, [test._asdict() for test in with_input], limits))
         for test in tests:
-            yield next(of_input if isinstance(test, InputOutput) else of_programs)
+            yield next(input_verdicts if isinstance(test, InputOutput) else program_verdicts)
 
     def _run_with_input(self, program: str, test: InputOutput, limits: Limits) -> Verdict:
         ending, printed, _ = self._runner.run_script(program, limits, test.input)

@@ -33,18 +33,18 @@ def program_in(text: str, names: Callable[[], set[str]] = set, starter_code: str
     if not has_fences and not is_python(text):
         text = tagged_answer(text) or text
     if not has_fences or is_python(text):  # A bare program may have fences within its strings.
-        return _completed(text, starter_code)
+        return _with_starter_code(text, starter_code)
     # Models also open and close fences within a line, which CommonMark does not allow.
     programs = []
     for find_blocks in (_fenced_blocks, _LOOSE_BLOCK.findall):
-        if code := _choose(find_blocks(text), names):
-            programs.append(_completed(code, starter_code))
+        if code := _choose_block(find_blocks(text), names):
+            programs.append(_with_starter_code(code, starter_code))
             if is_python(programs[-1]):
                 return programs[-1]
-    return programs[0] if programs else _completed(text, starter_code)
+    return programs[0] if programs else _with_starter_code(text, starter_code)
 
 
-def after(start: str, code: str) -> str:
+def prepend(start: str, code: str) -> str:
     """Returns the code with `start` before it. Python wants imports from `__future__` first."""
     return "\n".join([*_FUTURE_IMPORT.findall(code), start, _FUTURE_IMPORT.sub("", code)])
 
@@ -56,7 +56,8 @@ def _fenced_blocks(text: str) -> list[Block]:
     return [(re.split(r"[^\w+#-]", each.info.strip())[0], each.content) for each in tokens if each.type == "fence"]
 
 
-def _choose(blocks: list[Block], find_names: Callable[[], set[str]]) -> str:
+def _choose_block(blocks: list[Block], find_names: Callable[[], set[str]]) -> str:
+    """Returns the last block that answers the task, with what it needs from other blocks. It is "" without any."""
     python = [code for language, code in blocks if language.lower() in _PYTHON and code.strip()]
     unlabelled = [code for language, code in blocks if not language and code.strip()]
     if len(python + unlabelled) < 2:
@@ -76,7 +77,10 @@ def _choose(blocks: list[Block], find_names: Callable[[], set[str]]) -> str:
 
 
 def _is_a_quotation(code: str, earlier: list[str], is_a_script: bool) -> bool:
-    """An explanation repeats pieces of the program. Unlike a correction that drops a line, they give no result."""
+    """Whether a block only repeats a piece of an earlier one, as an explanation does.
+
+    Unlike a correction that drops a line, such a piece gives no result.
+    """
     if not any(_lines(code) < _lines(block) for block in earlier):
         return False
     return not _GIVES_A_RESULT.search(code) or (is_a_script and _only_defines(code))
@@ -94,25 +98,25 @@ def _only_defines(code: str) -> bool:
 
 
 def _with_its_call(script: str, later: list[str]) -> str:
-    """A script may define `main` in one block, and call it in another."""
+    """Adds the later block that calls `main`, to a script that only defines it."""
     if _only_defines(script):
         for block in later:
             if _names_used(block) & _defined(script):
-                return after(textwrap.dedent(script), textwrap.dedent(block))
+                return prepend(textwrap.dedent(script), textwrap.dedent(block))
     return script
 
 
 def _with_what_it_needs(code: str, earlier: list[str], names: set[str]) -> str:
-    """An answer may give its imports and helpers first, in blocks of their own."""
+    """Adds the earlier blocks that hold imports or helpers which the code lacks."""
     for block in reversed(earlier):
         lacking = (names | _names_used(code)) - _names_bound(code)
         if lacking & _names_bound(block, only_at_the_top=True):
-            code = after(textwrap.dedent(block), textwrap.dedent(code))
+            code = prepend(textwrap.dedent(block), textwrap.dedent(code))
     return code
 
 
 def _defined(code: str) -> set[str]:
-    """This also reads a block that is cut short, so that a broken last attempt does not fall back on a draft."""
+    """Returns the names that the code defines, even if it is cut short: a broken last attempt must beat a draft."""
     return {function or variable for function, variable in _DEFINITION.findall(textwrap.dedent(code))}
 
 
@@ -127,8 +131,9 @@ def _names_bound(code: str, only_at_the_top: bool = False) -> set[str]:
         return set() if only_at_the_top else _defined(code)
     names = set()
     for statement in tree.body:
-        is_closed = only_at_the_top and isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
-        for node in [statement] if is_closed else ast.walk(statement):
+        has_own_scope = isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
+        nodes = [statement] if only_at_the_top and has_own_scope else ast.walk(statement)
+        for node in nodes:
             match node:
                 case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name) | ast.ClassDef(name=name):
                     names.add(name)
@@ -139,10 +144,10 @@ def _names_bound(code: str, only_at_the_top: bool = False) -> set[str]:
     return names
 
 
-def _completed(code: str, starter_code: str) -> str:
+def _with_starter_code(code: str, starter_code: str) -> str:
     whole = textwrap.dedent(code).strip() if code[:1].isspace() else code
     if not starter_code:
         return whole
     last_function = re.findall(r"def (\w+)\(", starter_code)[-1:]
     is_a_body = not (code.lstrip().startswith("class ") or any(f"def {name}(" in code for name in last_function))
-    return after(starter_code, code if is_a_body else whole)
+    return prepend(starter_code, code if is_a_body else whole)

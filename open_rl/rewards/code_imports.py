@@ -12,9 +12,9 @@ import warnings
 from typing import Any
 
 from open_rl.data.code_columns import parsed
-from open_rl.rewards.code_extraction import after
+from open_rl.rewards.code_extraction import prepend
 
-# LiveCodeBench's and open-instruct's. Of two that have a name, the later wins.
+# LiveCodeBench and open-instruct import every name of these modules. Where two have the same name, the later wins.
 _ALL_NAMES_FROM = (
     *("typing", "string", "re", "datetime", "collections", "heapq", "bisect", "copy", "math", "random", "statistics"),
     *("itertools", "functools", "operator", "io", "sys", "json"),
@@ -40,17 +40,17 @@ def with_usual_imports(program: str) -> str:
     own = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_assigned() or symbol.is_imported()}
     lines = []
     for name in sorted(_globals_read(table)):
-        if name in _MODULES and (name not in _homes() or _is_used_as_module(name, program)):
+        if name in _MODULES and (name not in _module_by_name() or _is_used_as_module(name, program)):
             lines.append(f"import {name}")
-        elif name in _homes():  # Also if it is assigned, as in `stdin = stdin.read()`.
-            lines.append(f"from {_homes()[name]} import {name}")
+        elif name in _module_by_name():  # Also if it is assigned, as in `stdin = stdin.read()`.
+            lines.append(f"from {_module_by_name()[name]} import {name}")
         elif name in _FROM_PACKAGES and name not in own:
             lines.append(_FROM_PACKAGES[name])
-    return after("\n".join([*lines, _LIFT_LIMITS]), program)
+    return prepend("\n".join([*lines, _LIFT_LIMITS]), program)
 
 
 def _as_a_module(program: str) -> str:
-    """APPS's and LiveCodeBench's judges run a script as a function's body, so some have `return` or `nonlocal`."""
+    """Wraps a script in a function if it has a top-level `return` or `nonlocal`, as APPS and LiveCodeBench allow."""
     try:
         with warnings.catch_warnings(action="ignore"):
             compile(program, "program.py", "exec", dont_inherit=True)
@@ -69,14 +69,14 @@ def _as_a_module(program: str) -> str:
 def _globals_read(table: symtable.SymbolTable) -> set[str]:
     names = set()
     tables = [table]
-    for each in tables:
+    for each in tables:  # The list grows as inner scopes are found.
         tables += each.get_children()
         names |= {symbol.get_name() for symbol in each.get_symbols() if symbol.is_global() and symbol.is_referenced()}
     return names
 
 
 def _is_used_as_module(name: str, program: str) -> bool:
-    """`bisect.insort(...)` means the module. `bisect(...)` and `datetime.now()` mean what it has of the same name."""
+    """Whether a name means the module, as in `bisect.insort(...)`, and not its member, as in `datetime.now()`."""
     module = importlib.import_module(name)
     with warnings.catch_warnings(action="ignore"):
         nodes = ast.walk(ast.parse(program))
@@ -85,7 +85,7 @@ def _is_used_as_module(name: str, program: str) -> bool:
 
 
 @functools.cache
-def _homes() -> dict[str, str]:
+def _module_by_name() -> dict[str, str]:
     """Returns the module of each name. The built-ins stay as they are, such as `pow` and `open`."""
     homes: dict[str, str] = {}
     for module in map(importlib.import_module, _ALL_NAMES_FROM):

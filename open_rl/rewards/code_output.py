@@ -9,8 +9,9 @@ _TOLERANCE = Decimal("1e-6")
 
 
 def prints_the_same(found: str, wanted: str) -> bool:
-    """Line by line, but for the spaces around each. Numbers are compared by their value."""
-    found_lines, wanted_lines = ([line.strip() for line in text.strip().split("\n")] for text in (found, wanted))
+    """Whether two outputs have the same lines, but for the spaces around each. Numbers are compared by value."""
+    found_lines = [line.strip() for line in found.strip().split("\n")]
+    wanted_lines = [line.strip() for line in wanted.strip().split("\n")]
     return len(found_lines) == len(wanted_lines) and all(map(_is_the_same_line, found_lines, wanted_lines))
 
 

@@ -32,12 +32,13 @@ class Anything:
 
 def solution_cells(example: Example) -> list[Any]:
     cells = {column_key(name): cell for name, cell in example.columns.items()}
-    keys = [*_SOLUTION_COLUMNS, *(key for key, other in _SOLUTION_COLUMNS_BESIDE.items() if other in cells)]
+    keys = list(_SOLUTION_COLUMNS)
+    keys += [key for key, other in _SOLUTION_COLUMNS_BESIDE.items() if other in cells]
     return [cells[key] for key in keys if key in cells]
 
 
 def reference_solutions(example: Example, tests: list[Test]) -> list[str]:
-    """Returns the row's first few. One that is no Python 3, such as prose or C++, can prove nothing."""
+    """Returns the row's first few solutions. One that is no Python 3, such as prose or C++, is left out."""
     programs = []
     for cell in map(structured, solution_cells(example)):
         for text in cell if isinstance(cell, list) else [cell]:
@@ -85,7 +86,7 @@ def find_fault(example: Example, tests: list[Test], passes: Passes, is_on_a_serv
 
 
 def _fault_in_the_text(test: str, is_on_a_server: bool) -> str | None:
-    """These tests would fail the empty program, but every other one too."""
+    """Returns why no program could pass this test, or None. Running it cannot tell that from a hard test."""
     from open_rl.sandbox.reading import TestProgram  # It changes the built-in `exit`, so only a worker imports it.
 
     if not is_python(test):

@@ -37,8 +37,12 @@ class Proof(NamedTuple):
     """Why nothing is known."""
 
 
+_SOUND = Proof()
+"""The proof of a row with which nothing is wrong."""
+
+
 class Prover:
-    """Several event loops may use one, one after the other."""
+    """Proves each row's tests once. Several event loops may use one prover, one after the other."""
 
     def __init__(self, settings: RewardSettings, choice: VerifierChoice, workers: RewardWorkers) -> None:
         self.settings = settings
@@ -48,8 +52,7 @@ class Prover:
         self._workers = workers
         self._known: dict[str, Proof] = {}
         self._under_way: dict[str, asyncio.Task[Proof]] = {}
-        values = {name: value for name, value in vars(settings).items() if name.startswith("code_")}
-        self._circumstances = [_code_and_packages(), values]
+        self._common_key = [_code_and_packages(), settings.code_settings()]
 
     def truths_of(self, example: Example) -> list[Any]:
         """Returns the row's tests. There are none if no verifier runs code for it."""
@@ -57,13 +60,14 @@ class Prover:
 
     async def prove(self, example: Example) -> Proof:
         for truth in self.truths_of(example):
-            if (proof := await self._prove_once(truth, example)) != Proof():
+            proof = await self._prove_once(truth, example)
+            if proof != _SOUND:
                 return proof
-        return Proof()
+        return _SOUND
 
     async def _prove_once(self, truth: Any, example: Example) -> Proof:
         row = [truth, example.messages, example.starter_code, metadata_of(example), solution_cells(example)]
-        key = hashlib.sha256(json.dumps([self._circumstances, row], default=str).encode()).hexdigest()
+        key = hashlib.sha256(json.dumps([self._common_key, row], default=str).encode()).hexdigest()
         if key in self._known:
             return self._known[key]
         if key not in self._under_way:
@@ -72,26 +76,28 @@ class Prover:
         return await asyncio.shield(self._under_way[key])
 
     async def _look_up_or_run(self, key: str, truth: Any, example: Example) -> Proof:
-        mark = cache_folder() / "proofs" / key[:2] / key[2:]
+        marker_file = cache_folder() / "proofs" / key[:2] / key[2:]
         with contextlib.suppress(OSError):
-            if mark.is_file():
-                return Proof()
+            if marker_file.is_file():
+                return _SOUND
         proof = await self._run(truth, example)
         if not proof.failure:
             self._known[key] = proof
-        if proof == Proof():
+        if proof == _SOUND:
             with contextlib.suppress(OSError):  # Then it is proved again at the next start.
-                mark.parent.mkdir(parents=True, exist_ok=True)
-                mark.touch()
+                marker_file.parent.mkdir(parents=True, exist_ok=True)
+                marker_file.touch()
         return proof
 
     async def _run(self, truth: Any, example: Example) -> Proof:
         task = CodeTask(truth, is_proof=True)
-        for pause in _PAUSES[:1] if self.settings.code_api_url else _PAUSES:  # A server has its code_api_retries.
+        pauses = _PAUSES[:1] if self.settings.code_api_url else _PAUSES  # A server has its code_api_retries.
+        for pause in pauses:
             await asyncio.sleep(pause)
             (outcome,) = await self._workers.score(task, example, [Answer("")], is_second_try=True)
             if not outcome.failure:
-                return Proof(None if outcome.value else outcome.detail, bool(outcome.extras.get(SHOWS_EVERY_TEST)))
+                fault = None if outcome.value else outcome.detail
+                return Proof(fault, shows_every_test=bool(outcome.extras.get(SHOWS_EVERY_TEST)))
         return Proof(failure=outcome.detail.strip().rpartition("\n")[2] or outcome.failure)
 
 

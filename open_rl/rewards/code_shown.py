@@ -33,7 +33,7 @@ def _is_shown(test: Test, prompt: str) -> bool:
         given = json.dumps(test.arguments, ensure_ascii=False)[1:-1]
         answers = (json.dumps(each, ensure_ascii=False) for each in test.accepted)
         return any(_has_example(prompt, given, answer, test.name) for answer in answers)
-    if _has(prompt, test):
+    if _contains(prompt, test):
         return True
     # A program passes or fails as a whole, so one hidden check in it is enough.
     tree = parsed(test)
@@ -54,13 +54,13 @@ def _checks(tree: ast.Module) -> Iterator[ast.expr]:
 
 def _shows_check(prompt: str, check: ast.expr) -> bool:
     has_values = any(isinstance(node, ast.Constant) for node in ast.walk(check))
-    if has_values and _has(prompt, f"assert {ast.unparse(check)}"):
+    if has_values and _contains(prompt, f"assert {ast.unparse(check)}"):
         return True
     match check:
         case ast.Compare(left=ast.Call() as call, ops=[ast.Eq() | ast.Is()], comparators=[wanted]):
-            answer = _written(wanted)
+            answer = _as_shown(wanted)
         case ast.Call(func=ast.Name(id="_is_close" | "is_same_list" | "is_same_tree"), args=[ast.Call() as call, want]):
-            answer = _written(want)
+            answer = _as_shown(want)
         case ast.UnaryOp(op=ast.Not(), operand=ast.Call() as call):
             answer = "False"
         case ast.Call() as call:
@@ -68,35 +68,36 @@ def _shows_check(prompt: str, check: ast.expr) -> bool:
         case _:
             return False
     arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
-    return has_values and _has_example(prompt, ", ".join(map(_written, arguments)), answer, ast.unparse(call.func))
+    return has_values and _has_example(prompt, ", ".join(map(_as_shown, arguments)), answer, ast.unparse(call.func))
 
 
-def _written(value: ast.expr) -> str:
-    """A prompt writes `list_node([1, 2])` as `[1, 2]`."""
+def _as_shown(value: ast.expr) -> str:
+    """Returns a value as a prompt would write it: `list_node([1, 2])` as `[1, 2]`."""
     return ast.unparse(value.args[0] if isinstance(value, ast.Call) and len(value.args) == 1 else value)
 
 
-def _has(prompt: str, text: str) -> bool:
+def _contains(prompt: str, text: str) -> bool:
     return len(text) <= 2 * len(prompt) and _words(text) in prompt
 
 
 def _has_example(prompt: str, given: str, answer: str, function: str | None = None) -> bool:
+    """Whether the prompt has this input, closely followed by this answer."""
     if len(given) + len(answer) > 2 * len(prompt):  # Most hidden tests are long, and this saves reading them.
         return False
     given, answer = _words(given), _words(answer)
     if not given.strip():
         given = _words(function or "input")
-    for start in _places(given, prompt):
+    for start in _occurrences(given, prompt):
         if function is None and prompt[:start][-1:].isdigit():  # It is only the end of a script's input.
             continue
         end = start + len(given) - 1
         following = prompt[end : end + _LONGEST_GAP + len(answer)]
-        if any(_LEADS_TO_ANSWER.fullmatch(following[:place]) for place in _places(answer, following)):
+        if any(_LEADS_TO_ANSWER.fullmatch(following[:place]) for place in _occurrences(answer, following)):
             return True
     return False
 
 
-def _places(part: str, text: str) -> Iterator[int]:
+def _occurrences(part: str, text: str) -> Iterator[int]:
     place = text.find(part)
     while place >= 0:
         yield place
@@ -107,6 +108,6 @@ def _words(text: str) -> str:
     """Returns the words and marks with one space around each, without quotes, commas and the names of arguments."""
     words = [""]
     for word in _WORD.findall(_ARGUMENT_NAME.sub(" ", text.lower())):
-        is_real = "." in word and len(word) > 1
-        words.append(word.rstrip("0").rstrip(".") if is_real else _SPELLINGS.get(word, word))
+        is_decimal = "." in word and len(word) > 1
+        words.append(word.rstrip("0").rstrip(".") if is_decimal else _SPELLINGS.get(word, word))
     return " ".join([*words, ""])

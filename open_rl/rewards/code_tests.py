@@ -56,10 +56,12 @@ Test = str | InputOutput | Call
 
 
 def read_tests(truth: Any, metadata: Any = None) -> list[Test]:
-    """Raises ValueError for what holds none. `metadata` is the column in which LiveCodeBench names the function."""
+    """Returns the tests in a ground truth, or raises ValueError. In `metadata`, LiveCodeBench names the function."""
     content = _unpacked(truth)
-    if isinstance(content, list) and len(content) == 1 and isinstance(inner := _unpacked(content[0]), list | dict):
-        content = inner if isinstance(content[0], str) else content  # A list of ground truths, beside one verifier.
+    if isinstance(content, list) and len(content) == 1 and isinstance(content[0], str):
+        inner = _unpacked(content[0])
+        if isinstance(inner, list | dict):  # It was a list of ground truths, beside one verifier.
+            content = inner
     if isinstance(content, dict) and "parts" in content:
         content = [test for part in content["parts"] for test in _as_list(_unpacked(part))]
     if isinstance(content, dict):  # verl and rllm keep test programs under these names.
@@ -101,12 +103,14 @@ def _names_from_outside(tree: ast.Module) -> set[str]:
             case ast.Attribute(value=ast.Name(id="solution"), attr=name):
                 imported.add(name)
     free = read - bound - {"__name__"}
-    # A task may ask for a function with a built-in's name, such as `sum`.
-    return (free - vars(builtins).keys()) | imported or free
+    names = (free - vars(builtins).keys()) | imported
+    return names or free  # A task may ask for a function with a built-in's name, such as `sum`.
 
 
 def _as_list(content: Any) -> list[Any]:
-    return [] if content is None else content if isinstance(content, list) else [content]
+    if content is None:
+        return []
+    return content if isinstance(content, list) else [content]
 
 
 def _read_test(test: Any, metadata: Any) -> Test:
@@ -131,7 +135,7 @@ def _as_lines(value: Any) -> str:
 
 
 def _from_columns(columns: dict[str, Any]) -> list[Test]:
-    """verl's form, which is that of APPS. With `fn_name` an input holds the arguments of a function."""
+    """Reads verl's form, which is that of APPS. With `fn_name` an input holds the arguments of a function."""
     inputs = columns["inputs"]
     outputs = columns.get("outputs")
     if not isinstance(inputs, list) or not isinstance(outputs, list) or len(inputs) != len(outputs):
@@ -144,7 +148,7 @@ def _from_columns(columns: dict[str, Any]) -> list[Test]:
 
 
 def _is_wrapped(wanted: Any) -> bool:
-    """APPS often puts each expected value of a row into a list of its own."""
+    """Whether an expected value is in a list of its own, as APPS often has them."""
     return isinstance(wanted, list) and len(wanted) == 1
 
 

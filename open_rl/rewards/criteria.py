@@ -23,7 +23,7 @@ def criteria_name(label: str, own: Mapping[str, str]) -> str:
 
 
 def instructions(label: str, own: Mapping[str, str]) -> str:
-    """`own` is `llm_judge_criteria`."""
+    """Returns the judge's system prompt for rows with this label. `own` is `llm_judge_criteria`."""
     criteria = CRITERIA | {
         name.lower(): f"{text.strip()}\nGrade from 0 (worst) to 10 (best)." for name, text in own.items()
     }

@@ -12,7 +12,7 @@ from open_rl.types import Score, mean_reward
 
 
 def give_failure_rewards(groups: Sequence[Sequence[Score]], settings: RewardSettings) -> None:
-    """Takes one task's groups, after their length penalties.
+    """Lowers the rewards of the failed samples in one task's groups. Call it after their length penalties.
 
     A group in which nothing else has a reward goes by the lowest reward of all these groups.
     Calling this again, with more groups, is the same as calling it once with those.
@@ -28,11 +28,13 @@ def give_failure_rewards(groups: Sequence[Sequence[Score]], settings: RewardSett
 
 
 def _lowest_by_role(scores: list[Score]) -> dict[str | None, float | None]:
-    """The role None stands for the whole reward. A role that is never given a reward has None."""
+    """Returns each role's lowest reward, or None if it never has one. The role None stands for the whole reward."""
     lowest: dict[str | None, float | None] = {}
     for score in scores:
         for role, reward in [(None, score.reward), *score.roles.items()]:
-            lowest[role] = min((each for each in (lowest.get(role), reward) if each is not None), default=None)
+            so_far = lowest.get(role)
+            if so_far is None or (reward is not None and reward < so_far):
+                lowest[role] = reward
     return lowest
 
 
@@ -53,7 +55,7 @@ def _lower(score: Score, lowest: dict[str | None, float | None], settings: Rewar
 
 
 def _gets_failure_reward(score: Score) -> bool:
-    """A verifier has simply given its 0."""
+    """Whether the model has made it fail. An answer that breaks a verifier does not count: that has given its 0."""
     return score.blame == "model" and score.failure != ANSWERS_FAULT
 
 

@@ -18,7 +18,7 @@ class Failures:
     """Finds the failure that decides a sample's score, and warns of the first of each kind."""
 
     def __init__(self, settings: RewardSettings, has_judge: bool) -> None:
-        self._most = settings.max_reward_failure_share
+        self._max_share = settings.max_reward_failure_share
         self._has_judge = has_judge
         self._reported: set[tuple[str, str | None, bool]] = set()
 
@@ -35,16 +35,23 @@ class Failures:
             self._report(name, outcome)
         name, outcome = min(failed, key=lambda each: _precedence(each[1]))
         lines = outcome.detail.splitlines() or [""]
-        detail = f"{name}: {lines[-1]}" + (f"\n{outcome.detail}" if len(lines) > 1 else "")
+        detail = f"{name}: {lines[-1]}"
+        if len(lines) > 1:  # A traceback follows its own last line.
+            detail += f"\n{outcome.detail}"
         blame = "model" if outcome.is_models_failure else "machinery"
         return Score(failure=outcome.failure, detail=scrubbed(detail), blame=blame)
 
     def too_many(self, scores: list[Score]) -> RunError | None:
-        """Counts the model's failures too, since a function that is simply broken looks just like those."""
+        """Returns the error that ends the run, if more than `max_reward_failure_share` of the scores have failed.
+
+        The model's failures count too, since a function that is simply broken looks just like those.
+        """
         # Nothing is broken if an agent runs out of tokens, or if a verifier has just scored a harmless answer.
-        harmless = [None, f"episode_{OUT_OF_BUDGET}", *([] if self._has_judge else [ANSWERS_FAULT])]
+        harmless = [None, f"episode_{OUT_OF_BUDGET}"]
+        if not self._has_judge:
+            harmless.append(ANSWERS_FAULT)
         failed = [score for score in scores if score.failure not in harmless]
-        if len(failed) <= self._most * len(scores):
+        if len(failed) <= self._max_share * len(scores):
             return None
         causes = ", ".join(f"{count} {cause}" for cause, count in Counter(score.failure for score in failed).items())
         first, _, traceback = failed[0].detail.partition("\n")
@@ -53,7 +60,7 @@ class Failures:
             advice += " If the model is to unlearn these failures, raise max_reward_failure_share."
         return RunError(
             f"Scoring failed for {len(failed)} of {len(scores)} samples ({causes}), more than max_reward_failure_share "
-            f"{self._most:g}. The first: {first}. {advice}\n{traceback}".strip()
+            f"{self._max_share:g}. The first: {first}. {advice}\n{traceback}".strip()
         )
 
     def _report(self, name: str, outcome: Outcome) -> None:
@@ -95,7 +102,7 @@ def with_failure(score: Score, failure: Score) -> Score:
 
 
 def _precedence(outcome: Outcome) -> int:
-    """Of several failures, the lowest decides. An outage must not hide a failure that decides the reward by itself."""
+    """Ranks a failure, the lowest first. An outage must not hide a failure that decides the reward by itself."""
     if outcome.failure == ANSWERS_FAULT:
         return 2
     return 0 if outcome.is_models_failure else 1

@@ -45,7 +45,7 @@ _CONJUNCTION = re.compile(r",?\s*\\text\s*\{\s*(?:and|or)\s*\}\s*|,? +(?:and|or)
 
 
 def marked(text: str) -> str | None:
-    """The final boxes, else what is in answer tags, else what follows "the answer is"."""
+    """Returns the marked answer: the final boxes, else what is in answer tags, else what follows "the answer is"."""
     if (boxed := boxed_answer(text)) is not None:
         closings = _CLOSING.findall(text, max(text.rfind("\\boxed"), text.rfind("\\fbox")))
         return closings[-1] if closings else boxed
@@ -60,7 +60,7 @@ def marked(text: str) -> str | None:
 
 
 def on_answer_line(text: str) -> str | None:
-    """What follows the last "Answer:". If that only leads up to a box, it is the box."""
+    """Returns what follows the last "Answer:". If that only leads up to a box, it is the box."""
     lines = list(_ANSWER_LINE.finditer(text))
     if not lines:
         return None
@@ -84,27 +84,29 @@ def _first_sentence(text: str) -> str:
 
 
 def last_formula(text: str) -> str:
+    """Returns the last piece of mathematics in the text, with or without delimiters, or "" if there is none."""
     text = text[-2 * MAX_LENGTH :].strip()
     if not _PROSE.search(text) or " " not in text:
         return text
     formulas = list(_DELIMITED.finditer(text))
-    bare = [
-        piece for piece in _PROSE.split(text[formulas[-1].end() :] if formulas else text) if re.search(r"\d", piece)
-    ]
-    return bare[-1].strip(" ,:;!") if bare else formulas[-1][0] if formulas else ""
+    ending = text[formulas[-1].end() :] if formulas else text
+    undelimited = [piece for piece in _PROSE.split(ending) if re.search(r"\d", piece)]
+    if undelimited:
+        return undelimited[-1].strip(" ,:;!")
+    return formulas[-1][0] if formulas else ""
 
 
 def as_latex(answer: str) -> str:
-    """Without delimiters, emphasis or thousands marks, and with plain-text maths written as LaTeX."""
+    """Returns the answer without delimiters, emphasis or thousands marks, and with plain-text maths as LaTeX."""
     answer = answer.strip().strip("*`").removesuffix(".").strip("*` ")
     whole = _DELIMITED.fullmatch(answer)
     answer = (next(filter(None, whole.groups())) if whole else re.sub(r"(?<!\\)\$", "", answer)).strip()
-    answer = re.sub(r"(?<=\d)(?:,\\!\s*|\{,\}|\\,)(?=\d{3})", "", answer)
-    answer = re.sub(r"^(-?[\d.]+)[eE]\+?(-?)0*(\d+)$", r"\1 \\cdot 10^{\2\3}", answer)
-    answer = re.sub(r"\\?sqrt\(([^()]*)\)", r"\\sqrt{\1}", answer)
-    answer = re.sub(r"(?<![\\a-zA-Z])(pi|sin|cos|tan|log|ln)\b", r"\\\1", answer)
-    answer = re.sub(r"(\\[dt]?frac) *(\d) +(\d)", r"\1{\2}{\3}", answer)
-    answer = re.sub(r"(?<=\d) *: *(?=\d)", ":", answer)
+    answer = re.sub(r"(?<=\d)(?:,\\!\s*|\{,\}|\\,)(?=\d{3})", "", answer)  # 1{,}000
+    answer = re.sub(r"^(-?[\d.]+)[eE]\+?(-?)0*(\d+)$", r"\1 \\cdot 10^{\2\3}", answer)  # 1e-05
+    answer = re.sub(r"\\?sqrt\(([^()]*)\)", r"\\sqrt{\1}", answer)  # sqrt(2)
+    answer = re.sub(r"(?<![\\a-zA-Z])(pi|sin|cos|tan|log|ln)\b", r"\\\1", answer)  # 2 pi
+    answer = re.sub(r"(\\[dt]?frac) *(\d) +(\d)", r"\1{\2}{\3}", answer)  # \frac 1 2
+    answer = re.sub(r"(?<=\d) *: *(?=\d)", ":", answer)  # 2 : 3
     return with_one_text_command(answer)
 
 
@@ -147,7 +149,7 @@ def without_sentence(answer: str) -> str:
 
 
 def bare_value(answer: str) -> str:
-    """Returns it without its unit too."""
+    """Returns the answer without its sentence and its unit."""
     answer = without_sentence(answer)
     if (unit := _WITH_WORDS.fullmatch(answer)) and not changes_the_claim(unit[2]):
         answer = unit[1]

@@ -75,7 +75,7 @@ class RewardFunction:
         return [each.name for each in named if each.default is each.empty and each.name not in given]
 
     def __call__(self, example: Example, answers: list[Answer]) -> list[Outcome]:
-        """A function that takes `solution_str` gets one completion at a time."""
+        """Returns an outcome for each answer. A function that takes `solution_str` must be given only one."""
         logs = _Logs(len(answers))
         arguments = self._arguments(example, answers, logs)
         # A column that only some rows have is None in the others.
@@ -89,7 +89,8 @@ class RewardFunction:
         if inspect.isawaitable(result):
             self._loop = self._loop or asyncio.new_event_loop()  # One loop, so that clients can be kept between calls.
             result = self._loop.run_until_complete(result)
-        outcomes = [Outcome.of(each) for each in (_one_each(result, len(answers)) if self.is_batched else [result])]
+        results = _one_per_completion(result, len(answers)) if self.is_batched else [result]
+        outcomes = [Outcome.of(each) for each in results]
         for outcome, columns in zip(outcomes, logs.columns, strict=True):
             outcome.metrics = {name: fmean(values) for name, values in logs.metrics.items()}
             outcome.columns = columns
@@ -106,7 +107,11 @@ class RewardFunction:
             return {**from_trl, **self._as_in_trl(example, columns, answers), **self._keywords}
 
         # A function in verl's signature gets more than verl's four only by naming it.
-        as_in_verl = {
+        from_trl = {name: value for name, value in from_trl.items() if name in self.parameters}
+        return {**from_trl, **self._as_in_verl(example, columns, answers), **self._keywords}
+
+    def _as_in_verl(self, example: Example, columns: dict[str, Any], answers: list[Answer]) -> dict[str, Any]:
+        from_verl = {
             "data_source": (example.raw and example.raw.data_source)
             or columns.get("data_source")
             or example.verifier
@@ -115,12 +120,12 @@ class RewardFunction:
             "extra_info": columns if columns.get("extra_info") is None else columns["extra_info"],
         }
         named = {name: value for name, value in columns.items() if name in self.parameters and value is not None}
-        from_trl = {name: value for name, value in from_trl.items() if name in self.parameters}
         if not self.is_batched:
-            return {**from_trl, **named, **as_in_verl, "solution_str": answers[0].text, **self._keywords}
-        lists = {**named, **{f"{name}s": value for name, value in as_in_verl.items()}}
-        lists = {name: [value] * len(answers) for name, value in lists.items()}
-        return {**from_trl, **lists, "solution_strs": [answer.text for answer in answers], **self._keywords}
+            return {**named, **from_verl, "solution_str": answers[0].text}
+        # verl's batched signature has its names in the plural.
+        shared = named | {f"{name}s": value for name, value in from_verl.items()}
+        lists = {name: [value] * len(answers) for name, value in shared.items()}
+        return {**lists, "solution_strs": [answer.text for answer in answers]}
 
     def _as_in_trl(self, example: Example, columns: dict[str, Any], answers: list[Answer]) -> dict[str, Any]:
         shared = {**columns, "ground_truth": example.given_truth}
@@ -131,15 +136,17 @@ class RewardFunction:
             shared["prompts"] = example.raw.prompt
         else:
             shared["prompts"] = example.prompt
-        completions = [
-            (answer.messages or [{"role": "assistant", "content": answer.text}]) if example.is_chat else answer.text
-            for answer in answers
-        ]
+        completions: list[Any]
+        if example.is_chat:
+            completions = [answer.messages or [{"role": "assistant", "content": answer.text}] for answer in answers]
+        else:
+            completions = [answer.text for answer in answers]
         lists = {name: [value] * len(answers) for name, value in shared.items()}
         return {**lists, "completions": completions, "completion_ids": [list(answer.tokens) for answer in answers]}
 
 
-def _one_each(result: Any, count: int) -> list[Any]:
+def _one_per_completion(result: Any, count: int) -> list[Any]:
+    """Splits what a batched function has returned, which is a list or a dict of lists."""
     if isinstance(result, dict):
         result = [dict(zip(result, values, strict=True)) for values in zip(*result.values(), strict=True)]
     if not hasattr(result, "__iter__") or isinstance(result, str) or len(result := list(result)) != count:

@@ -78,7 +78,7 @@ class Judge:
             log.info("The judge's server takes no JSON schema, so only its instructions ask for JSON.")
 
     async def score(self, label: str, truth: Any, example: Example, samples: list[Sample]) -> list[Outcome]:
-        texts = [_response(each.last_reply, example) for each in samples]
+        texts = [_judged_text(each.last_reply, example) for each in samples]
         pictures = await asyncio.to_thread(self._pictures_of, example) if example.pictures else ()
         if label == RUBRIC:
             criteria = read_rubric(truth)
@@ -88,9 +88,11 @@ class Judge:
         return await asyncio.gather(*(self._grade(question, text) for text in texts))
 
     def _pictures_of(self, example: Example) -> tuple[dict[str, Any], ...]:
-        """Each picture follows the mark that the conversation has in its place."""
+        """Returns the row's pictures as parts of a request, each after the mark that stands for it in the text."""
+        if not self._settings.llm_judge_sees_images:
+            return ()
         parts: list[dict[str, Any]] = []
-        for picture in example.shown_pictures if self._settings.llm_judge_sees_images else []:
+        for picture in example.shown_pictures:
             url = jpeg_url(picture.as_jpeg(_LONGEST_SIDE, quality=95))
             parts += [{"type": "text", "text": picture.mark}, {"type": "image_url", "image_url": {"url": url}}]
         return tuple(parts)
@@ -99,7 +101,8 @@ class Judge:
         """Returns how many requests `score` makes, if none fails."""
         if label != RUBRIC:
             return len(replies)
-        return len(read_rubric(truth)) * sum(bool(_response(reply, example).strip()) for reply in replies)
+        not_blank = [reply for reply in replies if _judged_text(reply, example).strip()]
+        return len(read_rubric(truth)) * len(not_blank)
 
     def _about_the_whole(self, conversation: list[dict[str, Any]], label: str, truth: Any) -> _Question:
         told = instructions(label, self._settings.llm_judge_criteria)
@@ -115,7 +118,7 @@ class Judge:
         return Outcome(share, {name: max(each.extras[name] for each in outcomes) for name in outcomes[0].extras})
 
     async def _grade(self, question: _Question, text: str) -> Outcome:
-        """A failure is the answer's if it comes twice, and a harmless response between the two is graded."""
+        """Asks for a verdict. A failure is the answer's if it comes twice, with a harmless response graded between."""
         outcome = await self._ask(question, text)
         if outcome.failure not in (REFUSED, UNREADABLE):
             return outcome
@@ -130,9 +133,9 @@ class Judge:
         # The criterion comes last, so that a server can reuse what it has computed for the rest.
         data = {"conversation": [*map(dict, question.conversation)], "response": text, **question.details}
         is_shortened = self._shorten(data, len(question.instructions.encode()))
-        content = (
-            [*question.pictures, {"type": "text", "text": _as_json(data)}] if question.pictures else _as_json(data)
-        )
+        content: str | list[dict[str, Any]] = _as_json(data)
+        if question.pictures:
+            content = [*question.pictures, {"type": "text", "text": content}]
         messages: list[dict[str, Any]] = [
             {"role": "system", "content": question.instructions},
             {"role": "user", "content": content},
@@ -168,7 +171,7 @@ class Judge:
         return is_shortened
 
 
-def _response(reply: str, example: Example) -> str:
+def _judged_text(reply: str, example: Example) -> str:
     return without_thinking(with_its_opening(reply, example.opens_thinking))
 
 

@@ -1,11 +1,11 @@
 """Where the judge is: at `llm_judge_url`, or where the environment says for a name in LiteLLM's style."""
 
-import ipaddress
 import os
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from open_rl.errors import InputError
+from open_rl.processes.network import is_loopback
 from open_rl.secrecy import REFERENCE
 
 # The path of each provider's OpenAI-compatible routes, under its base address.
@@ -24,7 +24,7 @@ def provider_of(model: str) -> str | None:
 
 
 def find_judge(model: str, url: str | None, key_variable: str | None) -> JudgeAddress:
-    """No provider has a default address: samples go only where the user has said."""
+    """Returns the judge's address. No provider has a default one: samples go only where the user has said."""
     if url:
         is_openais = urlsplit(url)[:2] == ("https", "api.openai.com")
         model = model.removeprefix("openai/") if is_openais else model  # Elsewhere, that may be part of its name.
@@ -45,11 +45,7 @@ def find_judge(model: str, url: str | None, key_variable: str | None) -> JudgeAd
 
 
 def is_on_this_machine(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+    return is_loopback(urlsplit(url).hostname or "")
 
 
 def check_judge_url(url: str, demand: str) -> None:

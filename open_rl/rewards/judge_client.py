@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 REFUSED = "refused"
 """The failure of a request that the server turns down for what it holds, as a content filter does."""
 UNREADABLE = "unreadable"
-_FOR_ITS_CONTENT = (400, 403, 413, 422, 451)
+_REFUSAL_STATUSES = (400, 403, 413, 422, 451)
 
 
 class JudgeClient:
@@ -38,7 +38,10 @@ class JudgeClient:
         self._closer: asyncio.Task | None = None
 
     async def verdict(self, messages: list[dict[str, Any]], form: Form, response: str) -> Outcome:
-        """`response` is the text that is judged, so that a verdict within it is not taken for the judge's."""
+        """Returns the judge's verdict, or why there is none.
+
+        `response` is the text that is judged, so that a verdict within it is not taken for the judge's.
+        """
         if self._closer is None or self._closer.done():
             self._open()
         async with self._slots:
@@ -53,7 +56,7 @@ class JudgeClient:
                     said += " (it got no key; llm_judge_key_variable names the variable that holds one)"
                 elif "context" in said:
                     said += " (llm_judge_max_context_length shortens what it is sent)"
-                failure = REFUSED if error.status_code in _FOR_ITS_CONTENT else "exception"
+                failure = REFUSED if error.status_code in _REFUSAL_STATUSES else "exception"
                 return Outcome(failure=failure, detail=f"the judge answered {error.status_code}: {said}")
             except openai.APIConnectionError as error:
                 return Outcome(failure="exception", detail=self._without_key(first_line(error.__cause__ or error)))
@@ -62,7 +65,7 @@ class JudgeClient:
                 return Outcome(failure="exception", detail=detail)
 
     def _open(self) -> None:
-        """Its connections belong to the running loop, whose end closes them."""
+        """Opens a client for the running loop, whose end closes it."""
         settings = self._settings
         try:
             # A proxy cannot reach this machine's own addresses. No redirect takes the samples and the key elsewhere.

@@ -5,6 +5,7 @@ from open_rl.types import Score
 
 
 def penalise_length(score: Score, length: int, has_stopped: bool, limit: int, settings: RewardSettings) -> None:
+    """Applies DAPO's overlong penalty and `non_stop_penalty` to the score. `limit` is `response_length`."""
     if score.reward is None:
         return
     if buffer := settings.overlong_buffer_length:

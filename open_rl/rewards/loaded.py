@@ -3,7 +3,6 @@
 import contextlib
 import resource
 import time
-import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from open_rl.data.sections import with_its_opening
 from open_rl.errors import InputError
 from open_rl.files.lookup import refuse_clashing_neighbours
 from open_rl.processes.suspects import cause_of, retry_after, suspect_of
-from open_rl.processes.worker import ending_forks
+from open_rl.processes.worker import ending_forks, short_traceback
 from open_rl.rewards.answer import Answer
 from open_rl.rewards.code import CodeTask, CodeVerifier
 from open_rl.rewards.functions import RewardFunction
@@ -108,14 +107,17 @@ class LoadedRewards:
                 return [Outcome.of(verify(reward.verifier, text, reward.truth, example.question)) for text in texts]
         except BaseException as error:
             suspect = suspect_of(error)
-            detail = traceback.format_exc(limit=-4).strip()
+            detail = short_traceback()
             failed = Outcome(failure=cause_of(suspect), detail=detail, suspect=suspect, retry_after=retry_after(error))
             return [failed] * len(answers)
 
     def score_in_own_process(
         self, reward: RewardName, example: Example, answers: list[Answer]
     ) -> tuple[list[Outcome], float]:
-        """Also bounds a verifier's memory, and returns the processor time used. Both concern the whole process."""
+        """Scores with a bound on a verifier's memory, and also returns the processor time used.
+
+        Both concern the whole process, so a thread of the trainer calls `score` instead.
+        """
         started = time.process_time()
         with _bounding_memory() if isinstance(reward, Verification) else contextlib.nullcontext():
             outcomes = self.score(reward, example, answers)

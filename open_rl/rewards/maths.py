@@ -49,20 +49,21 @@ _ASKED_FOR = re.compile(r"\d*[a-zA-Z](?: ?\+ ?\d*[a-zA-Z])+ ?=([^=]+)")
 
 
 def strict(completion: str, ground_truth: str) -> float:
-    """The answer must be marked as such, or be the whole completion."""
+    """Checks the answer that is marked as such, or else the whole completion."""
     text = without_thinking(completion)
     answer = marked(text)
     return _is_same(text, _expected(ground_truth)) if answer is None else _compare(answer, text, ground_truth)
 
 
 def lenient(completion: str, ground_truth: str) -> float:
-    """Without a marked answer, the last formula counts."""
+    """Checks the answer that is marked as such, or else the last formula."""
     text = without_thinking(completion)
-    return _compare(last_formula(text) if (answer := marked(text)) is None else answer, text, ground_truth)
+    answer = marked(text)
+    return _compare(last_formula(text) if answer is None else answer, text, ground_truth)
 
 
 def dapo(completion: str, ground_truth: str) -> float:
-    """The last "Answer:" line, which DAPO's prompts ask for, wins over any box. Without one, this is `strict`."""
+    """Checks the last "Answer:" line, which DAPO's prompts ask for, before any box. Without one, this is `strict`."""
     answer = on_answer_line(without_thinking(completion))
     if answer is None:
         return strict(completion, ground_truth)
@@ -76,6 +77,7 @@ def _expected(ground_truth: str) -> str:
 
 
 def _compare(answer: str, text: str, ground_truth: str) -> float:
+    """Returns 1 if any reading of the answer is right, and 0 otherwise. `text` is what the answer was taken from."""
     expected = _expected(ground_truth)
     if len(answer) > MAX_LENGTH:
         return 0.0
@@ -111,30 +113,17 @@ def _other_readings(answer: str, expected: str) -> list[tuple[str, str]]:
 
 
 def _is_same(answer: str, expected_text: str) -> float:
+    """Returns 1 if the two are equal as they are written, and 0 otherwise. The parser is asked last."""
     if len(answer) > MAX_LENGTH:
         return 0.0
     answer, unit = units.split_unit(as_latex(answer))
     expected_text, expected_unit = units.split_unit(as_latex(expected_text))
     if not answer or units.are_different(unit, expected_unit):
         return 0.0
-    both = expected_text, answer
-    texts = [re.sub(r"\\(?:text|textbf)\s*\{([^{}]*)\}", r"\1", each).strip() for each in both]
-    conjunctions = [set(re.findall(r"\b(?:and|or)\b", text)) for text in texts]
-    if all(conjunctions) and conjunctions[0] != conjunctions[1] and re.search(r"[<>]|\\[lg]e", texts[0]):
-        return 0.0  # The parser takes both for a list.
-    if any(_TEXT.search(text) for text in texts):
-        return float(texts[0].casefold().split() == texts[1].casefold().split())
-    if len({re.sub(r"\s|^\((?=[A-Z]\)$)|(?<=^\([A-Z])\)$", "", text) for text in texts}) == 1:
-        return 1.0
-    if any(_SENTENCE.search(text) for text in texts):
-        return 0.0
-    if len({base[1] for text in texts if (base := _BASE.match(text))}) > 1:
-        return 0.0
-    if all(_INTEGERS.fullmatch(text) for text in texts):  # As a set, repeated roots would vanish.
-        return float(sorted(map(int, texts[0].split(","))) == sorted(map(int, texts[1].split(","))))
-    if any(_LONG_RATIO.fullmatch(text) for text in texts):  # The parser divides, so that 1:2:3 would be 1:3:2.
-        return float(_shares(texts[0]) == _shares(texts[1]))
-    expected, found = map(_parse, both)
+    verdict = _compare_as_text(_without_text_commands(expected_text), _without_text_commands(answer))
+    if verdict is not None:
+        return float(verdict)
+    expected, found = _parse(expected_text), _parse(answer)
     if expected is None or found is None:
         return 0.0
 
@@ -147,7 +136,41 @@ def _is_same(answer: str, expected_text: str) -> float:
     return float(verify(expected, found, timeout_seconds=None) and _is_really_equal(expected, found))
 
 
-def _shares(ratio: str) -> list[Fraction] | None:
+def _compare_as_text(expected: str, found: str) -> bool | None:
+    """Decides what needs no parser, or would be misread by it. Returns None for everything else."""
+    expected_joints, found_joints = _conjunctions(expected), _conjunctions(found)
+    if expected_joints and found_joints and expected_joints != found_joints and re.search(r"[<>]|\\[lg]e", expected):
+        return False  # The parser takes inequalities for a list, whether "and" or "or" joins them.
+    if _TEXT.search(expected) or _TEXT.search(found):
+        return expected.casefold().split() == found.casefold().split()
+    if _compact(expected) == _compact(found):
+        return True
+    if _SENTENCE.search(expected) or _SENTENCE.search(found):
+        return False
+    expected_base, found_base = _BASE.match(expected), _BASE.match(found)
+    if expected_base and found_base and expected_base[1] != found_base[1]:
+        return False
+    if _INTEGERS.fullmatch(expected) and _INTEGERS.fullmatch(found):  # As a set, repeated roots would vanish.
+        return sorted(map(int, expected.split(","))) == sorted(map(int, found.split(",")))
+    if _LONG_RATIO.fullmatch(expected) or _LONG_RATIO.fullmatch(found):  # The parser divides: 1:2:3 would be 1:3:2.
+        return _proportions(expected) == _proportions(found)
+    return None
+
+
+def _without_text_commands(latex: str) -> str:
+    return re.sub(r"\\(?:text|textbf)\s*\{([^{}]*)\}", r"\1", latex).strip()
+
+
+def _conjunctions(text: str) -> set[str]:
+    return set(re.findall(r"\b(?:and|or)\b", text))
+
+
+def _compact(text: str) -> str:
+    """Returns the text without spaces, and `(B)` as `B`."""
+    return re.sub(r"\s|^\((?=[A-Z]\)$)|(?<=^\([A-Z])\)$", "", text)
+
+
+def _proportions(ratio: str) -> list[Fraction] | None:
     if not _LONG_RATIO.fullmatch(ratio):
         return None
     parts = [int(part) for part in ratio.split(":")]
@@ -156,7 +179,7 @@ def _shares(ratio: str) -> list[Fraction] | None:
 
 @functools.lru_cache(4096)
 def _parse(latex: str) -> Any:
-    """None for what is not mathematics. Only the LaTeX parser is used, since the other one evaluates Python."""
+    """Returns SymPy's form of it, or None. Only the LaTeX parser is used, since the other one evaluates Python."""
     from math_verify import LatexExtractionConfig, parse
 
     logging.getLogger("math_verify").setLevel(logging.ERROR)
@@ -167,6 +190,7 @@ def _parse(latex: str) -> Any:
 
 
 def _is_really_equal(expected: Any, found: Any) -> bool:
+    """Checks a match of math-verify's again, by the relative error of the numbers in the two."""
     import sympy
 
     if expected.has(sympy.UnevaluatedExpr) or found.has(sympy.UnevaluatedExpr):
@@ -182,16 +206,18 @@ def _is_really_equal(expected: Any, found: Any) -> bool:
 
 
 def _are_close(ours: list[Any], theirs: list[Any], tolerance: float) -> bool:
-    return all(
-        any(abs(value - other) <= tolerance * max(abs(value), abs(other)) for other in others)
-        for values, others in ((ours, theirs), (theirs, ours))
-        for value in values
-        if others
-    )
+    """Whether each number of either list is close to one of the other. An empty list contradicts nothing."""
+
+    def is_among(value: Any, others: list[Any]) -> bool:
+        return any(abs(value - other) <= tolerance * max(abs(value), abs(other)) for other in others)
+
+    if not ours or not theirs:
+        return True
+    return all(is_among(value, theirs) for value in ours) and all(is_among(value, ours) for value in theirs)
 
 
 def _values(parsed: Any) -> list[Any]:
-    """The finite numbers in an answer, with each variable set to a number that follows from its name."""
+    """Returns the finite numbers in an answer, with each variable set to a number that follows from its name."""
     import sympy
 
     if isinstance(parsed, sympy.MatrixBase | sympy.Tuple | sympy.FiniteSet):
@@ -205,5 +231,7 @@ def _values(parsed: Any) -> list[Any]:
         return []
     point = {symbol: sympy.Rational(sum(symbol.name.lower().encode()), 137) for symbol in parsed.free_symbols}
     value = parsed.doit().subs(point).evalf(60)
+    if not (value.is_number and value.is_finite):
+        return []
     # A value with no digits of precision is an exact zero that sympy could not prove.
-    return [value if getattr(value, "_prec", 60) > 1 else sympy.S.Zero] if value.is_number and value.is_finite else []
+    return [value if getattr(value, "_prec", 60) > 1 else sympy.S.Zero]

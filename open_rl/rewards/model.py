@@ -29,7 +29,7 @@ def check_reward_model(name: str) -> None:
 
 
 def reward_model_class(name: str, device: str) -> type:
-    """A class, because the worker builds classes itself: the weights load there and nowhere else."""
+    """Returns the model as a class for `reward_fn`. A worker builds it, so the weights load there and nowhere else."""
 
     class reward_model:  # Its name is the one in the metrics.
         def __init__(self) -> None:
@@ -77,7 +77,8 @@ def reward_model_class(name: str, device: str) -> type:
                 inputs = self.tokenizer(
                     "\n\n".join(turn["content"] for turn in prompt), completion[0]["content"], return_tensors="pt"
                 )
-            if (length := inputs["input_ids"].shape[1]) > getattr(self.model.config, "max_position_embeddings", length):
+            length = inputs["input_ids"].shape[1]
+            if length > getattr(self.model.config, "max_position_embeddings", length):
                 raise ValueError(f"the sample has {length} tokens, more than the reward model's context")
             return self.model(**inputs.to(device)).logits.item()
 

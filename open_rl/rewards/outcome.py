@@ -20,7 +20,7 @@ class Outcome:
     value: float | None = None
     extras: dict[str, float] = field(default_factory=dict)
     failure: str | None = None
-    """timeout, crash, exception, service, not_finite, unreadable, sandbox or answer."""
+    """timeout, crash, exception, service, not_finite, refused, unreadable, sandbox or answer."""
     detail: str = ""
     suspect: Suspect = Suspect.MACHINERY
     """Whom the failure points at. For the scorer, that is the model or the machinery."""
@@ -43,7 +43,7 @@ class Outcome:
 
     @classmethod
     def of(cls, result: Any) -> "Outcome":
-        """From a number, None, or a dict with `score` or `reward`, whose other numbers are kept."""
+        """Reads a reward's result: a number, None, or a dict with `score` or `reward`, whose other numbers are kept."""
         extras = {}
         if isinstance(result, Mapping):
             key = next((key for key in ("score", "reward") if key in result), None)

@@ -47,7 +47,7 @@ class RetriedFunction:
     async def __call__(self, example: Example, samples: list[Sample]) -> list[Outcome]:
         answers = [_as_answer(sample) for sample in samples]
         if len(answers) == 1:
-            return await self._settle(example, answers)
+            return await self._score_until_sure(example, answers)
 
         call = await outlasting_an_outage(lambda: self._call(example, answers, is_second_try=False), PAUSES)
         if call.suspect is Suspect.MODEL and call.outcomes[0].failure == "exception":
@@ -56,16 +56,18 @@ class RetriedFunction:
             return call.outcomes
 
         # Each is tried alone. Those that pass are scored together again, since a reward may compare them.
-        alone = await asyncio.gather(*(self._settle(example, [answer]) for answer in answers))
+        alone = await asyncio.gather(*(self._score_until_sure(example, [answer]) for answer in answers))
         outcomes = [outcome for (outcome,) in alone]
         passed = [index for index, outcome in enumerate(outcomes) if not outcome.failure]
         if passed:
-            together = await self._settle(example, [answers[index] for index in passed])
+            together = await self._score_until_sure(example, [answers[index] for index in passed])
             for index, outcome in zip(passed, together, strict=True):
                 outcomes[index] = outcome
         return outcomes
 
-    async def _settle(self, example: Example, answers: list[Answer]) -> list[Outcome]:
+    async def _score_until_sure(self, example: Example, answers: list[Answer]) -> list[Outcome]:
+        """Returns the answers' outcomes. In one that has failed, the suspect is the model or the machinery."""
+
         async def attempt() -> _Call:
             call = await self._call(example, answers)
             if call.suspect is Suspect.MODEL and call.outcomes[0].failure != "timeout":
@@ -124,8 +126,8 @@ def _as_answer(sample: Sample) -> Answer:
     tokens = array.array("i", sample.token_array.tobytes())
     if sample.interaction is None:
         return Answer(sample.text, tokens)
-    messages = [
-        with_parts({name: value for name, value in each.items() if name not in ("sampled", "pieces")}, sample.pictures)
-        for each in sample.interaction.messages
-    ]
+    messages = []
+    for message in sample.interaction.messages:
+        public = {name: value for name, value in message.items() if name not in ("sampled", "pieces")}
+        messages.append(with_parts(public, sample.pictures))
     return Answer(sample.text, tokens, messages, sample.interaction.environment, has_pictures=bool(sample.pictures))

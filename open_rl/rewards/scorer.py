@@ -65,14 +65,14 @@ class Scorer:
         load_model: bool = True,
         episodes: EpisodeRewards = _NO_EPISODES,
     ) -> None:
-        """`example` is a row to check the functions' parameters against.
+        """Starts the rewards' workers. `example` is a row to check the functions' parameters against.
 
         Without `load_model`, the reward model and the sandbox are left out, as the run may be for another machine.
         """
         self.settings = settings
         self._choice = choice
         self._example = example
-        self._episodes_reward = episodes.rewards_every_row
+        self._episodes_give_rewards = episodes.rewards_every_row
         self.judge: Judge | None = None
         self.failures = Failures(settings, has_judge=bool(choice.used.intersection(JUDGED)))
         if settings.reward_model_path:
@@ -120,7 +120,7 @@ class Scorer:
         return self._stack.enter_context(contextlib.closing(start_workers(recipe, timeout, most_workers)))
 
     def _add_functions(self) -> dict[str, tuple[str, ...]]:
-        """Returns each one's parameters, by the name of its term."""
+        """Adds a term for each of the user's functions. Returns their parameters, by the names of those terms."""
         settings = self.settings
         functions = {}
         names = [function.name for function in self._workers.functions]
@@ -133,7 +133,7 @@ class Scorer:
         return functions
 
     def start_reward_model(self) -> None:
-        """Does nothing if the run has none."""
+        """Loads the reward model in a worker of its own, if the run has one."""
         if not self.settings.reward_model_path:
             return
         model = reward_model_class(self.settings.reward_model_path, self.settings.reward_model_device)
@@ -141,7 +141,7 @@ class Scorer:
         self._own_parts.append(Part("reward_model", 1.0, RetriedFunction(workers, 0)))
 
     def start_code_workers(self) -> None:
-        """Does nothing if no row is checked by running code."""
+        """Starts the workers that run programs, if any row is checked that way."""
         if not self._choice.used.intersection(RUN_CODE):
             return
         settings = self.settings
@@ -150,12 +150,13 @@ class Scorer:
             most_workers = settings.code_api_concurrency
         elif most_workers is None:  # A local program needs a core.
             most_workers = min(os.cpu_count() or 1, _MOST_SANDBOXES)
-        # Each test has a time limit of its own.
-        self._code_workers = self._start(RewardRecipe(code=_for_code(settings)), None, most_workers)
+        # The other settings may hold functions that cannot be sent to a worker.
+        recipe = RewardRecipe(code=RewardSettings(**settings.code_settings()))
+        self._code_workers = self._start(recipe, timeout=None, most_workers=most_workers)  # Each test has its own.
         self.prover = Prover(settings, self._choice, self._code_workers)
 
     def probe_judge(self) -> None:
-        """Does nothing if no row is judged."""
+        """Has the judge grade a trial response, if any row is judged."""
         if self.judge:
             self.judge.probe(self._choice.used, self._example)
 
@@ -177,8 +178,8 @@ class Scorer:
 
         async def score_batch(part: Part, batch: Sequence[Awaitable[Sample]]) -> list[Outcome]:
             samples = [await episode for episode in batch]
-            whole = [sample for sample in samples if not has_failed(sample)]
-            outcomes = iter(await part.reward(_row_for(part, example, whole), whole) if whole else ())
+            finished = [sample for sample in samples if not has_failed(sample)]
+            outcomes = iter(await part.reward(_row_for(part, example, finished), finished) if finished else ())
             return [Outcome() if has_failed(sample) else next(outcomes) for sample in samples]
 
         async def score_part(part: Part) -> list[Outcome]:
@@ -193,16 +194,7 @@ class Scorer:
         samples = [await episode for episode in episodes]
         scores = []
         for index, sample in enumerate(samples):
-            outcomes = [of_a_part[index] for of_a_part in by_part]
-            failure = self.failures.among([part.name for part in parts], outcomes, sample)
-            if failure and failure.blame == "machinery":
-                scores.append(failure)
-            elif failure:
-                terms = zip(parts, outcomes, by_part, strict=True)
-                wrong = [as_wrong(own, of_the_group, part.weight, sample) for part, own, of_the_group in terms]
-                scores.append(with_failure(self._combine(parts, wrong, sample), failure))
-            else:
-                scores.append(self._combine(parts, outcomes, sample))
+            scores.append(self._score_of(sample, index, parts, by_part))
             if sample.interaction:
                 sample.interaction.environment = None
         return scores
@@ -212,8 +204,9 @@ class Scorer:
     ) -> list[Score]:
         """Scores a group of answers that were not sampled here, and so have no tokens unless those are given."""
         episodes: list[asyncio.Future[Sample]] = [asyncio.Future() for _ in texts]
-        for episode, text, own in zip(episodes, texts, tokens or [[] for _ in texts], strict=True):
-            episode.set_result(Sample([Turn(as_tokens([]), Completion.of(own, [0.0] * len(own), text, "stop"))]))
+        for episode, text, ids in zip(episodes, texts, tokens or [[] for _ in texts], strict=True):
+            completion = Completion.of(ids, [0.0] * len(ids), text, "stop")
+            episode.set_result(Sample([Turn(as_tokens([]), completion)]))
         scores = await self.score(example, episodes, with_judge)
         give_failure_rewards([scores], self.settings)
         return scores
@@ -229,9 +222,21 @@ class Scorer:
             reward = functools.partial(self.judge.score, check.label, check.truth)
         return Part(check.verifier, self.settings.verification_reward, reward, is_verifier=True)
 
+    def _score_of(self, sample: Sample, index: int, parts: list[Part], by_part: list[list[Outcome]]) -> Score:
+        """Returns the score of the group's sample at `index`. `by_part` has each term's outcomes for the group."""
+        outcomes = [of_the_group[index] for of_the_group in by_part]
+        failure = self.failures.among([part.name for part in parts], outcomes, sample)
+        if failure is None:
+            return self._combine(parts, outcomes, sample)
+        if failure.blame == "machinery":
+            return failure
+        terms = zip(parts, outcomes, by_part, strict=True)
+        wrong = [as_wrong(own, of_the_group, part.weight, sample) for part, own, of_the_group in terms]
+        return with_failure(self._combine(parts, wrong, sample), failure)
+
     def _combine(self, parts: list[Part], outcomes: list[Outcome], sample: Sample) -> Score:
         """Adds the terms up. A None leaves out one term, as in TRL."""
-        score = Score(reward=None if parts or self._episodes_reward else 0.0)  # A teacher needs no reward.
+        score = Score(reward=None if parts or self._episodes_give_rewards else 0.0)  # A teacher needs no reward.
         passed = []
         from_checkers = []
         if episode := sample.interaction:
@@ -263,23 +268,25 @@ class Scorer:
             from_checkers.append(score.shares["environment"])
         score.correct = all(passed) if passed else counts_as_correct(score.reward, from_checkers)
         if self.settings.apply_r1_style_format_reward and score.reward is not None:
-            check_form = loose_think_answer_format if self.settings.loose_format_check else think_answer_format
-            score.metrics["format_rate"] = has_form = check_form(sample.last_reply)
-            if self.settings.additive_format_reward:
-                score.adjust("r1_format", lambda reward: reward + has_form * self.settings.r1_style_format_reward)
-            else:  # Bad form must never be a way out of a negative reward.
-                score.adjust("r1_format", lambda reward: reward if has_form else min(reward, 0.0))
+            self._apply_format_reward(score, sample.last_reply)
         return score
+
+    def _apply_format_reward(self, score: Score, reply: str) -> None:
+        check_form = loose_think_answer_format if self.settings.loose_format_check else think_answer_format
+        score.metrics["format_rate"] = has_form = check_form(reply)
+        if self.settings.additive_format_reward:
+            bonus = self.settings.r1_style_format_reward if has_form else 0.0
+            score.adjust("r1_format", lambda reward: reward + bonus)
+        else:  # Bad form must never be a way out of a negative reward.
+            score.adjust("r1_format", lambda reward: reward if has_form else min(reward, 0.0))
 
 
 def _row_for(part: Part, example: Example, samples: list[Sample]) -> Example:
-    """A verifier reads one episode's last turn, which need not begin within thinking as the first did."""
+    """Returns the row as this term must see it.
+
+    A verifier reads one episode's last turn, which need not begin within thinking as the first did.
+    """
     interaction = samples[0].interaction
     if not part.is_verifier or interaction is None or interaction.opens_thinking == example.opens_thinking:
         return example
     return replace(example, opens_thinking=interaction.opens_thinking)
-
-
-def _for_code(settings: RewardSettings) -> RewardSettings:
-    """Returns the settings of code alone, since the others may hold functions that cannot be sent to a worker."""
-    return RewardSettings(**{name: value for name, value in vars(settings).items() if name.startswith("code_")})

@@ -66,6 +66,7 @@ class VerifierChoice:
         return [verifier_name(label) for label in self._labels(named, usual)]
 
     def _labels(self, named: str | list[str] | None, usual: str | None) -> list[str]:
+        """Returns a row's labels after `remap_verifier`. `named` is what it names, and `usual` what its layout has."""
         # Naming a judge implies `general`, but for rows that bring their own criteria.
         default = self.settings.verifier if usual == RUBRIC else self._default_label
         chosen = named or default or usual or []
@@ -79,9 +80,14 @@ class VerifierChoice:
         return self._renamed.get(old, name)
 
     def needs_answer(self, named: str | list[str] | None) -> bool:
-        return self.settings.uses_verifiers and not all(name in WITHOUT_TRUTH for name in self.names(named) or [""])
+        """Whether a row that names these verifiers needs a ground truth. It does if none is known for it yet."""
+        if not self.settings.uses_verifiers:
+            return False
+        names = self.names(named)
+        return not names or any(name not in WITHOUT_TRUTH for name in names)
 
     def checks(self, example: Example) -> list[Check]:
+        """Returns the row's verifiers, each with its ground truth. Raises ValueError if they do not match up."""
         if not self.settings.uses_verifiers:
             return []
         labels = self._labels(example.verifier, example.usual_verifier)
@@ -94,9 +100,7 @@ class VerifierChoice:
             return [Check(names[0], _for_verifier(names[0], own, example), labels[0])]
         if names == [JUDGE] and example.usual_verifier == RUBRIC:  # The criteria are its reference.
             return [Check(JUDGE, truth, labels[0])]
-        truths = truth if isinstance(truth, list) else [truth] * (len(names) if truth is None else 1)
-        if len(names) == 1 and len(truths) > 1 and names[0] in (*ANSWER_MATCHING, *RUN_CODE):
-            truths = [truths]
+        truths = _as_list_of_truths(truth, names)
         if len(names) != len(truths):
             raise ValueError(f"it has {len(truths)} ground truths for {len(names)} verifiers. Give one for each")
         return [
@@ -106,6 +110,7 @@ class VerifierChoice:
         ]
 
     def check(self, example: Example, place: str) -> None:
+        """Refuses a row that cannot be scored, naming its `place`, and notes what it uses."""
         try:
             for name, truth, label in self.checks(example):
                 truth = truth.letter if isinstance(truth, Key) else truth
@@ -150,14 +155,27 @@ class VerifierChoice:
         return self.names(None) != [self._default]
 
 
+def _as_list_of_truths(truth: Any, verifiers: list[str]) -> list[Any]:
+    """Returns a row's ground truths, of which there should be one for each verifier."""
+    if truth is None:
+        return [None] * len(verifiers)
+    if not isinstance(truth, list):
+        return [truth]
+    # Beside one such verifier, a list is one ground truth: several right answers, or several tests.
+    if len(verifiers) == 1 and len(truth) > 1 and verifiers[0] in (*ANSWER_MATCHING, *RUN_CODE):
+        return [truth]
+    return truth
+
+
 def _for_verifier(name: str, truth: Any, example: Example) -> Any:
+    """Returns the ground truth in the form that this verifier takes."""
     if name == CHOICE:
         only = truth[0] if isinstance(truth, list) and len(truth) == 1 else truth
         return Key(right_letter(str(only)), example.options)
     if name == RUBRIC:
         return truth if isinstance(truth, str) else json.dumps(truth, default=str)
-    if name in ANSWER_MATCHING and "target" in str(truth) and isinstance(search_r1s := structured(truth), dict):
-        truth = as_text(search_r1s.get("target", truth))
+    if name in ANSWER_MATCHING and "target" in str(truth) and isinstance(mapping := structured(truth), dict):
+        truth = as_text(mapping.get("target", truth))  # Search-R1's form.
     if name == "ifeval" and isinstance(truth, dict):
         return json.dumps(truth)
     if name in ANSWER_MATCHING and isinstance(truth, list):

@@ -11,13 +11,36 @@ LARGEST_REWARD = 1e38
 """The difference of two such rewards, an advantage, still fits float32."""
 NO_REWARD = "Nothing gives a reward. Set reward_fn, or turn apply_verifiable_reward on."
 
+_DEPENDENT_SETTINGS = {
+    "llm_judge_model": [
+        "llm_judge_url",
+        "llm_judge_key_variable",
+        "llm_judge_sees_images",
+        "llm_judge_timeout",
+        "llm_judge_retries",
+        "llm_judge_concurrency",
+        "llm_judge_criteria",
+        "llm_judge_temperature",
+        "llm_judge_max_tokens",
+        "llm_judge_max_context_length",
+    ],
+    "reward_fn": ["reward_batch_size", "reward_kwargs"],
+    "code_api_url": ["code_api_timeout", "code_api_retries", "code_api_concurrency"],
+    "reward_model_path": ["reward_model_device"],
+    "apply_r1_style_format_reward": ["additive_format_reward", "loose_format_check"],
+    "additive_format_reward": ["r1_style_format_reward"],
+    "non_stop_penalty": ["non_stop_penalty_value"],
+    "overlong_buffer_length": ["overlong_penalty_factor"],
+}
+"""For each switch, the settings that have no effect while it is off."""
+
 
 @dataclass(frozen=True)
 class RewardSettings(Settings):
     """Rewards"""
 
     verifier: str | None = setting(None, "The verifier for rows that name none.")
-    remap_verifier: list[str] = setting([], "Other verifiers for the names in the data, as OLD=NEW.")
+    remap_verifier: list[str] = setting([], "OLD=NEW pairs: rows that name the verifier OLD are checked with NEW.")
     apply_verifiable_reward: bool | None = setting(
         None, "Score with each row's verifier. Unset, it is on, unless only reward_fn or reward_model_path is given."
     )
@@ -43,7 +66,7 @@ class RewardSettings(Settings):
         "The model that judges rows whose verifier is rubric, or starts with general. Without llm_judge_url, it is "
         "named as in LiteLLM: hosted_vllm/MODEL, openai/MODEL or azure/MODEL.",
     )
-    llm_judge_url: str | None = setting(None, "Its OpenAI-compatible address, such as http://HOST:8000/v1.")
+    llm_judge_url: str | None = setting(None, "The judge's OpenAI-compatible address, such as http://HOST:8000/v1.")
     llm_judge_key_variable: str | None = setting(
         None, "The environment variable that holds the judge's key. Unset, a provider's key goes only to that provider."
     )
@@ -58,7 +81,7 @@ class RewardSettings(Settings):
     )
     llm_judge_max_context_length: int | None = setting(
         None,
-        "The judge's context in tokens, with its reply. Longer texts lose their middle, and are counted.",
+        "The judge's context in tokens, with its reply. Longer texts have their middle cut out.",
         minimum=1,
     )
     llm_judge_sees_images: bool = setting(
@@ -66,51 +89,59 @@ class RewardSettings(Settings):
     )
     llm_judge_timeout: float = setting(60.0, "Seconds for one request to the judge.", above=0)
     llm_judge_retries: int = setting(
-        3, "Further tries after a time-out, a 429, a server error or an empty reply.", minimum=0
+        3, "Retries of a request to the judge after a time-out, a 429, a server error or an empty reply.", minimum=0
     )
     llm_judge_concurrency: int = setting(16, "Requests to the judge at one time.", minimum=1)
     code_max_execution_time: float = setting(
         1.0, "Seconds that a program gets for each test, or for each 10 asserts of a longer one.", above=0, maximum=3600
     )
-    code_max_memory_mib: int = setting(1024, "A program's address space.", minimum=64, maximum=2**20)
+    code_max_memory_mib: int = setting(
+        1024, "The most memory (address space) that a program may use, in MiB.", minimum=64, maximum=2**20
+    )
     code_packages: list[str] = setting(
         [], "Installed packages that programs may import, besides NumPy, SymPy and sortedcontainers."
     )
     code_pass_rate_reward_threshold: float = setting(
         0.0, "A program that passes less than this share of its tests scores 0.", minimum=0, maximum=1
     )
-    code_apply_perf_penalty: bool = setting(False, "A passed test counts only by the share of its time that is left.")
+    code_apply_perf_penalty: bool = setting(
+        False, "Reward speed: a passed test earns only the share of its time limit that the program left unused."
+    )
     code_shown_tests_earn: bool = setting(False, "A test that the prompt shows earns as much as a hidden one.")
     code_keep_shown_rows: bool = setting(
         False, "Evals and `open-rl score` keep a row whose prompt shows every test, although copying passes it."
     )
     code_max_bad_row_share: float | None = setting(
         None,
-        "The run stops if more than this share of its rows have tests that fail their proof. Unset, it is 0.5, and "
-        "for `open-rl score` 0.",
+        "The run stops if more than this share of its rows have tests that cannot tell a right program from a wrong "
+        "one. Unset, it is 0.5, and for `open-rl score` 0.",
         minimum=0,
         maximum=1,
     )
     code_api_url: str | None = setting(
         None, "A server to run code on, instead of the local sandbox: http://HOST/test_program or http://HOST/run_code."
     )
-    code_api_timeout: float = setting(30.0, "Seconds for a request to it, beyond its tests' own.", above=0, maximum=1e6)
+    code_api_timeout: float = setting(
+        30.0, "Seconds for a request to the code server, on top of its tests' time limits.", above=0, maximum=1e6
+    )
     code_api_retries: int = setting(
-        3, "Further tries after a time-out, a 429 or a server error.", minimum=0, maximum=100
+        3, "Retries of a request to the code server after a time-out, a 429 or a server error.", minimum=0, maximum=100
     )
-    code_api_concurrency: int = setting(16, "Requests to it at one time.", minimum=1, maximum=1024)
-    apply_r1_style_format_reward: bool = setting(False, "Ask for the form ...</think> <answer>...</answer>.")
-    loose_format_check: bool = setting(False, "Any text may stand around that form, as in open-instruct.")
-    additive_format_reward: bool = setting(False, "Add a reward for that form. Otherwise bad form gets at most 0.")
-    r1_style_format_reward: float = setting(1.0, "The reward that is added for the form.")
+    code_api_concurrency: int = setting(16, "Requests to the code server at one time.", minimum=1, maximum=1024)
+    apply_r1_style_format_reward: bool = setting(False, "Check for R1's format: ...</think> <answer>...</answer>.")
+    loose_format_check: bool = setting(False, "Allow any text around R1's format, as open-instruct does.")
+    additive_format_reward: bool = setting(
+        False, "Add a reward for R1's format. Otherwise a sample that lacks the format gets at most 0."
+    )
+    r1_style_format_reward: float = setting(1.0, "The reward that additive_format_reward adds.")
     non_stop_penalty: bool = setting(False, "Replace the reward of a training sample that reached response_length.")
-    non_stop_penalty_value: float = setting(0.0, "What it is replaced with.")
+    non_stop_penalty_value: float = setting(0.0, "The reward that non_stop_penalty gives such a sample.")
     overlong_buffer_length: int = setting(
-        0, "DAPO's penalty grows over the last so many tokens of response_length; 0 is off.", minimum=0
+        0, "How many tokens before response_length DAPO's length penalty begins to grow. 0 turns it off.", minimum=0
     )
-    overlong_penalty_factor: float = setting(1.0, "That penalty at the full length.", above=0)
+    overlong_penalty_factor: float = setting(1.0, "DAPO's length penalty for a sample of response_length.", above=0)
     reward_timeout: float = setting(
-        20.0, "Seconds for scoring one sample, without any wait for a core. Then it has failed.", above=0
+        20.0, "Seconds after which scoring one sample fails. Waiting for a core does not count.", above=0
     )
     failure_reward: float | None = setting(
         None,
@@ -125,7 +156,10 @@ class RewardSettings(Settings):
         minimum=0,
     )
     max_reward_failure_share: float = setting(
-        0.5, "The run stops if more than this share of a step or an eval fails. 1 never stops it.", minimum=0, maximum=1
+        0.5,
+        "The run stops if scoring fails for more than this share of a step's or an eval's samples. 1 never stops it.",
+        minimum=0,
+        maximum=1,
     )
 
     @property
@@ -150,7 +184,11 @@ class RewardSettings(Settings):
     @property
     def highest_reward(self) -> float:
         """What a right answer in good form earns from one verifier."""
-        return self.verification_reward + self.additive_format_reward * self.r1_style_format_reward
+        return self.verification_reward + (self.r1_style_format_reward if self.additive_format_reward else 0.0)
+
+    def code_settings(self) -> dict[str, Any]:
+        """Returns the settings of the verifiers that run code, by name."""
+        return {name: value for name, value in vars(self).items() if name.startswith("code_")}
 
     def check(self) -> None:
         if self.reward_weights and len(self.reward_weights) != len(self.reward_fn):
@@ -189,29 +227,6 @@ class RewardSettings(Settings):
             yield from self.without_effect(["code_keep_shown_rows"], "with code_shown_tests_earn, which keeps them all")
         if self.code_api_url:
             yield from self.without_effect(["code_packages"], "with code_api_url, whose server has its own packages")
-        for switch, names in {
-            "llm_judge_model": [
-                f"llm_judge_{name}"
-                for name in (
-                    "url",
-                    "key_variable",
-                    "sees_images",
-                    "timeout",
-                    "retries",
-                    "concurrency",
-                    "criteria",
-                    "temperature",
-                    "max_tokens",
-                    "max_context_length",
-                )
-            ],
-            "reward_fn": ["reward_batch_size", "reward_kwargs"],
-            "code_api_url": ["code_api_timeout", "code_api_retries", "code_api_concurrency"],
-            "reward_model_path": ["reward_model_device"],
-            "apply_r1_style_format_reward": ["additive_format_reward", "loose_format_check"],
-            "additive_format_reward": ["r1_style_format_reward"],
-            "non_stop_penalty": ["non_stop_penalty_value"],
-            "overlong_buffer_length": ["overlong_penalty_factor"],
-        }.items():
+        for switch, names in _DEPENDENT_SETTINGS.items():
             if not getattr(self, switch):
                 yield from self.without_effect(names, f"without {switch}")

@@ -21,7 +21,7 @@ class Form:
 
     @property
     def response_format(self) -> dict[str, Any]:
-        """What has a server keep to this form. The reasoning comes first, so that the verdict can follow from it."""
+        """The schema that a server is to keep to. The reasoning comes first, so that the verdict can follow from it."""
         properties = {"reasoning": {"type": "string"}, self.key: {"type": self.json_type}}
         schema = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
         return {"type": "json_schema", "json_schema": {"name": "verdict", "strict": True, "schema": schema}}
@@ -63,7 +63,7 @@ def read_verdict(reply: str, response: str = "", form: Form = SCORE) -> float | 
 
 
 def _with_plain_backslashes(text: str) -> str:
-    """LaTeX in the reasoning has backslashes that JSON does not allow."""
+    """Doubles each backslash that escapes no quote or backslash, since LaTeX in the reasoning is no valid JSON."""
     return _ESCAPE.sub(lambda found: found[0] if found[1] else r"\\", text)
 
 
@@ -81,4 +81,5 @@ def _mentioned(text: str, form: Form) -> list[str]:
     value = r"[\d.]*\d(?: ?/ ?\d+)?" if form.json_type == "number" else "true|false|yes|no"
     in_json = rf"""["']{form.key}\\*["']\s*:\s*["']?({value})(?!\w)"""
     on_a_line = rf"^[^\w\n]*{form.key}[\s*]*[:=][\s*]*({value})[ *.]*$"
-    return [a or b for a, b in re.findall(f"{in_json}|{on_a_line}", text, re.IGNORECASE | re.MULTILINE)]
+    matches = re.findall(f"{in_json}|{on_a_line}", text, re.IGNORECASE | re.MULTILINE)
+    return [from_json or from_a_line for from_json, from_a_line in matches]

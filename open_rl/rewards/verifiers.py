@@ -37,16 +37,17 @@ _AFTER_ANSWER = re.compile(r"\\?%?\}?( (?!hundred|thousand|\w+illion|dozen)[a-z]
 _NUMBER_MARK = re.compile(r"(?<!\w)[-.]\d|(?<=\d)[.,/:]\d")
 
 
-def _without_marks(text: str) -> str:
+def _with_plain_commas(text: str) -> str:
     return text.replace("{,}", ",").replace(",\\!", ",")
 
 
 def _value(number: re.Match) -> Decimal:
-    return Decimal("-" * bool(number[1]) + number[2].replace(",", ""))
+    sign = "-" if number[1] else ""
+    return Decimal(sign + number[2].replace(",", ""))
 
 
 def _expected_number(ground_truth: str) -> Decimal:
-    text = _without_marks(re.split(r"####|\nA:", ground_truth)[-1].strip())
+    text = _with_plain_commas(re.split(r"####|\nA:", ground_truth)[-1].strip())
     if re.fullmatch(r"[-+]?\d+(\.\d+)?[eE][-+]?\d{1,3}", text):
         return Decimal(text)
     number = _NUMBER.search(text)
@@ -63,10 +64,13 @@ def _expected_number(ground_truth: str) -> Decimal:
 def gsm8k(completion: str, ground_truth: str) -> float:
     """Whether the last number in the completion is the answer. A denominator or an exponent is none."""
     expected = _expected_number(ground_truth)
-    text = _without_marks(without_thinking(completion))
+    text = _with_plain_commas(without_thinking(completion))
     numbers = list(_NUMBER.finditer(text))
-    is_part = bool(numbers) and re.search(r"(\d/|\^\{?|\d\}\{)$", text[: numbers[-1].start()][-3:])
-    return float(bool(numbers) and not is_part and _value(numbers[-1]) == expected)
+    if not numbers:
+        return 0.0
+    last = numbers[-1]
+    is_denominator_or_exponent = re.search(r"(\d/|\^\{?|\d\}\{)$", text[: last.start()][-3:])
+    return float(not is_denominator_or_exponent and _value(last) == expected)
 
 
 def strict_gsm8k(completion: str, ground_truth: str) -> float:
@@ -76,7 +80,8 @@ def strict_gsm8k(completion: str, ground_truth: str) -> float:
 
 
 def _words(text: str) -> list[str]:
-    """Without letter case, articles or punctuation, but for a number's sign and inner marks."""
+    """Returns the words without letter case, articles or punctuation, but for a number's sign and inner marks."""
+    # These marks join what they stand between: "it's", "U.S." and "1,000".
     text = re.sub(
         r"['\N{RIGHT SINGLE QUOTATION MARK}]|(?<=\b[^\W\d])\.|(?<=\d),(?=\d{3}\b)",
         "",
@@ -84,26 +89,25 @@ def _words(text: str) -> list[str]:
     )
     # A capital A is an article only before a word: otherwise it is an option's letter.
     bare = re.sub(r"\b(?:(?i:the|an)|a|^A(?= (?!and\b|or\b)\w\w)) (?=\w)", "", text.strip())
-    kept = (
-        " "
-        if unicodedata.category(character)[0] == "P" and character != "#" and not _NUMBER_MARK.match(bare, index)
-        else character
-        for index, character in enumerate(bare)
-    )
+    kept = []
+    for index, character in enumerate(bare):
+        is_punctuation = unicodedata.category(character).startswith("P") and character != "#"
+        kept.append(" " if is_punctuation and not _NUMBER_MARK.match(bare, index) else character)
     return "".join(kept).casefold().split() or text.split()
 
 
-def _stated(completion: str) -> list[str]:
+def _words_of_the_answer(completion: str) -> list[str]:
     text = without_thinking(completion)
-    return _words(text if (tagged := tagged_answer(text)) is None else tagged)
+    tagged = tagged_answer(text)
+    return _words(text if tagged is None else tagged)
 
 
 def string_matcher(completion: str, ground_truth: str) -> float:
-    return float(_stated(completion) == _words(ground_truth))
+    return float(_words_of_the_answer(completion) == _words(ground_truth))
 
 
 def tagged_string_matcher(completion: str, ground_truth: str) -> float:
-    """open-instruct's: the last answer in tags, compared as SQuAD compares answers."""
+    """open-instruct's matcher: the last answer in tags, compared as SQuAD compares answers."""
 
     def words(text: str) -> list[str]:
         bare = text.lower().translate(str.maketrans("", "", string.punctuation))
@@ -114,13 +118,13 @@ def tagged_string_matcher(completion: str, ground_truth: str) -> float:
 
 
 def string_f1(completion: str, ground_truth: str) -> float:
-    found = Counter(_stated(completion))
+    found = Counter(_words_of_the_answer(completion))
     expected = Counter(_words(ground_truth))
     return 2 * (found & expected).total() / max(1, found.total() + expected.total())
 
 
 def think_answer_format(completion: str, ground_truth: str = "") -> float:
-    """Thinking that ends with `</think>`, and then nothing but one answer in tags, which is not blank.
+    """Whether thinking ends with `</think>`, followed by nothing but one answer in tags, which is not blank.
 
     The prompt may open the thinking.
     """
@@ -131,7 +135,7 @@ def think_answer_format(completion: str, ground_truth: str = "") -> float:
 
 
 def loose_think_answer_format(completion: str) -> float:
-    """open-instruct's: somewhere, an answer in tags comes right after `</think>`."""
+    """Whether, anywhere, an answer in tags comes right after `</think>`. This is open-instruct's check."""
     opening = re.search(r"</think>\s*<answer>", completion)
     return float(opening is not None and "</answer>" in completion[opening.end() :])
 

@@ -24,7 +24,7 @@ from open_rl.rewards.outcome import Outcome
 log = logging.getLogger(__name__)
 
 _MOST_WORKERS = 64
-_PATIENCE_SECONDS = 0.05
+_SECONDS_BEFORE_GROWING = 0.05
 _WAITING_SHARE = 0.2  # A reward that computes for less of its time than this mostly waits, and needs no core.
 
 
@@ -40,7 +40,10 @@ class RewardWorkers(Protocol):
 
 
 def start_workers(recipe: RewardRecipe, timeout: float | None, most_workers: int | None) -> RewardWorkers:
-    """`timeout` is for one sample. With `most_workers` None they follow the load, and 0 asks for the thread."""
+    """Starts the workers for a recipe's rewards.
+
+    `timeout` is for one sample. With `most_workers` None their number follows the load, and 0 asks for a thread.
+    """
     if most_workers != 0:
         try:
             return InProcesses(recipe, timeout, most_workers)
@@ -53,7 +56,7 @@ def start_workers(recipe: RewardRecipe, timeout: float | None, most_workers: int
 
 
 class InProcesses:
-    """Starts with one worker, and doubles them while calls queue."""
+    """Runs rewards in worker processes. It starts with one, and doubles them while calls queue."""
 
     def __init__(self, recipe: RewardRecipe, timeout: float | None, most_workers: int | None) -> None:
         self._pool = WorkerPool(recipe, recipe.functions, HostOptions())
@@ -76,7 +79,7 @@ class InProcesses:
         self, reward: RewardName, example: Example, answers: list[Answer], is_second_try: bool
     ) -> list[Outcome]:
         try:
-            async with self._turn(), self._pool.lend() as worker:
+            async with self._free_worker(), self._pool.lend() as worker:
                 seconds = self._seconds_for(len(answers), is_second_try)
                 started = time.monotonic()
                 outcomes, cpu_seconds = await worker.ask(
@@ -91,7 +94,10 @@ class InProcesses:
         return outcomes
 
     def _seconds_for(self, samples: int, is_second_try: bool) -> float | None:
-        """At first a batch gets one sample's limit, unless samples are known to be slow, so a hang shows soon."""
+        """Returns the time limit for a batch.
+
+        So that a hang shows soon, a first try gets only one sample's limit, unless samples are known to be slow.
+        """
         if self._timeout is None:
             return None
         full = samples * self._timeout
@@ -100,7 +106,7 @@ class InProcesses:
         return min(full, max(self._timeout, 3 * samples * self._slowest_sample))
 
     @contextlib.asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
+    async def _free_worker(self) -> AsyncIterator[None]:
         """Waits until a worker is free."""
         if self._loop is not asyncio.get_running_loop():  # A semaphore serves only one loop.
             self._loop = asyncio.get_running_loop()
@@ -118,11 +124,11 @@ class InProcesses:
             self._free.release()
 
     async def _grow(self) -> None:
-        await asyncio.sleep(_PATIENCE_SECONDS)
+        await asyncio.sleep(_SECONDS_BEFORE_GROWING)
         while self._queued:
-            count = min(self._queued, self._size, self._room())
+            count = min(self._queued, self._size, self._room_for_workers())
             await asyncio.gather(*(self._add_worker() for _ in range(count)))
-            await asyncio.sleep(_PATIENCE_SECONDS)
+            await asyncio.sleep(_SECONDS_BEFORE_GROWING)
 
     async def _add_worker(self) -> None:
         try:
@@ -136,7 +142,7 @@ class InProcesses:
             self._size += 1
             self._free.release()
 
-    def _room(self) -> int:
+    def _room_for_workers(self) -> int:
         """Returns how many more may start: up to the cores if rewards compute, and beyond if they wait."""
         if self._most_workers:
             return self._most_workers - self._size
@@ -148,7 +154,8 @@ class InProcesses:
             largest = max(psutil.Process(pid).memory_info().rss for pid in self._pool.pids)
         except (psutil.Error, ValueError):  # One is being replaced.
             return 0
-        return min(most - self._size, psutil.virtual_memory().available // 4 // max(largest, 1))
+        spare_memory = psutil.virtual_memory().available // 4
+        return min(most - self._size, spare_memory // max(largest, 1))
 
 
 def _as_outcome(error: WorkerFailed) -> Outcome:
@@ -161,7 +168,7 @@ def _as_outcome(error: WorkerFailed) -> Outcome:
 
 
 class InAThread:
-    """One thread of the trainer's process. Unlike an executor's, it cannot hold up the exit if a reward hangs."""
+    """Runs rewards in one thread of the trainer. Unlike an executor's, it cannot hold up the exit if one hangs."""
 
     def __init__(self, recipe: RewardRecipe) -> None:
         self._calls: queue.SimpleQueue[tuple[Future, tuple] | None] = queue.SimpleQueue()

@@ -25,7 +25,7 @@ def instructions(ground_truth: str) -> list[functools.partial[bool]]:
     """
     content: Any = ground_truth
     try:
-        for _ in range(3):
+        for _ in range(3):  # The object may be within text, within a list, within text.
             if isinstance(content, str):
                 content = _literal(content)
             if isinstance(content, list):
@@ -35,13 +35,14 @@ def instructions(ground_truth: str) -> list[functools.partial[bool]]:
             content = {"instruction_id": [content["func_name"]], "kwargs": [arguments]}
         kinds = content.get("instruction_id") or content["instruction_id_list"]
         pairs = [(kind, dict(given or {})) for kind, given in zip(kinds, content["kwargs"], strict=True)]
-        pairs[0]
+        if not pairs:
+            raise ValueError("no instructions")
     except (ValueError, SyntaxError, LookupError, TypeError, AttributeError, RecursionError):
         raise ValueError(
             f"an ifeval ground truth holds parallel lists instruction_id and kwargs, or a func_name, "
             f"but got {ground_truth!r:.80}"
         ) from None
-    return [_bind(kind, {name: value for name, value in given.items() if value is not None}) for kind, given in pairs]
+    return [_bind(kind, given) for kind, given in pairs]
 
 
 def _literal(text: str) -> Any:
@@ -51,7 +52,9 @@ def _literal(text: str) -> Any:
         return ast.literal_eval(text)
 
 
-def _bind(kind: str, arguments: dict[str, Any]) -> functools.partial[bool]:
+def _bind(kind: str, given: dict[str, Any]) -> functools.partial[bool]:
+    """Returns the check of this kind with its arguments, or raises ValueError if they do not fit it."""
+    arguments = {name: value for name, value in given.items() if value is not None}
     if kind not in CHECKS:
         raise ValueError(f"ifeval has no instruction {kind}.{suggest(str(kind), CHECKS)} Filter such rows out")
     parameters = list(inspect.signature(CHECKS[kind]).parameters.values())[1:]
@@ -60,14 +63,23 @@ def _bind(kind: str, arguments: dict[str, Any]) -> functools.partial[bool]:
     if not needed <= arguments.keys() <= set(names):
         raise ValueError(f"{kind} takes {names}, but got {arguments!r:.120}")
     for name, value in arguments.items():
-        choices = _RELATIONS if "relation" in name else func_name.QUANTIFIERS if name == "quantifier" else None
+        choices = _choices_for(name)
         if choices and value not in choices:
             raise ValueError(f"{kind} takes {name} from {choices}, but got {value!r:.80}")
     return functools.partial(CHECKS[kind], **arguments)
 
 
+def _choices_for(argument: str) -> tuple[str, ...] | None:
+    if "relation" in argument:
+        return _RELATIONS
+    return func_name.QUANTIFIERS if argument == "quantifier" else None
+
+
 def followed_share(completion: str, ground_truth: str, question: str = "") -> float:
-    """A question holds the very words and marks that it asks for, so a copy of it must not count as following it."""
+    """Returns the share of the instructions that the completion follows.
+
+    A question holds the very words and marks that it asks for, so a copy of it must not count as following it.
+    """
     checks = instructions(ground_truth)
     text = without_thinking(completion)
     if text.lstrip().startswith("<answer>") and text.rstrip().endswith("</answer>") and text.count("<answer>") == 1:
@@ -81,9 +93,11 @@ def followed_share(completion: str, ground_truth: str, question: str = "") -> fl
 
 
 def _without_copies(text: str, question: str) -> str:
-    """A copy has the question's words in their order, whatever their case and the marks between them."""
+    """Removes each copy of the question: its words in their order, whatever their case and the marks between them."""
     words = re.findall(r"[^\W_]+", question)
     if len(words) < _FEWEST_WORDS_OF_A_COPY:
         return text
     rest, copies = re.subn(r"[\W_]+".join(map(re.escape, words)), "", text, flags=re.IGNORECASE)
-    return rest.strip() if not copies or re.search(r"[^\W_]", rest) else ""
+    if copies and not re.search(r"[^\W_]", rest):  # Only the copies' punctuation is left.
+        return ""
+    return rest.strip()

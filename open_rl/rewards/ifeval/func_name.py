@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from open_rl.rewards.ifeval.paper import CHECKS as PAPERS
+from open_rl.rewards.ifeval.paper import CHECKS as PAPER_CHECKS
 from open_rl.rewards.ifeval.paper import is_json, mentions, sentences
 
 QUANTIFIERS = ("at least", "at most", "around")
@@ -16,7 +16,8 @@ def _fits(count: int, N: int, quantifier: str, slack: int | None = None) -> bool
 
 
 def _has_paragraphs(text: str, N: int) -> bool:
-    return [bool(part.strip()) for part in text.split("* * *")] == [True] * int(N)
+    paragraphs = text.split("* * *")
+    return len(paragraphs) == int(N) and all(part.strip() for part in paragraphs)
 
 
 def _paragraph_starts_with(text: str, N: int, first_word: str, i: int) -> bool:
@@ -25,7 +26,10 @@ def _paragraph_starts_with(text: str, N: int, first_word: str, i: int) -> bool:
 
 
 def _has_sections(text: str, N: int, section_splitter: str) -> bool:
-    return text.count(section_splitter) + (not text.startswith(section_splitter)) == N
+    sections = text.count(section_splitter)
+    if not text.startswith(section_splitter):  # What comes before the first splitter is a section too.
+        sections += 1
+    return sections == N
 
 
 def _has_two_responses(text: str) -> bool:
@@ -38,7 +42,7 @@ CHECKS: dict[str, Callable[..., bool]] = {
     "verify_keyword_frequency": lambda text, word, N: re.findall(r"\w+", text.lower()).count(word.lower()) == N,
     "validate_forbidden_words": lambda text, forbidden_words: not any(mentions(text, word) for word in forbidden_words),
     "verify_letter_frequency": lambda text, letter, N: text.count(letter) == N,
-    "validate_response_language": PAPERS["language:response_language"],
+    "validate_response_language": PAPER_CHECKS["language:response_language"],
     "verify_paragraph_count": _has_paragraphs,
     "validate_word_constraint": lambda text, N, quantifier: _fits(len(text.split()), N, quantifier),
     "verify_sentence_constraint": lambda text, N, quantifier: _fits(len(sentences(text)), N, quantifier, slack=1),
@@ -60,5 +64,5 @@ CHECKS: dict[str, Callable[..., bool]] = {
     ),
     "validate_end": lambda text, end_phrase: text.endswith(end_phrase),
     "validate_quotation": lambda text: text.startswith('"') and text.endswith('"'),
-    "validate_no_commas": PAPERS["punctuation:no_comma"],
+    "validate_no_commas": PAPER_CHECKS["punctuation:no_comma"],
 }

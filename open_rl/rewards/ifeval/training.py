@@ -7,14 +7,14 @@ import re
 from collections.abc import Callable
 from itertools import pairwise
 
-from open_rl.rewards.ifeval.paper import CHECKS as PAPERS
+from open_rl.rewards.ifeval.paper import CHECKS as PAPER_CHECKS
 from open_rl.rewards.ifeval.paper import divided, holds, mentions, sentences
 
 _TOKEN = re.compile(r"\w+(?:[-.,]\w+)*|'\w+|[^\w\s]")
 
 
 def _tokens(text: str) -> list[str]:
-    """Punctuation marks count as words."""
+    """Returns the words and the punctuation marks, which count as words."""
     return _TOKEN.findall(text)
 
 
@@ -23,6 +23,7 @@ def _is_copy(text: str, prompt_to_repeat: str) -> bool:
 
 
 def _varies_phrase(text: str, phrase: str, small_n: int) -> bool:
+    """Whether the phrase occurs `small_n` times, each time with exactly one word changed."""
     words = phrase.split()
     found = [each.split() for each in re.findall(f"{re.escape(words[0])} .*? {re.escape(words[-1])}", text)]
     changes = [sum(map(str.__ne__, each, words)) if len(each) == len(words) else 0 for each in found]
@@ -55,17 +56,20 @@ def _wraps_bigrams(text: str) -> bool:
 
 
 def _copies(text: str, prompt_to_repeat: str, N: int) -> bool:
-    return [_is_copy(part, prompt_to_repeat) for part in text.split("******")] == [True] * int(N)
+    parts = text.split("******")
+    return len(parts) == int(N) and all(_is_copy(part, prompt_to_repeat) for part in parts)
 
 
 def _has_composition(text: str, n_sent: int, n_words: int) -> bool:
-    """The instruction names the divider `* * *`, and open-instruct looks for `***`. Either counts."""
+    """Whether there are 3 paragraphs, each of `n_sent` sentences of `n_words` words."""
+    # The instruction names the divider `* * *`, and open-instruct looks for `***`. Either counts.
     paragraphs = divided(text.replace("* * *", "***"), "***") or []
     lengths = [[len(_tokens(sentence)) for sentence in sentences(paragraph)] for paragraph in paragraphs]
     return lengths == [[n_words] * int(n_sent)] * 3
 
 
 def _has_word_at(text: str, keyword: str, n: int, m: int) -> bool:
+    """Whether word `m` of sentence `n` is the keyword. Slices are empty where the text is too short."""
     sentence = " ".join(sentences(text)[int(n) - 1 : int(n)])
     return _tokens(sentence)[int(m) - 1 : int(m)] == [keyword.strip()]
 
@@ -88,7 +92,7 @@ CHECKS: dict[str, Callable[..., bool]] = {
     "detectable_format:bigram_wrapping": _wraps_bigrams,
     "keywords:no_adjacent_consecutive": _no_consecutive_initials,
     "keywords:word_once": lambda text, keyword: mentions(text, keyword.strip()) == 1,
-    "keywords:word_count_different_numbers": PAPERS["keywords:frequency"],
+    "keywords:word_count_different_numbers": PAPER_CHECKS["keywords:frequency"],
     "keywords:exclude_word_harder": lambda text, keyword, instruction=None: f" {keyword.strip()} " not in text,
     "keywords:palindrome": lambda text: any(word == word[::-1] for word in text.split()),
     "keywords:keyword_specific_position": _has_word_at,
@@ -104,7 +108,7 @@ CHECKS: dict[str, Callable[..., bool]] = {
     "punctuation:punctuation_dot": lambda text: "." not in text,
     "punctuation:punctuation_exclamation": lambda text: "!" not in text,
     "letters:letter_counting": lambda text, N, relation: holds(len(re.findall("[a-zA-Z]", text)), relation, N),
-    "letters:letter_counting2": PAPERS["keywords:letter_frequency"],
+    "letters:letter_counting2": PAPER_CHECKS["keywords:letter_frequency"],
     "count:lowercase_counting": lambda text, N: len(re.findall(r"\b[a-z]+\b", text)) <= N,
     "count:counting_composition": _has_composition,
     "count:count_unique": lambda text: len(tokens := _tokens(text)) == len(set(tokens)),
