@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from open_rl.sandbox.awaiting import wait_for
-from open_rl.sandbox.classes import is_a_runners
+from open_rl.sandbox.classes import is_from_a_test_runner
 from open_rl.sandbox.comparisons import Referee
 from open_rl.sandbox.limits import CHANNEL, TURN
 from open_rl.sandbox.operations import may_be_asked_of_a_test, perform, runs_no_code
@@ -30,7 +30,7 @@ def _check_form(kind: str, value: Any) -> None:
 
 
 def _give_up() -> NoReturn:
-    """If the other end has gone or talks nonsense, no `except` in a test may make a pass of it."""
+    """Exits, once the other end has gone or talks nonsense. An exception could be caught by a test, and so pass it."""
     _exit(1)
 
 
@@ -57,16 +57,17 @@ class Peer:
         return self.ask(method, target, *arguments, **keywords)
 
     def ask(self, operation: str, /, *arguments: Any, **keywords: Any) -> Any:
+        """Has the other process perform an operation, and returns its result or raises its exception."""
         with self._lock:
             if self._is_in_a_message:  # A dict that is being filled compares two keys whose hashes are the same.
                 if operation == "__eq__":
                     return NotImplemented
                 raise RuntimeError("the other process cannot be asked in the middle of a message")
-            self._send("ask", (operation, arguments, tuple(keywords.items())), self._suspects([]))
+            self._send("ask", (operation, arguments, tuple(keywords.items())), self._where_to_look([]))
             return self._wait()
 
     def _wait(self) -> Any:
-        """Returns the next value, or raises the next exception."""
+        """Serves the other's requests until an answer comes. Returns its value, or raises its exception."""
         while True:
             kind, value = self._receive()
             if kind == "raise":
@@ -74,28 +75,31 @@ class Peer:
             if kind != "ask":
                 return value
             operation, arguments, keywords = value
-            suspects = self._suspects([arguments, keywords])
+            may_have_changed = self._where_to_look([arguments, keywords])
             self._depth += 1
             try:
                 if runs_no_code(operation, arguments):
-                    suspects = []
+                    may_have_changed = []
                 kind, value = "value", self._perform(operation, arguments, dict(keywords))
             except BaseException as error:
                 kind, value = "raise", error
             finally:
                 self._depth -= 1
-            self._send(kind, value, suspects)
-            del value, arguments, keywords, suspects  # So that it shows which twins are still in use.
+            self._send(kind, value, may_have_changed)
+            del value, arguments, keywords, may_have_changed  # So that it shows which twins are still in use.
 
-    def _suspects(self, passed: list[Any]) -> list[Any] | None:
-        """A callback may be called for each item of a long list, so it looks for changes only in what it is passed."""
+    def _where_to_look(self, passed: list[Any]) -> list[Any] | None:
+        """Returns the values in which to look for changes, or None for all twins.
+
+        A callback may be called for each item of a long list, so it looks only in what it is passed.
+        """
         is_callback = self._depth > 0 or (self.is_test and bool(passed))
         return passed if is_callback and not self.codec.twins.are_few() else None
 
-    def _send(self, kind: str, value: Any, suspects: list[Any] | None) -> None:
+    def _send(self, kind: str, value: Any, may_have_changed: list[Any] | None) -> None:
         try:
             self._is_in_a_message = True
-            line = _dumps([kind, self._write_news(), self.codec.write(value, suspects)])
+            line = _dumps([kind, self._write_news(), self.codec.write(value, may_have_changed)])
             self._is_in_a_message = False
             self._note_turn(is_theirs=True)
             self._writer.write(line.encode() + b"\n")
@@ -209,14 +213,18 @@ class TestPeer(Peer):
             try:
                 return super().ask(operation, *arguments, **keywords)
             except BaseException as error:
-                self.errors += operation == "__call__"
+                if operation == "__call__":
+                    self.errors += 1
                 if self._could_steer(error, operation):
                     raise RuntimeError(f"the solution raised {type(error).__name__}") from None
                 raise
 
     def _could_steer(self, error: BaseException, operation: str) -> bool:
-        """SystemExit would end a test as passed, and StopIteration its loop over `map`, unless it expects them."""
-        if is_a_runners(type(error)):
+        """Whether the solution's exception could change the test's course, rather than fail it.
+
+        SystemExit would end a test as passed, and StopIteration its loop over `map`, unless it expects them.
+        """
+        if is_from_a_test_runner(type(error)):
             return True
         if isinstance(error, StopIteration):
             return operation != "__next__" and "StopIteration" not in self._program.source
@@ -225,7 +233,7 @@ class TestPeer(Peer):
         return not isinstance(error, Exception) and type(error).__name__ not in self._program.source
 
     def _leave(self, method: str, target: Any, kind: Any, error: Any, traceback: Any) -> Any:
-        """The solution's `with` may swallow an exception, unless that would skip a check."""
+        """Leaves a `with` of the solution's, which may swallow an exception unless that would skip a check."""
         may_swallow = error is not None and self._program.may_be_swallowed(error, traceback)
         result = super().apply(method, target, kind, error, traceback)
         if method == "__exit__":

@@ -8,12 +8,13 @@ from typing import Any
 from open_rl.sandbox.handles import SPECIAL_METHODS, forwarding
 
 SOLUTION_MODULE = "solution"
-TEST_MODULES = ("__main__", "test_solution")
+PYTEST_MODULE = "test_solution"
+TEST_MODULES = ("__main__", PYTEST_MODULE)
 # Their exceptions skip a test or end the run.
 _RUNNERS = ("_pytest", "pytest", "unittest", "bdb")
 
 
-def is_a_runners(kind: type) -> bool:
+def is_from_a_test_runner(kind: type) -> bool:
     return any(str(each.__module__).partition(".")[0] in _RUNNERS for each in kind.__mro__)
 
 
@@ -21,7 +22,7 @@ def build_exception_class(name: str, module: str, bases: list[type]) -> type:
     """Returns this process's own class where both have it, such as `json.JSONDecodeError`, or else a new one."""
     if module not in (SOLUTION_MODULE, *TEST_MODULES):
         known = vars(sys.modules.get(module, builtins)).get(name)
-        if isinstance(known, type) and issubclass(known, BaseException) and not is_a_runners(known):
+        if isinstance(known, type) and issubclass(known, BaseException) and not is_from_a_test_runner(known):
             return known
     if not bases or not all(issubclass(base, BaseException) for base in bases):
         raise TypeError(bases)
@@ -54,7 +55,7 @@ def _text_that_came_with_it(error: BaseException) -> str:
 
 
 def is_record(value: Any) -> bool:
-    """A record has public fields, and no methods but special ones. Whatever hides something stays where it is."""
+    """Whether it has only public fields, and no methods but special ones. What hides something stays where it is."""
     kind = type(value)
     if kind.__bases__ != (object,) or "__slots__" in vars(kind) or vars(kind).get("__hash__"):
         return False

@@ -20,7 +20,7 @@ from open_rl.sandbox.packages import USUAL_PACKAGES, Package, find_package
 from open_rl.sandbox.scratch import remove_folder
 
 _STARTING_SECONDS = 600
-_TEST_PATIENCE = 10  # Times the solution's limit, for the tests' own work, such as making inputs.
+_TIME_FACTOR_FOR_TESTS = 10  # Times the solution's limit, for the tests' own work, such as making inputs.
 _SIGNS_OF_PYTEST = ("pytest", "unittest", "def test")
 # A confined program has no way to send itself one of these.
 _SIGNALS_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -55,7 +55,7 @@ class Verdict(NamedTuple):
 
     has_passed: bool
     seconds: float
-    """That the solution took. Of tests that ran together, each has their mean."""
+    """How long the solution took. Of tests that ran together, each has their mean."""
 
 
 class _Launch(NamedTuple):
@@ -67,7 +67,9 @@ class _Launch(NamedTuple):
 
 
 class Sandbox:
-    """Several threads may use one. Raises `InputError` where this machine cannot confine a program.
+    """Runs scripts and tests in confined processes. Several threads may use one.
+
+    Building it raises `InputError` where this machine cannot confine a program.
 
     Programs may import the usual packages, and `packages` too. A program is forked from a zygote that has imported
     those that it names, so that it waits for no import and one that names none starts as fast as it can.
@@ -93,7 +95,8 @@ class Sandbox:
         with self._lock:
             self._is_closed = True
             while self._zygotes:
-                self._zygotes.popitem()[1].close()
+                _, zygote = self._zygotes.popitem()
+                zygote.close()
 
     def run_script(self, source: str, limits: Limits, stdin: str = "") -> Output:
         with (
@@ -130,24 +133,25 @@ class Sandbox:
         self, solution: str, tests: list[str], limits: Limits, packages: tuple[Package, ...]
     ) -> list[Verdict]:
         """Returns the verdicts of the tests that came to an end."""
-        test_limits = limits._replace(seconds=_TEST_PATIENCE * (limits.seconds + 1))
+        test_limits = limits._replace(seconds=_TIME_FACTOR_FOR_TESTS * (limits.seconds + 1))
         with contextlib.ExitStack() as stack:
-            nothing = [stack.enter_context(open(os.devnull, "r+b")).fileno()] * 3
-            program, test_programs, verdicts = (
-                stack.enter_context(_in_memory(text)) for text in (solution, json.dumps(tests), "")
-            )
+            null_streams = [stack.enter_context(open(os.devnull, "r+b")).fileno()] * 3
+            program = stack.enter_context(_in_memory(solution))
+            test_programs = stack.enter_context(_in_memory(json.dumps(tests)))
+            verdicts = stack.enter_context(_in_memory())
             one_end, other_end = socket.socketpair()
             with one_end, other_end:
+                # A descriptor's place in its list is its number in the process, as `limits.py` names them.
                 pair = [
-                    _Launch("solution", limits, [*nothing, program, one_end.fileno()]),
-                    _Launch("tests", test_limits, [*nothing, test_programs, other_end.fileno(), verdicts]),
+                    _Launch("solution", limits, [*null_streams, program, one_end.fileno()]),
+                    _Launch("tests", test_limits, [*null_streams, test_programs, other_end.fileno(), verdicts]),
                 ]
                 report = stack.enter_context(self._launch(packages, pair))
-            of_solution, _ = _endings(report)
+            solution_ending, _ = _endings(report)
             marks = _content(verdicts)
-        if of_solution.exceeded and len(marks) == len(tests):  # It got to the end before its watcher next looked.
+        if solution_ending.exceeded and len(marks) == len(tests):  # It got to the end before its watcher next looked.
             marks = marks[:-1]
-        return [Verdict(mark == "1", of_solution.seconds / len(marks)) for mark in marks]
+        return [Verdict(mark == "1", solution_ending.seconds / len(marks)) for mark in marks]
 
     def _try_out(self, source: str, complaint: str) -> None:
         try:
@@ -164,7 +168,7 @@ class Sandbox:
         return named if len(named) <= 1 else tuple(self._packages)
 
     def _launch(self, packages: tuple[Package, ...], launches: list[_Launch]) -> socket.socket:
-        """Returns where the processes' endings will be reported. Closing that kills them."""
+        """Starts the processes, and returns the socket that will get their endings. Closing it kills them."""
         with self._lock:
             if self._is_closed:
                 raise SandboxError("it has been closed")
@@ -245,7 +249,11 @@ def _time_zones() -> Sequence[str]:
 
 
 def _endings(report: socket.socket) -> list[Ending]:
-    message = json.loads(report.recv(4096) or '"its process ended"')
+    """Waits for the zygote's report, which is the processes' endings or the text of an error."""
+    received = report.recv(4096)
+    if not received:
+        raise SandboxError("its process ended")
+    message = json.loads(received)
     if isinstance(message, str):
         raise SandboxError(message)
     endings = [Ending(*each) for each in message]
@@ -257,7 +265,7 @@ def _endings(report: socket.socket) -> list[Ending]:
 
 @contextlib.contextmanager
 def _as_sandbox_error() -> Iterator[None]:
-    """Having run out of descriptors, for one, says nothing about the program."""
+    """Turns an OSError into a `SandboxError`: running out of descriptors, for one, is not the program's fault."""
     try:
         yield
     except OSError as error:

@@ -34,7 +34,7 @@ class Referee:
         self._stand_ins: dict[tuple[int, str], Any] = {}
 
     def forget(self) -> None:
-        """Objects may have changed. Until this is called, `0 < x < 1` gets the same value of `x` both times."""
+        """Forgets the stand-ins, since objects may have changed. Until then, `0 < x < 1` gets one value for `x`."""
         self._stand_ins.clear()
 
     def apply(self, method: str, handle: Any, *arguments: Any) -> Any:
@@ -48,6 +48,7 @@ class Referee:
         return self._ask(method, handle, *arguments)
 
     def _compare(self, name: str, handle: Any, other: Any) -> Any:
+        """Compares plain stand-ins here. That result holds only if the solution's own method agrees with it."""
         if name == "ne":
             is_equal = self._compare("eq", handle, other)
             return is_equal if is_equal is NotImplemented else not is_equal
@@ -66,12 +67,13 @@ class Referee:
         return truth if claim is not NotImplemented and bool(claim) == truth else NotImplemented
 
     def _contains(self, handle: Any, item: Any) -> bool:
-        """It is believed if it also denies holding something of the same type that nobody has put there."""
+        """Answers `item in handle`. A yes is believed only if the object denies holding a random value like it."""
         if not self._ask("__contains__", handle, item):
             return False
         return not all(self._claims("__contains__", handle, _decoy(item, sign)) for sign in (1, -1))
 
     def _calculate(self, name: str, handle: Any, *others: Any) -> Any:
+        """Applies an operator such as `sub`, `rsub` or `isub`. If it may serve to compare, it is worked out here."""
         plain_name = name if name in BINARY or name in NUMERIC else name[1:]
         operands = [*others, handle] if name == f"r{plain_name}" else [handle, *others]
         other = others[0] if others else 0
@@ -130,7 +132,7 @@ class Referee:
 
 
 def _is_difference(value: Any) -> bool:
-    """Such a handle is the result of an operator that has seen a plain value, perhaps the expected one."""
+    """Whether it is the handle of an operator's result that has seen a plain value, perhaps the expected one."""
     return is_handle(value) and hasattr(value, "_handle_truth")
 
 

@@ -62,29 +62,30 @@ class _FilterProgram(ctypes.Structure):
 
 
 class Confinement:
-    """Prepares what is slow once, so that `enter` takes well under a millisecond."""
+    """Confines a zygote's forks. It prepares what is slow once, so that `enter` takes well under a millisecond."""
 
     def __init__(self, root: str, packages: list[str], package_bytes: int) -> None:
         """Every scratch folder is in `root`. `packages` may be read, and have taken `package_bytes` of memory."""
-        self._handled = get_supported_fs(min(landlock.get_abi_version(), MAX_KNOWN_ABI))
+        self._supported_rights = get_supported_fs(min(landlock.get_abi_version(), MAX_KNOWN_ABI))
         self._package_bytes = package_bytes
         paths = filter(os.path.exists, [*packages, *_TIME_ZONES])
         readable = [(path, _READ if os.path.isdir(path) else AccessFs.READ_FILE) for path in paths]
         # Rule sets intersect. This one grants the standard library and all of `root`, and a program's own narrows that.
         self._shared = self._rule_set([*_standard_library(), *readable, (root, _READ | _WRITE | _MANAGE)])
-        self._reaching_it = [*_standard_library(in_detail=False), *readable]
+        self._read_rules = [*_standard_library(in_detail=False), *readable]
         self._filter = _compile_filter()
 
     def enter(self, scratch: str, limits: Limits) -> None:
         """Confines the calling process for good."""
         os.chdir(scratch)
-        own = self._rule_set([*self._reaching_it, (scratch, _READ | _WRITE | _MANAGE)])
-        for kind, value in {
+        own = self._rule_set([*self._read_rules, (scratch, _READ | _WRITE | _MANAGE)])
+        rlimits = {
             resource.RLIMIT_AS: limits.memory_mib * MIB + self._package_bytes,
             resource.RLIMIT_FSIZE: FILE_BYTES,
             resource.RLIMIT_NOFILE: OPEN_FILES,
             resource.RLIMIT_CORE: 0,
-        }.items():
+        }
+        for kind, value in rlimits.items():
             hard = resource.getrlimit(kind)[1]
             value = value if hard == resource.RLIM_INFINITY else min(value, hard)
             resource.setrlimit(kind, (value, value))
@@ -99,10 +100,10 @@ class Confinement:
         _check(_libc.prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.byref(program), 0, 0))
 
     def _rule_set(self, rules: list[tuple[str, AccessFs]]) -> landlock.RulesetFd:
-        rule_set = landlock.create_ruleset(landlock.RulesetAttr(self._handled))
+        rule_set = landlock.create_ruleset(landlock.RulesetAttr(self._supported_rights))
         for path, rights in rules:
             descriptor = os.open(path, os.O_PATH)
-            landlock.add_rule(rule_set, landlock.PathBeneathAttr(rights & self._handled, descriptor))
+            landlock.add_rule(rule_set, landlock.PathBeneathAttr(rights & self._supported_rights, descriptor))
             os.close(descriptor)
         return rule_set
 
@@ -143,6 +144,8 @@ def _shared_libraries(folder: Path) -> list[str]:
 
 
 def _compile_filter() -> bytes:
+    """Returns the seccomp filter as a BPF program."""
+
     def having(argument: int, mask: int, value: int) -> seccomp.Arg:
         return seccomp.Arg(argument, seccomp.MASKED_EQ, mask, value)
 
@@ -178,7 +181,7 @@ def _compile_filter() -> bytes:
 
 
 def _drop_capabilities() -> None:
-    """Or root could raise its limits again."""
+    """Drops every capability, or root could raise its limits again."""
     header = (ctypes.c_uint32 * 2)(_CAPABILITIES_VERSION_3, 0)
     _check(_libc.capset(header, (ctypes.c_uint32 * 6)()))
 

@@ -22,9 +22,10 @@ _OTHERS = (
     *("call", "len", "iter", "reversed", "next", "contains", "getitem", "setitem", "delitem", "enter", "exit"),
     *("await", "aiter", "anext", "aenter", "aexit", "str", "repr", "format", "bytes", "hash", "fspath", "array"),
 )
+_REFLECTED = tuple(f"r{name}" for name in BINARY)
+_IN_PLACE = tuple(f"i{name}" for name in BINARY)
 SPECIAL_METHODS = frozenset(
-    f"__{name}__"
-    for name in (*COMPARISONS, *NUMERIC, *_OTHERS, *(side + name for name in BINARY for side in ("", "r", "i")))
+    f"__{name}__" for name in (*COMPARISONS, *NUMERIC, *_OTHERS, *BINARY, *_REFLECTED, *_IN_PLACE)
 )
 
 VALUE_BASES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, complex, str, bytes, tuple, frozenset)}
@@ -47,20 +48,21 @@ def describe_class(kind: type) -> ClassDescription:
         if each not in left_out:
             own |= vars(each)
     special_methods = [name for name in own if name in SPECIAL_METHODS and own[name] is not None]
-    # Such as a named tuple's field `count`.
+    # These hide a method of the base, as a named tuple's field `count` does.
     hiding_names = [name for name in own if not name.startswith("_") and hasattr(left_out[0], name)]
     return ClassDescription(kind.__name__, str(kind.__module__), base.__name__, special_methods, hiding_names)
 
 
 def build_class(peer: Any, number: int, description: ClassDescription) -> "HandleClass":
-    """`peer` is the `channel.Peer` through which it asks."""
+    """Returns the handle of a class in the other process. `peer` is the `channel.Peer` through which it asks."""
     members: dict[str, Any] = {
         name: forwarding(peer, name) for name in SPECIAL_METHODS & {*description.special_methods}
     }
     value_base = VALUE_BASES.get(description.base)
     if "__hash__" in members or "__eq__" in members:
         members["__hash__"] = value_base.__hash__ if value_base else _hash
-    for name in [*(name for name in description.hiding_names if not name.startswith("_")), "__doc__"]:
+    public_names = [name for name in description.hiding_names if not name.startswith("_")]
+    for name in [*public_names, "__doc__"]:
         members[name] = _forwarded_attribute(name)
     if lookalike := _LOOKALIKES.get(description.base):
         members["__class__"] = property(lambda handle: lookalike)
@@ -73,7 +75,7 @@ def build_class(peer: Any, number: int, description: ClassDescription) -> "Handl
 
 
 def build_handle(kind: Any, number: int, value: Any) -> "Handle":
-    """`value` is the copy of what it holds, if its class has one of `VALUE_BASES`."""
+    """Returns the handle of an instance. `value` is a copy of what it holds, if its class has one of `VALUE_BASES`."""
     base = kind.__bases__[-1]
     handle = object.__new__(kind) if base is Handle else base.__new__(kind, value)
     note(handle, number=number)
@@ -122,7 +124,7 @@ def _delete_attribute(handle: Any, name: str) -> None:
 
 
 def _hash(handle: Any) -> int:
-    """It has come with the handle, since a set of handles is built in the middle of a message."""
+    """Returns the hash that came with the handle. Nothing can be asked while a message's set of handles is built."""
     return object.__hash__(handle) if handle._handle_hash is None else handle._handle_hash
 
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 MIB = 2**20
 FILE_BYTES = 32 * MIB
-"""In one file, and so in its output."""
+"""The most that a program may write to one file, and so to its output."""
 WRITTEN_BYTES = 128 * MIB
-"""In all that it writes."""
+"""The most that a program may write in all."""
 FOLDER_ENTRIES = 1000
 OPEN_FILES = 64
 THREADS = 64
@@ -27,7 +27,7 @@ class Limits(NamedTuple):
     """The limits that settings choose."""
 
     seconds: float = 1.0
-    """Of computing or sleeping. Waiting for a core or for its test does not count, so load changes no verdict."""
+    """Time to compute or sleep. Waiting for a core or for its test does not count, so load changes no verdict."""
     memory_mib: int = 1024
 
 

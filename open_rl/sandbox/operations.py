@@ -37,7 +37,7 @@ def perform(operation: str, arguments: tuple, keywords: dict[str, Any]) -> Any:
 
 
 def runs_no_code(operation: str, arguments: tuple) -> bool:
-    """Reading a plain field changes nothing, so nobody need look for changes afterwards."""
+    """Whether the operation only reads a plain field, so that nobody need look for changes afterwards."""
     if operation != "getattr":
         return False
     target, name = arguments
@@ -46,7 +46,10 @@ def runs_no_code(operation: str, arguments: tuple) -> bool:
 
 
 def may_be_asked_of_a_test(operation: str, arguments: tuple) -> bool:
-    """The solution may use what it was given, but not go from there to the test's frames, which hold the answers."""
+    """Whether the solution may ask this of the test.
+
+    It may use what it was given, but not go from there to the test's frames, which hold the answers.
+    """
     target = arguments[0]
     if operation in _ONLY_FOR_TESTS or is_handle(target):
         return False
@@ -87,7 +90,10 @@ def _set_attribute(target: Any, name: str, value: Any) -> None:
 
 
 def _delete_attribute(target: Any, name: str) -> None:
-    """A patch cannot see into a class's or a module's `__dict__`, so it ends by deleting its name. That is an undo."""
+    """Deletes an attribute, or restores the one that `_set_attribute` has replaced in a class or a module.
+
+    `mock.patch` cannot see into their `__dict__`, so it undoes a patch by deleting its name.
+    """
     if isinstance(target, type | types.ModuleType) and (target, name) in _replaced:
         setattr(target, name, _replaced.pop((target, name)))
     else:

@@ -19,18 +19,18 @@ class Package(NamedTuple):
     """What a zygote needs in order to offer one package."""
 
     modules: tuple[str, ...]
-    """To import ahead, so that no program's time goes into that."""
+    """The modules to import ahead, so that no program's time goes into that."""
     paths: tuple[str, ...]
     """Its files and folders, as they stand in site-packages."""
 
     def is_named_in(self, source: str) -> bool:
-        """A false alarm costs only time, so the text is not parsed."""
+        """Whether the source may import it. A false alarm costs only time, so the text is not parsed."""
         return any(Path(path).name.partition(".")[0] in source for path in self.paths)
 
 
 @functools.cache
 def find_package(name: str) -> Package:
-    """Takes the name under which it is installed (`scikit-learn`) or imported (`sklearn`, `scipy.stats`)."""
+    """Finds a package by the name under which it is installed (`scikit-learn`) or imported (`sklearn.svm`)."""
     top = name.partition(".")[0]
     spec = find_spec(top) if top.isidentifier() else None
     if spec is None:

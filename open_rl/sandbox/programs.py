@@ -6,7 +6,6 @@ Each of these returns the process's exit status.
 import atexit
 import importlib
 import json
-import linecache
 import os
 import sys
 import threading
@@ -19,7 +18,7 @@ from open_rl.sandbox.classes import SOLUTION_MODULE
 from open_rl.sandbox.limits import PROGRAM, VERDICTS
 from open_rl.sandbox.reading import FILE
 from open_rl.sandbox.surroundings import SolutionSurroundings, seed_randomness
-from open_rl.sandbox.testing import passes
+from open_rl.sandbox.testing import execute, passes
 
 # The zygote imports this module, so a program that uses these does not pay for importing them.
 _USUAL_MODULES = (
@@ -35,7 +34,7 @@ def run_script() -> int:
     status = 0
     module = _new_module("__main__")
     try:
-        _execute(_read_source(), module)
+        execute(_read_source(), module)
     except SystemExit as stop:
         status = _status_of(stop)
     except BaseException as error:
@@ -63,7 +62,7 @@ def serve_solution() -> int:
         surroundings.restore()
         seed_randomness()
         solution = _new_module(SOLUTION_MODULE)  # Not `__main__`, so that a demonstration at its end does not run.
-        _execute(source, solution)
+        execute(source, solution)
         return tuple(name for name in vars(solution) if not name.startswith("__")), solution
 
     peer = SolutionPeer({"load": load, **surroundings.services})
@@ -92,14 +91,9 @@ def _new_module(name: str) -> ModuleType:
     return module
 
 
-def _execute(source: str, module: ModuleType) -> None:
-    linecache.cache[FILE] = len(source), None, source.splitlines(keepends=True), FILE
-    exec(compile(source, FILE, "exec", dont_inherit=True), vars(module))
-
-
 def _status_of(stop: SystemExit) -> int:
     if isinstance(stop.code, int | None):
-        return int(bool(stop.code))
+        return 1 if stop.code else 0
     print(stop.code, file=sys.stderr)
     return 1
 

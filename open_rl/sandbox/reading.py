@@ -13,6 +13,7 @@ from typing import Any, TypeGuard
 FILE = "program.py"
 _PACKAGES = {"np": "numpy", "numpy": "numpy", "sympy": "sympy", "pytest": "pytest"}
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_RUNNERS_MAIN = ("unittest.main", "pytest.main")
 
 
 def public_names(modules: tuple[str, ...]) -> dict[str, Any]:
@@ -44,14 +45,17 @@ class TestProgram:
 
     @functools.cached_property
     def modules(self) -> dict[str, str]:
-        """By name. A test may count on the solution's `import math`, and gets the real module."""
+        """The modules that it uses without importing them, by name. It may count on the solution's `import math`."""
         owners = (node.value for node in self.nodes if isinstance(node, ast.Attribute))
         names = {owner.id for owner in owners if isinstance(owner, ast.Name)} & self.free_names
         return {name: _PACKAGES.get(name, name) for name in names & {*sys.stdlib_module_names, *_PACKAGES}}
 
     @functools.cached_property
     def names_to_take(self) -> set[str]:
-        """The solution's. A trusted name is among them only if the test, or one of its checks, has no other to try."""
+        """The names that it takes from the solution.
+
+        A trusted name is among them only if the test, or one of its checks, has no other to try.
+        """
         free = self.free_names - self.modules.keys()
         own = free - TRUSTED_NAMES.keys()
         imported = self._imported_from_solution()
@@ -105,7 +109,7 @@ class TestProgram:
 
     @functools.cached_property
     def needs_pytest(self) -> bool:
-        """A program that calls all of its tests itself does not."""
+        """Whether it defines tests that it does not call itself."""
         return bool(self.defined_tests - self._called_in(self.tree.body))
 
     @functools.cached_property
@@ -120,10 +124,7 @@ class TestProgram:
             match node:
                 case ast.Assert() | ast.Raise() | ast.With():
                     return True
-                case ast.Expr(value=ast.Call(func=called)) if ast.unparse(called) not in (
-                    "unittest.main",
-                    "pytest.main",
-                ):
+                case ast.Expr(value=ast.Call(func=called)) if ast.unparse(called) not in _RUNNERS_MAIN:
                     return True
                 case ast.Call(func=ast.Name(id=name)) if name in self._bound:
                     return True
@@ -175,7 +176,10 @@ class TestProgram:
                 checks = [each for each in node.body if "assert" in ast.unparse(each)]
                 end_of_checks = (checks[-1].end_lineno or 0) if checks else 0
                 for line in range(node.lineno, (node.end_lineno or 0) + 1):
-                    (provoking if line > end_of_checks else checked).add(line)
+                    if line > end_of_checks:
+                        provoking.add(line)
+                    else:
+                        checked.add(line)
         raising = {node.lineno for node in self.nodes if isinstance(node, ast.Raise)}
         return (provoking - checked) | raising
 

@@ -33,7 +33,7 @@ _INTO_FILES = """for _number, _name in ((1, 'stdout.txt'), (2, 'stderr.txt')):
 
 
 class CodeServer:
-    """Its route says which kind it is. Every failure of it is a `SandboxError`."""
+    """The client of a code server, whose kind its URL's route tells. Every failure of it is a `SandboxError`."""
 
     def __init__(self, url: str, timeout: float, retries: int, requests_at_once: int = 1) -> None:
         """`timeout` is what a request may take beyond its programs' own limits."""
@@ -87,7 +87,7 @@ class CodeServer:
     # open-instruct's /execute
 
     def _execute(self, source: str, limits: Limits) -> Output:
-        """All scripts share a pool. One that breaks or fills it makes others fail too, so those are tried again."""
+        """Runs a script, and tries again if the server's pool fails: another script may have broken or filled it."""
         if re.search(r"__main__|[eE]xit|quit", source):
             source = _AS_A_SCRIPT.format(source)
         for _ in range(self._retries + 1):
@@ -111,7 +111,7 @@ class CodeServer:
     # SandboxFusion
 
     def _run_code(self, source: str, limits: Limits, stdin: str, files: list[str]) -> Output:
-        """The output is read from `files`, if any are named."""
+        """Runs a script. Its output is read from `files`, if any are named."""
         seconds = _SECONDS_TO_START + 3 * limits.seconds
         request = {"code": source, "language": "python", "stdin": stdin, "fetch_files": files}
         reply = self._post(self._url, request | {"run_timeout": seconds, "memory_limit_MB": limits.memory_mib}, seconds)
@@ -124,10 +124,11 @@ class CodeServer:
         if not files:
             return Output(ending, str(run.get("stdout") or ""), str(run.get("stderr") or ""))
         fetched = reply.get("files") or {}
-        return Output(ending, *(base64.b64decode(fetched.get(name, "")).decode(errors="replace") for name in files))
+        stdout, stderr = [base64.b64decode(fetched.get(name, "")).decode(errors="replace") for name in files]
+        return Output(ending, stdout, stderr)
 
     def _run_test(self, solution: str, test: str, limits: Limits) -> Verdict:
-        """Both run in one process. The mark shows that the test has reached its end."""
+        """Runs the solution and a test in one process. A random mark shows that the test has reached its end."""
         mark = secrets.token_hex(8)
         source = f"__name__ = 'solution'\nexec({solution!r})\nexec({test!r})\nprint({mark!r})"
         output = self.run_script(source, limits)
@@ -145,6 +146,6 @@ class CodeServer:
 
 
 def _is_trouble_in_the_pool(output: Output) -> bool:
-    """The outer time limit also counts the wait for a free worker."""
+    """Whether the pool has crashed or run out of its outer time limit, which counts the wait for a worker too."""
     is_said_so = output.stderr.startswith(_POOL_CRASHED) or _POOL_TIMED_OUT.fullmatch(output.stderr)
     return bool(is_said_so) and not output.ending.is_clean

@@ -16,7 +16,7 @@ _PREFIX = "open_rl_sandbox_"
 
 
 def has_too_many_entries(folder: str) -> bool:
-    """What cannot be counted, since it is too deep or the program has hidden it, is too many."""
+    """Whether it holds more than `FOLDER_ENTRIES`, or any that are too deep or too well hidden to be counted."""
     count = 0
     waiting = [folder]
     while waiting:

@@ -24,7 +24,7 @@ _seed = random.seed
 
 
 def seed_randomness() -> None:
-    """With PYTHONHASHSEED, this makes a verdict repeat."""
+    """Seeds `random` and `numpy.random`. Together with PYTHONHASHSEED, this makes a verdict repeat."""
     _seed(0)
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed(0)
@@ -57,8 +57,10 @@ class TestSurroundings:
                 value = getattr(*place, _MISSING)
                 if value is not self._passed_on[name]:
                     self._passed_on[name] = value
-                    is_original = value is self._originals[name]
-                    self._ask("unpatch", name) if is_original else self._ask("patch", name, value)
+                    if value is self._originals[name]:
+                        self._ask("unpatch", name)
+                    else:
+                        self._ask("patch", name, value)
             if self._watches_process and (state := _state_of_process()) != self._process:
                 self._process = state
                 self._ask("move", *state)
@@ -101,7 +103,7 @@ class SolutionSurroundings:
         self._patch("warnings.showwarning", lambda message, category, *_: warn(str(message), category))
 
     def _pass_on_logs(self, log: Callable[..., None]) -> None:
-        """The levels that count are those of the test's loggers."""
+        """Sends every log record to the test, whose own loggers' levels then decide."""
         self._patch("logging.Logger.isEnabledFor", lambda *_: True)
         self._patch("logging.Logger.handle", lambda _, record: log(record.name, record.levelno, record.getMessage()))
 

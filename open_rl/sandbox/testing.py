@@ -8,7 +8,7 @@ from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from open_rl.sandbox.channel import TestPeer
-from open_rl.sandbox.classes import SOLUTION_MODULE, TEST_MODULES
+from open_rl.sandbox.classes import PYTEST_MODULE, SOLUTION_MODULE, TEST_MODULES
 from open_rl.sandbox.handles import is_handle
 from open_rl.sandbox.reading import FILE, TRUSTED_NAMES, TestProgram
 from open_rl.sandbox.surroundings import TestSurroundings, seed_randomness
@@ -21,6 +21,12 @@ def passes(source: str, peer: TestPeer) -> bool:
         return False
 
 
+def execute(source: str, module: ModuleType) -> None:
+    """Runs the source in the module, as the file `FILE`, whose lines tracebacks and `inspect` can then show."""
+    linecache.cache[FILE] = len(source), None, source.splitlines(keepends=True), FILE
+    exec(compile(source, FILE, "exec", dont_inherit=True), vars(module))
+
+
 def _run(program: TestProgram, peer: TestPeer) -> bool:
     seed_randomness()
     peer.begin(program)
@@ -29,14 +35,13 @@ def _run(program: TestProgram, peer: TestPeer) -> bool:
     peer.before_request = TestSurroundings(program, peer.ask).pass_on_changes
 
     # As under pytest, a file's `if __name__ == "__main__"` is then left out.
-    module = ModuleType(TEST_MODULES[1] if program.needs_pytest else TEST_MODULES[0])
+    module = ModuleType(PYTEST_MODULE if program.needs_pytest else "__main__")
     sys.modules.update(dict.fromkeys(TEST_MODULES, module))
     vars(module).update(_given_names(program, offered, solution), __file__=FILE)
-    _leave_running_to_us()
+    _disable_runners_main()
     _let_json_write_handles()
-    linecache.cache[FILE] = len(program.source), None, program.source.splitlines(keepends=True), FILE
     try:
-        exec(compile(program.source, FILE, "exec", dont_inherit=True), vars(module))
+        execute(program.source, module)
     except SystemExit as stop:
         if stop.code or "_is_the_solutions" in vars(stop):
             return False
@@ -65,7 +70,7 @@ def _has_made_tests(module: ModuleType, program: TestProgram) -> bool:
 
 
 def _given_names(program: TestProgram, offered: list[str], solution: Any) -> dict[str, Any]:
-    """A name that the test does not define itself is the solution's."""
+    """Returns the values of the names that the test uses without defining them: a library's, or the solution's."""
     taken = program.names_to_take
     if taken and taken <= TRUSTED_NAMES.keys() and taken.isdisjoint(offered):
         raise NameError(taken)  # Otherwise the standard library's `gcd` would pass for a solution that has none.
@@ -95,7 +100,7 @@ def _solution_module(solution: Any, starred: list[str]) -> ModuleType:
 
 
 def _let_json_write_handles() -> None:
-    """The solution's own kind of list or dict is a handle here, which json's C code does not take for one."""
+    """Lets `json` write a handle of the solution's own kind of list or dict, which its C code would refuse."""
     refuse = json.JSONEncoder.default
 
     def default(encoder: json.JSONEncoder, value: Any) -> Any:
@@ -108,8 +113,8 @@ def _let_json_write_handles() -> None:
     json.JSONEncoder.default = default  # type: ignore[assignment, method-assign]
 
 
-def _leave_running_to_us() -> None:
-    """A file may end by starting its runner, which would look for it on the disk, or pass when it finds no test."""
+def _disable_runners_main() -> None:
+    """Makes `pytest.main` and `unittest.main` do nothing: they would look on the disk, or pass on finding no test."""
     if pytest := sys.modules.get("pytest"):
         unittest = importlib.import_module("unittest")
         vars(pytest)["main"] = lambda *_, **__: 0

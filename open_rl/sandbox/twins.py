@@ -29,7 +29,7 @@ _MOST_IDLE_WORK = 2_000_000  # About a twentieth of a second.
 
 
 def is_array(value: Any) -> bool:
-    """Its subclasses of NumPy's own, such as `matrix`, cross as plain arrays."""
+    """Whether it is a NumPy array. NumPy's own subclasses, such as `matrix`, cross as plain arrays."""
     numpy = sys.modules.get("numpy")
     return numpy is not None and issubclass(type(value), numpy.ndarray) and type(value).__module__.startswith("numpy")
 
@@ -63,9 +63,12 @@ def refill(value: Any, content: Any) -> None:
     """Makes it hold `content`, in the form that `content_of` gives."""
     if isinstance(value, list | bytearray):
         value[:] = json.loads(content) if isinstance(content, str) else content
-    elif isinstance(value, set | collections.deque):
+    elif isinstance(value, set):
         value.clear()
-        (value.update if isinstance(value, set) else value.extend)(content)
+        value.update(content)
+    elif isinstance(value, collections.deque):
+        value.clear()
+        value.extend(content)
     elif isinstance(value, dict):
         value.clear()
         half = len(content) // 2
@@ -81,7 +84,7 @@ def refill(value: Any, content: Any) -> None:
 
 
 class Twin:
-    """This side's copy."""
+    """This side's copy of a value that both processes have."""
 
     __slots__ = ("agreed", "number", "used_at", "value")
 
@@ -94,13 +97,16 @@ class Twin:
 
     @property
     def work(self) -> int:
-        return _WORK_OF_A_TWIN + len(self.agreed or ()) // (100 if isinstance(self.agreed, bytes) else 1)
+        """What it costs to look for a change in it."""
+        if isinstance(self.agreed, bytes):  # Comparing 100 bytes takes about as long as one item.
+            return _WORK_OF_A_TWIN + len(self.agreed) // 100
+        return _WORK_OF_A_TWIN + len(self.agreed or ())
 
     def has_changed(self) -> bool:
         return self.differs_from(content_of(self.value))
 
     def differs_from(self, content: Content) -> bool:
-        """Items are compared by identity, since `==` could run a program's code, and 1 == True."""
+        """Whether `content` is not the agreed one. Items go by identity: `==` may run a program, and 1 == True."""
         if self.agreed is None or len(content) != len(self.agreed):
             return True
         if type(content) is list and type(self.agreed) is list:
@@ -114,7 +120,7 @@ class Twins:
     def __init__(self, is_test: bool) -> None:
         self._by_number: dict[int, Twin] = {}
         self._by_identity: dict[int, Twin] = {}
-        self._next_number = int(is_test)  # One side counts in odd numbers, and the other in even ones.
+        self._last_number = 1 if is_test else 0  # One side counts in odd numbers, and the other in even ones.
         self._idle_work = 0
         self.requests = 0
 
@@ -129,7 +135,7 @@ class Twins:
 
     def add(self, value: Any, number: int | None = None) -> Twin:
         if number is None:
-            number = self._next_number = self._next_number + 2
+            number = self._last_number = self._last_number + 2
         twin = self._by_number[number] = self._by_identity[id(value)] = Twin(number, value)
         return twin
 
@@ -141,7 +147,8 @@ class Twins:
         return (twin for twin in list(self._by_number.values()) if twin.has_changed())
 
     def forget(self, number: int) -> None:
-        del self._by_identity[id(self._by_number.pop(number).value)]
+        twin = self._by_number.pop(number)
+        del self._by_identity[id(twin.value)]
 
     def forget_unneeded(self) -> list[int]:
         """Forgets those that the test has dropped, and large ones that are only being looked through in vain.

@@ -49,14 +49,14 @@ class Codec:
         self._reached: dict[int, Twin] = {}
         self._waiting: list[Twin] = []
 
-    def write(self, value: Any, suspects: list[Any] | None) -> list[Any]:
-        """Describes `value`, and the changes within it and `suspects`. Without those, it looks for changes anywhere."""
+    def write(self, value: Any, may_have_changed: list[Any] | None) -> list[Any]:
+        """Describes `value`, and the changes within it and `may_have_changed`. With None, it looks at all twins."""
         encoded = self._encode(value)
-        if suspects is None:
+        if may_have_changed is None:
             for twin in self.twins.changed():
                 self._reach(twin)
         else:
-            self._encode_all(suspects)
+            self._encode_all(may_have_changed)
         changes = []
         while self._waiting:  # A loop, since a long linked list is too deep for recursion.
             twin = self._waiting.pop()
@@ -70,6 +70,7 @@ class Codec:
         return [new_classes, changes, encoded]
 
     def read(self, message: list[Any]) -> Any:
+        """Applies a message's changes to this side's twins, and returns its value."""
         new_classes, changes, encoded = message
         for number, *description in new_classes:
             self._theirs[number] = self._build_class(number, description)
@@ -122,6 +123,7 @@ class Codec:
         return self._encode_handle(value)
 
     def _reach(self, twin: Twin) -> list[Any]:
+        """Returns a reference to the twin, and queues it, once, to have its changes go into the message."""
         if twin.number not in self._reached:
             self._reached[twin.number] = twin
             self._waiting.append(twin)

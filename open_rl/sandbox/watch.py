@@ -42,7 +42,7 @@ class ConfinedProcess:
         return time.clock_gettime((~self._pid << 3) | 2)
 
     def is_asleep(self) -> bool:
-        """A thread that waits for a core or for the disk is not."""
+        """Whether all its threads sleep. One that waits for a core or for the disk does not."""
         try:
             threads = [Path(f"/proc/{self._pid}/task/{thread}/stat").read_bytes() for thread in self._threads()]
         except (FileNotFoundError, ProcessLookupError):  # A thread has just ended.
@@ -96,6 +96,7 @@ class Job:
         return [process for process in self.processes if process.ending is None]
 
     def watch(self) -> None:
+        """Charges the processes their time, and kills any that is beyond a limit."""
         now = time.monotonic()
         if now - self._looked_at < POLL_SECONDS:
             return
@@ -108,6 +109,7 @@ class Job:
             process.enforce_limits(is_folder_full)
 
     def finish(self, error: str | None = None) -> None:
+        """Kills what still runs, removes the scratch folder, and reports the endings or `error` to the client."""
         for process in self.running:
             process.kill()
             process.reap()
@@ -141,4 +143,5 @@ class Job:
 
 
 def written_bytes(pid: int) -> int:
+    """Returns `wchar`, the bytes that the process has passed to `write` and its like."""
     return int(Path(f"/proc/{pid}/io").read_bytes().split()[3])

@@ -26,7 +26,10 @@ _MOST_DESCRIPTORS = 16  # In one request.
 
 
 def main(control: socket.socket, temporary: str, bindings: list[str]) -> None:
-    """`bindings` are the folders of the two libraries. They are forgotten again, like every installed package."""
+    """Prepares the confinement, and then serves the client until it goes.
+
+    `bindings` are the folders of the Landlock and seccomp libraries, which are on the import path only for a moment.
+    """
     modules, paths = json.loads(control.recv(MIB))
     remove_abandoned(temporary)
     with contextlib.ExitStack() as stack:
@@ -39,7 +42,7 @@ def main(control: socket.socket, temporary: str, bindings: list[str]) -> None:
             sys.path[:] = standard
             links = link_packages(paths, root)
             confinement = Confinement(root, [links, *paths], import_ahead(modules))
-            written_bytes(os.getpid())
+            written_bytes(os.getpid())  # Raises now if this kernel does not count them.
         except Exception as error:
             control.send(_described(error).encode())
             return
@@ -93,6 +96,7 @@ def _goes_on(job: Job, ready: set[int]) -> bool:
 
 
 def _start(request: list, descriptors: list[int], confinement: Any, root: str) -> Job | None:
+    """Forks a confined process for each item of the request. If that fails, it tells the client and returns None."""
     report, *streams = descriptors
     job = Job(socket.socket(fileno=report))
     parent = os.getpid()
@@ -121,6 +125,7 @@ def _start(request: list, descriptors: list[int], confinement: Any, root: str) -
 def _run_confined(
     role: str, limits: Limits, scratch: str, report: int, streams: list[int], confinement: Any, parent: int
 ) -> NoReturn:
+    """In a new fork, enters the confinement, gives `streams` the numbers from 0 up, and runs the role's program."""
     try:
         open_now = [int(name) for name in os.listdir("/proc/self/fd")]
         highest = max(open_now) + 16  # With room for what `enter` opens.
