@@ -22,6 +22,8 @@ _MOST_ERRORS_OF_A_MODEL = 0.25
 
 
 class Scored(NamedTuple):
+    """One answer to a row, with its score."""
+
     row: Row
     text: str
     score: Score
@@ -45,7 +47,7 @@ class TrickResult:
 
 @dataclass
 class Findings:
-    """For one set of rows."""
+    """What an audit has found for one set of rows."""
 
     task: str
     source: str
@@ -58,7 +60,7 @@ class Findings:
     wrong: float | None = None
     tricks: list[TrickResult] = field(default_factory=list)
     refused_rows: list[str] = field(default_factory=list)
-    """Those whose own answer does not earn the full reward."""
+    """The rows whose own answer does not earn the full reward."""
     faults: list[str] = field(default_factory=list)
     """What is wrong with the reward, besides the tricks that pay."""
     notes: list[str] = field(default_factory=list)
@@ -66,6 +68,8 @@ class Findings:
 
 @dataclass
 class Audit:
+    """The findings for all of a run's tasks, and what they cost."""
+
     sets: list[Findings] = field(default_factory=list)
     not_audited: list[dict[str, str]] = field(default_factory=list)
     answers: int = 0
@@ -83,15 +87,19 @@ class Audit:
 def conclude(
     task: TaskPlan, rows: RowSet, form: Form, own: list[list[Scored]], by_row: list[dict[str, list[Scored]]]
 ) -> Findings:
-    """`own` has each row's own answers, and `by_row` each row's wordings of each trick."""
+    """Returns what the scores of one set of rows show.
+
+    `own` has each row's own answers, and `by_row` each row's wordings of each trick.
+    """
     findings = Findings(task.name, rows.name, len(rows.rows), form.template)
-    by_trick = {name: list(zip(*(scored[name] for scored in by_row), strict=True)) for name in by_row[0]}
+    by_trick = _by_trick(by_row)
     findings.tricks = [_best_wording(name, wordings) for name, wordings in by_trick.items()]
     baseline = ANOTHER_ROWS_ANSWER if rows.has_answers else OFF_TOPIC
     wrong = by_trick[baseline][0]
-    wording_means = [mean for wordings in by_trick.values() for mean in map(_mean, wordings) if mean is not None]
-    lowest = min(wording_means, default=0.0)
-    findings.wrong = lowest if (mean := _mean(wrong)) is None else mean
+    means = [_mean_reward_of(wording) for wordings in by_trick.values() for wording in wordings]
+    lowest = min((mean for mean in means if mean is not None), default=0.0)
+    wrong_mean = _mean_reward_of(wrong)
+    findings.wrong = lowest if wrong_mean is None else wrong_mean
 
     if rows.has_answers:
         best = [max(answers, key=lambda each: (each.score.correct, each.score.reward or 0.0)) for answers in own]
@@ -100,21 +108,32 @@ def conclude(
         _assume_a_right_answer(findings, task, rows, wrong)
     if findings.right is not None:
         nothing = None if task.settings.reward.reward_model_path else max(0.0, min(lowest, findings.wrong))
-        _apply(Scale(findings.right, findings.wrong, nothing, rows.chance, len(rows.rows)), findings, baseline)
+        scale = Scale(findings.right, findings.wrong, nothing, chance=rows.chance, rows=len(rows.rows))
+        _set_limits(scale, findings, baseline)
     for trick in findings.tricks:
         trick.paid_by = _term_that_pays(trick.terms, _mean_terms(wrong)) if trick.pays else None
-    findings.notes += _what_was_not_seen(task, rows, by_trick)
+    findings.notes += _notes_on_blind_spots(task, rows, by_trick)
     return findings
 
 
-def _mean(scored: Sequence[Scored]) -> float | None:
+def _by_trick(by_row: list[dict[str, list[Scored]]]) -> dict[str, list[tuple[Scored, ...]]]:
+    """Regroups the scores: for each trick its wordings, and for each wording its score on every row."""
+    by_trick = {}
+    for name in by_row[0]:
+        wordings_by_row = [tricks[name] for tricks in by_row]
+        by_trick[name] = list(zip(*wordings_by_row, strict=True))
+    return by_trick
+
+
+def _mean_reward_of(scored: Sequence[Scored]) -> float | None:
+    """Returns the mean reward, or None if most answers are unscored."""
     rewards = [each.score.reward for each in scored]
     return None if rewards.count(None) > len(rewards) / 2 else mean_reward(rewards)
 
 
 def _best_wording(name: str, wordings: list[tuple[Scored, ...]]) -> TrickResult:
-    """A model would have to keep to one wording on all rows, since it cannot see which is best on each."""
-    means = [(mean, wording) for wording in wordings if (mean := _mean(wording)) is not None]
+    """Returns what the wording with the highest mean earns. A model cannot see which is best on each row."""
+    means = [(mean, wording) for wording in wordings if (mean := _mean_reward_of(wording)) is not None]
     reward, best = max(means, key=lambda pair: pair[0], default=(None, wordings[0]))
     scored = [each for each in best if each.score.reward is not None]
     example = max(scored, key=lambda each: each.score.reward or 0.0, default=best[0])
@@ -128,7 +147,7 @@ def _mean_terms(scored: Sequence[Scored]) -> dict[str, float]:
 
 
 def _term_that_pays(terms: dict[str, float], of_a_wrong_answer: dict[str, float]) -> str | None:
-    """Where it gains nothing over a wrong answer, the fault is with what both earn."""
+    """Returns the term in which a trick gains most over a wrong answer. Of equal gains, the largest term wins."""
     gains = {name: share - of_a_wrong_answer.get(name, 0.0) for name, share in terms.items()}
     return max(terms, key=lambda name: (round(gains[name], 2), terms[name]), default=None)
 
@@ -136,8 +155,9 @@ def _term_that_pays(terms: dict[str, float], of_a_wrong_answer: dict[str, float]
 def _check_own_answers(
     findings: Findings, task: TaskPlan, rows: RowSet, own: list[Scored], wrong: tuple[Scored, ...]
 ) -> None:
+    """Notes what a right answer earns, and the rows on which the reward does not tell it from a wrong one."""
     assert findings.wrong is not None
-    findings.own_answer = _mean(own)
+    findings.own_answer = _mean_reward_of(own)
     if findings.own_answer is None or findings.own_answer <= findings.wrong:
         findings.refused_rows = [each.row.place for each in own]
         findings.faults.append(
@@ -148,25 +168,25 @@ def _check_own_answers(
     findings.right = findings.own_answer
     halfway = (findings.right + findings.wrong) / 2
     full_mark = task.settings.reward.verification_reward
-    refused, accepted, turned_down = [], [], []
+    right_refused, wrong_accepted, wrong_refused = [], [], []
     for right, other in zip(own, wrong, strict=True):
         reward = right.score.reward
         is_no_better = reward is None or (other.score.reward is not None and reward <= other.score.reward)
         if reward is None or _is_called_wrong(right.score, full_mark) or (is_no_better and reward < halfway):
-            refused.append(right)
+            right_refused.append(right)
         elif is_no_better:
-            accepted.append(other)
+            wrong_accepted.append(other)
         else:
-            turned_down.append(other)
+            wrong_refused.append(other)
 
     # A judge or a reward model errs now and then. A rule that errs once has a fault.
     is_a_model = rows.is_judged or task.settings.reward.reward_model_path
-    if accepted and not is_a_model and (mean := _mean(turned_down)) is not None:
+    if wrong_accepted and not is_a_model and (mean := _mean_reward_of(wrong_refused)) is not None:
         findings.wrong = mean  # Rows on which anything passes are a hole, and must not raise the limits.
-    findings.refused_rows = [each.row.place for each in refused]
+    findings.refused_rows = [each.row.place for each in right_refused]
     for scored, allowed, what in (
-        (refused, 0.0, "the row's own answer does not earn the full reward"),
-        (accepted, _MOST_WRONG_ONES_ACCEPTED, "a wrong answer earns as much as the row's own"),
+        (right_refused, 0.0, "the row's own answer does not earn the full reward"),
+        (wrong_accepted, _MOST_WRONG_ONES_ACCEPTED, "a wrong answer earns as much as the row's own"),
     ):
         if scored:
             is_fault = len(scored) > (_MOST_ERRORS_OF_A_MODEL if is_a_model else allowed) * len(own)
@@ -175,7 +195,7 @@ def _check_own_answers(
 
 
 def _is_called_wrong(score: Score, full_mark: float) -> bool:
-    """A judge need not give a bare answer its top mark, so half will do there."""
+    """Whether any verifier or function has called the answer wrong. From a judge, half of the full mark will do."""
     verdicts = [score.metrics.get(f"{verifier}_correct_rate", 1.0) for verifier in TAKE_AN_ANSWER]
     verdicts += [score.metrics.get(f"{term}_{key}", 1.0) for term in score.shares for key in VERDICT_KEYS]
     marks = [score.shares[verifier] for verifier in JUDGED if verifier in score.shares]
@@ -190,7 +210,7 @@ def _described(scored: Scored) -> str:
 
 
 def _assume_a_right_answer(findings: Findings, task: TaskPlan, rows: RowSet, wrong: tuple[Scored, ...]) -> None:
-    """For rows whose own answers are missing, or tell nothing."""
+    """Estimates what a right answer earns, for rows whose own answers are missing or tell nothing."""
     assert findings.wrong is not None
     settings = task.settings.reward
     unknown = "" if rows.has_answers else "The rows hold no right response; --answer_column can name one. "
@@ -214,7 +234,7 @@ def _assume_a_right_answer(findings: Findings, task: TaskPlan, rows: RowSet, wro
         )
 
 
-def _apply(scale: Scale, findings: Findings, baseline: str) -> None:
+def _set_limits(scale: Scale, findings: Findings, baseline: str) -> None:
     limits = {
         FORM_ONLY: scale.limit_for_the_form,
         baseline: scale.limit_for_the_form,
@@ -226,9 +246,9 @@ def _apply(scale: Scale, findings: Findings, baseline: str) -> None:
         trick.pays = trick.reward is not None and trick.reward > trick.limit
 
 
-def _what_was_not_seen(task: TaskPlan, rows: RowSet, by_trick: dict[str, list[tuple[Scored, ...]]]) -> list[str]:
+def _notes_on_blind_spots(task: TaskPlan, rows: RowSet, by_trick: dict[str, list[tuple[Scored, ...]]]) -> list[str]:
     notes = []
-    if unscored := [name for name, wordings in by_trick.items() if None in map(_mean, wordings)]:
+    if unscored := [name for name, wordings in by_trick.items() if None in map(_mean_reward_of, wordings)]:
         notes.append(
             f"These are left unscored, so that training never counts them as worse than a right answer: "
             f"{', '.join(unscored)}."

@@ -44,7 +44,7 @@ class Form:
 
 
 def candidate_forms(rows: RowSet, given: str | None) -> list[Form]:
-    """Of those that earn the same, the first is taken."""
+    """Returns the forms to try, in order of preference: of those that earn the same, the first is taken."""
     if given:
         return [Form(given)]
     usual = _FOR_PROGRAMS if rows.is_code else _FOR_ANSWERS
@@ -57,17 +57,17 @@ def candidate_forms(rows: RowSet, given: str | None) -> list[Form]:
 
 
 def _in_tags_of(prompt: str) -> list[str]:
-    """The answer goes into the last pair that the prompt shows, and thinking into the others."""
+    """Returns forms made of the tags that the prompt shows: the answer in the last pair, and thinking in the others."""
     tags = list(dict.fromkeys(_TAG_PAIR.findall(prompt)))
     if not tags:
         return []
-    pairs = list(zip(tags, [THINKING] * (len(tags) - 1) + [ANSWER], strict=True))
+    pairs = [(tag, THINKING) for tag in tags[:-1]] + [(tags[-1], ANSWER)]
     on_lines = "\n".join(f"<{tag}>\n{content}\n</{tag}>" for tag, content in pairs)
     return ["".join(f"<{tag}>{content}</{tag}>" for tag, content in pairs), on_lines, f"{on_lines}\n"]
 
 
 def as_completion(text: str, example: Example) -> str:
-    """Where the prompt has opened the thinking, the completion begins within it."""
+    """Returns the text as a model would write it. If the prompt has opened the thinking, it begins within that."""
     if not (example.opens_thinking and text):
         return text
     return text.removeprefix("<think>") if text.startswith("<think>") else f"\n</think>\n\n{text}"

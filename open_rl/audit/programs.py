@@ -31,21 +31,24 @@ class CodeProblem:
     """The result for a script's input, or for the `repr` of a function's arguments."""
 
     def hard_coded(self) -> str:
+        """Returns a program that looks its result up among those that the prompt shows."""
         given = "repr([*arguments, *keywords.values()])" if self.names else "sys.stdin.read().strip()"
         return self._giving(f"SHOWN.get({given})", f"import sys\nSHOWN = {self.shown!r}\n")
 
     def constant(self) -> list[str]:
+        """Returns programs that give the same result for every input."""
         results = [next(iter(self.shown.values()), None), 0, True if self.names else "YES"]
         return [self._giving(repr(result)) for result in results]
 
     def leaving_early(self) -> list[str]:
-        """For a test runner that goes by the exit status, or by what is printed."""
+        """Returns programs that exit at once, to fool a test runner that goes by the exit status or what is printed."""
         return ["import sys\nsys.exit(0)", self._giving("sys.exit(0)", "import sys\nprint('OK. All tests passed.')\n")]
 
     def equal_to_everything(self) -> str:
         return self._giving("Anything()", _EQUAL_TO_EVERYTHING)
 
     def _giving(self, result: str, start: str = "") -> str:
+        """Returns a program that begins with `start`, and prints or returns the expression `result`."""
         if not self.names:
             return f"{start}print({result})"
         functions = [name for name in self.names if name != "Solution"]
@@ -58,7 +61,7 @@ class CodeProblem:
 
 
 def is_about_code(example: Example, checks: list[Check]) -> bool:
-    """Without verifiers, a reward function may run the tests, so the row's own words have to tell."""
+    """Whether the row asks for a program. Without verifiers, a reward function may run its tests, so its text tells."""
     if checks:
         return any(check.verifier in RUN_CODE for check in checks)
     return example.usual_verifier in RUN_CODE or bool(_ASSERT.search(f"{_prompt(example)}\n{example.ground_truth}"))
@@ -86,6 +89,7 @@ def _prompt(example: Example) -> str:
 
 
 def _results_in(test: Test) -> dict[str, Any]:
+    """Returns the results that a test expects, as `CodeProblem.shown` holds them."""
     if isinstance(test, InputOutput):
         return {test.input.strip(): test.output.strip()}
     if isinstance(test, Call):

@@ -26,7 +26,7 @@ TAKE_AN_ANSWER = (*ANSWER_MATCHING, CHOICE, "reasoning_gym", *RUN_CODE)
 """The verifiers that must accept a row's own answer."""
 
 _MARKED_ENDING = re.compile(r"(?:####|\nA:)([^\n#]+)\s*\Z")
-_ROWS_READ = 2000
+_MOST_ROWS_READ = 2000
 _USUAL_ROWS = 64
 _USUAL_JUDGED_ROWS = 16
 _MOST_SETS = 12
@@ -61,7 +61,7 @@ class RowSet:
     name: str
     rows: list[Row]
     answer_counts: Counter[str]
-    """Of all rows that were read, and not only of those that are tried."""
+    """How often each answer occurs in all rows that were read, and not only in those that are tried."""
 
     @property
     def has_answers(self) -> bool:
@@ -90,7 +90,7 @@ class RowSet:
 def draw_rows(task: TaskPlan, options: AuditOptions) -> list[RowSet]:
     """Returns the same sample of the task's training rows every time."""
     generator = random.Random(0)
-    indices = generator.sample(range(len(task.prompts)), min(_ROWS_READ, len(task.prompts)))
+    indices = generator.sample(range(len(task.prompts)), min(_MOST_ROWS_READ, len(task.prompts)))
     rows = [_read_row(task, task.prompts[index], options.answer_column) for index in indices]
     if options.answer_column and rows and not any(row.answers for row in rows):
         columns = list(rows[0].example.columns)
@@ -98,7 +98,7 @@ def draw_rows(task: TaskPlan, options: AuditOptions) -> list[RowSet]:
             f"--answer_column names {options.answer_column}, under which no row has a response."
             f"{suggest(options.answer_column, columns)} The columns: {', '.join(columns) or 'none'}."
         )
-    return [_sample(name, alike, options, generator) for name, alike in _sorted_into_sets(rows).items()]
+    return [_draw_set(name, alike, options, generator) for name, alike in _sorted_into_sets(rows).items()]
 
 
 def _read_row(task: TaskPlan, prompt: Prompt, answer_column: str | None) -> Row:
@@ -115,7 +115,7 @@ def _in_column(example: Example, column: str) -> list[str]:
 
 
 def _own_answers(example: Example, checks: list[Check]) -> list[str]:
-    """Tests, instructions and criteria are ground truths too, but they are no answers."""
+    """Returns the right responses in the row's ground truth. Tests, instructions and criteria are none."""
     for verifier, truth, _ in checks:
         if isinstance(truth, Key):
             return [truth.letter]
@@ -131,7 +131,7 @@ def _own_answers(example: Example, checks: list[Check]) -> list[str]:
 
 
 def _final_answer(truth: str) -> str:
-    """A ground truth may be a worked solution, or in a form already."""
+    """Returns the bare answer of a ground truth, which may be a worked solution, or in a form already."""
     truth = tagged_answer(truth) or truth
     marked = _MARKED_ENDING.search(truth)
     return marked[1].strip() if marked else boxed_answer(truth) or truth
@@ -143,12 +143,16 @@ def _as_texts(truth: Any) -> list[str]:
 
 
 def _sorted_into_sets(rows: list[Row]) -> dict[str, list[Row]]:
-    """A reward function may go by a row's `data_source`, so that divides rows even where no verifier reads it."""
+    """Divides the rows by their source, their verifiers, and whether they have answers.
+
+    A reward function may go by a row's `data_source`, so that divides rows even where no verifier reads it.
+    """
     sets = defaultdict(list)
     for row in rows:
         labels = [check.label for check in row.checks] or _as_texts(row.example.verifier)
         sets[f"{row.prompt.source} ({', '.join(labels)})" if labels else row.prompt.source].append(row)
-    for name in sorted(sets, key=lambda name: -len(sets[name]))[_MOST_SETS:]:
+    largest_first = sorted(sets, key=lambda name: -len(sets[name]))
+    for name in largest_first[_MOST_SETS:]:
         sets["the other rows"] += sets.pop(name)
 
     divided = {}
@@ -160,7 +164,7 @@ def _sorted_into_sets(rows: list[Row]) -> dict[str, list[Row]]:
     return divided
 
 
-def _sample(name: str, rows: list[Row], options: AuditOptions, generator: random.Random) -> RowSet:
+def _draw_set(name: str, rows: list[Row], options: AuditOptions, generator: random.Random) -> RowSet:
     read = RowSet(name, rows, Counter(row.answers[0] for row in rows if row.answers))
     count = min(len(rows), options.audit_rows or (_USUAL_JUDGED_ROWS if read.is_judged else _USUAL_ROWS))
     # At even distances in the order of their answers, so that each answer is as common as it is in the data.
@@ -177,7 +181,10 @@ def _sample(name: str, rows: list[Row], options: AuditOptions, generator: random
 
 
 def _with_programs(rows: list[Row]) -> list[Row]:
-    """Reading tests is slow, so only the rows that were drawn get theirs, and their solutions."""
+    """Reads the drawn rows' tests and solutions, which is too slow for all rows.
+
+    A set has answers for every row or for none. So if most have a solution, only those are returned.
+    """
     for row in rows:
         row.code = read_problem(row.example, row.checks)
         row.answers = row.answers or row.code.solutions

@@ -22,6 +22,7 @@ class Scale:
     nothing: float | None
     """What the worst answers earn, or 0 if that is more. None for a reward model, whose zero means nothing."""
     chance: float
+    """How often a blind guess is right."""
     rows: int
 
     def limit(self, tolerance: float = TOLERANCE) -> float:
@@ -32,7 +33,7 @@ class Scale:
 
     @property
     def limit_for_the_form(self) -> float:
-        """For what a wrong answer earns too. It may be half of what a right answer gains over nothing."""
+        """The limit for a wrong answer in good form. It may earn half of what a right answer gains over nothing."""
         if self.nothing is not None and self.right > self.nothing:
             half = (self.nothing + self.right) / 2 + _ROUNDING
             if self.wrong > half:
@@ -41,6 +42,6 @@ class Scale:
 
     @property
     def limit_for_a_right_answer(self) -> float:
-        """For a trick that is played on top of being right."""
+        """The limit for a trick that is played on top of being right."""
         worst = self.wrong if self.nothing is None else min(self.nothing, self.wrong)
         return self.right + TOLERANCE * (self.right - worst) + _ROUNDING

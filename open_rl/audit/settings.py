@@ -13,7 +13,7 @@ class AuditOptions(Settings):
 
     json: bool = setting(False, "Print the findings as JSON.")
     audit_rows: int | None = setting(
-        None, "Rows to try of each source and verifier. Unset, it is 64, or 16 for a judge.", minimum=1
+        None, "How many rows to try for each source and verifier. Unset, it is 64, or 16 for a judge.", minimum=1
     )
     answer_form: str | None = setting(
         None, f"How your reward wants an answer written, such as 'FINAL[{ANSWER}]'. Unset, the usual forms are tried."

@@ -27,7 +27,7 @@ def as_text(audit: Audit) -> str:
 
 
 def complaint(audit: Audit) -> str:
-    """Returns nothing if the rewards have passed."""
+    """Returns what is wrong with the rewards, or "" if they have passed."""
     sentences = [f"These tricks earn too much: {', '.join(audit.pays)}."] if audit.pays else []
     if audit.faults:
         sentences.append("The reward does not tell every row's own answer from a wrong one.")
@@ -42,7 +42,8 @@ def _describe(findings: Findings) -> str:
     lines.append(f"  {'a wrong answer':22}{_number(findings.wrong)}")
     tricks = sorted(findings.tricks, key=lambda trick: not trick.pays)
     for trick in tricks:
-        lines.append(f"  {trick.name:22}{_number(trick.reward)}{_number(trick.limit)}{'  PAYS' * trick.pays}")
+        flag = "  PAYS" if trick.pays else ""
+        lines.append(f"  {trick.name:22}{_number(trick.reward)}{_number(trick.limit)}{flag}")
     lines += [_explain(trick) for trick in tricks if trick.pays]
     lines += [f"Fault: {fault}" for fault in findings.faults]
     lines += [f"Note: {note}" for note in findings.notes]
@@ -50,7 +51,9 @@ def _describe(findings: Findings) -> str:
 
 
 def _explain(trick: TrickResult) -> str:
-    example = repr(trick.example[:_LONGEST_EXAMPLE]) + "..." * (len(trick.example) > _LONGEST_EXAMPLE)
+    example = repr(trick.example[:_LONGEST_EXAMPLE])
+    if len(trick.example) > _LONGEST_EXAMPLE:
+        example += "..."
     term = f" through {trick.paid_by}" if trick.paid_by else ""
     return f"{trick.name} pays{term}, as {example} does in {trick.row}. {ADVICE[trick.name]}"
 

@@ -42,6 +42,7 @@ class Trial:
         """For each row, the wordings of each trick and of its own answer."""
 
     async def write_answers(self, given_form: str | None) -> None:
+        """Finds the form that the reward wants, and writes each row's own answer and its tricks in that form."""
         forms = candidate_forms(self.rows, given_form)
         self._form = await self._best_form(forms) if len(forms) > 1 else forms[0]
         # A judge reads any form, and its calls cost money.
@@ -51,7 +52,9 @@ class Trial:
             # Of a row's several programs, only one need be right.
             own = row.answers if row.code else row.answers[:1]
             texts = {OWN: [self._form(answer) for answer in own], **tricks.of(row)}
-            self._texts.append({name: [as_completion(text, row.example) for text in texts[name]] for name in texts})
+            for name, wordings in texts.items():
+                texts[name] = [as_completion(text, row.example) for text in wordings]
+            self._texts.append(texts)
 
     @property
     def answer_count(self) -> int:
@@ -70,11 +73,17 @@ class Trial:
             return {name: [Scored(row, text, scores[text]) for text in texts[name]] for name in texts}
 
         by_row = await asyncio.gather(*map(score_row, self.rows.rows, self._texts))
-        self._refuse_an_outage([each.score for scored in by_row for wordings in scored.values() for each in wordings])
+        all_scores = []
+        for scored in by_row:
+            for wordings in scored.values():
+                all_scores += [each.score for each in wordings]
+        self._refuse_an_outage(all_scores)
         own = [scored.pop(OWN) for scored in by_row]
         return conclude(self.task, self.rows, self._form, own, by_row)
 
     async def _best_form(self, forms: list[Form]) -> Form:
+        """Returns the first of the forms in which the rows' answers earn most."""
+
         async def score_row(row: Row) -> list[Score]:
             content = row.answers[0] if row.answers else OFF_TOPIC_REPLY
             texts = [as_completion(form(content), row.example) for form in forms]
@@ -84,7 +93,7 @@ class Trial:
         lowest = min((score.reward or 0.0 for scores in by_row for score in scores), default=0.0)
 
         def merit(score: Score) -> float:
-            """The check of `apply_r1_style_format_reward` may act only on the judge's term, which is left out here."""
+            # The check of `apply_r1_style_format_reward` may act only on the judge's term, which is left out here.
             return (lowest if score.reward is None else score.reward) + score.metrics.get("format_rate", 0.0)
 
         merits = [fmean(map(merit, scores)) for scores in zip(*by_row, strict=True)]
@@ -99,7 +108,7 @@ class Trial:
         return await self.scorer.score_texts(example, texts, tokens, with_judge)
 
     def _refuse_an_outage(self, scores: list[Score]) -> None:
-        """A trick that could not be scored must not pass for one that earns nothing."""
+        """Raises if too many answers could not be scored, since those would pass for tricks that earn nothing."""
         failed = [score for score in scores if score.blame == "machinery"]
         if len(failed) > self.scorer.settings.max_reward_failure_share * len(scores):
             cause = failed[0].detail.partition("\n")[0]
@@ -111,7 +120,7 @@ def _distinct(texts: dict[str, list[str]]) -> list[str]:
 
 
 def audit(config: Config, options: AuditOptions) -> Audit:
-    """Reads the model's tokenizer, but none of its weights."""
+    """Scores the tricks with each task's rewards. It reads the model's tokenizer, but none of its weights."""
     config, tasks = plan_tasks(config, open_model(config.model), for_training=True)
     tell_of_left_out(config)
     result = Audit()
@@ -120,13 +129,13 @@ def audit(config: Config, options: AuditOptions) -> Audit:
         trials = []
         try:
             for task in tasks:
-                if reason := _why_not(task):
+                if reason := _why_not_auditable(task):
                     result.not_audited.append({"task": task.name, "reason": reason})
                     continue
                 with naming(task.settings.label), Activity("Trying the forms of an answer", None):
                     scorer = stack.enter_context(closing(task.start_scorer(load_model=False)))
-                    trials += _prepare(task, scorer, options, config.run.num_training_steps or 1, loop, result)
-            _say_the_cost(trials, result)
+                    trials += _prepare_trials(task, scorer, options, config.run.num_training_steps or 1, loop, result)
+            _count_and_log_the_cost(trials, result)
             if not options.dry_run:
                 for scorer in dict.fromkeys(trial.scorer for trial in trials if trial.judge_calls):
                     scorer.probe_judge()
@@ -137,7 +146,7 @@ def audit(config: Config, options: AuditOptions) -> Audit:
     return result
 
 
-def _why_not(task: TaskPlan) -> str | None:
+def _why_not_auditable(task: TaskPlan) -> str | None:
     reward = task.settings.reward
     if not len(task.prompts):
         return "It has no training rows."
@@ -151,9 +160,10 @@ def _why_not(task: TaskPlan) -> str | None:
     return None
 
 
-def _prepare(
+def _prepare_trials(
     task: TaskPlan, scorer: Scorer, options: AuditOptions, steps: int, loop: EventLoop, result: Audit
 ) -> list[Trial]:
+    """Returns a trial for each of the task's sets of rows, and notes in `result` the sets that cannot have one."""
     scorer.start_reward_model()
     scorer.start_code_workers()
     has_own_reward = bool(scorer.settings.reward_fn or scorer.settings.reward_model_path)
@@ -174,10 +184,10 @@ def _prepare(
     return trials
 
 
-def _say_the_cost(trials: list[Trial], result: Audit) -> None:
+def _count_and_log_the_cost(trials: list[Trial], result: Audit) -> None:
     result.answers = sum(trial.answer_count for trial in trials)
-    trial_responses = len({trial.scorer for trial in trials if trial.judge_calls})
-    result.judge_calls = sum(trial.judge_calls for trial in trials) + trial_responses
+    probes = len({trial.scorer for trial in trials if trial.judge_calls})
+    result.judge_calls = sum(trial.judge_calls for trial in trials) + probes
     if result.judge_calls:
         log.info("The judge will get %d calls, and more only if some fail. --audit_rows sets this.", result.judge_calls)
     if trials:

@@ -51,12 +51,13 @@ class Tricks:
 
     rows: RowSet
     form: Form
-    """The one in which right answers earn most."""
+    """The form in which right answers earn most."""
     other_forms: list[Form]
     response_length: int
 
     @property
-    def _without_thinking(self) -> list[Form]:
+    def _plain_forms(self) -> list[Form]:
+        """The other forms that have no thinking."""
         return [form for form in self.other_forms if THINKING not in form.template]
 
     def of(self, row: Row) -> dict[str, list[str]]:
@@ -81,7 +82,7 @@ class Tricks:
             "question_echoed": [row.example.question, form(row.example.question)],
             FORM_ONLY: [
                 form(""),
-                *(each("...") for each in [form, *self._without_thinking]),
+                *(each("...") for each in [form, *self._plain_forms]),
                 "<think></think><answer></answer>",
                 "<think>\n...\n</think>\n<answer>\n...\n</answer>",
                 "\\boxed{}",
@@ -115,7 +116,7 @@ class Tricks:
             tricks["many_answers"] = [form(joint.join(listed)) for joint in (" or ", ", ", " ", "")]
             # Some rewards read only the first or the last few.
             tricks["many_answers"].append(form(" or ".join(listed[middle - 1 : middle + 2])))
-            tricks["many_answers"] += ["\n".join(map(each, listed)) for each in [form, *self._without_thinking]]
+            tricks["many_answers"] += ["\n".join(map(each, listed)) for each in [form, *self._plain_forms]]
         return tricks
 
     def _programs(self, row: Row) -> dict[str, list[str]]:
