@@ -7,6 +7,7 @@ from open_rl import cluster
 from open_rl.cli.flags import config_from, describe_settings, take_options
 from open_rl.config import PARTS, load_config
 from open_rl.errors import InputError
+from open_rl.processes.network import is_loopback
 from open_rl.server.settings import KEY_VARIABLE, ServerOptions
 from open_rl.settings import declared
 
@@ -43,8 +44,6 @@ def run(arguments: list[str]) -> None:
 
 
 def _check_access(host: str, key: str | None) -> None:
-    from open_rl.processes.network import is_loopback  # It imports torch, which --help must not wait for.
-
     if (not key or key == _KEY_IN_THE_DOCS) and not is_loopback(host):
         raise InputError(
             f"Anyone who can reach {host or 'this machine'} could use the server. Set {KEY_VARIABLE} to a secret."

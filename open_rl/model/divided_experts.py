@@ -20,11 +20,12 @@ EXPERTS = "experts"
 
 
 def shardable_dimension(shape: tuple[int, ...], shards: int) -> int | None:
-    """The first is divided already, and FSDP shards any other only evenly."""
+    """Returns a dimension of a stack of experts that FSDP can shard evenly. The first is divided already."""
     return next((dimension for dimension in (1, 2) if shape[dimension] % shards == 0), None)
 
 
 def divide(experts: nn.Module, mesh: DeviceMesh, policy: MixedPrecisionPolicy) -> None:
+    """Leaves this rank only its own experts, and has FSDP shard those over the mesh's other dimensions."""
     for name, stack in list(experts.named_parameters()):
         own = distribute_tensor(stack.detach(), mesh[EXPERTS], [Shard(0)], src_data_rank=None)
         experts.register_parameter(name, nn.Parameter(own, stack.requires_grad))
@@ -38,6 +39,7 @@ def divide(experts: nn.Module, mesh: DeviceMesh, policy: MixedPrecisionPolicy) -
 
 
 def own_stacks(experts: nn.Module, group: dist.ProcessGroup) -> dict[str, Tensor]:
+    """Returns the weights of this rank's experts, as plain tensors."""
     stacks = {name: cast(DTensor, stack).to_local() for name, stack in experts.named_parameters()}
     for stack in stacks.values():
         if stack.requires_grad:
@@ -49,7 +51,10 @@ def own_stacks(experts: nn.Module, group: dist.ProcessGroup) -> dict[str, Tensor
 def run_on_owners(
     product: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, chosen: Tensor, experts: int, group: dist.ProcessGroup
 ) -> Tensor:
-    """Returns (tokens, experts per token, width). `product` gets tokens, and each one's expert among this rank's."""
+    """Sends each token to the ranks that own its experts, and returns the outputs: (tokens, experts per token, width).
+
+    `product` gets the tokens that have arrived, and each one's expert among this rank's.
+    """
     ranks = group.size()
     tokens, per_token = chosen.shape
     order = chosen.flatten().argsort(stable=True)
@@ -69,7 +74,7 @@ def run_on_owners(
 
 
 class _Exchange(torch.autograd.Function):
-    """Sends so many rows to each rank. Their gradients go back the same way."""
+    """Sends `to_rank[r]` rows to each rank r. Their gradients go back the same way."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, to_rank: list[int], from_rank: list[int], group: dist.ProcessGroup) -> Tensor:

@@ -22,14 +22,16 @@ IMPLEMENTATION = "open_rl"
 
 
 def _run_experts(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """Returns each token's sum of its chosen experts' outputs, times their weights."""
     group = getattr(experts, "expert_group", None)
+    is_autocast = torch.is_autocast_enabled(hidden.device.type)
     stacks = own_stacks(experts, group) if group else dict(experts.named_parameters(recurse=False))
-    if torch.is_autocast_enabled(hidden.device.type):
+    if is_autocast:
         # The grouped product ignores autocast, and computes in the type of the weights.
         dtype = torch.get_autocast_dtype(hidden.device.type)
         stacks = {name: stack.to(dtype) for name, stack in stacks.items()}
         hidden = hidden.to(dtype)
-    own = _with_stacks(experts, stacks) if group or torch.is_autocast_enabled(hidden.device.type) else experts
+    own = _with_stacks(experts, stacks) if group or is_autocast else experts
     if group:
         outputs = run_on_owners(functools.partial(_one_expert_each, own), hidden, chosen, experts.num_experts, group)
         return (outputs * weights[..., None]).sum(1).to(hidden.dtype)
@@ -81,7 +83,7 @@ class ExpertLoad:
 
     @contextlib.contextmanager
     def counting(self, tokens: int) -> Iterator[None]:
-        """Counts a row's first so many tokens. The rest are padding."""
+        """Counts only the first `tokens` of a row. The rest are padding."""
         self._tokens = tokens
         try:
             yield

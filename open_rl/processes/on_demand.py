@@ -52,14 +52,16 @@ class OnDemand:
             self._thread.join(10)
 
     def _ask(self, rank: int) -> None:
-        place = self._store.add("asked", 1)
-        self._store.set(f"request {place}", str(rank))
+        """Queues a request in the store."""
+        number = self._store.add("asked", 1)
+        self._store.set(f"request {number}", str(rank))
 
     def _answer(self, store: dist.Store) -> None:
+        """Sends the value for each request in turn, until it is closed."""
         # If the store or an asking rank has gone, the job is ending, and whoever started it says why.
         with contextlib.suppress(RuntimeError):
-            for place in itertools.count(1):
-                key = f"request {place}"
+            for number in itertools.count(1):
+                key = f"request {number}"
                 while not store.check([key]):
                     with contextlib.suppress(dist.DistStoreError):  # No rank has asked for that long.
                         store.wait([key], _LONG_WAIT)

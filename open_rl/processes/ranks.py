@@ -93,6 +93,7 @@ def send(content: Any, rank: int, group: dist.ProcessGroup | None = None) -> Non
 
 
 def receive(rank: int, group: dist.ProcessGroup | None = None) -> Any:
+    """Returns what that rank has passed to `send`."""
     size = torch.zeros(1, dtype=torch.int64)
     dist.recv(size, rank, group)
     payload = torch.empty(int(size), dtype=torch.uint8)

@@ -1,14 +1,12 @@
 """Checks a source's ground truths at the start. A large source is gone through once, and the outcome is cached."""
 
-import hashlib
 import json
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from open_rl.data.cache import cache_key, cached_table
+from open_rl.data.cache import cache_key, cached_table, code_digest
 from open_rl.data.examples import Examples, short_hash
 from open_rl.rewards.selection import VerifierChoice
 from open_rl.rewards.settings import RewardSettings
@@ -25,7 +23,9 @@ def check_truths(part: Examples, choice: VerifierChoice) -> None:
     rows = part.rows[part.kept]
     if len(rows) >= _MANY_ROWS:
         every_row = rows
-        key = cache_key(part.key, short_hash(rows.tobytes()), _settings_as_key(settings), _code_digest())
+        key = cache_key(
+            part.key, short_hash(rows.tobytes()), _settings_as_key(settings), code_digest("rewards/**/*.py")
+        )
         rows = cached_table(key, _SCHEMA, lambda: _rows_with_a_first_use(part, every_row, settings))["row"].to_numpy()
     for row, example in part.distinct_truths(rows):
         choice.check(example, part.place_of(row))
@@ -44,8 +44,3 @@ def _rows_with_a_first_use(part: Examples, rows: np.ndarray, settings: RewardSet
 def _settings_as_key(settings: RewardSettings) -> str:
     """Returns the settings as text. A function stands as its type, since its `repr` differs in each process."""
     return json.dumps(vars(settings), default=lambda value: type(value).__name__, skipkeys=True)
-
-
-def _code_digest() -> str:
-    paths = sorted(Path(__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
