@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from olmo_core.distributed.utils import get_rank, get_world_size
 
 from open_rl.demonstrations.batches import Batches
 from open_rl.processes.stopwatch import Stopwatch
@@ -59,17 +58,11 @@ class DemonstrationLoader(RunLoader):
         work_dir: Path,
         dp_group: dist.ProcessGroup | None,
     ) -> None:
-        super().__init__(
-            work_dir=work_dir,
-            global_batch_size=batches.size,
-            dp_world_size=get_world_size(dp_group),
-            dp_rank=get_rank(dp_group),
-        )
+        super().__init__(batches.size, stopwatch, work_dir, dp_group)
         self.held_out = held_out
         self.sampler = sampler
         self._batches = batches
         self._tasks = tasks
-        self._stopwatch = stopwatch
         self._given = 0
 
     @property

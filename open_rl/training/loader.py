@@ -106,18 +106,12 @@ class RolloutLoader(RunLoader):
         work_dir: Path,
         dp_group: dist.ProcessGroup | None,
     ) -> None:
-        super().__init__(
-            work_dir=work_dir,
-            global_batch_size=queue.settings.samples_per_step,
-            dp_world_size=get_world_size(dp_group),
-            dp_rank=get_rank(dp_group),
-        )
+        super().__init__(queue.settings.samples_per_step, stopwatch, work_dir, dp_group)
         self.queue = queue
         self.sampler = sampler
         self.settings = queue.settings
         self.estimators = estimators
         self._algorithm = algorithm
-        self._stopwatch = stopwatch
         self._as_scored: list[Group] = []
         """The step's groups before any callback's edit."""
         self._resumed: AdvantagesForm | None = None

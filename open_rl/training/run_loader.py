@@ -2,10 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from olmo_core.data import DataLoaderBase
+from olmo_core.distributed.utils import get_rank, get_world_size
 
+from open_rl.processes.stopwatch import Stopwatch
 from open_rl.stored.forms import AdvantagesForm, SamplesForm
 from open_rl.tasks.task import Task
 from open_rl.types import Group
@@ -23,6 +27,15 @@ class RunLoader(DataLoaderBase):
     """None in a run that never samples."""
     is_exhausted = False
     """Whether there was no prompt left for a batch."""
+
+    def __init__(self, size: int, stopwatch: Stopwatch, work_dir: Path, dp_group: dist.ProcessGroup | None) -> None:
+        super().__init__(
+            work_dir=work_dir,
+            global_batch_size=size,
+            dp_world_size=get_world_size(dp_group),
+            dp_rank=get_rank(dp_group),
+        )
+        self._stopwatch = stopwatch
 
     @property
     @abstractmethod
