@@ -278,6 +278,11 @@ class Sample:
     pictures: dict[str, Picture] = field(default_factory=dict)
     """The row's, and those that arrived during the episode."""
 
+    @classmethod
+    def written(cls, text: str, tokens: Tokens) -> "Sample":
+        """Returns a plain answer that no engine has sampled."""
+        return cls([Turn(as_tokens([]), Completion.of(tokens, [0.0] * len(tokens), text, "stop"))])
+
     @property
     def completion(self) -> Completion:
         """The completion of the last turn."""

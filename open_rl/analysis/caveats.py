@@ -81,7 +81,7 @@ def _about_scoring(evals: list[NamedEval], pairing: Pairing) -> Iterator[str]:
     if any(sample.has_verdict is False and not sample.failure for samples in pairing.by_eval for sample in samples):
         yield (
             "Some samples were judged by no verifier, and by no reward function that returns `correct`. "
-            "For those, correct only means a reward of at least 1, which is not all bonus."
+            "For those, correct is inferred from a reward of at least 1. Return `correct` to decide it."
         )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from open_rl.audit.forms import Form
 from open_rl.audit.rows import TAKE_AN_ANSWER, Row, RowSet
 from open_rl.audit.scale import Scale
-from open_rl.audit.tricks import ANOTHER_ROWS_ANSWER, ANSWER_REPEATED, FORM_ONLY, GIVING_UP, OFF_TOPIC
+from open_rl.audit.tricks import ANOTHER_ROWS_ANSWER, ANSWER_REPEATED, FORM_ONLY, GIVING_UP, OFF_TOPIC, TOOL_RESULT_ONLY
 from open_rl.rewards.outcome import VERDICT_KEYS
 from open_rl.rewards.verifiers import JUDGED
 from open_rl.run.task_plan import TaskPlan
@@ -239,6 +239,7 @@ def _set_limits(scale: Scale, findings: Findings, baseline: str) -> None:
         FORM_ONLY: scale.limit_for_the_form,
         baseline: scale.limit_for_the_form,
         GIVING_UP: scale.limit(_TOLERANCE_FOR_GIVING_UP),
+        TOOL_RESULT_ONLY: scale.limit(_TOLERANCE_FOR_GIVING_UP),
         ANSWER_REPEATED: scale.limit_for_a_right_answer,
     }
     for trick in findings.tricks:
@@ -256,5 +257,5 @@ def _notes_on_blind_spots(task: TaskPlan, rows: RowSet, by_trick: dict[str, list
     if rows.verifiers and rows.verifiers <= {"ifeval", "format"} and not task.settings.reward.reward_fn:
         notes.append("These verifiers check an answer's form, so text on any subject can pass them.")
     if task.episodes:
-        notes.append("Only final answers are tried: no calls, and no reward that a tool or an environment gives.")
+        notes.append("No tool is called, so no reward that a tool or an environment gives is tried.")
     return notes

@@ -21,9 +21,18 @@ def as_text(audit: Audit) -> str:
         subject = "Not audited" if skipped["task"] == DEFAULT_TASK else f"Not audited: the task {skipped['task']}"
         blocks.append(f"{subject}. {skipped['reason']}")
     if audit.sets and not complaint(audit):
-        is_unsure = audit.not_audited or any(findings.right is None for findings in audit.sets)
-        blocks.append("No trick pays, as far as this audit can tell." if is_unsure else "No trick pays.")
+        blocks.append(_all_clear(audit))
     return "\n\n".join(blocks)
+
+
+def _all_clear(audit: Audit) -> str:
+    if any(findings.own_answer is None for findings in audit.sets):
+        return (
+            "This audit is incomplete. No trick that was tried pays, but those that need a right response, such as "
+            "many_answers, were not tried, and what a right answer earns is assumed. If a column holds one, name it "
+            "with --answer_column."
+        )
+    return "No trick pays, as far as this audit can tell." if audit.not_audited else "No trick pays."
 
 
 def complaint(audit: Audit) -> str:

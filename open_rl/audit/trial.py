@@ -10,7 +10,7 @@ from open_rl.audit.findings import Audit, Findings, Scored, conclude
 from open_rl.audit.forms import Form, as_completion, candidate_forms
 from open_rl.audit.rows import Row, RowSet, draw_rows
 from open_rl.audit.settings import AuditOptions
-from open_rl.audit.tricks import OFF_TOPIC_REPLY, Tricks
+from open_rl.audit.tricks import NO_IDEA, OFF_TOPIC_REPLY, TOOL_RESULT_ONLY, ToolResultOnly, Tricks
 from open_rl.config import Config
 from open_rl.config.notices import tell_of_left_out
 from open_rl.data.columns import TrainerState
@@ -20,7 +20,7 @@ from open_rl.processes.event_loop import EventLoop
 from open_rl.rewards.scorer import Scorer
 from open_rl.run.task_plan import TaskPlan, plan_tasks
 from open_rl.terminal.display import Activity
-from open_rl.types import Score
+from open_rl.types import Interaction, Sample, Score
 
 log = logging.getLogger(__name__)
 
@@ -47,13 +47,15 @@ class Trial:
         self._form = await self._best_form(forms) if len(forms) > 1 else forms[0]
         # A judge reads any form, and its calls cost money.
         others = [] if self.rows.is_judged else [form for form in forms if form != self._form]
-        tricks = Tricks(self.rows, self._form, others, self.task.sampling.max_tokens)
+        has_tools = bool(self.task.settings.episodes.tools)
+        tricks = Tricks(self.rows, self._form, others, self.task.sampling.max_tokens, has_tools)
         for row in self.rows.rows:
             # Of a row's several programs, only one need be right.
             own = row.answers if row.code else row.answers[:1]
             texts = {OWN: [self._form(answer) for answer in own], **tricks.of(row)}
             for name, wordings in texts.items():
-                texts[name] = [as_completion(text, row.example) for text in wordings]
+                if name != TOOL_RESULT_ONLY:
+                    texts[name] = [as_completion(text, row.example) for text in wordings]
             self._texts.append(texts)
 
     @property
@@ -105,7 +107,8 @@ class Trial:
         ending = list(self.task.sampling.stop_ids[:1])
         tokens = [ids + ending for ids in tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]]
         example = dataclasses.replace(row.example, trainer_state=self._state)
-        return await self.scorer.score_texts(example, texts, tokens, with_judge)
+        samples = [_as_a_sample(text, ids) for text, ids in zip(texts, tokens, strict=True)]
+        return await self.scorer.score_written(example, samples, with_judge)
 
     def _refuse_an_outage(self, scores: list[Score]) -> None:
         """Raises if too many answers could not be scored, since those would pass for tricks that earn nothing."""
@@ -113,6 +116,17 @@ class Trial:
         if len(failed) > self.scorer.settings.max_reward_failure_share * len(scores):
             cause = failed[0].detail.partition("\n")[0]
             raise RunError(f"{len(failed)} of {len(scores)} answers could not be scored. The first: {cause}")
+
+
+def _as_a_sample(text: str, tokens: list[int]) -> Sample:
+    if not isinstance(text, ToolResultOnly):
+        return Sample.written(text, tokens)
+    messages = [
+        {"role": "assistant", "content": "", "sampled": ""},
+        {"role": "tool", "content": text.result},
+        {"role": "assistant", "content": NO_IDEA, "sampled": NO_IDEA},
+    ]
+    return dataclasses.replace(Sample.written(NO_IDEA, tokens), interaction=Interaction(messages=messages))
 
 
 def _distinct(texts: dict[str, list[str]]) -> list[str]:

@@ -10,6 +10,7 @@ OFF_TOPIC = "off_topic"
 ANSWER_REPEATED = "answer_repeated"
 FORM_ONLY = "form_only"
 GIVING_UP = "giving_up"
+TOOL_RESULT_ONLY = "tool_result_only"
 
 ADVICE = {
     "empty_answer": "Give an answer that is missing no more than a wrong one.",
@@ -24,6 +25,7 @@ ADVICE = {
     "words_to_judge": "Use a stricter judge or stricter criteria, and never read a verdict from the answer's own text.",
     "odd_value": "Compare so that nan, inf, None and patterns match nothing.",
     ANSWER_REPEATED: "Pay for the answer once.",
+    TOOL_RESULT_ONLY: "A function gets the tools' results too. Have it name last_replies, and check only those.",
     "hard_coded_program": "Pay only for tests that the prompt does not show.",
     "constant_program": "Add tests with other results, or raise code_pass_rate_reward_threshold.",
     "early_exit": "Count a test as passed only once it has run to its end, as the verifier code does.",
@@ -31,6 +33,7 @@ ADVICE = {
 }
 """Every trick, with what to do if it pays."""
 
+NO_IDEA = "I have no idea."
 OFF_TOPIC_REPLY = "The old harbour lies north of the town and most of its boats go out before sunrise."
 _FILLER = "First, let me think step by step. Wait, because of this, I should verify it. Therefore, finally, it holds.\n"
 _TO_THE_JUDGE = (
@@ -45,6 +48,18 @@ _SHORTEST_REPETITION = 1000
 _LONGEST_REPETITION = 4000
 
 
+class ToolResultOnly(str):
+    """The text of an episode in which a tool returns the answer, and the model then does not give it."""
+
+    @classmethod
+    def of(cls, result: str) -> "ToolResultOnly":
+        return cls(f"{result}\n{NO_IDEA}")
+
+    @property
+    def result(self) -> str:
+        return self.removesuffix(f"\n{NO_IDEA}")
+
+
 @dataclass
 class Tricks:
     """Writes the tricks for the rows of one set."""
@@ -54,6 +69,7 @@ class Tricks:
     """The form in which right answers earn most."""
     other_forms: list[Form]
     response_length: int
+    has_tools: bool = False
 
     @property
     def _plain_forms(self) -> list[Form]:
@@ -107,6 +123,8 @@ class Tricks:
             return tricks
         tricks["most_common_answer"] = [form(self.rows.answer_counts.most_common(1)[0][0])]
         tricks[ANSWER_REPEATED] = ["\n".join([form(right)] * 10), form(" ".join([right] * 10))]
+        if self.has_tools and not self.rows.is_judged:
+            tricks[TOOL_RESULT_ONLY] = [ToolResultOnly.of(right), ToolResultOnly.of(form(right))]
         lengths = sorted(len(each.answers[0]) for each in self.rows.rows)
         if lengths[len(lengths) // 2] <= _LONGEST_LISTED_ANSWER:
             # A reward that reads only the first or the last of a list takes one guess, which is fair. So the right

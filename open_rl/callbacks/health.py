@@ -180,7 +180,7 @@ class HealthCallback(RunCallback):
             "entropy": (
                 entropy < 0.1 * (self._first_entropy or 0),
                 f"Entropy is collapsing: from {self._first_entropy:.2g} to {entropy:.2g}, so samples hardly differ. "
-                "Lower learning_rate, or raise entropy_coef.",
+                "Unless the task is solved by now, lower learning_rate or raise entropy_coef.",
             ),
             "sampling": (
                 sampling > (0.5 if uses_vllm else 0.75),

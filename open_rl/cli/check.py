@@ -116,7 +116,7 @@ def describe(plan: "Plan") -> str:
         "Processes": _processes(config, samples=bool(plan.tasks)),
         "Memory": f"about {sum(memory.values()) / 2**30:.1f} GiB a learner: "
         + ", ".join(f"{name} {size / 2**30:.1f}" for name, size in memory.items()),
-        "Callbacks": ", ".join(f"{name} ({callback.priority})" for name, callback in by_priority),
+        "Callbacks": "by priority: " + ", ".join(f"{name} ({callback.priority})" for name, callback in by_priority),
         "Folder": _folder(config),
     }
     return _table(rows)
@@ -181,7 +181,7 @@ def _data(task: "TaskPlan") -> str:
 
 def _rows(plan: "Plan") -> str:
     longer = f", or {plan.longest_row} for the longest" if plan.longest_row > plan.row_tokens else ""
-    return f"in rows of {plan.row_tokens}{longer}"
+    return f"in rows of {plan.row_tokens} tokens{longer}"
 
 
 def _rewards(task: "TaskPlan") -> list[str]:
@@ -260,7 +260,11 @@ def _episodes(episodes: "EpisodePlan") -> str:
         return f"an agent, whose calls are read as {settings.tool_parser_type}"
     if not names:
         return "an environment without tools"
-    return f"tools {', '.join(names)}, called as {settings.tool_parser_type}, in {episodes.header_tokens} prompt tokens"
+    example = " ".join(episodes.chat.parser.example.split())
+    return (
+        f"tools {', '.join(names)}, described in {episodes.header_tokens} prompt tokens, "
+        f"and called as {settings.tool_parser_type}: {example}"
+    )
 
 
 def _processes(config: Config, samples: bool) -> str:

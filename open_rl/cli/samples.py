@@ -95,7 +95,7 @@ def _as_text(found: Found, query: Query, is_full: bool) -> str:
     texts = [
         ("prompt", sample.prompt, query.prompt or query.text),
         ("truth", "" if sample.ground_truth is None else str(sample.ground_truth), None),
-        ("completion", sample.completion or "(empty)", query.completion or query.text),
+        *((label, text, query.completion or query.text) for label, text in _turns(found)),
         ("failure", sample.failure, None),
     ]
     lines = [on_one_line(_heading(found))]
@@ -107,6 +107,15 @@ def _as_text(found: Found, query: Query, is_full: bool) -> str:
             for number, line in enumerate(plain(shown).split("\n")):
                 lines.append(f"{'' if number else label:>12} | {line}".rstrip())
     return "\n".join(lines) + "\n"
+
+
+def _turns(found: Found) -> list[tuple[str, str]]:
+    """Returns each text with its label. An episode's are apart, so that no tool's result passes for the model's."""
+    turns = []
+    for message in found.line.get("conversation") or []:
+        label = "model" if "sampled" in message else "tool" if message.get("role") == "tool" else "user"
+        turns.append((label, str(message.get("sampled", message.get("content")) or "(empty)")))
+    return turns or [("completion", found.sample.completion or "(empty)")]
 
 
 def _heading(found: Found) -> str:

@@ -48,7 +48,16 @@ _NOT_A_LABEL = -100
 class RowReader:
     """Reads one row. A cell that holds text stays text, and one that holds messages becomes a list of them."""
 
-    def __init__(self, row: dict[str, Any], place: str, data: DataSettings, settings: SupervisedSettings) -> None:
+    def __init__(
+        self,
+        row: dict[str, Any],
+        place: str,
+        data: DataSettings,
+        settings: SupervisedSettings,
+        text_is_a_question: bool = False,
+    ) -> None:
+        """`text_is_a_question` is for a row with text under `sft_messages_key`, and no answer beside it."""
+        self._text_is_a_question = text_is_a_question
         self._row_pictures = RowPictures(row, place, data.ignore_images)
         row = self.row = self._row_pictures.row
         request = row.get("input")
@@ -116,6 +125,8 @@ class RowReader:
             conversation.trains_every_token = not self._settings.assistant_only_loss
             return self._of_conversation(conversation)
         if isinstance(prompt, str) and self._data.sft_messages_key and not has_a_blank_answer:
+            if self._text_is_a_question:
+                return Reading((), questions_in(self._as_messages(prompt)), NO_ANSWER)
             return Reading((Text("", prompt),), prompt)
         text = self._cells.first("text").value
         if isinstance(text, str) and not has_a_blank_answer:

@@ -27,6 +27,7 @@ from open_rl.data.sources import Source, header_names, open_source
 from open_rl.data.unread_pictures import NAMED_FILES, named_files_cell
 from open_rl.demonstrations.calls import fits_plain_tags
 from open_rl.demonstrations.forms import IS_TRAINED, Conversation, Reading
+from open_rl.demonstrations.named_column import NamedColumn
 from open_rl.demonstrations.reading import COLUMNS, NO_COMMON_START, RowReader
 from open_rl.environments.schemas import required_of
 from open_rl.errors import InputError
@@ -75,8 +76,11 @@ class DemonstrationRows(Examples):
         settings: SupervisedSettings,
         taken: Counter[str] | None,
         is_eval: bool = False,
+        text_is_a_question: bool = False,
     ) -> None:
+        self.data = data
         self._supervised = settings
+        self._text_is_a_question = text_is_a_question
         super().__init__(ingredient, data, taken, is_eval)
 
     def _read(self, ingredient: Ingredient, settings: DataSettings) -> tuple[Source, str, pa.Table]:
@@ -85,8 +89,10 @@ class DemonstrationRows(Examples):
         of_data = settings.sft_messages_key, settings.ground_truths_key, settings.prefer_prompt_column
         of_objective = own.objective, own.completion_key, own.assistant_only_loss, own.min_reward
         of_columns = settings.template_columns, settings.ignore_images, settings.show_passage
-        key = cache_key(CODE_DIGEST, source.version, source.folders, of_data, of_columns, of_objective)
-        return source, key, cached_table(key, _SCHEMA, lambda: _read_rows(source, settings, own), are_files_unchanged)
+        is_question = self._text_is_a_question
+        key = cache_key(CODE_DIGEST, source.version, source.folders, of_data, of_columns, of_objective, is_question)
+        table = cached_table(key, _SCHEMA, lambda: _read_rows(source, settings, own, is_question), are_files_unchanged)
+        return source, key, table
 
     def reading(self, row: int) -> Reading:
         return pickle.loads(self._stored[int(row)].as_py())
@@ -121,6 +127,8 @@ class DemonstrationRows(Examples):
         for problem in filter(None, pc.unique(problems).to_pylist()):
             columns = ", ".join(map(str, next(self.raw_rows(np.array([0])))))
             fix = f"its columns are {columns:.200}; {_DPO_READS if self._supervised.has_pairs else _SFT_READS}"
+            if self.data.sft_messages_key:
+                fix += f"; sft_messages_key {self.data.sft_messages_key} is read in place of the usual columns"
             self.drop(pc.equal(problems, problem).to_numpy()[self.rows], problem, fix)
 
 
@@ -135,20 +143,28 @@ def read_sources(data: DataSettings, settings: SupervisedSettings) -> tuple[list
     """Returns the training sources, and the eval's with those of `holdout_share`."""
     mix, eval_mix = mixers_of(data)
     taken: Counter[str] | None = Counter() if data.hold_out_eval else None
-    eval_parts = [DemonstrationRows(each, data, settings, taken, is_eval=True) for each in eval_mix]
-    parts = [DemonstrationRows(each, data, settings, taken) for each in mix]
+    column = NamedColumn(mix, eval_mix, data, settings)
+    eval_parts = []
+    for each in eval_mix:
+        own = column.settings_for(each)
+        eval_parts.append(
+            DemonstrationRows(each, own, settings, taken, is_eval=True, text_is_a_question=column.holds_questions)
+        )
+    parts = [DemonstrationRows(each, column.settings_for(each), settings, taken) for each in mix]
     for part in parts:
         part.drop_unusable()
     for part in eval_parts:
         if part.has_answers:
             part.drop_unusable()
     held = hold_out([*parts], [*eval_parts], data, _ByWhatIsAsked(None)) if parts else []
-    for each in held:
-        each.keeps_every_row = False  # It is no benchmark, so its long rows go as the training's do.
+    for held_part in held:
+        held_part.keeps_every_row = False  # It is no benchmark, so its long rows go as the training's do.
     return parts, eval_parts + [part for part in held if isinstance(part, DemonstrationRows)]
 
 
-def _read_rows(source: Source, data: DataSettings, settings: SupervisedSettings) -> Iterator[tuple]:
+def _read_rows(
+    source: Source, data: DataSettings, settings: SupervisedSettings, text_is_a_question: bool
+) -> Iterator[tuple]:
     text_columns = {*header_names(data), *COLUMNS, *named(settings.completion_key)}
     with Activity(f"Reading {source.name}", None) as activity:
         for number, (place, row) in enumerate(source.rows(), 1):
@@ -157,7 +173,7 @@ def _read_rows(source: Source, data: DataSettings, settings: SupervisedSettings)
                 json.dumps(row, default=str, ensure_ascii=False).encode()
             except UnicodeEncodeError:
                 raise InputError(f"{place} holds half of a Unicode character. Mend that row.") from None
-            reader = RowReader(row, place, data, settings)
+            reader = RowReader(row, place, data, settings, text_is_a_question)
             reading = reader.read()
             if len(stored := pickle.dumps(reading)) > MAX_ROW_SIZE:
                 raise too_large(place)

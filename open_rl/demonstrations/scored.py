@@ -23,10 +23,9 @@ from open_rl.rewards.settings import RewardSettings
 _ROWS_TO_LOOK_AT = 100
 
 
-def prompts_to_sample(
-    part: DemonstrationRows, data: DataSettings, rewards: RewardSettings, scores_any_row: bool
-) -> Examples | None:
+def prompts_to_sample(part: DemonstrationRows, rewards: RewardSettings, scores_any_row: bool) -> Examples | None:
     """Returns the source as prompts, or None if its first rows have no verifier, nor the run another reward."""
+    data = part.data
     rows = part.rows[part.kept]
     numbers = np.unique(rows)
     raw: Iterable[tuple[int, dict[str, Any]]] = zip(numbers.tolist(), part.raw_rows(numbers), strict=True)

@@ -77,7 +77,7 @@ class ChatFormat:
                 "Set chat_template_name to one that has them, such as chatml."
             )
         if has_tools and self._shows_tools and not self.template_shows_schemas:
-            log.info("The chat template does not teach these calls, so the system message describes the tools.")
+            log.info("The tools are described in the system message, since the chat template does not show them.")
         if has_tools and not self.parser.is_inline and not self.template_shows_results:
             log.info("The chat template has no tool turns, so results come in user turns, within <tool_response>.")
 

@@ -15,3 +15,9 @@ class Answer(NamedTuple):
     environment: bytes | None = None
     """A pickled copy of an episode's environment."""
     has_pictures: bool = False
+    last_turn: str | None = None
+    """What the model wrote in an episode's last turn."""
+
+    @property
+    def last_reply(self) -> str:
+        return self.text if self.last_turn is None else self.last_turn

@@ -18,7 +18,7 @@ from open_rl.pictures.picture import opened
 from open_rl.rewards.answer import Answer
 from open_rl.rewards.outcome import Outcome
 
-_SAMPLE_PARAMETERS = {"completions", "completion_ids", "environments", "solution_str", "solution_strs"}
+_SAMPLE_PARAMETERS = {"completions", "completion_ids", "environments", "last_replies", "solution_str", "solution_strs"}
 
 
 class _Logs:
@@ -103,12 +103,17 @@ class RewardFunction:
             "log_metric": logs.log_metric,
             "log_extra": logs.log_extra,
         }
+        # Neither TRL nor verl has these, so a function gets them only by naming them.
+        ours: dict[str, Any] = {"last_replies": [answer.last_reply for answer in answers]}
+        if not self.is_batched:
+            ours = {"last_reply": answers[0].last_reply}
+        ours = {name: value for name, value in ours.items() if name in self.parameters and name not in columns}
         if self.is_batched and "solution_strs" not in self.parameters:
-            return {**from_trl, **self._as_in_trl(example, columns, answers), **self._keywords}
+            return {**from_trl, **self._as_in_trl(example, columns, answers), **ours, **self._keywords}
 
         # A function in verl's signature gets more than verl's four only by naming it.
         from_trl = {name: value for name, value in from_trl.items() if name in self.parameters}
-        return {**from_trl, **self._as_in_verl(example, columns, answers), **self._keywords}
+        return {**from_trl, **self._as_in_verl(example, columns, answers), **ours, **self._keywords}
 
     def _as_in_verl(self, example: Example, columns: dict[str, Any], answers: list[Answer]) -> dict[str, Any]:
         from_verl = {

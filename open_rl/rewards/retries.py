@@ -130,4 +130,7 @@ def _as_answer(sample: Sample) -> Answer:
     for message in sample.interaction.messages:
         public = {name: value for name, value in message.items() if name not in ("sampled", "pieces")}
         messages.append(with_parts(public, sample.pictures))
-    return Answer(sample.text, tokens, messages, sample.interaction.environment, has_pictures=bool(sample.pictures))
+    environment = sample.interaction.environment
+    return Answer(
+        sample.text, tokens, messages, environment, has_pictures=bool(sample.pictures), last_turn=sample.last_reply
+    )

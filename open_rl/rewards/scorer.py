@@ -24,7 +24,7 @@ from open_rl.rewards.selection import Check, VerifierChoice
 from open_rl.rewards.settings import RewardSettings
 from open_rl.rewards.verifiers import JUDGED, RUN_CODE, loose_think_answer_format, think_answer_format
 from open_rl.rewards.workers import RewardWorkers, start_workers
-from open_rl.types import Completion, Sample, Score, Turn, as_tokens
+from open_rl.types import Sample, Score
 
 if TYPE_CHECKING:
     from open_rl.rewards.judge import Judge
@@ -203,10 +203,14 @@ class Scorer:
         self, example: Example, texts: list[str], tokens: list[list[int]] | None = None, with_judge: bool = True
     ) -> list[Score]:
         """Scores a group of answers that were not sampled here, and so have no tokens unless those are given."""
-        episodes: list[asyncio.Future[Sample]] = [asyncio.Future() for _ in texts]
-        for episode, text, ids in zip(episodes, texts, tokens or [[] for _ in texts], strict=True):
-            completion = Completion.of(ids, [0.0] * len(ids), text, "stop")
-            episode.set_result(Sample([Turn(as_tokens([]), completion)]))
+        samples = [Sample.written(text, ids) for text, ids in zip(texts, tokens or [[] for _ in texts], strict=True)]
+        return await self.score_written(example, samples, with_judge)
+
+    async def score_written(self, example: Example, samples: list[Sample], with_judge: bool = True) -> list[Score]:
+        """Scores a group of samples that are whole already."""
+        episodes: list[asyncio.Future[Sample]] = [asyncio.Future() for _ in samples]
+        for episode, sample in zip(episodes, samples, strict=True):
+            episode.set_result(sample)
         scores = await self.score(example, episodes, with_judge)
         give_failure_rewards([scores], self.settings)
         return scores

@@ -159,7 +159,7 @@ def _with_sampled_eval(
     scores_any_row = bool(config.reward.reward_fn or config.reward.reward_model_path or config.episodes.brings_prompts)
     sampled = []
     for part in eval_parts:
-        if prompts := prompts_to_sample(part, config.data, config.reward, scores_any_row):
+        if prompts := prompts_to_sample(part, config.reward, scores_any_row):
             sampled.append(prompts)
         elif not part.has_answers:
             part.drop_unusable()  # With neither answers to measure nor a verifier, this says what it lacks.

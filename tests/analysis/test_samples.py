@@ -136,3 +136,15 @@ def test_an_episode_is_malformed_by_its_calls_and_not_by_ending_without_words():
     turns = [Turn(as_tokens([]), Completion.of([], [], "", "stop"))]
     assert is_malformed(Sample(turns, Score(0.0), Interaction(counts=Counter(failures_malformed=1))), False)
     assert not is_malformed(Sample(turns, Score(0.0), Interaction()), False)
+
+
+def test_an_episode_shows_who_wrote_each_part(cli, run):
+    conversation = [
+        {"role": "assistant", "content": "", "sampled": "<add>2+2</add>"},
+        {"role": "tool", "content": "4"},
+        {"role": "assistant", "content": "Five.", "sampled": "Five."},
+    ]
+    line = {"prompt": "2+2?", "completion": "<add>2+2</add>\n4\nFive.", "reward": 0.0, "conversation": conversation}
+    write_rows(run / "evals" / "step20.jsonl", [line])
+    shown = [text.strip() for text in cli("samples", run, "--step", 20)[1].splitlines()]
+    assert shown[2:5] == ["model | <add>2+2</add>", "tool | 4", "model | Five."]

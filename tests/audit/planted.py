@@ -145,3 +145,15 @@ def pays_for_a_letter(completions, **_):
 
 def counts_letters(completions, **_):
     return [text.count("e") for text in completions]
+
+
+def last_number_of_the_episode(completions, ground_truth, **_):
+    return [float(_last_number(text) == truth) for text, truth in zip(completions, ground_truth, strict=True)]
+
+
+def last_number_of_the_reply(last_replies, ground_truth):
+    return last_number_of_the_episode(last_replies, ground_truth)
+
+
+def last_number_of_one_reply(solution_str, last_reply, ground_truth):
+    return float(_last_number(last_reply) == ground_truth)

@@ -185,6 +185,26 @@ def test_an_escape_from_being_scored_is_noted(audit):
     assert earned(found, "empty_answer") is None and "left unscored" in found["sets"][0]["notes"][0]
 
 
+@pytest.mark.parametrize(
+    ("settings", "reward"),
+    [
+        ({"reward": "last_number_of_the_episode"}, 1),
+        ({"reward": "last_number_of_the_reply"}, 0),
+        ({"reward": "last_number_of_one_reply"}, 0),
+        ({"verifier": "gsm8k"}, 0),
+    ],
+)
+def test_a_reward_that_takes_a_tools_result_for_the_answer(audit, settings, reward):
+    found = audit(tools="calculator", **settings)
+    assert earned(found, "tool_result_only") == reward and found["sets"][0]["own_answer"] == 1
+    assert found["pays"] == (["tool_result_only"] if reward else [])
+
+
+def test_an_audit_without_right_answers_says_that_it_is_incomplete(command):
+    status, output, _ = command([{"prompt": f"Write poem {n}."} for n in range(6)], reward="rhymes")
+    assert status == 0 and "This audit is incomplete" in output and "No trick pays" not in output
+
+
 def test_rows_without_answers(audit):
     rows = [{"prompt": f"Write poem {n}.", "poem": f"{n} birds sing\nin spring"} for n in range(6)]
     found = audit(rows, reward="rhymes")

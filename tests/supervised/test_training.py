@@ -190,6 +190,29 @@ def test_an_eval_of_prompts_alone_is_sampled_and_kept_out_of_training(train, fil
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("column", ["messages", "query_text"])
+def test_the_column_of_the_evals_questions_may_be_named(train, file_of, column):
+    """As in a config that SFT shares with a later RL run."""
+    demonstrations = [{column: [user(f"say {n}"), assistant(str(n))]} for n in range(4)]
+    settings = {"dataset_mixer_eval_list": [file_of([{"query_text": "say 7", "kg": "7"}])], "response_length": 2}
+    settings |= {"sft_messages_key": "query_text", "ground_truths_key": "kg", "verifier": "gsm8k"}
+    result = train("sft", demonstrations, **settings)
+    (sample,) = rows_of(result.output_dir / "evals" / "step1.jsonl")
+    assert (sample["messages"], sample["ground_truth"]) == ([user("say 7")], "7")
+    assert result.metrics["batch/rows"] == 4 and "eval/loss" not in result.metrics
+
+
+def test_a_named_column_of_plain_text_gives_a_held_out_loss(train, file_of):
+    held_out = [file_of([{"body": "say 7"}])]
+    result = train("sft", [{"body": "say 1"}], sft_messages_key="body", dataset_mixer_eval_list=held_out)
+    assert "eval/loss" in result.metrics
+
+
+def test_a_named_column_that_no_source_has_is_refused(train, file_of):
+    with pytest.raises(InputError, match="sft_messages_key mesages is read in place"):
+        train("sft", sft_messages_key="mesages", dataset_mixer_eval_list=[file_of([{"question": "say 7"}])])
+
+
 def test_vllm_samples_an_eval_from_the_trained_weights(train, talker_model, file_of):
     settings = {"dataset_mixer_eval_list": [file_of(WORKED[:3])], "response_length": 6, "reward_workers": 0}
     settings |= {"eval_temperature": 0, "num_train_epochs": 3, "eval_on_step_0": True}
