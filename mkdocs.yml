@@ -13,6 +13,8 @@ theme:
   font: false  # The theme's fonts come from another host.
   features: [navigation.sections, navigation.footer, content.code.copy, search.highlight]
 
+extra_css: [site.css]
+
 markdown_extensions:
   - pymdownx.superfences
   - toc:
