@@ -1,7 +1,7 @@
 """Keeps secrets out of all that is stored, shown or sent, and a model's escape sequences out of the terminal.
 
 A secret is a value that `${env:NAME}` has read, the credentials in a URL, or text under a name that says so.
-docs/settings.md states the rule for names.
+docs/reference/settings.md states the rule for names.
 """
 
 import json

@@ -20,8 +20,8 @@ A setting has one name: in a YAML file, as a flag, and as a keyword of `fit()`. 
 flag wins. They take `--a 1`, `--a=1`, a bare `--a` for true, `--no_a`, `null` for unset, and lists separated by spaces.
 Paths start from the working folder.
 
-A setting that could have no effect is refused, with two exceptions that are named at the start instead: another
-trainer's flags under `like`, and bounds for clipping, which cannot act while a step has only one update.
+A setting of a feature that the run does not use is refused. Some that are harmless only get a notice at the start, such
+as another trainer's flags under `like`, or bounds for clipping while a step has only one update.
 
 A YAML file may have 1 MiB, 20,000 values and 32 levels of nesting, counted with its anchors written out.
 

@@ -217,7 +217,7 @@ class AlgorithmSettings(Settings):
     rho_mask_tv_divergence: bool = setting(
         False,
         "The mask's bounds are for each response's mean |rho - 1|. Outside them, only tokens whose update would "
-        "widen that gap get no weight (VACO).",
+        "widen that gap get no weight.",
     )
 
     @property

@@ -43,6 +43,9 @@ def tell_of_left_out(config: Config) -> None:
         log.warning("These have no effect on this run, and are left out: %s.", ", ".join(config.left_out))
     if any(task.episodes.library == OPENENV and task.episodes.environment_python for task in config.tasks):
         log.warning("environment_python is not needed for %sURL: the server runs under its own Python.", OPENENV)
+    rewards = [task.reward for task in config.tasks]
+    if any(own.reward_workers == 0 and own.changed("reward_timeout") and not own.reward_model_path for own in rewards):
+        log.warning("reward_timeout has no effect with reward_workers 0, since a thread cannot be interrupted.")
 
 
 def warn_of_no_overtaking(config: Config) -> None:

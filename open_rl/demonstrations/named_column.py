@@ -11,7 +11,7 @@ from open_rl.data.mixer import Ingredient
 from open_rl.data.row import Row, named
 from open_rl.data.settings import DataSettings
 from open_rl.data.sources import open_source
-from open_rl.demonstrations.forms import Text
+from open_rl.demonstrations.forms import Conversation, Text
 from open_rl.demonstrations.reading import COLUMNS, RowReader
 
 
@@ -28,8 +28,12 @@ class NamedColumn:
         """Whether an eval's text in this column is a question. Where training is on plain text, it is more of that."""
 
     def settings_for(self, ingredient: Ingredient) -> DataSettings:
-        """A source that lacks the column has its own recognised. That needs an eval with it, or a typo would pass."""
-        if self._is_in_an_eval and not self._is_in(ingredient):
+        """Returns the settings without `sft_messages_key`, if this source's demonstrations are in other columns."""
+        if not self._data.sft_messages_key:
+            return self._data
+        # A source may lack the column only if an eval has it, or a typo would pass.
+        is_the_evals_alone = self._is_in_an_eval and not self._is_in(ingredient)
+        if is_the_evals_alone or self._repeats_a_question(ingredient):
             return dataclasses.replace(self._data, sft_messages_key=None)
         return self._data
 
@@ -37,7 +41,21 @@ class NamedColumn:
         place, row = self._first_row(ingredient)
         (key,) = named(self._data.sft_messages_key)
         cells = Row(row, place)
-        return key in cells or key.partition(".")[0] in cells
+        return key in cells or cells.get(key) is not None
+
+    def _repeats_a_question(self, ingredient: Ingredient) -> bool:
+        """Whether the column only holds what the user asks in the row's whole conversation."""
+        place, row = self._first_row(ingredient)
+        cells = Row(row, place)
+        text = cells.first(*named(self._data.sft_messages_key)).value
+        if not isinstance(text, str) or cells.first("messages", "conversations", "conversation").key is None:
+            return False
+        by_usual_names = dataclasses.replace(self._data, sft_messages_key=None)
+        for answer in RowReader(row, place, by_usual_names, self._settings).read().answers:
+            turns = answer.messages if isinstance(answer, Conversation) else []
+            if any(turn["role"] == "user" and text.strip() in turn["content"] for turn in turns):
+                return True
+        return False
 
     def _is_plain_text(self, ingredient: Ingredient) -> bool:
         place, row = self._first_row(ingredient)

@@ -125,7 +125,7 @@ class RowReader:
             conversation.trains_every_token = not self._settings.assistant_only_loss
             return self._of_conversation(conversation)
         if isinstance(prompt, str) and self._data.sft_messages_key and not has_a_blank_answer:
-            if self._text_is_a_question:
+            if self._text_is_a_question or self._cells.first(*named(self._data.ground_truths_key)).key:
                 return Reading((), questions_in(self._as_messages(prompt)), NO_ANSWER)
             return Reading((Text("", prompt),), prompt)
         text = self._cells.first("text").value

@@ -59,7 +59,8 @@ class RewardFunction:
         if not _SAMPLE_PARAMETERS & self.parameters.keys():
             raise InputError(
                 f"Cannot tell how to call reward_fn {self.name}. Name its parameters as TRL does, "
-                "(completions, **kwargs), or as verl does, (data_source, solution_str, ground_truth, extra_info)."
+                "(completions, **kwargs), or as verl does, (data_source, solution_str, ground_truth, extra_info). "
+                "For only the last turn of each episode, name last_replies."
             )
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
         self._keywords = keywords

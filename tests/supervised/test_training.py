@@ -202,6 +202,21 @@ def test_the_column_of_the_evals_questions_may_be_named(train, file_of, column):
     assert result.metrics["batch/rows"] == 4 and "eval/loss" not in result.metrics
 
 
+def test_a_named_column_of_questions_is_never_trained_on_as_plain_text(show, train, file_of):
+    rows = [{"q": "say 4", "kg": "4", "messages": [user("say 4"), assistant("4")]}]
+    assert show(rows, sft_messages_key="q")[0] == show(rows)[0]
+    settings = {"dataset_mixer_eval_list": [file_of([{"q": "say 7", "kg": "7"}])], "verifier": "gsm8k"}
+    with pytest.raises(InputError, match="with no answer to train on"):
+        train("sft", [{"q": "say 4", "kg": "4"}], sft_messages_key="q", ground_truths_key="kg", **settings)
+
+
+def test_a_path_may_name_the_evals_questions(train, file_of):
+    demonstrations = [{"info": {"id": 1}, "messages": [user("say 4"), assistant("4")]}]
+    questions = [file_of([{"info": {"q": "say 7"}, "answer": "7"}])]
+    settings = {"sft_messages_key": "info.q", "verifier": "gsm8k", "response_length": 2}
+    assert "eval/scores" in train("sft", demonstrations, dataset_mixer_eval_list=questions, **settings).metrics
+
+
 def test_a_named_column_of_plain_text_gives_a_held_out_loss(train, file_of):
     held_out = [file_of([{"body": "say 7"}])]
     result = train("sft", [{"body": "say 1"}], sft_messages_key="body", dataset_mixer_eval_list=held_out)
