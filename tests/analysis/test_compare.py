@@ -123,7 +123,7 @@ def test_an_unscored_sample_is_not_a_wrong_one(compare):
         ({"ground_truth": "8"}, "ground truth differs for 3"),
         ({"prompt_tokens": [9, 5]}, "other tokens for 3"),
         ({"rewards": {"math": 1}}, "gsm8k in 0.jsonl, math in 1.jsonl"),
-        ({"has_verdict": False}, "only means a reward of at least 1"),
+        ({"has_verdict": False}, "inferred from a reward of at least 1"),
         ({"columns_digest": "other"}, "differ in other columns"),
         ({"conversation": []}, "played as episodes"),
     ],
