@@ -6,7 +6,7 @@ from open_rl import InputError
 from open_rl.cli.flags import config_from
 from open_rl.config import PARTS, SETTINGS, load_config
 from open_rl.settings import declared
-from tests.support import metrics_of, same_weights, without_times
+from tests.support import as_flags, metrics_of, same_weights, without_times
 
 
 def test_every_setting_is_declared_once_with_help():
@@ -204,3 +204,9 @@ def test_each_value_in_a_file_is_typed_by_its_setting(tmp_path):
     ]
     assert config.run.callbacks == {"mine": {"verbose": False, "points": {10: 1e-5}}}
     assert values["dataset_mixer_eval_list"] == [{"2024": ["a.jsonl", "1.0"]}]
+
+
+@pytest.mark.parametrize(("workers", "is_told"), [(0, True), (1, False)])
+def test_a_time_limit_that_a_thread_cannot_keep_is_named(cli, base_settings, workers, is_told):
+    status, _, errors = cli("check", *as_flags(base_settings), "--reward_workers", workers, "--reward_timeout", 5)
+    assert status == 0 and ("reward_timeout has no effect" in errors) == is_told

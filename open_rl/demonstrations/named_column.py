@@ -23,6 +23,8 @@ class NamedColumn:
     ) -> None:
         self._data = data
         self._settings = settings
+        self._first_rows: dict[int, tuple[str, dict[str, Any]]] = {}
+        """By the ingredient's id. Opening a source can mean reading all of it, so that is done once."""
         self._is_in_an_eval = bool(data.sft_messages_key) and any(map(self._is_in, eval_mix))
         self.holds_questions = self._is_in_an_eval and bool(mix) and not any(map(self._is_plain_text, mix))
         """Whether an eval's text in this column is a question. Where training is on plain text, it is more of that."""
@@ -63,5 +65,7 @@ class NamedColumn:
         return any(isinstance(answer, Text) for answer in reading.answers)
 
     def _first_row(self, ingredient: Ingredient) -> tuple[str, dict[str, Any]]:
-        source = open_source(ingredient, self._data, {*COLUMNS, *named(self._settings.completion_key)})
-        return next(iter(source.rows()), (source.name, {}))
+        if id(ingredient) not in self._first_rows:
+            source = open_source(ingredient, self._data, {*COLUMNS, *named(self._settings.completion_key)})
+            self._first_rows[id(ingredient)] = next(iter(source.rows()), (source.name, {}))
+        return self._first_rows[id(ingredient)]

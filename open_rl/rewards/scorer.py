@@ -199,12 +199,9 @@ class Scorer:
                 sample.interaction.environment = None
         return scores
 
-    async def score_texts(
-        self, example: Example, texts: list[str], tokens: list[list[int]] | None = None, with_judge: bool = True
-    ) -> list[Score]:
-        """Scores a group of answers that were not sampled here, and so have no tokens unless those are given."""
-        samples = [Sample.written(text, ids) for text, ids in zip(texts, tokens or [[] for _ in texts], strict=True)]
-        return await self.score_written(example, samples, with_judge)
+    async def score_texts(self, example: Example, texts: list[str]) -> list[Score]:
+        """Scores a group of answers that were not sampled here, and so have no tokens."""
+        return await self.score_written(example, [Sample.written(text, []) for text in texts])
 
     async def score_written(self, example: Example, samples: list[Sample], with_judge: bool = True) -> list[Score]:
         """Scores a group of samples that are whole already."""
